@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.25)
+project(vllm_arc LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+# A wheel build collects its products; a development build puts them into the checkout.
+if(SKBUILD)
+  set(package_dir "${CMAKE_BINARY_DIR}/package")
+else()
+  set(package_dir "${CMAKE_SOURCE_DIR}/vllm_arc")
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+function(ask_python variable code)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "${code}" OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+
+ask_python(nanobind_ROOT "import nanobind\nprint(nanobind.cmake_dir())")
+find_package(nanobind CONFIG REQUIRED)
+
+# The launcher links the SYCL runtime that torch's xpu build uses, not the device compiler's.
+ask_python(sycl_library "from importlib.metadata import files
+print(next(f.locate().resolve() for f in files('intel-sycl-rt') if f.name == 'libsycl.so.9'))")
+cmake_path(GET sycl_library PARENT_PATH sycl_library_dir)
+
+nanobind_add_module(_launcher NOMINSIZE csrc/launcher/launcher.cpp)
+target_include_directories(_launcher PRIVATE csrc)
+target_include_directories(_launcher SYSTEM PRIVATE "${sycl_library_dir}/../include")
+target_compile_definitions(_launcher PRIVATE SYCL_DISABLE_FSYCL_SYCLHPP_WARNING)
+target_compile_options(_launcher PRIVATE -Wall -Wno-deprecated-declarations)
+target_link_libraries(_launcher PRIVATE "${sycl_library}")
+# The package loads libsycl by its path first, so no search path is recorded.
+set_target_properties(_launcher PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package_dir}"
+                                           SKIP_BUILD_RPATH ON)
+
+add_custom_target(kernels ALL
+  COMMAND "${Python_EXECUTABLE}" -m tools.build_kernels "${package_dir}/_kernels"
+          "${CMAKE_BINARY_DIR}/kernels"
+  WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}" USES_TERMINAL)
+
+install(TARGETS _launcher LIBRARY DESTINATION vllm_arc)
+install(DIRECTORY "${package_dir}/_kernels" DESTINATION vllm_arc)

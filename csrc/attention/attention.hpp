@@ -1,0 +1,355 @@
+// Ragged paged attention. One body serves prefill and decode; they differ in tiling and in how a
+// work-group finds its work.
+//
+// The tile's columns are queries: all (token, head) pairs of a sequence that share one KV head, so
+// K and V are read once per KV head at any GQA ratio. A work-group stages kKeys keys at a time in
+// local memory. Its sub-groups form a kTeams x kSlices grid: a team takes kTiles tiles of queries,
+// and its members take kSlice of the head's dimensions each, adding their scores up between the
+// two products. That keeps the registers of a sub-group the same at every head size.
+#pragma once
+
+#include "attention/softmax_state.hpp"
+
+namespace arc {
+
+template <class C>
+struct Attention {
+  using T = typename C::T;
+
+  Out<T> out;            // [tokens, heads, head_size], the last two contiguous
+  In<T> queries;         // [tokens, heads, head_size]
+  In<T> cache;           // [pages, kv_heads, page_size, 2 * head_size], K then V
+  In<i32> page_table;    // [sequences, pages per sequence]
+  In<i32> kv_lens;       // [sequences], new tokens included
+  In<i32> cu_q_lens;     // [sequences + 1]
+  In<f32> sinks;         // [heads] or null
+  In<f32> alibi_slopes;  // [heads] or null
+  Out<f32> partials;     // decode: [sequences, heads, splits, head_size + 4], see MergeSplits
+  i64 out_token_stride;
+  i64 query_token_stride;
+  i64 query_head_stride;
+  i64 page_stride;
+  i64 kv_head_stride;
+  i64 table_stride;
+  i32 slot_stride;
+  i32 page_blocks;      // page_size / 16
+  u32 page_reciprocal;  // ceil(2^31 / page_blocks)
+  i32 first_sequence;
+  i32 end_sequence;
+  i32 kv_heads;
+  i32 group;  // query heads per KV head
+  i32 head_size;
+  i32 causal;
+  i32 window;  // 0 for none
+  i32 splits;
+  i32 wanted_splits;
+  f32 scale;
+  f32 soft_cap;  // 0 for none
+
+  static constexpr int kSlices = C::kHead / C::kSlice;
+  static constexpr int kSubgroups = C::kTeams * kSlices;
+  static constexpr int kTeamColumns = C::kTiles * kTileColumns;
+  static constexpr int kColumns = C::kTeams * kTeamColumns;
+  static constexpr int kKeyTiles = C::kKeys / 8;
+
+  using Keys = Panel<T, C::kKeys, C::kHead, false>;
+  using Values = Panel<T, C::kKeys, C::kHead, true>;
+  using State = SoftmaxState<C::kSlice / 8>;
+  using Scores = Sums<8>[C::kTiles][kKeyTiles];
+  using Queries = Columns<T>[C::kTiles][C::kSlice / 16];
+
+  static constexpr int kStageBytes = Keys::kBytes + Values::kBytes;
+  static constexpr int kScoreCount = kTeamColumns * C::kKeys;
+  static constexpr int kLocalBytes =
+      C::kStages * kStageBytes + (kSlices > 1 ? kSubgroups * kScoreCount * 4 : 0);
+
+  struct Work {
+    int sequence, kv_head, split;
+    int first_column, live_columns;  // of the sequence's q_len * group
+    int first_token, first_position, kv_len;
+    int begin, end;  // keys
+    bool partial;
+  };
+
+  // The query in a column. Columns past the end repeat the last one and are not stored.
+  struct Query {
+    int token, head, position;
+  };
+
+  XE_FN Query query_at(const Work& work, int column) const {
+    column = min(column, work.live_columns - 1);
+    const int token = u32(column) / u32(group);
+    return {work.first_token + token, work.kv_head * group + column - token * group,
+            work.first_position + token};
+  }
+
+  // The keys that a query sees.
+  XE_FN int visible_begin(int position) const { return window > 0 ? position - window + 1 : 0; }
+  XE_FN int visible_end(int position, int kv_len) const {
+    return causal ? position + 1 : window > 0 ? min(kv_len, position + window) : kv_len;
+  }
+
+  // Prefill numbers its blocks of queries so that a binary search finds their sequence: each
+  // sequence starts one spare block after where a dense packing would put it.
+  XE_FN int first_block(int sequence) const {
+    const u32 tokens = cu_q_lens[sequence] - cu_q_lens[first_sequence];
+    return tokens * group / kColumns + sequence - first_sequence;
+  }
+
+  XE_FN bool find_work(Work& work) const {
+    u32 index = u32(group_id()) / u32(kv_heads);
+    work.kv_head = group_id() - index * kv_heads;
+    work.split = 0;
+    int block;
+    if constexpr (C::kDecode) {
+      // Splits vary slowest, so that the surplus ones are dispatched last.
+      const u32 blocks = ceil_div(group, kColumns), sequences = end_sequence;
+      block = index % blocks;
+      index /= blocks;
+      work.sequence = index % sequences;
+      work.split = index / sequences;
+    } else {
+      // Late queries see the most keys, so they start first.
+      const int wanted = u32(group_count()) / u32(kv_heads) - 1 - index;
+      int low = first_sequence, high = end_sequence;
+      while (high - low > 1) {
+        const int middle = (low + high) >> 1;
+        if (first_block(middle) <= wanted) low = middle;
+        else high = middle;
+      }
+      work.sequence = low;
+      block = wanted - first_block(low);
+    }
+    work.first_token = cu_q_lens[work.sequence];
+    const int q_len = cu_q_lens[work.sequence + 1] - work.first_token;
+    work.kv_len = kv_lens[work.sequence];
+    work.first_column = block * kColumns;
+    work.live_columns = q_len * group;
+    if (work.first_column >= work.live_columns || work.kv_len < q_len) return false;
+    work.first_position = work.kv_len - q_len;
+    work.begin = first_key(query_at(work, work.first_column).position, window);
+    work.end = visible_end(query_at(work, work.first_column + kColumns - 1).position, work.kv_len);
+    work.partial = false;
+    if constexpr (C::kDecode) {
+      const Splits plan(work.end - work.begin, wanted_splits, splits);
+      if (work.split >= plan.count) return false;
+      work.begin += work.split * plan.span;
+      work.end = min(work.end, work.begin + plan.span);
+      work.partial = plan.count > 1;
+    }
+    return true;
+  }
+
+  XE_FN void load_queries(Queries& q, const Work& work, int column, int first_dim) const {
+    XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+      In<u32> row[kLaneColumns];
+      XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+        const Query query = query_at(work, column + t * kTileColumns + column_of(c));
+        row[c] = reinterpret_cast<In<u32>>(queries + query.token * query_token_stride +
+                                           query.head * query_head_stride);
+      }
+      XE_UNROLL for (int d = 0; d < C::kSlice / 16; ++d) {
+        Pairs pairs;
+        XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+          XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+            // Head sizes are multiples of 8. Past the end the keys are zero, so any of the
+            // query's own values will do.
+            const int eight = min(first_dim + 16 * d + (pair_of(r) & 4) * 2, head_size - 8);
+            pairs.pair[c][r] = (row[c] + (eight >> 1))[pair_of(r) & 3];
+          }
+        }
+        q[t][d] = to_columns<T>(pairs);
+      }
+    }
+  }
+
+  // Slots from work.end on are never read: they may hold NaN, which a zero weight would not hide.
+  XE_FN void fill(Local<u8> stage, const Work& work, int key) const {
+    constexpr int strips = C::kHead / Keys::kFillWidth, units = C::kKeys / 16 * strips;
+    const In<i32> pages = page_table + work.sequence * table_stride;
+    const In<T> head = cache + work.kv_head * kv_head_stride;
+    // Fills that pass through registers would spill if they overlapped.
+    constexpr int overlap = kAsynchronousFills ? units : 1;
+    _Pragma("unroll overlap") for (int first = 0; first < units; first += kSubgroups) {
+      const u32 unit = first + subgroup_id();
+      if (units % kSubgroups != 0 && unit >= units) break;
+      const int row = unit / strips * 16, column = unit % strips * Keys::kFillWidth;
+      const u32 block = u32(min(key + row, work.end - 1)) / 16;
+      const u32 page = multiply_high(2 * block, page_reciprocal);
+      const In<T> base =
+          head + pages[page] * page_stride + (block - page * page_blocks) * 16 * slot_stride;
+      const int live = min(work.end - key - row, 16);
+      Keys{stage}.fill(row, column, {base, slot_stride, live, 0, head_size});
+      Values{stage + Keys::kBytes}.fill(row, column,
+                                        {base, slot_stride, live, head_size, 2 * head_size});
+    }
+  }
+
+  XE_FN void score(Scores& scores, const Queries& q, Keys keys, int first_dim) const {
+    XE_UNROLL for (int d = 0; d < C::kSlice / 16; ++d) {
+      XE_UNROLL for (int k = 0; k < kKeyTiles; k += 2) {
+        typename Keys::Operand halves[2];
+        keys.read(halves, 8 * k, first_dim + 16 * d);
+        XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+          multiply_add(scores[t][k], halves[0], q[t][d]);
+          multiply_add(scores[t][k + 1], halves[1], q[t][d]);
+        }
+      }
+    }
+  }
+
+  template <class Visit>
+  static XE_FN void for_each(Scores& scores, Visit visit) {
+    XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+      XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+        XE_UNROLL for (int k = 0; k < kKeyTiles; ++k) {
+          XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+            const int index = ((t * kLaneColumns + c) * kKeyTiles + k) * kLaneRows + r;
+            visit(scores[t][k].value[c][r], t, c, 8 * k + row_of(r), index);
+          }
+        }
+      }
+    }
+  }
+
+  // Every member of a team adds the slices in the same order, so all get the same scores.
+  XE_FN void add_slices(Scores& scores, Local<f32> exchange, bool active) const {
+    const Local<f32> mine = exchange + subgroup_id() * kScoreCount + lane();
+    const Local<f32> team = mine - subgroup_id() % kSlices * kScoreCount;
+    if (active) {
+      for_each(scores, [&](f32& s, int, int, int, int i) { mine[i * kSubgroupSize] = s; });
+    }
+    barrier();
+    for_each(scores, [&](f32& s, int, int, int, int) { s = 0.f; });
+    for (int slice = 0; active && slice < kSlices; ++slice) {
+      const Local<f32> theirs = team + slice * kScoreCount;
+      for_each(scores, [&](f32& s, int, int, int, int i) { s += theirs[i * kSubgroupSize]; });
+    }
+  }
+
+  // Soft cap, ALiBi and mask. Scores stay unscaled: the scale is folded into the exponential.
+  XE_FN void shape(Scores& scores, const Work& work, int column, int key, bool masked) const {
+    if (soft_cap > 0.f) {
+      const f32 inward = scale / soft_cap, outward = soft_cap / scale;
+      for_each(scores, [&](f32& s, int, int, int, int) { s = outward * fast_tanh(s * inward); });
+    }
+    if (!masked && !alibi_slopes) return;
+    Query query[C::kTiles][kLaneColumns];
+    XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+      XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+        query[t][c] = query_at(work, column + t * kTileColumns + column_of(c));
+      }
+    }
+    if (alibi_slopes) {
+      const f32 unscale = 1.f / scale;
+      for_each(scores, [&](f32& s, int t, int c, int row, int) {
+        const f32 distance = f32(key - query[t][c].position) + f32(row);
+        s -= alibi_slopes[query[t][c].head] * unscale * xe::fmax(distance, -distance);
+      });
+    }
+    for_each(scores, [&](f32& s, int t, int c, int row, int) {
+      const int position = query[t][c].position;
+      const int begin = visible_begin(position), end = visible_end(position, work.kv_len);
+      if (u32(key - begin + row) >= u32(end - begin)) s = -kInfinity;
+    });
+  }
+
+  XE_FN void accumulate(State (&state)[C::kTiles], const Scores& weights, Values values,
+                        int first_dim) const {
+    XE_UNROLL for (int k = 0; k < kKeyTiles; k += 2) {
+      Columns<T> p[C::kTiles];
+      XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+        p[t] = to_columns<T>(weights[t][k], weights[t][k + 1]);
+      }
+      XE_UNROLL for (int d = 0; d < C::kSlice / 8; d += 2) {
+        typename Values::Operand halves[2];
+        values.read(halves, 8 * k, first_dim + 8 * d);
+        XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+          multiply_add(state[t].weighted[d], halves[0], p[t]);
+          multiply_add(state[t].weighted[d + 1], halves[1], p[t]);
+        }
+      }
+    }
+  }
+
+  template <class V>
+  XE_FN void store_column(Out<V> to, const State& state, int c, int first_dim, f32 factor) const {
+    XE_UNROLL for (int d = 0; d < C::kSlice / 8; ++d) {
+      if (first_dim + 8 * d >= head_size) break;
+      f32 values[kLaneRows];
+      XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+        values[r] = state.weighted[d].value[c][r] * factor;
+      }
+      store_floats(to + (first_dim + 8 * d + row_of(0)), values);
+    }
+  }
+
+  XE_FN void store(const State& state, const Work& work, int tile_column, int first_dim) const {
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+      const f32 total = column_sum(state.total[c]);
+      const int column = tile_column + column_of(c);
+      if (column >= work.live_columns) continue;
+      const Query query = query_at(work, column);
+      if (C::kDecode && work.partial) {
+        const i64 row = i64(work.sequence * kv_heads * group + query.head) * splits + work.split;
+        const Out<f32> to = partials + row * (head_size + 4);
+        store_column(to, state, c, first_dim, 1.f);
+        if (first_dim == 0 && row_of(0) == 0) {
+          to[head_size] = state.peak[c];
+          to[head_size + 1] = total;
+        }
+      } else {
+        store_column(out + query.token * out_token_stride + query.head * head_size, state, c,
+                     first_dim, normalizer(state.peak[c], total, sinks, query.head));
+      }
+    }
+  }
+
+  XE_FN void run(Local<u8> local) const {
+    Work work;
+    if (!find_work(work)) return;
+    const int column = work.first_column + u32(subgroup_id()) / kSlices * kTeamColumns;
+    const int first_dim = u32(subgroup_id()) % kSlices * C::kSlice;
+    const auto stage = [&](u32 step) { return local + step % C::kStages * kStageBytes; };
+    const auto fill_step = [&](int step) {
+      const int key = work.begin + step * C::kKeys;
+      if (key < work.end) fill(stage(step), work, key);
+      commit_fills();
+    };
+    XE_UNROLL for (int step = 0; step < C::kStages - 1; ++step) fill_step(step);
+
+    // All of the team's queries see the keys in [clear_begin, clear_end); none sees team_end.
+    const int earliest = query_at(work, column).position;
+    const int latest = query_at(work, column + kTeamColumns - 1).position;
+    const int clear_begin = visible_begin(latest), clear_end = visible_end(earliest, work.kv_len);
+    const int team_end = column < work.live_columns ? visible_end(latest, work.kv_len) : 0;
+
+    Queries q;
+    load_queries(q, work, column, first_dim);
+    State state[C::kTiles];
+    for (int step = 0, key = work.begin; key < work.end; ++step, key += C::kKeys) {
+      await_fills<max(C::kStages - 2, 0)>();
+      barrier();
+      fill_step(step + C::kStages - 1);
+      if constexpr (C::kStages == 1) {
+        await_fills<0>();
+        barrier();
+      }
+      const bool active = C::kTeams == 1 || key < team_end;
+      Scores scores = {};
+      if (active) score(scores, q, Keys{stage(step)}, first_dim);
+      if constexpr (kSlices > 1) {
+        add_slices(scores, reinterpret_cast<Local<f32>>(local + C::kStages * kStageBytes), active);
+      }
+      if (!active) continue;
+      shape(scores, work, column, key, key < clear_begin || key + C::kKeys > clear_end);
+      XE_UNROLL for (int t = 0; t < C::kTiles; ++t) state[t].absorb(scores[t], scale * kLog2E);
+      accumulate(state, scores, Values{stage(step) + Keys::kBytes}, first_dim);
+    }
+    XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+      store(state[t], work, column + t * kTileColumns, first_dim);
+    }
+  }
+};
+
+}  // namespace arc

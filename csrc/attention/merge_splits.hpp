@@ -1,0 +1,62 @@
+// Merges the partial results of split-KV decode. A work-group takes one sub-group's width of one
+// head's output, and its sub-groups share the splits.
+#pragma once
+
+#include "attention/softmax_state.hpp"
+
+namespace arc {
+
+template <class C>
+struct MergeSplits {
+  using T = typename C::T;
+
+  Out<T> out;        // [tokens, heads, head_size]
+  In<f32> partials;  // [sequences, heads, splits, head_size + 4]: weighted sums, peak, total
+  In<i32> kv_lens;
+  In<i32> cu_q_lens;
+  In<f32> sinks;  // [heads] or null
+  i64 out_token_stride;
+  i32 heads;
+  i32 head_size;
+  i32 window;
+  i32 splits;
+  i32 wanted_splits;
+
+  static constexpr int kLocalBytes = C::kSubgroups * kSubgroupSize * 4;
+
+  XE_FN void run(Local<u8> local) const {
+    const u32 strips = ceil_div(head_size, kSubgroupSize), row = group_id() / strips;
+    const int dim = (group_id() - row * strips) * kSubgroupSize + lane();
+    const int sequence = row / heads, head = row - sequence * heads;
+    const int token = cu_q_lens[sequence], kv_len = kv_lens[sequence];
+    if (cu_q_lens[sequence + 1] == token || kv_len == 0) return;
+    const int count = Splits(kv_len - first_key(kv_len - 1, window), wanted_splits, splits).count;
+    if (count == 1) return;  // Attention stored the output itself
+
+    const int pitch = head_size + 4;
+    const In<f32> parts = partials + i64(row) * splits * pitch;
+    f32 peak = kNoScore, total = 0.f, sum = 0.f;
+    for (int s = lane(); s < count; s += kSubgroupSize) {
+      peak = xe::fmax(peak, parts[s * pitch + head_size]);
+    }
+    peak = subgroup_max(peak);
+    const auto weight = [&](int s) { return fast_exp2(parts[s * pitch + head_size] - peak); };
+    for (int s = lane(); s < count; s += kSubgroupSize) {
+      total += weight(s) * parts[s * pitch + head_size + 1];
+    }
+    total = subgroup_sum(total);
+    _Pragma("unroll 4") for (int s = subgroup_id(); s < count; s += subgroup_count()) {
+      sum += weight(s) * parts[s * pitch + min(dim, head_size - 1)];
+    }
+
+    const auto sums = reinterpret_cast<Local<f32>>(local);
+    sums[subgroup_id() * kSubgroupSize + lane()] = sum;
+    barrier();
+    if (subgroup_id() != 0 || dim >= head_size) return;
+    for (int i = 1; i < subgroup_count(); ++i) sum += sums[i * kSubgroupSize + lane()];
+    out[token * out_token_stride + head * head_size + dim] =
+        from_float<T>(sum * normalizer(peak, total, sinks, head));
+  }
+};
+
+}  // namespace arc

@@ -1,0 +1,32 @@
+// How a decode's keys are shared among work-groups. It is decided on the device, from the
+// sequence's length, so the launch grid is the same for every length.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+// A running maximum starts here, not at -inf, so that a fully masked span gives zeros, not NaN.
+inline constexpr f32 kNoScore = -1e30f;
+
+// The first key that a query at `position` can need, rounded down to a block of 16.
+XE_FN int first_key(int position, int window) {
+  return window > 0 ? max(position - window + 1, 0) & ~15 : 0;
+}
+
+struct Splits {
+  static constexpr int kGranule = 64;    // a multiple of every decode tiling's keys per step
+  static constexpr int kShortest = 128;  // below this, merging costs more than splitting gains
+  static constexpr int kLongest = 4096;  // above this, one long sequence holds up the batch
+  int span, count;
+
+  // `wanted` splits fill the card at this batch size; the grid has room for `available`.
+  XE_FN Splits(int keys, int wanted, int available) {
+    const int aim = max(min(wanted, ceil_div(keys, kShortest)), ceil_div(keys, kLongest));
+    span = ceil_div(ceil_div(keys, min(aim, available)), kGranule) * kGranule;
+    count = ceil_div(keys, span);
+  }
+};
+
+}  // namespace arc

@@ -1,0 +1,45 @@
+// activation(gate) * up, where each input row is the gate followed by the up projection.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+// In the order of vllm_arc.ops.activation.ACTIVATIONS.
+enum Activation { kSilu, kGelu, kGeluTanh };
+
+XE_FN f32 activate(f32 x, int activation) {
+  if (activation == kGelu) return 0.5f * x * (1.f + xe::erf(x * 0.70710678f));
+  // (1 + tanh(y)) / 2 is the sigmoid of 2y.
+  const f32 y = activation == kSilu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+  return x * fast_reciprocal(1.f + fast_exp(-y));
+}
+
+template <class C>
+struct GatedActivation {
+  using T = typename C::T;
+
+  Out<T> out;  // [rows, width], contiguous
+  In<T> x;     // [rows, 2 * width]
+  i64 row_stride;
+  i32 width;
+  i32 groups_per_row;
+  i32 activation;
+
+  static constexpr int kLocalBytes = 0;
+  static constexpr int kRun = C::kRun;
+
+  XE_FN void run(Local<u8>) const {
+    const u32 row = u32(group_id()) / groups_per_row;
+    const int i = ((group_id() - row * groups_per_row) * thread_count() + thread_id()) * kRun;
+    if (i >= width) return;
+    f32 gate[kRun], up[kRun];
+    load_floats(gate, x + row * row_stride + i);
+    load_floats(up, x + row * row_stride + width + i);
+    XE_UNROLL for (int j = 0; j < kRun; ++j) up[j] *= activate(gate[j], activation);
+    store_floats(out + i64(row) * width + i, up);
+  }
+};
+
+}  // namespace arc

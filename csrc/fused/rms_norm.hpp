@@ -1,0 +1,58 @@
+// RMSNorm, optionally after a residual add, one work-group per row.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+template <class C>
+struct RmsNorm {
+  using T = typename C::T;
+
+  Out<T> out;           // [rows, width], contiguous
+  Out<T> residual_out;  // [rows, width], contiguous, or null
+  In<T> x;              // [rows / inner, inner, width]
+  In<T> residual;       // [rows, width], contiguous, or null
+  In<T> weight;         // [width] or null
+  i64 outer_stride;
+  i64 inner_stride;
+  i32 inner;
+  i32 width;
+  f32 epsilon;
+  f32 weight_offset;  // Gemma stores its weights less one
+
+  static constexpr int kLocalBytes = kReduceBytes;
+  static constexpr int kRun = C::kRun;
+
+  XE_FN void run(Local<u8> local) const {
+    const u32 outer = u32(group_id()) / inner;
+    const In<T> row = x + outer * outer_stride + (group_id() - outer * inner) * inner_stride;
+    const i64 start = i64(group_id()) * width;
+    const auto load = [&](f32(&values)[kRun], int i) {
+      load_floats(values, row + i);
+      if (!residual) return;
+      f32 added[kRun];
+      load_floats(added, residual + start + i);
+      XE_UNROLL for (int j = 0; j < kRun; ++j) values[j] += added[j];
+    };
+
+    f32 values[kRun], squares = 0.f;
+    for (int i = thread_id() * kRun; i < width; i += thread_count() * kRun) {
+      load(values, i);
+      XE_UNROLL for (int j = 0; j < kRun; ++j) squares += values[j] * values[j];
+    }
+    const f32 factor = xe::rsqrt(group_sum(squares, local) / width + epsilon);
+    for (int i = thread_id() * kRun; i < width; i += thread_count() * kRun) {
+      load(values, i);
+      if (residual) store_floats(residual_out + start + i, values);
+      f32 weights[kRun] = {};
+      if (weight) load_floats(weights, weight + i);
+      const f32 offset = weight ? weight_offset : 1.f;
+      XE_UNROLL for (int j = 0; j < kRun; ++j) values[j] *= factor * (weights[j] + offset);
+      store_floats(out + start + i, values);
+    }
+  }
+};
+
+}  // namespace arc

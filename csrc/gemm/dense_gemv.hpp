@@ -1,0 +1,86 @@
+// x * weight^T for a few rows of x and 16-bit weights. The weights stay in torch's row-major
+// layout, which oneDNN needs for larger products, so lanes run along K.
+//
+// A work-group takes kOutputs weight rows for kRows rows of x. Its sub-groups split K and add their sums in a fixed
+// order, so results repeat from run to run.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+template <class C>
+struct DenseGemv {
+  using T = typename C::T;
+
+  Out<T> out;    // [rows, n], contiguous
+  In<T> x;       // [rows, k]
+  In<T> weight;  // [n, k]
+  In<T> bias;    // [n] or null
+  i64 weight_stride;
+  i32 x_stride;
+  i32 rows;
+  i32 n;
+  i32 k;  // a multiple of 8
+  i32 row_blocks;
+
+  static constexpr int kSums = C::kRows * C::kOutputs;
+  static constexpr int kLocalBytes = C::kMaxSplits * kSums * 4;
+
+  static XE_FN f32 dot(u32 a, u32 b, f32 sum) {
+    return sum + low_of<T>(a) * low_of<T>(b) + high_of<T>(a) * high_of<T>(b);
+  }
+
+  XE_FN void run(Local<u8> local) const {
+    const u32 block = u32(group_id()) / row_blocks;
+    const int first_output = block * C::kOutputs;
+    const int first_row = (group_id() - block * row_blocks) * C::kRows;
+    In<u32> weights[C::kOutputs], inputs[C::kRows];
+    XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) {
+      weights[o] = reinterpret_cast<In<u32>>(weight + min(first_output + o, n - 1) * weight_stride);
+    }
+    XE_UNROLL for (int r = 0; r < C::kRows; ++r) {
+      inputs[r] = reinterpret_cast<In<u32>>(x + min(first_row + r, rows - 1) * x_stride);
+    }
+
+    f32 sums[C::kRows][C::kOutputs] = {};
+    const int words = k / 2, whole = words & -kBlockWords;
+    const int stride = subgroup_count() * kBlockWords;
+    _Pragma("unroll 2") for (int i = subgroup_id() * kBlockWords; i < whole; i += stride) {
+      Words w[C::kOutputs];
+      XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) w[o] = stream_block(weights[o] + i);
+      XE_UNROLL for (int r = 0; r < C::kRows; ++r) {
+        const Words v = load_block(inputs[r] + i);
+        XE_UNROLL for (int j = 0; j < 4; ++j) {
+          XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) {
+            sums[r][o] = dot(w[o].word[j], v.word[j], sums[r][o]);
+          }
+        }
+      }
+    }
+    for (int i = whole + thread_id(); i < words; i += thread_count()) {
+      XE_UNROLL for (int r = 0; r < C::kRows; ++r) {
+        XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) {
+          sums[r][o] = dot(weights[o][i], inputs[r][i], sums[r][o]);
+        }
+      }
+    }
+
+    const auto parts = reinterpret_cast<Local<f32>>(local);
+    XE_UNROLL for (int i = 0; i < kSums; ++i) {
+      const f32 sum = subgroup_sum(sums[i / C::kOutputs][i % C::kOutputs]);
+      if (lane() == 0) parts[subgroup_id() * kSums + i] = sum;
+    }
+    barrier();
+    for (int i = thread_id(); i < kSums; i += thread_count()) {
+      const int row = first_row + i / C::kOutputs, output = first_output + i % C::kOutputs;
+      if (row >= rows || output >= n) continue;
+      f32 sum = bias ? to_float(bias[output]) : 0.f;
+      for (int split = 0; split < subgroup_count(); ++split) sum += parts[split * kSums + i];
+      out[i64(row) * n + output] = from_float<T>(sum);
+    }
+  }
+};
+
+}  // namespace arc

@@ -1,0 +1,157 @@
+// Builds a step's inputs from per-request state, and folds its results back in. `request_of` maps
+// a row of the batch to the slot that holds the request's state.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+// Prompt tokens of the requests that are still prefilling. A work-group a row.
+template <class C>
+struct PrefillInputs {
+  Out<i32> input_ids;  // [tokens]
+  Out<i32> upcoming;   // [lookahead, slots]: the prompt tokens after this chunk
+  In<i64> request_of;
+  In<i32> cu_q_lens;
+  In<i32> history;  // [slots, longest]
+  In<i32> prefill_lens;
+  In<i32> computed;
+  i64 upcoming_stride;
+  i64 history_stride;
+  i32 lookahead;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const i64 request = request_of[group_id()];
+    const int left = prefill_lens[request] - computed[request];
+    if (left <= 0) return;
+    const int start = cu_q_lens[group_id()], length = cu_q_lens[group_id() + 1] - start;
+    const In<i32> from = history + request * history_stride + computed[request];
+    for (int i = thread_id(); i < length; i += thread_count()) input_ids[start + i] = from[i];
+    for (int i = thread_id(); i < lookahead; i += thread_count()) {
+      upcoming[i * upcoming_stride + request] = length + i < left ? from[length + i] : 0;
+    }
+  }
+};
+
+// Positions and sequence lengths; the lengths of spare rows become zero. A work-group a row.
+template <class C>
+struct Positions {
+  Out<i64> positions;
+  Out<i32> seq_lens;  // [capacity]
+  In<i64> request_of;
+  In<i32> cu_q_lens;
+  In<i32> computed;
+  i32 requests;
+  i32 capacity;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const int row = group_id();
+    if (row == 0) {
+      for (int i = requests + thread_id(); i < capacity; i += thread_count()) seq_lens[i] = 0;
+    }
+    if (row >= requests) return;
+    const int start = cu_q_lens[row], length = cu_q_lens[row + 1] - start;
+    const int known = computed[request_of[row]];
+    if (thread_id() == 0) seq_lens[row] = known + length;
+    for (int i = thread_id(); i < length; i += thread_count()) positions[start + i] = known + i;
+  }
+};
+
+// The last sampled token and the drafts of decoding requests, and which tokens need logits.
+// A thread a row.
+template <class C>
+struct DecodeInputs {
+  Out<i32> input_ids;
+  Out<i64> logits_indices;
+  In<i64> request_of;
+  In<i64> last_sampled;  // [slots]
+  In<i64> drafts;        // [slots, steps]
+  In<i32> cu_q_lens;
+  In<i32> seq_lens;
+  In<i32> prefill_lens;
+  In<i32> cu_logits;
+  i64 drafts_stride;
+  i32 requests;
+  i32 sampled_per_step;  // 0 or 1
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const int row = group_id() * thread_count() + thread_id();
+    if (row >= requests) return;
+    const int count = cu_logits[row + 1] - cu_logits[row], first = cu_q_lens[row + 1] - count;
+    for (int i = 0; i < count; ++i) logits_indices[cu_logits[row] + i] = first + i;
+    const i64 request = request_of[row];
+    const int generated = seq_lens[row] - prefill_lens[request];
+    if (generated <= 0) return;
+    if (sampled_per_step && generated >= count) input_ids[first] = last_sampled[request];
+    for (int i = sampled_per_step; i < count; ++i) {
+      input_ids[first + i] = drafts[request * drafts_stride + i - sampled_per_step];
+    }
+  }
+};
+
+// A request in the middle of its prompt has sampled nothing and rejected nothing. A thread a row.
+template <class C>
+struct CountSampled {
+  Out<i32> sampled;  // read too
+  Out<i32> rejected;
+  In<i64> request_of;
+  In<i32> seq_lens;
+  In<i32> prefill_lens;
+  In<i32> cu_logits;
+  i32 requests;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const int row = group_id() * thread_count() + thread_id();
+    if (row >= requests) return;
+    const bool prompt_done = seq_lens[row] >= prefill_lens[request_of[row]];
+    rejected[row] = prompt_done ? cu_logits[row + 1] - cu_logits[row] - sampled[row] : 0;
+    if (!prompt_done) sampled[row] = 0;
+  }
+};
+
+// Appends the sampled tokens to each request's state and advances it. A thread a row.
+template <class C>
+struct FinishStep {
+  Out<i32> computed;
+  Out<i64> last_sampled;
+  Out<i32> history;  // [slots, longest]
+  Out<i32> history_lens;
+  Out<i32> output_counts;  // [slots, vocabulary] or null
+  In<i64> request_of;      // negative for a request that has gone
+  In<i64> tokens;          // [requests, most sampled]
+  In<i32> sampled;         // null when nothing was
+  In<i32> rejected;        // likewise
+  In<i32> cu_q_lens;       // null when the step's tokens are already counted
+  i64 history_stride;
+  i64 counts_stride;
+  i64 tokens_stride;
+  i32 requests;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const int row = group_id() * thread_count() + thread_id();
+    if (row >= requests || request_of[row] < 0) return;
+    const i64 request = request_of[row];
+    if (cu_q_lens) computed[request] += cu_q_lens[row + 1] - cu_q_lens[row];
+    if (!sampled) return;
+    computed[request] -= rejected[row];
+    for (int i = 0; i < sampled[row]; ++i) {
+      const i64 token = tokens[row * tokens_stride + i];
+      history[request * history_stride + history_lens[request]++] = token;
+      last_sampled[request] = token;
+      if (output_counts) ++output_counts[request * counts_stride + token];
+    }
+  }
+};
+
+}  // namespace arc

@@ -1,0 +1,107 @@
+// The model runner's page tables. There is one table per KV-cache group, reached through a tensor
+// of addresses, which are unsigned: device addresses can exceed 2^63.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+// Copies staged runs of 32-bit values into rows of one tensor, or of several. A work-group a run.
+template <class C>
+struct ApplyWrites {
+  Out<void> single;   // null when there are several
+  In<u64> addresses;  // [tensors]
+  In<i64> strides;    // [tensors]
+  In<i32> tensor_of;  // [runs]
+  In<i32> row_of;     // [runs]
+  In<i32> start_of;   // [runs]
+  In<i32> ends;       // [runs], in `contents`
+  In<void> contents;
+  i64 single_stride;
+  i32 value_words;  // 2 for 64-bit values
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const int run = group_id(), begin = run > 0 ? ends[run - 1] : 0;
+    const Out<u32> tensor = single ? static_cast<Out<u32>>(single)
+                                   : reinterpret_cast<Out<u32>>(addresses[tensor_of[run]]);
+    const i64 stride = single ? single_stride : strides[tensor_of[run]];
+    const Out<u32> to = tensor + (row_of[run] * stride + start_of[run]) * value_words;
+    const In<u32> from = static_cast<In<u32>>(contents) + i64(begin) * value_words;
+    const int words = (ends[run] - begin) * value_words;
+    for (int i = thread_id(); i < words; i += thread_count()) to[i] = from[i];
+  }
+};
+
+// Brings the batch's rows into batch order. Spare rows, and pages that a sliding window has left
+// behind, point to the null page. A work-group a (group, row).
+template <class C>
+struct GatherBlockTables {
+  In<i64> request_of;    // [requests]
+  In<u64> sources;       // [groups]
+  In<u64> destinations;  // [groups]
+  In<i64> strides;       // [groups]
+  In<i32> page_counts;   // [groups, request slots]
+  In<i32> computed;      // [request slots], or null to keep every page
+  In<i32> reaches;       // [groups]; 0 without a window
+  In<i32> page_sizes;    // [groups]
+  i64 page_counts_stride;
+  i32 requests;
+  i32 rows;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const int group = u32(group_id()) / rows, row = group_id() - group * rows;
+    const i64 stride = strides[group];
+    const Out<i32> to = reinterpret_cast<Out<i32>>(destinations[group]) + row * stride;
+    const i64 request = row < requests ? request_of[row] : 0;
+    const In<i32> from = reinterpret_cast<In<i32>>(sources[group]) + request * stride;
+    int count = stride, first_kept = stride;
+    if (row < requests) {
+      count = page_counts[group * page_counts_stride + request];
+      const bool windowed = computed && reaches[group] > 0;
+      first_kept = windowed ? max(computed[request] - reaches[group], 0) / page_sizes[group] : 0;
+    }
+    for (int i = thread_id(); i < count; i += thread_count()) to[i] = i < first_kept ? 0 : from[i];
+  }
+};
+
+// The cache slot of every token. A work-group a (group, request); one more pads the rest.
+template <class C>
+struct SlotMappings {
+  Out<i64> slots;      // [groups, capacity]
+  In<i64> request_of;  // [requests]; negative for a dummy
+  In<i32> cu_q_lens;   // [requests + 1]
+  In<i64> positions;   // [tokens]
+  In<u64> tables;      // [groups]
+  In<i64> strides;     // [groups]
+  In<i32> page_sizes;  // [groups]
+  In<bool> enabled;    // [groups]
+  i64 slots_stride;
+  i32 capacity;
+  i32 requests;
+  i32 padding;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const int group = u32(group_id()) / (requests + 1), row = group_id() - group * (requests + 1);
+    const i64 request = row < requests && enabled[group] ? request_of[row] : -1;
+    const In<i32> table = reinterpret_cast<In<i32>>(tables[group]) + request * strides[group];
+    const int end = row < requests ? cu_q_lens[row + 1] : capacity;
+    const u32 page_size = page_sizes[group];
+    for (int i = cu_q_lens[row] + thread_id(); i < end; i += thread_count()) {
+      i64 slot = padding;
+      if (request >= 0) {
+        const u32 position = positions[i];
+        slot = i64(table[position / page_size]) * page_size + position % page_size;
+      }
+      slots[group * slots_stride + i] = slot;
+    }
+  }
+};
+
+}  // namespace arc

@@ -1,0 +1,77 @@
+// Repetition, frequency and presence penalties.
+#pragma once
+
+#include "runner/logits_row.hpp"
+
+namespace arc {
+
+// Starts a request's statistics from the tokens it arrives with. A work-group a request.
+template <class C>
+struct CountTokens {
+  Out<i32> prompt_bits;    // [slots, ceil(vocabulary / 32)]
+  Out<i32> output_counts;  // [slots, vocabulary]
+  In<i64> requests;
+  In<i32> history;  // [slots, longest]
+  In<i32> prompt_lens;
+  In<i32> prefill_lens;  // longer than the prompt after a preemption
+  i64 history_stride;
+  i32 vocabulary;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const i64 request = requests[group_id()];
+    const int words = ceil_div(vocabulary, 32);
+    const Out<i32> bits = prompt_bits + request * words;
+    const Out<i32> counts = output_counts + request * vocabulary;
+    for (int i = thread_id(); i < words; i += thread_count()) bits[i] = 0;
+    for (int i = thread_id(); i < vocabulary; i += thread_count()) counts[i] = 0;
+    global_barrier();
+    for (int i = thread_id(); i < prefill_lens[request]; i += thread_count()) {
+      const u32 token = history[request * history_stride + i];
+      if (token >= u32(vocabulary)) continue;  // a multimodal placeholder
+      if (i < prompt_lens[request]) atomic_or(bits + token / 32, 1u << token % 32);
+      else atomic_add(counts + token, 1);
+    }
+  }
+};
+
+// A work-group a row.
+template <class C>
+struct Penalties {
+  Out<f32> logits;
+  In<i64> request_of;   // [rows]
+  In<i32> input_ids;    // [rows]
+  In<i32> draft_depth;  // [rows]: how many drafts, the row's own input the last, precede it
+  In<f32> repetition;
+  In<f32> frequency;
+  In<f32> presence;
+  In<i32> prompt_bits;
+  In<i32> output_counts;
+  i64 logits_stride;
+  i64 bits_stride;
+  i64 counts_stride;
+  i32 vocabulary;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const i64 request = request_of[group_id()];
+    const f32 repeat = repetition[request], each = frequency[request], once = presence[request];
+    if (repeat == 1.f && each == 0.f && once == 0.f) return;
+    const In<i32> bits = prompt_bits + request * bits_stride;
+    const In<i32> counts = output_counts + request * counts_stride;
+    const int drafts = draft_depth[group_id()];
+    const LogitsRow row{logits + group_id() * logits_stride, vocabulary};
+    row.update([&](int token, f32 value) {
+      int count = counts[token];
+      for (int back = 0; back < drafts; ++back) count += input_ids[group_id() - back] == token;
+      if (count > 0 || (bits[token >> 5] >> (token & 31) & 1)) {
+        value = value > 0.f ? value / repeat : value * repeat;
+      }
+      return count > 0 ? value - each * count - once : value;
+    });
+  }
+};
+
+}  // namespace arc

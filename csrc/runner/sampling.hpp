@@ -1,0 +1,122 @@
+// Choosing tokens. Sampling is an argmax over logits plus Gumbel noise, which is a function of
+// (seed, position, token) alone, so a seeded request gets the same tokens in any batch.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+// Floats as integers of the same order, with NaN above everything.
+XE_FN i32 rank_of(f32 x) {
+  const i32 bits = bit_cast<i32>(x + 0.f);
+  return x != x ? 0x7fffffff : bits ^ (bits >> 31 & 0x7fffffff);
+}
+inline constexpr i32 kLowestRank = -0x7fffffff - 1;
+
+// MurmurHash3 (x86, 32-bit, seed 0) of the four words vLLM hashes, so that seeds carry over.
+struct NoiseStream {
+  u32 state = 0;
+
+  XE_FN NoiseStream(u64 seed, u32 position) {
+    state = absorb(absorb(absorb(0, seed), seed >> 32), position);
+  }
+  static XE_FN u32 rotate(u32 x, int by) { return x << by | x >> (32 - by); }
+  static XE_FN u32 absorb(u32 hash, u32 word) {
+    return rotate(hash ^ rotate(word * 0xcc9e2d51u, 15) * 0x1b873593u, 13) * 5 + 0xe6546b64u;
+  }
+  XE_FN f32 gumbel(u32 token) const {
+    u32 hash = absorb(state, token) ^ 16;
+    hash = (hash ^ hash >> 16) * 0x85ebca6bu;
+    hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
+    hash ^= hash >> 16;
+    // Large noise comes from small values, where floats are dense, hence 1 - u.
+    const f32 uniform = f32(hash >> 16) * 0x1p-16f + (f32(hash & 0xffff) + 0.5f) * 0x1p-32f;
+    return -xe::log(-xe::log1p(-min(uniform, 1.f - 0x1p-24f)));
+  }
+};
+
+// The best candidate of a work-group; ties go to the lowest token.
+struct Best {
+  i32 rank = kLowestRank, token = 0x7fffffff;
+
+  XE_FN void offer(i32 other_rank, i32 other_token) {
+    if (other_rank > rank) rank = other_rank, token = other_token;
+  }
+  XE_FN void reduce(Local<u8> local) {
+    const i32 top = group_max(rank, local);
+    token = -group_max(rank == top ? -token : kLowestRank, local);
+    rank = top;
+  }
+};
+
+// A work-group a (row, part of the vocabulary).
+template <class C>
+struct Sample {
+  using T = typename C::T;
+
+  Out<i64> tokens;      // [rows], when there is one part
+  Out<i32> candidates;  // [rows, parts, 2], when there are several
+  In<T> logits;         // [rows, vocabulary]
+  In<i64> request_of;   // [rows]; negative for a dummy
+  In<f32> temperatures;
+  In<i64> seeds;
+  In<i64> positions;  // [rows]
+  i64 logits_stride;
+  i32 vocabulary;
+  i32 parts;
+  i32 divide;  // whether the temperature is still to be applied
+
+  static constexpr int kLocalBytes = kReduceBytes;
+
+  XE_FN void run(Local<u8> local) const {
+    const int row = u32(group_id()) / parts, span = ceil_div(vocabulary, parts);
+    const int begin = (group_id() - row * parts) * span, end = min(begin + span, vocabulary);
+    const In<T> values = logits + row * logits_stride;
+    const i64 request = request_of[row];
+    const f32 temperature = request >= 0 ? temperatures[request] : 0.f;
+    Best best;
+    if (temperature == 0.f) {
+      for (int i = begin + thread_id(); i < end; i += thread_count()) {
+        best.offer(rank_of(to_float(values[i])), i);
+      }
+    } else {
+      const NoiseStream noise(seeds[request], positions[row]);
+      for (int i = begin + thread_id(); i < end; i += thread_count()) {
+        f32 value = to_float(values[i]);
+        if (value != -kInfinity) value = (divide ? value / temperature : value) + noise.gumbel(i);
+        best.offer(rank_of(value), i);
+      }
+    }
+    best.reduce(local);
+    if (thread_id() != 0) return;
+    if (parts == 1) {
+      tokens[row] = best.token;
+    } else {
+      candidates[2 * group_id()] = best.rank;
+      candidates[2 * group_id() + 1] = best.token;
+    }
+  }
+};
+
+// A work-group a row.
+template <class C>
+struct PickCandidate {
+  Out<i64> tokens;
+  In<i32> candidates;
+  i32 parts;
+
+  static constexpr int kLocalBytes = kReduceBytes;
+
+  XE_FN void run(Local<u8> local) const {
+    const In<i32> mine = candidates + 2 * group_id() * parts;
+    Best best;
+    for (int i = thread_id(); i < parts; i += thread_count()) {
+      best.offer(mine[2 * i], mine[2 * i + 1]);
+    }
+    best.reduce(local);
+    if (thread_id() == 0) tokens[group_id()] = best.token;
+  }
+};
+
+}  // namespace arc

@@ -1,0 +1,128 @@
+// Meteor Lake, unknown GPUs and the CPU device: the tile as multiply-adds on sub-groups of 16.
+// Every lane reads the shared operand from the same address, so no shuffle is needed.
+// load_rows and Panel keep the contracts stated in xe2.hpp.
+#pragma once
+
+namespace xe {
+inline constexpr int kSubgroupSize = 16;
+}
+
+#include "xe/lane_per_column.hpp"
+
+namespace xe {
+
+XE_FN bf16 round_to_bf16(f32 x) { return round_to_bf16_by_integers(x); }
+
+// An operand is a view of memory, read while multiplying.
+template <class T, int kRows>
+struct Rows {
+  In<u32> row[kRows];
+};
+
+template <class T>
+struct Columns {
+  f32 value[16];
+};
+
+// Weights are widened anyway, and bf16 widens with one integer operation.
+template <class T>
+using WeightOperand = bf16;
+
+template <class T>
+XE_FN Columns<T> to_columns(const Pairs& pairs) {
+  Columns<T> columns;
+  XE_UNROLL for (int i = 0; i < 8; ++i) {
+    const u32 pair = pairs.pair[0][i];
+    columns.value[2 * i] = to_float(T(pair & 0xffff));
+    columns.value[2 * i + 1] = to_float(T(pair >> 16));
+  }
+  return columns;
+}
+
+template <class T>
+XE_FN Columns<T> to_columns(const Sums<8>& top, const Sums<8>& bottom) {
+  Columns<T> columns;
+  XE_UNROLL for (int i = 0; i < 8; ++i) {
+    columns.value[i] = top.value[0][i];
+    columns.value[8 + i] = bottom.value[0][i];
+  }
+  return columns;
+}
+
+template <class T, int kRows>
+XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
+  XE_UNROLL for (int r = 0; r < kRows; ++r) {
+    steps[0].row[r] = reinterpret_cast<In<u32>>(base + ((r < live_rows ? r * pitch : 0) + k));
+    steps[1].row[r] = steps[0].row[r] + 8;
+  }
+}
+
+template <class T, class W, int kRows>
+XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Columns<W>& columns) {
+  XE_UNROLL for (int r = 0; r < kRows; ++r) {
+    XE_UNROLL for (int i = 0; i < 8; ++i) {
+      const u32 pair = rows.row[r][i];
+      sums.value[0][r] += to_float(T(pair & 0xffff)) * columns.value[2 * i];
+      sums.value[0][r] += to_float(T(pair >> 16)) * columns.value[2 * i + 1];
+    }
+  }
+}
+
+template <class Cell, int kWidth, bool kTransposed>
+struct PanelRows {
+  Local<Cell> corner;
+};
+
+template <class T, class Cell, int kWidth, bool kTransposed>
+XE_FN void multiply_add(Sums<8>& sums, const PanelRows<Cell, kWidth, kTransposed>& rows,
+                        const Columns<T>& columns) {
+  // In memory order, so that neighbouring reads merge.
+  XE_UNROLL for (int i = 0; i < 128; ++i) {
+    const int r = kTransposed ? i % 8 : i / 16, k = kTransposed ? i / 8 : i % 16;
+    const Cell cell = rows.corner[kTransposed ? k * kWidth + r : r * kWidth + k];
+    sums.value[0][r] += to_float(cell) * columns.value[k];
+  }
+}
+
+template <class T, int kHeight, int kWidth, bool kTransposed>
+struct Panel {
+  // Widened once while filling, where 64 KB of local memory allows it.
+  using Cell = typename Choose<(kWidth <= 256), f32, T>::Type;
+  using Operand = PanelRows<Cell, kWidth, kTransposed>;
+  static constexpr int kBytes = kHeight * kWidth * sizeof(Cell);
+  static constexpr int kFillWidth = 16;
+  Local<u8> memory;
+
+  XE_FN Local<Cell> cell(int row, int column) const {
+    return reinterpret_cast<Local<Cell>>(memory) + (row * kWidth + column);
+  }
+
+  XE_FN void fill(int row, int column, const RowBlock<T>& from) const {
+    // The last strip may hold only eight live columns: read the sixteen that end with them.
+    const int x = from.begin + column;
+    const int start = x + 16 <= from.end ? x : from.end - 16;
+    const bool live = start + lane() >= x;
+    const int to = start == x ? lane() : lane() ^ 8;
+    for (int r = 0; r < 16; ++r) {
+      T value{};
+      if (r < from.live_rows) {
+        value = T(__spirv_SubgroupBlockReadINTEL<u16>(
+            reinterpret_cast<In<u16>>(from.base + (r * from.pitch + start))));
+      }
+      if (start == x) put(cell(row + r, column) + lane(), value);
+      else put(cell(row + r, column) + to, live ? value : T{});
+    }
+  }
+
+  XE_FN void read(Operand (&halves)[2], int row, int column) const {
+    halves[0].corner = cell(row, column);
+    halves[1].corner = kTransposed ? cell(row, column + 8) : cell(row + 8, column);
+  }
+
+  static XE_FN void put(Local<Cell> to, T value) {
+    if constexpr (kSame<Cell, T>) *to = value;
+    else *to = to_float(value);
+  }
+};
+
+}  // namespace xe

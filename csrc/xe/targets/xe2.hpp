@@ -1,0 +1,54 @@
+// Battlemage, Lunar Lake and Panther Lake: DPAS on sub-groups of 16, and 2D block loads.
+#pragma once
+
+namespace xe {
+inline constexpr int kSubgroupSize = 16;
+}
+
+#include "xe/xmx_tile.hpp"
+
+namespace xe {
+
+// The operands of two consecutive products: 32 values of kRows rows, from column `k` of a matrix
+// whose base is 64-byte aligned. Rows from `live_rows` (at least one) on hold no meaning.
+template <class T, int kRows>
+XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
+  u16 block[2 * kRows];
+  xmx::load_2d<kRows>(block, base, 2 * pitch, live_rows, 2 * pitch, k, 0);
+  XE_UNROLL for (int i = 0; i < 2 * kRows; ++i) steps[i / kRows].element[i % kRows] = block[i];
+}
+
+// A [kHeight, kWidth] matrix staged in local memory. read() gives a 16 x 16 block as two operands:
+// its upper and lower eight rows, or those of its transpose.
+template <class T, int kHeight, int kWidth, bool kTransposed>
+struct Panel : OperandGrid<T, kHeight, kWidth> {
+  static constexpr int kFillWidth = 32;
+
+  // One sub-group copies 16 x kFillWidth values, from `column` of the block to (row, column).
+  XE_FN void fill(int row, int column, const RowBlock<T>& from) const {
+    // A 2D load zeroes what lies outside its surface, but the surface may not be empty.
+    const int height = from.live_rows > 0 ? from.live_rows : 1;
+    const int y = from.live_rows > 0 ? 0 : 1;
+    const int x = from.begin + column;
+    u16 values[32];
+    if constexpr (kTransposed) {
+      XE_UNROLL for (int block = 0; block < 2; ++block) {
+        u32 pairs[8];
+        xmx::load_2d_transposed(pairs, from.base, 2 * from.end, height, 2 * from.pitch,
+                                (x >> 1) + 8 * block, y);
+        XE_UNROLL for (int i = 0; i < 16; ++i) {
+          values[16 * block + i] = bit_cast<Vector<u16, 2>>(pairs[i / 2])[i % 2];
+        }
+      }
+    } else {
+      xmx::load_2d<16>(values, from.base, 2 * from.end, height, 2 * from.pitch, x, y);
+    }
+    XE_UNROLL for (int part = 0; part < 4; ++part) {
+      u16 operand[8];
+      XE_UNROLL for (int i = 0; i < 8; ++i) operand[i] = values[8 * part + i];
+      xmx::write_local(this->operand(row, column + 16 * (part / 2), part % 2), operand);
+    }
+  }
+};
+
+}  // namespace xe

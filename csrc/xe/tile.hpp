@@ -1,0 +1,39 @@
+// The matrix tile: Sums[kRows x columns] += Rows[kRows x 16] * Columns[16 x columns].
+//
+// Columns are private: a column of Columns and of Sums lives in one lane (or a few), so work along
+// a column, such as a softmax or a per-channel scale, stays in registers. Rows are shared by the
+// sub-group. The target says which columns and rows a lane holds:
+//
+//   kTileColumns               columns in a tile
+//   kLaneColumns, column_of(c) the columns of this lane
+//   kLaneRows, row_of(r)       its rows among eight; consecutive
+//   pair_of(r)                 its pairs of values among the 16 of a column's depth
+//   chunk_pair_of(step, r)     the same within the 32 values that load_rows() fetches
+#pragma once
+
+#include "xe/types.hpp"
+
+namespace xe {
+
+template <int kRows>
+struct Sums {
+  static constexpr int kCount = lane_rows(kRows);
+  f32 value[kLaneColumns][kCount];
+};
+
+// A lane's share of a Columns operand, as packed pairs of 16-bit values.
+struct Pairs {
+  u32 pair[kLaneColumns][kLaneRows];
+};
+
+// Sixteen rows of a matrix in global memory. Columns outside [begin, end) and rows from
+// `live_rows` on, which may be none or all, read as zero, whatever they hold.
+template <class T>
+struct RowBlock {
+  In<T> base;  // 64-byte aligned
+  int pitch;   // in elements, a multiple of 8
+  int live_rows;
+  int begin, end;  // multiples of 8; `end` is at least 32
+};
+
+}  // namespace xe

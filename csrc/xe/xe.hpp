@@ -1,0 +1,7 @@
+// The vocabulary that kernels are written in. A kernel includes this header and nothing else that
+// knows the target, so one body serves every Arc generation. docs/kernels.md describes the words.
+#pragma once
+
+#include XE_TARGET_HEADER
+
+#include "xe/helpers.hpp"

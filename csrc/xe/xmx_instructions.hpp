@@ -1,0 +1,73 @@
+// The instructions that only a GPU with XMX has. Tests swap this file for an emulation.
+#pragma once
+
+#include "xe/spirv.hpp"
+
+template <class Result, class A>
+XE_BUILTIN Result __spirv_SubgroupMatrixMultiplyAccumulateINTEL(int k, A a, xe::Vector<int, 8> b,
+                                                                Result c, int operands);
+XE_BUILTIN xe::u16 __spirv_ConvertFToBF16INTEL(float x);
+XE_BUILTIN void __spirv_Subgroup2DBlockLoadINTEL(int element_bytes, int block_width,
+                                                 int block_height, int block_count,
+                                                 const XE_GLOBAL void* base, int width, int height,
+                                                 int pitch, xe::Vector<int, 2> xy,
+                                                 __attribute__((opencl_private)) void* to);
+XE_BUILTIN void __spirv_Subgroup2DBlockLoadTransposeINTEL(
+    int element_bytes, int block_width, int block_height, int block_count,
+    const XE_GLOBAL void* base, int width, int height, int pitch, xe::Vector<int, 2> xy,
+    __attribute__((opencl_private)) void* to);
+
+namespace xe {
+
+XE_FN bf16 round_to_bf16(f32 x) { return bf16(__spirv_ConvertFToBF16INTEL(x)); }
+
+namespace xmx {
+
+// SPV_INTEL_subgroup_matrix_multiply_accumulate with K = 16, for one row or eight.
+template <class T, class Element, int kRows>
+XE_FN void dpas(f32 (&c)[kRows], const Element (&a)[kRows], const u32 (&b)[8]) {
+  constexpr int operands = kSame<T, f16> ? 0x400 | 0x800 : 0x1000 | 0x2000;
+  using Signed = typename Choose<sizeof(Element) == 2, short, int>::Type;
+  Vector<int, 8> vb;
+  XE_UNROLL for (int i = 0; i < 8; ++i) vb[i] = b[i];
+  if constexpr (kRows == 1) {
+    c[0] = __spirv_SubgroupMatrixMultiplyAccumulateINTEL(16, Signed(a[0]), vb, c[0], operands);
+  } else {
+    Vector<Signed, kRows> va;
+    Vector<f32, kRows> vc;
+    XE_UNROLL for (int i = 0; i < kRows; ++i) va[i] = a[i], vc[i] = c[i];
+    vc = __spirv_SubgroupMatrixMultiplyAccumulateINTEL(16, va, vb, vc, operands);
+    XE_UNROLL for (int i = 0; i < kRows; ++i) c[i] = vc[i];
+  }
+}
+
+// Block accesses to local memory: element i of lane l is at index i * kSubgroupSize + l.
+template <class Element>
+XE_FN void read_local(Element (&to)[8], Local<Element> from) {
+  const auto v = __spirv_SubgroupBlockReadINTEL<Vector<Element, 8>>(from);
+  XE_UNROLL for (int i = 0; i < 8; ++i) to[i] = v[i];
+}
+template <class Element>
+XE_FN void write_local(Local<Element> to, const Element (&from)[8]) {
+  Vector<Element, 8> v;
+  XE_UNROLL for (int i = 0; i < 8; ++i) v[i] = from[i];
+  __spirv_SubgroupBlockWriteINTEL(to, v);
+}
+
+// SPV_INTEL_2d_block_io, on Xe2 only. `width` and `pitch` are in bytes, `x` in elements.
+// Two blocks of kHeight x 16 side by side; a lane gets one column of each.
+template <int kHeight>
+XE_FN void load_2d(u16 (&to)[2 * kHeight], In<void> base, int width, int height, int pitch, int x,
+                   int y) {
+  __spirv_Subgroup2DBlockLoadINTEL(2, 16, kHeight, 2, base, width, height, pitch, Vector<int, 2>{x, y},
+                                   (__attribute__((opencl_private)) void*)to);
+}
+// One block of 16 x 8 words; a lane gets one row.
+XE_FN void load_2d_transposed(u32 (&to)[8], In<void> base, int width, int height, int pitch, int x,
+                              int y) {
+  __spirv_Subgroup2DBlockLoadTransposeINTEL(4, 8, 16, 1, base, width, height, pitch, Vector<int, 2>{x, y},
+                                            (__attribute__((opencl_private)) void*)to);
+}
+
+}  // namespace xmx
+}  // namespace xe

@@ -1,0 +1,73 @@
+// The tile on DPAS, for both generations. They differ in the sub-group size, hence in how many of
+// a row's 16 values a lane holds: one on Xe2, two on Alchemist.
+#pragma once
+
+#include "xe/lane_per_column.hpp"
+
+#ifndef XE_XMX_INSTRUCTIONS
+#define XE_XMX_INSTRUCTIONS "xe/xmx_instructions.hpp"
+#endif
+#include XE_XMX_INSTRUCTIONS
+
+namespace xe {
+
+using RowElement = Choose<kSubgroupSize == 16, u16, u32>::Type;
+
+template <class T, int kRows>
+struct Rows {
+  RowElement element[kRows];
+};
+
+template <class T>
+struct Columns {
+  u32 pair[8];
+};
+
+// The type to decode weights into, for activations of type T.
+template <class T>
+using WeightOperand = T;
+
+template <class T>
+XE_FN Columns<T> to_columns(const Pairs& pairs) {
+  Columns<T> columns;
+  XE_UNROLL for (int i = 0; i < 8; ++i) columns.pair[i] = pairs.pair[0][i];
+  return columns;
+}
+
+// Sixteen rows of sums become the depth of the next product.
+template <class T>
+XE_FN Columns<T> to_columns(const Sums<8>& top, const Sums<8>& bottom) {
+  Columns<T> columns;
+  XE_UNROLL for (int i = 0; i < 4; ++i) {
+    columns.pair[i] = pack_pair<T>(top.value[0][2 * i], top.value[0][2 * i + 1]);
+    columns.pair[4 + i] = pack_pair<T>(bottom.value[0][2 * i], bottom.value[0][2 * i + 1]);
+  }
+  return columns;
+}
+
+template <class T, int kRows>
+XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Columns<T>& columns) {
+  xmx::dpas<T>(sums.value[0], rows.element, columns.pair);
+}
+
+// A panel in local memory is a grid of 16 x 16 blocks, each stored as its two Rows operands in
+// register order, so that reading an operand is one block load. The target fills it.
+template <class T, int kHeight, int kWidth>
+struct OperandGrid {
+  using Operand = Rows<T, 8>;
+  static constexpr int kBytes = kHeight * kWidth * 2;
+  Local<u8> memory;
+
+  XE_FN Local<RowElement> operand(int row, int column, int half) const {
+    return reinterpret_cast<Local<RowElement>>(memory + row * (2 * kWidth) + column * 32 +
+                                               half * 256);
+  }
+
+  XE_FN void read(Operand (&halves)[2], int row, int column) const {
+    XE_UNROLL for (int h = 0; h < 2; ++h) {
+      xmx::read_local(halves[h].element, operand(row, column, h));
+    }
+  }
+};
+
+}  // namespace xe

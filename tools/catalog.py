@@ -1,0 +1,131 @@
+"""The one list of kernel instances. The build compiles it and writes it out as each target's
+manifest, which the loader and the machine-code check read."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from tools.targets import Target
+
+DTYPES = ("f16", "bf16")
+GROUP_SIZES = (32, 64, 128)
+
+# Kernels without a 16-bit variant, by header.
+_RUNNER = {
+    "block_tables": ("ApplyWrites", "GatherBlockTables", "SlotMappings"),
+    "batch": ("PrefillInputs", "Positions", "DecodeInputs", "CountSampled", "FinishStep"),
+    "sampling": ("PickCandidate",),
+    "truncation": ("Temperature", "MinP", "TopKTopP"),
+    "penalties": ("CountTokens", "Penalties"),
+    "constraints": ("BadWords", "ThinkingBudget"),
+}
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One kernel in one module: `struct` of `header`, specialised by `types` and `constants`."""
+
+    name: str
+    header: str
+    struct: str
+    types: Mapping[str, str] = field(default_factory=dict)
+    constants: Mapping[str, int] = field(default_factory=dict)
+    large_registers: bool = False
+    uses_tile: bool = False
+
+    @property
+    def family(self) -> str:
+        return self.header.split("/")[0]
+
+
+def _attention(target: Target, dtype: str) -> Iterator[Instance]:
+    types = {"T": dtype}
+    for phase, tilings in (("prefill", target.prefill), ("decode", target.decode)):
+        for head, tiling in tilings.items():
+            constants = {
+                "decode": int(phase == "decode"),
+                "head": head,
+                "slice": tiling.slice,
+                "keys": tiling.keys,
+                "teams": tiling.teams,
+                "tiles": tiling.tiles,
+                "stages": tiling.stages,
+                "resident": tiling.resident,
+            }
+            yield Instance(
+                f"{phase}_{dtype}_{head}",
+                "attention/attention.hpp",
+                "Attention",
+                types,
+                constants,
+                tiling.large_registers,
+                uses_tile=True,
+            )
+    yield Instance(
+        f"merge_splits_{dtype}",
+        "attention/merge_splits.hpp",
+        "MergeSplits",
+        types,
+        {"subgroups": 16},
+    )
+    yield Instance(f"write_cache_{dtype}", "attention/write_cache.hpp", "WriteCache", types)
+
+
+def _fused(dtype: str) -> Iterator[Instance]:
+    types = {"T": dtype}
+    yield Instance(f"rotary_{dtype}", "fused/rotary.hpp", "Rotary", types)
+    for run in (1, 8):  # values per access; 8 needs 16-byte alignment
+        for name, struct in (("rms_norm", "RmsNorm"), ("gated_activation", "GatedActivation")):
+            yield Instance(
+                f"{name}_{dtype}_{run}", f"fused/{name}.hpp", struct, types, {"run": run}
+            )
+
+
+def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
+    for tiling in target.dense_gemv:
+        yield Instance(
+            f"dense_gemv_{dtype}_{tiling.rows}",
+            "gemm/dense_gemv.hpp",
+            "DenseGemv",
+            {"T": dtype},
+            {"rows": tiling.rows, "outputs": tiling.width, "max_splits": tiling.max_splits},
+            tiling.large_registers,
+        )
+    types = {"T": dtype, "Format": "Int4"}
+    yield Instance(f"dequantize_int4_{dtype}", "gemm/repack.hpp", "Dequantize", types)
+    for group in GROUP_SIZES:
+        for tiling in target.quantized_gemv:
+            constants = {
+                "rows": tiling.rows,
+                "tiles": tiling.width,
+                "max_splits": tiling.max_splits,
+                "group": group,
+            }
+            yield Instance(
+                f"gemv_int4_{dtype}_g{group}_{tiling.rows}",
+                "gemm/quantized_gemv.hpp",
+                "QuantizedGemv",
+                types,
+                constants,
+                tiling.large_registers,
+                uses_tile=True,
+            )
+
+
+def _runner() -> Iterator[Instance]:
+    for header, structs in _RUNNER.items():
+        for struct in structs:
+            name = re.sub(r"(?<=.)(?=[A-Z])", "_", struct).lower()
+            yield Instance(name, f"runner/{header}.hpp", struct)
+    constraints = "runner/constraints.hpp"
+    yield Instance("token_lists", constraints, "TokenLists", constants={"longest_list": 1024})
+    for dtype in (*DTYPES, "f32"):
+        yield Instance(f"sample_{dtype}", "runner/sampling.hpp", "Sample", {"T": dtype})
+        yield Instance(f"grammar_mask_{dtype}", constraints, "GrammarMask", {"T": dtype})
+
+
+def instances(target: Target) -> list[Instance]:
+    found = [Instance("pack_int4", "gemm/repack.hpp", "PackWeights", {"Format": "Int4"})]
+    for dtype in DTYPES:
+        found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(dtype)]
+    return [*found, *_runner()]

@@ -1,0 +1,130 @@
+"""Checks the machine code of the shipped kernels for each Arc generation: python -m tools.isa"""
+
+import argparse
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from tools import toolchain
+from tools.machine_code import CompileError, MachineCode, compile_kernel
+from vllm_arc.device.manifest import SHIPPED_KERNELS, KernelInfo, Manifest
+
+WORK = Path(__file__).resolve().parents[1] / "build" / "isa"
+MAX_ALU_PER_WEIGHT = 3
+
+
+@dataclass(frozen=True)
+class Chip:
+    target: str
+    local_limit: int  # bytes per work-group
+
+
+CHIPS = {
+    "acm-g10": Chip("xehpg", 64 << 10),
+    "bmg-g21": Chip("xe2", 128 << 10),
+    "bmg-g31": Chip("xe2", 128 << 10),
+    "lnl-m": Chip("xe2", 128 << 10),
+    "mtl-h": Chip("generic", 64 << 10),
+}
+
+_NOT_ALU = ("send", "dpas", "sync", "nop", "jmpi", "goto", "join", "while")
+_LOAD = re.compile(r"load(_block2d)?\.ugm\.d(\d+)(?:u32)?(?:x(\d+))?(t)?")
+
+
+def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tuple[float, float]:
+    """ALU instructions per weight per lane in the loop over K, and the share of the weights'
+    bytes that block loads or loads of 16 bytes per lane can account for."""
+    loop = min(
+        (loop for loop in code.loops if any(i.opcode.startswith("dpas") for i in loop)), key=len
+    )
+    # Each product of a weight tile takes 16 weights a lane; one more per step sums the inputs.
+    tiles, row_tiles = kernel.constants["tiles"], -(-kernel.constants["rows"] // 8)
+    steps = sum(i.opcode.startswith("dpas") for i in loop) / (row_tiles * (tiles + 1))
+    weights = 16 * tiles * steps
+    wide_bytes = 0
+    for instruction in loop:
+        if (load := _LOAD.search(instruction.text)) and not load[1]:
+            size = int(load[2]) // 8 * int(load[3] or 1)
+            size *= 1 if load[4] else subgroup_size
+            wide_bytes += size if size >= 16 * subgroup_size else 0
+    alu = sum(not i.opcode.startswith(_NOT_ALU) for i in loop)
+    return alu / weights, wide_bytes / (weights * subgroup_size / 2)
+
+
+def _attention_faults(code: MachineCode, kernel: KernelInfo, chip: Chip) -> list[str]:
+    c = kernel.constants
+    per_product = c["tiles"] * c["slice"] // 16 * c["keys"] // 8
+    found = []
+    if code.dpas < 2 * per_product:
+        found.append(f"{code.dpas} dpas, but both products take {2 * per_product}")
+    if chip.target == "xe2" and not any("load_block2d" in i.text for i in code.instructions):
+        found.append("no 2D block loads")
+    return found
+
+
+def faults(code: MachineCode, kernel: KernelInfo, manifest: Manifest, chip: Chip) -> list[str]:
+    on_xmx = kernel.uses_tile and manifest.needs_xmx
+    checks = [
+        (code.simd != manifest.subgroup_size, f"SIMD{code.simd}, not {manifest.subgroup_size}"),
+        (code.spilled_bytes > 0, "spills"),
+        (code.uses_fp64, "uses fp64"),
+        (code.local_bytes > chip.local_limit, "too much local memory"),
+        (bool(code.imports), f"unresolved imports: {', '.join(code.imports)}"),
+        (on_xmx and code.dpas == 0, "no dpas"),
+    ]
+    found = [message for failed, message in checks if failed]
+    if on_xmx and code.dpas and kernel.family == "attention":
+        found += _attention_faults(code, kernel, chip)
+    elif on_xmx and code.dpas:
+        alu, wide = gemv_loop(code, kernel, manifest.subgroup_size)
+        if alu > MAX_ALU_PER_WEIGHT and kernel.constants["rows"] == 1:
+            found.append(f"{alu:.2f} ALU instructions per weight")
+        if wide < 1:
+            found.append("weights are not fetched in wide loads")
+    return found
+
+
+def _check(ocloc: Path, device: str, manifest: Manifest, kernel: KernelInfo) -> tuple[str, bool]:
+    label = f"{device:8} {kernel.name:30}"
+    try:
+        code = compile_kernel(ocloc, kernel, device, WORK)
+    except CompileError as error:
+        return f"{label} FAILED to compile:\n{error}", False
+    found = faults(code, kernel, manifest, CHIPS[device])
+    alu = ""
+    if code.dpas and kernel.family != "attention":
+        alu = f"{gemv_loop(code, kernel, manifest.subgroup_size)[0]:.2f}"
+    figures = (code.simd, code.registers, code.spilled_bytes, code.local_bytes, code.dpas, alu)
+    verdict = f"  FAILED: {'; '.join(found)}" if found else ""
+    return label + "".join(f"{figure:>10}" for figure in figures) + verdict, not found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--devices", nargs="+", choices=CHIPS, default=list(CHIPS))
+    parser.add_argument("--kernels", default="", help="only names that match this pattern")
+    arguments = parser.parse_args()
+    ocloc = toolchain.ocloc()
+    jobs = []
+    for device in arguments.devices:
+        manifest = Manifest.read(SHIPPED_KERNELS / CHIPS[device].target)
+        kernels = [k for k in manifest.kernels.values() if re.search(arguments.kernels, k.name)]
+        jobs += [(ocloc, device, manifest, kernel) for kernel in kernels]
+    if not jobs:
+        raise SystemExit(f"No kernel matches {arguments.kernels!r}.")
+
+    columns = ("SIMD", "registers", "spills", "local", "dpas", "ALU/wt")
+    print(f"{'device':8} {'kernel':30}" + "".join(f"{column:>10}" for column in columns))
+    failed = 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for row, passed in pool.map(lambda job: _check(*job), jobs):
+            print(row, flush=True)
+            failed += not passed
+    print(f"{len(jobs) - failed} kernels are clean, {failed} are not")
+    raise SystemExit(1 if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Compiles one kernel for one Intel GPU with ocloc, and reads facts off the result."""
+
+import hashlib
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_arc.device.manifest import KernelInfo
+
+_SPIRV_DECORATE, _SPIRV_TYPE_FLOAT, _LINKAGE_ATTRIBUTES, _IMPORT = 71, 22, 41, 1
+_INSTRUCTION = re.compile(r"^(?:\([^)]*\))?\s+([a-z][\w.]*)")
+_LABEL = re.compile(r"^(L\d+):")
+
+
+class CompileError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Instruction:
+    opcode: str
+    text: str
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    simd: int
+    registers: int
+    spilled_bytes: int  # spills, and private arrays that did not stay in registers
+    local_bytes: int
+    uses_fp64: bool
+    imports: list[str]
+    instructions: list[Instruction]
+    loops: list[list[Instruction]]
+
+    @property
+    def dpas(self) -> int:
+        return sum(i.opcode.startswith("dpas") for i in self.instructions)
+
+
+def _inspect_spirv(module: bytes) -> tuple[bool, list[str]]:
+    """Whether it declares a 64-bit float, and what it imports other than built-in variables."""
+    words = memoryview(module).cast("I")
+    fp64, imports, at = False, [], 5
+    while at < len(words):
+        opcode, length = words[at] & 0xFFFF, words[at] >> 16
+        fp64 |= opcode == _SPIRV_TYPE_FLOAT and words[at + 2] == 64
+        linkage = opcode == _SPIRV_DECORATE and words[at + 2] == _LINKAGE_ATTRIBUTES
+        if linkage and words[at + length - 1] == _IMPORT:
+            imports.append(words[at + 3 : at + length - 1].tobytes().rstrip(b"\0").decode())
+        at += length
+    return fp64, [name for name in imports if not name.startswith("__spirv_BuiltIn")]
+
+
+def _parse_assembly(text: str) -> tuple[list[Instruction], list[list[Instruction]]]:
+    instructions: list[Instruction] = []
+    labels: dict[str, int] = {}
+    loops = []
+    for line in text.splitlines():
+        if label := _LABEL.match(line):
+            labels[label[1]] = len(instructions)
+        elif (match := _INSTRUCTION.match(line)) and match[1] != "illegal":
+            instructions.append(Instruction(match[1], line))
+            earlier = [labels[name] for name in re.findall(r"\bL\d+\b", line) if name in labels]
+            if earlier:
+                loops.append(instructions[min(earlier) :])
+    return instructions, loops
+
+
+def _run(command: list[str | Path], directory: Path) -> None:
+    result = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise CompileError((result.stdout + result.stderr).strip())
+
+
+def compile_kernel(ocloc: Path, kernel: KernelInfo, device: str, work: Path) -> MachineCode:
+    """The disassembly stays in `work`/<device>/<kernel>/, and is reused while nothing changes."""
+    module = kernel.path.read_bytes()
+    options = " ".join(kernel.gpu_options)
+    key = hashlib.sha256(module + f"{options} {ocloc} {ocloc.stat().st_mtime}".encode()).hexdigest()
+    directory = work / device / kernel.name
+    if not (directory / key).exists():
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir(parents=True)
+        source: list[str | Path] = ["-spirv_input", "-file", kernel.path, "-options", options]
+        target = ["-device", device, "-output", "kernel", "-output_no_suffix"]
+        _run([ocloc, "compile", *source, *target], directory)
+        _run([ocloc, "disasm", "-file", "kernel.bin", "-device", device, "-dump", "."], directory)
+        (directory / key).touch()
+
+    info = (directory / ".ze_info").read_text()
+
+    def number(name: str) -> int:
+        return max(map(int, re.findall(rf"\b{name}:\s+(\d+)", info)), default=0)
+
+    assembly = (directory / f".text.__sycl_kernel_{kernel.name}.asm").read_text()
+    instructions, loops = _parse_assembly(assembly)
+    fp64, imports = _inspect_spirv(module)
+    return MachineCode(
+        simd=number("simd_size"),
+        registers=number("grf_count"),
+        spilled_bytes=number("spill_size") + number("private_size"),
+        local_bytes=number("slm_size"),
+        uses_fp64=fp64 or ":df" in assembly,
+        imports=imports,
+        instructions=instructions,
+        loops=loops,
+    )

@@ -1,0 +1,1 @@
+"""vLLM's attention backend interface, on the ragged paged attention kernels."""

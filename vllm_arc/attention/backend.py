@@ -1,0 +1,162 @@
+"""The backend, its per-step metadata and its per-layer implementation."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+    MultipleOf,
+)
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from vllm_arc import device
+from vllm_arc.ops import attention
+
+
+@dataclass(frozen=True, slots=True)
+class ArcAttentionMetadata:
+    batch: attention.RaggedBatch
+    causal: bool
+
+
+class ArcMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._init_reorder_batch_threshold(1)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> ArcAttentionMetadata:
+        step = common_attn_metadata
+        if not isinstance(step.causal, bool):
+            raise ValueError("vllm-arc's attention cannot mix causal and non-causal requests.")
+        decodes = requests = step.num_reqs
+        if step.max_query_len > 1:
+            longer = step.query_start_loc_cpu[: requests + 1].diff() > 1
+            decodes = int(longer.int().argmax()) if longer.any() else requests
+        batch = attention.RaggedBatch(
+            kv_lens=step.seq_lens[:requests],
+            cu_q_lens=step.query_start_loc[: requests + 1],
+            page_table=step.block_table_tensor,
+            decodes=decodes,
+        )
+        return ArcAttentionMetadata(batch, step.causal)
+
+
+class ArcAttentionImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **options: object,
+    ) -> None:
+        if unknown := [name for name, value in options.items() if value]:
+            raise ValueError(
+                f"vllm-arc's attention does not serve this model's {', '.join(unknown)}. Where "
+                "Triton works, try --attention-backend TRITON_ATTN."
+            )
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self.sinks = sinks
+        self._alibi_slopes = alibi_slopes
+        self._scoring = attention.Scoring(
+            self.scale, window=sliding_window, soft_cap=logits_soft_cap or None
+        )
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        def per_head(values: torch.Tensor | list[float] | None) -> torch.Tensor | None:
+            where = device.current().torch_device
+            return None if values is None else torch.as_tensor(values).detach().float().to(where)
+
+        self._scoring = replace(
+            self._scoring, sinks=per_head(self.sinks), alibi_slopes=per_head(self._alibi_slopes)
+        )
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        attention.write_cache(kv_cache, key, value, slot_mapping)
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: ArcAttentionMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if attn_metadata is None:  # measuring memory, before there is a cache
+            return output.zero_()
+        scoring = self._scoring if attn_metadata.causal else replace(self._scoring, causal=False)
+        attention.ragged_paged_attention(output, query, kv_cache, attn_metadata.batch, scoring)
+        return output
+
+
+class ArcAttentionBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[ArcAttentionImpl]:
+        return ArcAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[ArcMetadataBuilder]:
+        return ArcMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
+        return [MultipleOf(attention.PAGE_MULTIPLE)]
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return list(attention.HEAD_SIZES)
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        # Each head's part of a page is contiguous, so it is fetched in whole cache lines.
+        return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True

@@ -1,0 +1,110 @@
+"""Every patch of vLLM, Transformers or torch, each with its reason. tests/plugin/test_compat.py
+checks that the patched names are still what is assumed here."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from vllm_arc import flags
+from vllm_arc.device.base import Device
+
+
+def add_device_flag_to(platform: Any) -> None:
+    """Without an Intel GPU another platform owns the parser hook, and argparse would call
+    `--device xpu` an ambiguous prefix instead of saying what is wrong."""
+    original = platform.pre_register_and_update
+
+    def with_device_flag(parser: Any = None) -> None:
+        original(parser)
+        if parser is not None:
+            flags.add_device_flag(parser)
+
+    platform.pre_register_and_update = with_device_flag
+
+
+class _Finished:
+    """A stream or an event of the CPU device, where all work is done when its call returns."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def synchronize(self, *args: object) -> None:
+        pass
+
+    record = wait = wait_stream = wait_event = synchronize
+
+    def query(self) -> bool:
+        return True
+
+
+def _nothing() -> Callable[..., None]:
+    # A new function each time: Dynamo keys its handlers on these objects, and rejects repeats.
+    return lambda *args, **kwargs: None
+
+
+def torch_replacements(device: Device) -> list[tuple[Any, str, Any]]:
+    """vLLM's runner names torch.cuda for some streams, and assumes an accelerator for the rest."""
+    if device.torch_type == "cuda":
+        return []
+    if device.is_gpu:
+        api = getattr(torch, device.torch_type)
+        return [
+            (torch.cuda, "Stream", api.Stream),
+            (torch.cuda, "current_stream", functools.partial(api.current_stream)),
+            (torch.cuda, "stream", functools.partial(api.stream)),
+        ]
+    idle = ("synchronize", "set_stream", "empty_cache", "empty_host_cache")
+    return [
+        (torch, "Stream", _Finished),
+        (torch, "Event", _Finished),
+        (torch.cuda, "Stream", _Finished),
+        (torch.cuda, "current_stream", lambda *args: _Finished()),
+        (torch.cuda, "stream", lambda stream: contextlib.nullcontext()),
+        *((torch.accelerator, name, _nothing()) for name in idle),
+    ]
+
+
+@functools.cache
+def prepare_worker(device: Device) -> None:
+    from vllm.triton_utils import triton
+    from vllm.triton_utils.dispatcher import register_kernels
+    from vllm.utils.math_utils import next_power_of_2
+    from vllm.v1.worker.gpu import buffer_utils
+
+    from vllm_arc.worker import overrides
+
+    for owner, name, replacement in torch_replacements(device):
+        setattr(owner, name, replacement)
+    # Launch code computes block sizes with this, but the stand-in for an absent Triton lacks it.
+    if not hasattr(triton, "next_power_of_2"):
+        triton.next_power_of_2 = next_power_of_2
+    # vLLM takes pinned memory to mean that it can map host buffers into the device, which needs
+    # its compiled extension. This keeps the pinned buffers and copies from them.
+    buffer_utils.is_uva_available = lambda: False
+    register_kernels(overrides.by_name())
+
+
+def set_forward(layer: Any, forward: Callable[..., Any]) -> None:
+    """CustomOp.register_oot matches exact class names, so it misses the subclasses that the
+    Transformers backend and scaled rotary embeddings use. This reaches an instance of any."""
+    layer._forward_method = forward
+
+
+def transformers_modules(model: torch.nn.Module) -> Iterator[ModuleType]:
+    """The Transformers modelling modules that a model's layers come from."""
+    for name in {type(layer).__module__ for layer in model.modules()}:
+        if name.startswith("transformers.models."):
+            yield sys.modules[name]
+
+
+def set_transformers_rotary(module: Any, rotary: Callable[..., Any]) -> None:
+    """Transformers applies rotary embedding in a module-level function, which vLLM's backend has
+    no hook for. `rotary` must pass what it cannot serve on to the original."""
+    module.apply_rotary_pos_emb = rotary

@@ -1,0 +1,81 @@
+"""vLLM settings: our defaults, and what is refused before any weight is loaded."""
+
+from collections.abc import Iterator
+
+from vllm import envs as vllm_envs
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+logger = init_logger(f"vllm.{__name__}")
+
+_QUANTIZATIONS = (None, "sym_int4")
+
+
+def apply_defaults(config: VllmConfig) -> None:
+    compilation = config.compilation_config
+    if compilation.mode or compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
+        logger.warning("vllm-arc runs models eagerly; the compilation and graph modes are ignored.")
+    compilation.mode = CompilationMode.NONE
+    compilation.cudagraph_mode = CUDAGraphMode.NONE
+    compilation.backend = "eager"
+
+
+def _model_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
+    model = config.model_config
+    dense = "Use a dense decoder model, such as Llama, Qwen3, Mistral or Gemma 3."
+    yield model.is_moe, "mixture-of-experts models", dense
+    yield model.is_hybrid or model.is_attention_free, "recurrent and hybrid models", dense
+    yield model.use_mla, "latent attention", dense
+    yield model.is_encoder_decoder, "encoder-decoder models", dense
+    yield model.runner_type != "generate", "embedding and reranking models", dense
+    yield model.uses_mrope, "multimodal rotary embedding", dense
+    yield (
+        model.is_multimodal_model and not model.multimodal_config.language_model_only,
+        "image, audio and video input",
+        "Add --language-model-only.",
+    )
+    yield (
+        model.quantization not in _QUANTIZATIONS,
+        f"{model.quantization} quantization",
+        "Use a 16-bit checkpoint, with --quantization sym_int4 if it must be smaller.",
+    )
+    for option in (
+        "enable_sleep_mode",
+        "enable_prompt_embeds",
+        "enable_trace_replay",
+        "return_sampling_mask",
+        "use_fp64_gumbel",
+    ):
+        yield getattr(model, option), f"--{option.replace('_', '-')}", "Leave it out."
+
+
+def _engine_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
+    parallel, offload = config.parallel_config, config.offload_config
+    yield (
+        parallel.world_size > 1 or parallel.data_parallel_size > 1,
+        "tensor, pipeline or data parallelism",
+        "Start one server per card, with ZE_AFFINITY_MASK.",
+    )
+    yield (
+        config.cache_config.cache_dtype != "auto"
+        and f"torch.{config.cache_config.cache_dtype}" != str(config.model_config.dtype),
+        f"--kv-cache-dtype {config.cache_config.cache_dtype}",
+        "Leave it at auto.",
+    )
+    offloading = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
+    yield offloading, "weight offloading", "Try --quantization sym_int4."
+    yield config.lora_config, "LoRA adapters", "Merge the adapter into the checkpoint."
+    yield config.speculative_config, "speculative decoding", "Leave out --speculative-config."
+    yield config.watermark_config, "watermarking", "Leave out --watermark-config."
+    yield config.kv_transfer_config, "KV transfer", "Leave out --kv-transfer-config."
+    yield vllm_envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it."
+
+
+def refuse_unsupported(config: VllmConfig) -> None:
+    if config.model_config is None:
+        return
+    current_platform.check_if_supports_dtype(config.model_config.dtype)
+    for applies, what, way_out in (*_model_problems(config), *_engine_problems(config)):
+        if applies:
+            raise ValueError(f"vllm-arc does not serve {what}. {way_out}")

@@ -1,0 +1,144 @@
+"""What every device offers, and the kernels loaded on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from vllm_arc import envs
+from vllm_arc.device import runtime
+from vllm_arc.device.cards import Card
+from vllm_arc.device.errors import DeviceError
+from vllm_arc.device.manifest import SHIPPED_KERNELS, KernelInfo, Manifest
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    # launch(work_groups, threads_per_group, **the fields of the kernel's struct)
+    launch: Callable[..., None]
+    constants: Mapping[str, int]
+
+
+class Kernels(dict[str, Kernel]):
+    """Kernels by name. The driver finishes compiling each when it is first asked for."""
+
+    def __init__(self, device: "Device") -> None:
+        self._device = device
+
+    def __missing__(self, name: str) -> Kernel:
+        info = self._device.manifest.kernels[name]
+        try:
+            loaded = self._device.load(info)
+        except RuntimeError as error:
+            target = self._device.manifest.target
+            advice = "" if target == "generic" else ", or set VLLM_ARC_KERNELS=generic"
+            raise DeviceError(
+                f"The driver could not build the {target} kernel {name}: {error}. "
+                f"Update the driver{advice}."
+            ) from error
+        kernel = self[name] = Kernel(loaded.launch, info.constants)
+        return kernel
+
+
+class Device(ABC):
+    torch_type: ClassVar[str]
+    dist_backend: ClassVar[str]
+    # Whether work is queued on streams, in memory that the host does not share.
+    is_gpu: ClassVar[bool]
+    # The most rows for which our GEMV kernels are used rather than matmul().
+    dense_gemv_rows: ClassVar[int] = 4
+    quantized_gemv_rows: ClassVar[int] = 64
+
+    def __init__(self, target: str | None = None, kernel_directory: Path | None = None) -> None:
+        self._target = target or envs.kernels()
+        self._kernel_directory = kernel_directory or envs.kernel_directory() or SHIPPED_KERNELS
+        self.kernels = Kernels(self)
+        self._by_rows: dict[tuple[str, int], Kernel] = {}
+
+    @property
+    @abstractmethod
+    def torch_device(self) -> torch.device: ...
+
+    @property
+    @abstractmethod
+    def card(self) -> Card:
+        """Starts the runtime, which does not survive a fork."""
+
+    @abstractmethod
+    def select(self, index: int) -> None:
+        """Makes this process use the index-th device. Call it before anything is loaded."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def total_memory(self) -> int: ...
+
+    @abstractmethod
+    def allocated_memory(self) -> int: ...
+
+    @abstractmethod
+    def kv_cache_budget(self, share: float, least: int, largest_step: Callable[[], None]) -> int:
+        """Bytes for the KV cache, once the model is loaded. The engine may use `share` of the
+        memory, the longest request needs `least`, and `largest_step` runs the model."""
+
+    @abstractmethod
+    def _queue_getter(self) -> Callable[[], int]:
+        """A function that gives the address of the queue to launch on."""
+
+    def matmul(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """x @ weight.T + bias for many rows, by torch's library (oneDNN on Arc)."""
+        return torch.nn.functional.linear(x, weight, bias)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        target = self.card.target if self._target == "auto" else self._target
+        manifest = Manifest.read(self._kernel_directory / target)
+        # The other generation's DPAS form is undefined behaviour, not an error.
+        if manifest.needs_xmx and target != self.card.target:
+            raise DeviceError(
+                f"VLLM_ARC_KERNELS={target} cannot run on {self.card.name}, which takes the "
+                f"{self.card.target} kernels. Unset the variable, or set it to generic."
+            )
+        return manifest
+
+    def row_variants(self, family: str) -> list[str]:
+        """The kernels named `family`_<rows>, fewest rows first."""
+        names = [name for name in self.manifest.kernels if name.rpartition("_")[0] == family]
+        return sorted(names, key=lambda name: self.manifest.kernels[name].constants["rows"])
+
+    def kernel_for_rows(self, family: str, rows: int) -> Kernel:
+        """The smallest variant that takes `rows` at once, or else the largest."""
+        kernel = self._by_rows.get((family, rows))
+        if kernel is None:
+            *smaller, largest = self.row_variants(family)
+            fitting = (n for n in smaller if self.manifest.kernels[n].constants["rows"] >= rows)
+            kernel = self._by_rows[family, rows] = self.kernels[next(fitting, largest)]
+        return kernel
+
+    def signature_of(self, info: KernelInfo) -> tuple[str, list[Any], int, int]:
+        fields = [
+            (name, kind, offset, dtype and getattr(torch, dtype))
+            for name, kind, offset, dtype in info.fields
+        ]
+        return info.name, fields, info.bytes, self.torch_device.index if self.is_gpu else -1
+
+    def load(self, info: KernelInfo) -> Any:
+        launcher = runtime.launcher()
+        return launcher.Kernel(
+            self._queue_getter(),
+            info.path.read_bytes(),
+            info.name,
+            info.gpu_options if self.is_gpu else [],
+            launcher.Signature(*self.signature_of(info)),
+            not self.is_gpu,
+        )

@@ -1,0 +1,87 @@
+"""The SYCL CPU device: the shipped generic kernels, on torch's ordinary CPU tensors."""
+
+import functools
+import os
+from collections.abc import Callable
+from functools import cached_property
+
+import psutil
+import torch
+
+from vllm_arc.device import runtime
+from vllm_arc.device.base import Device
+from vllm_arc.device.cards import Card
+from vllm_arc.device.errors import DeviceError
+
+_DEFAULT_KV_CACHE_BYTES = 2 << 30
+_WIDENED_VALUES = 1 << 20
+
+
+@functools.cache
+def _queue() -> int:
+    # The wheel's own .icd file names a path that does not exist.
+    if driver := runtime.library("intel-opencl-rt", "libintelocl.so"):
+        listed = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
+        paths = dict.fromkeys(filter(None, [str(driver), *listed]))
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(paths)
+    launcher = runtime.launcher()
+    try:
+        return launcher.cpu_queue()
+    except RuntimeError as error:
+        raise DeviceError(
+            f"There is no SYCL CPU device: {error} Install the extra vllm-arc[cpu], and check that "
+            "ONEAPI_DEVICE_SELECTOR does not hide it."
+        ) from error
+
+
+class CpuDevice(Device):
+    torch_type = "cpu"
+    dist_backend = "gloo"
+    is_gpu = False
+    dense_gemv_rows = 16
+    quantized_gemv_rows = 24
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @cached_property
+    def card(self) -> Card:
+        facts = runtime.launcher().describe(_queue())
+        return Card(f"the CPU ({facts['name'].strip()})", "generic", facts["compute_units"], 1)
+
+    def select(self, index: int) -> None:
+        """Every process shares the one CPU."""
+
+    def synchronize(self) -> None:
+        """Launches wait for their kernel, so nothing is ever pending."""
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def total_memory(self) -> int:
+        return psutil.virtual_memory().total
+
+    def allocated_memory(self) -> int:
+        return psutil.Process().memory_info().rss
+
+    def kv_cache_budget(self, share: float, least: int, largest_step: Callable[[], None]) -> int:
+        # RAM is shared with everything else, so take what is useful, not all that is allowed.
+        wanted = max(_DEFAULT_KV_CACHE_BYTES, least + least // 8)
+        return min(wanted, int(psutil.virtual_memory().available * share))
+
+    def matmul(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        # Without 16-bit instructions, torch's 16-bit product is many times slower than widening.
+        out = x.new_empty(*x.shape[:-1], weight.shape[0])
+        wide = x.float()
+        step = max(_WIDENED_VALUES // weight.shape[1], 1)
+        for start in range(0, weight.shape[0], step):
+            part = slice(start, start + step)
+            offset = None if bias is None else bias[part].float()
+            out[..., part] = torch.nn.functional.linear(wide, weight[part].float(), offset)
+        return out
+
+    def _queue_getter(self) -> Callable[[], int]:
+        return _queue

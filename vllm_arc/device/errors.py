@@ -1,0 +1,2 @@
+class DeviceError(RuntimeError):
+    """The device cannot be used. The message gives the cause and the fix."""

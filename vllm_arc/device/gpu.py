@@ -1,0 +1,79 @@
+"""A GPU driven through torch's device module. Nothing here is particular to Intel's."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm_arc.device.base import Device
+from vllm_arc.device.errors import DeviceError
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+# Taken as used by the driver and the desktop, when the driver does not say.
+_UNSEEN_BYTES = 1 << 30
+
+
+class GpuDevice(Device):
+    is_gpu = True
+    _index = 0
+
+    @property
+    def api(self) -> Any:
+        return getattr(torch, self.torch_type)
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device(self.torch_type, self._index)
+
+    def select(self, index: int) -> None:
+        if index >= (count := self.api.device_count()):
+            raise DeviceError(f"GPU {index} was asked for, but torch sees only {count}.")
+        self._index = index
+        self.api.set_device(index)
+
+    def synchronize(self) -> None:
+        self.api.synchronize(self._index)
+
+    def seed(self, seed: int) -> None:
+        self.api.manual_seed_all(seed)
+
+    def total_memory(self) -> int:
+        return self.api.get_device_properties(self._index).total_memory
+
+    def allocated_memory(self) -> int:
+        return self.api.memory_allocated(self._index)
+
+    def free_memory(self) -> int:
+        try:
+            if free := self.api.mem_get_info(self._index)[0]:
+                return free
+            problem = "it reports none"
+        except RuntimeError as error:
+            problem = str(error)
+        estimate = self.total_memory() - self.api.memory_reserved(self._index) - _UNSEEN_BYTES
+        logger.warning(
+            "The driver does not tell how much memory is free (%s). Assuming %.1f GiB; if other "
+            "programs use the GPU, set --kv-cache-memory-bytes.",
+            problem,
+            estimate / 2**30,
+        )
+        return estimate
+
+    def kv_cache_budget(self, share: float, least: int, largest_step: Callable[[], None]) -> int:
+        self.api.empty_cache()
+        self.api.reset_peak_memory_stats(self._index)
+        largest_step()
+        self.synchronize()
+        peak = self.api.max_memory_reserved(self._index)
+        self.api.empty_cache()
+        transient = peak - self.api.memory_reserved(self._index)
+        total = self.total_memory()
+        return min(int(total * share) - peak, self.free_memory() - transient - total // 50)
+
+    def _queue_getter(self) -> Callable[[], int]:
+        # The value of current_stream().sycl_queue, without making a Stream for every launch.
+        raw_stream = getattr(torch._C, f"_{self.torch_type}_getCurrentRawStream")
+        return functools.partial(raw_stream, self._index)

@@ -1,0 +1,19 @@
+"""Puts our kernels under the layers of a loaded model, and tells which layers have them."""
+
+import torch
+
+from vllm_arc.layers import activation, attention, linear, norm, rotary
+from vllm_arc.layers.report import KernelReport
+
+
+def bind_kernels(model: torch.nn.Module, dtype: torch.dtype) -> KernelReport:
+    report = KernelReport()
+    binders = (attention.bind, linear.bind, norm.bind, activation.bind, rotary.bind)
+    for layer in model.modules():
+        if served := next(filter(None, (bind(layer, dtype) for bind in binders)), None):
+            report.add(served)
+        else:
+            report.add_unserved(layer)
+    for served in rotary.bind_transformers(model, dtype):
+        report.add(served)
+    return report

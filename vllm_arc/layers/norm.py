@@ -1,0 +1,36 @@
+"""RMSNorm and Gemma's form of it."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+
+from vllm_arc import compat
+from vllm_arc.layers.report import Served
+from vllm_arc.ops import norm
+from vllm_arc.ops.tensors import suffix
+
+# By the function that defines the layer, so that a subclass that changes it is left alone.
+_WEIGHT_OFFSETS = {RMSNorm.forward_native: 0.0, GemmaRMSNorm.forward_native: 1.0}
+
+
+def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+    offset = _WEIGHT_OFFSETS.get(getattr(type(layer), "forward_native", None))
+    weighted = getattr(layer, "has_weight", True)
+    if offset is None or getattr(layer, "variance_size_override", None):
+        return None
+    if weighted and layer.weight.dtype != dtype:
+        return None
+
+    def forward(x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+        # A few models keep their residual stream in float32.
+        if x.dtype != dtype or (residual is not None and residual.dtype != dtype):
+            return layer.forward_native(x, residual)
+        weight = layer.weight if weighted else None
+        if residual is None:
+            return norm.rms_norm(x, weight, layer.variance_epsilon, offset)
+        return norm.add_rms_norm(x, residual, weight, layer.variance_epsilon, offset)
+
+    compat.set_forward(layer, forward)
+    run = 1 if layer.weight.shape[0] % 8 else 8
+    return Served("Gemma RMSNorm" if offset else "RMSNorm", [f"rms_norm_{suffix(dtype)}_{run}"])

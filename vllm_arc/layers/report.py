@@ -1,0 +1,43 @@
+"""What serves each kind of layer, for the start-up log."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass(frozen=True)
+class Served:
+    what: str
+    kernels: Sequence[str]  # empty when it is not ours that serve it
+    note: str = ""
+
+
+@dataclass
+class KernelReport:
+    counts: Counter[tuple[str, tuple[str, ...], str]] = field(default_factory=Counter)
+    on_torch: Counter[str] = field(default_factory=Counter)
+
+    def add(self, served: Served) -> None:
+        self.counts[served.what, tuple(served.kernels), served.note] += 1
+
+    def add_unserved(self, layer: torch.nn.Module) -> None:
+        """Counts a layer that computes something itself, rather than holding other layers."""
+        holds_layers = any(type(child).__name__ != "ApplyRotaryEmb" for child in layer.children())
+        inert = type(layer).__name__ in ("ApplyRotaryEmb", "Dropout", "Identity", "LogitsProcessor")
+        if not holds_layers and not inert:
+            self.on_torch[type(layer).__name__] += 1
+
+    def kernel_names(self) -> set[str]:
+        return {name for _, kernels, _ in self.counts for name in kernels}
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"{what} x{count}: {'; '.join(filter(None, [', '.join(kernels), note]))}"
+            for (what, kernels, note), count in self.counts.items()
+        ]
+        if self.on_torch:
+            names = ", ".join(f"{name} x{count}" for name, count in self.on_torch.items())
+            lines.append(f"on torch's own operations: {names}")
+        return lines

@@ -1,0 +1,94 @@
+"""Rotary embedding, in vLLM's own models and in those that run through Transformers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+from vllm_arc import compat, device
+from vllm_arc.layers.report import Served
+from vllm_arc.ops import reference
+from vllm_arc.ops.rotary import rotary
+from vllm_arc.ops.tensors import suffix
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+    # Scaled variants (Llama 3, YaRN) only compute another table, so they are served too.
+    if getattr(type(layer), "forward_native", None) is not RotaryEmbedding.forward_native:
+        return None
+    cos, sin = layer.cos_sin_cache.to(device.current().torch_device, dtype).chunk(2, dim=-1)
+
+    def forward(
+        positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        positions = positions.flatten()
+        tokens = query.shape[0] if query.dim() < 4 else len(positions)
+        queries = query.reshape(tokens, -1, layer.head_size)
+        keys = queries[:, :0] if key is None else key.reshape(tokens, -1, layer.head_size)
+        queries, keys = rotary(queries, keys, cos, sin, positions, not layer.is_neox_style)
+        return queries.view(query.shape), None if key is None else keys.view(key.shape)
+
+    compat.set_forward(layer, forward)
+    return Served("rotary embedding", [f"rotary_{suffix(dtype)}"])
+
+
+def _in_transformers_layout(
+    operation: Callable[..., Pair], q: torch.Tensor, k: torch.Tensor, *tables: torch.Tensor
+) -> Pair:
+    """q and k are [1, heads, tokens, D]; the tables are [1, tokens, D] with equal halves."""
+    cos, sin = (table[0, :, : table.shape[2] // 2] for table in tables)
+    q, k = operation(q[0].transpose(0, 1), k[0].transpose(0, 1), cos, sin)
+    return q.transpose(0, 1)[None], k.transpose(0, 1)[None]
+
+
+@dataclass(frozen=True)
+class _TransformersRotary:
+    original: Callable[..., Pair]
+
+    def __call__(self, *tensors: torch.Tensor, **options: object) -> Pair:
+        # The process may also run Transformers itself, on anything.
+        q, cos = tensors[0], tensors[-1]
+        ours = (
+            len(tensors) == 4
+            and not options
+            and q.dtype == cos.dtype != torch.float32
+            and (q.dim(), cos.dim(), q.shape[0]) == (4, 3, 1)
+            and not q.requires_grad
+            and q.device == device.current().torch_device
+        )
+        if ours:
+            return _in_transformers_layout(rotary, *tensors)
+        return self.original(*tensors, **options)
+
+
+def _is_neox(function: Callable[..., Pair]) -> bool:
+    """Models give one name to several rotations, so try it."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, cos, sin = (
+        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        for shape in ((1, 2, 3, 8), (1, 1, 3, 8), (1, 3, 4), (1, 3, 4))
+    )
+    tensors = q, k, cos.repeat(1, 1, 2), sin.repeat(1, 1, 2)
+    expected = _in_transformers_layout(reference.rotary, *tensors)
+    try:
+        torch.testing.assert_close(function(*tensors), expected)
+    except (AssertionError, TypeError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+def bind_transformers(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[Served]:
+    for module in compat.transformers_modules(model):
+        function = getattr(module, "apply_rotary_pos_emb", None)
+        if function is None:
+            continue
+        if not isinstance(function, _TransformersRotary):
+            if not _is_neox(function):
+                yield Served("rotary embedding", [], "torch's own operations")
+                continue
+            compat.set_transformers_rotary(module, _TransformersRotary(function))
+        yield Served("rotary embedding", [f"rotary_{suffix(dtype)}"])

@@ -1,0 +1,1 @@
+"""Operations on torch tensors: validate, plan, launch. This package never imports vLLM."""

@@ -1,0 +1,34 @@
+"""Gated activations."""
+
+import torch
+
+from vllm_arc import device
+from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.tensors import dense_rows, suffix
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+_THREADS = 256
+
+
+def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
+    """activation(gate) * up, where the last dimension of x is the gate followed by up."""
+    width, odd = divmod(x.shape[-1], 2)
+    if odd or activation not in ACTIVATIONS:
+        raise ValueError(
+            f"Expected an even width and one of {ACTIVATIONS}, not {x.shape[-1]} and {activation!r}."
+        )
+    out = x.new_empty((*x.shape[:-1], width))
+    x = dense_rows(x.reshape(-1, 2 * width))
+    run = 1 if (width | x.stride(0)) % 8 or x.data_ptr() % 16 else 8
+    groups_per_row = ceil_div(width, run * _THREADS)
+    device.current().kernels[f"gated_activation_{suffix(x.dtype)}_{run}"].launch(
+        x.shape[0] * groups_per_row,
+        _THREADS,
+        out=out,
+        x=x,
+        row_stride=x.stride(0),
+        width=width,
+        groups_per_row=groups_per_row,
+        activation=ACTIVATIONS.index(activation),
+    )
+    return out

@@ -1,0 +1,220 @@
+"""Ragged paged attention and the cache write.
+
+T is the number of tokens, S of sequences, D the head size. The cache is
+[pages, kv_heads, page_size, 2 * D] with any strides, K before V.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from vllm_arc import device
+from vllm_arc.ops import plans
+from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.tensors import aligned, is_aligned, suffix
+
+# A head size runs on the first of these that holds it.
+_KERNEL_HEAD_SIZES = (64, 96, 128, 192, 256, 512)
+HEAD_SIZES = range(32, _KERNEL_HEAD_SIZES[-1] + 1, 8)
+_KERNEL_HEAD = {d: next(k for k in _KERNEL_HEAD_SIZES if k >= d) for d in HEAD_SIZES}
+PAGE_MULTIPLE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class RaggedBatch:
+    """Sequences [0, decodes) have one query each, the rest any number. Padding has none."""
+
+    kv_lens: torch.Tensor  # int32 [S], new tokens included
+    cu_q_lens: torch.Tensor  # int32 [S + 1]
+    page_table: torch.Tensor  # int32 [S, pages per sequence]
+    decodes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Scores are scaled, soft-capped, given their ALiBi bias and masked, in that order."""
+
+    scale: float
+    causal: bool = True
+    window: int | None = None  # a query sees keys that are less than this far away
+    soft_cap: float | None = None
+    sinks: torch.Tensor | None = None  # float32 [heads]: a score that has no value
+    alibi_slopes: torch.Tensor | None = None  # float32 [heads]
+
+    def __post_init__(self) -> None:
+        for name in ("scale", "window", "soft_cap"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"Attention's {name} must be positive, not {value}.")
+
+
+def kernel_names(dtype: torch.dtype, head_size: int) -> list[str]:
+    kind, head = suffix(dtype), _KERNEL_HEAD[head_size]
+    tiled = [f"{phase}_{kind}_{head}" for phase in ("prefill", "decode")]
+    return [*tiled, f"merge_splits_{kind}", f"write_cache_{kind}"]
+
+
+def _check_cache(cache: torch.Tensor, head_size: int) -> None:
+    _, _, page_size, content = cache.shape
+    if head_size not in _KERNEL_HEAD:
+        raise ValueError(f"Head size {head_size} is not a multiple of 8 from 32 to 512.")
+    if content != 2 * head_size or page_size % PAGE_MULTIPLE:
+        raise ValueError(
+            f"The cache must be [pages, kv_heads, a multiple of {PAGE_MULTIPLE}, {2 * head_size}], "
+            f"not {list(cache.shape)}."
+        )
+    # 2D block loads need each head of each page to start on a cache line.
+    if not is_aligned(cache, 64) or (cache.stride(0) | cache.stride(1)) % 32:
+        raise ValueError("The cache's pages and heads must start on multiples of 64 bytes.")
+
+
+def write_cache(
+    cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor
+) -> None:
+    """Stores keys and values [T, kv_heads, D] at slots (int64, at most T; negative to skip)."""
+    tokens, kv_heads, head_size = keys.shape
+    _check_cache(cache, head_size)
+    if values.shape != keys.shape or kv_heads != cache.shape[1] or slots.shape[0] > tokens:
+        raise ValueError(
+            f"Keys {list(keys.shape)}, values {list(values.shape)} and {slots.shape[0]} slots do "
+            f"not fit a cache of {list(cache.shape)}."
+        )
+    on = device.current()
+    keys, values = aligned(keys), aligned(values)
+    on.kernels[f"write_cache_{suffix(cache.dtype)}"].launch(
+        slots.shape[0],
+        plans.group_threads(on.card, on.manifest.subgroup_size, kv_heads * head_size // 8),
+        cache=cache,
+        keys=keys,
+        values=values,
+        slots=slots.contiguous(),
+        key_token_stride=keys.stride(0),
+        key_head_stride=keys.stride(1),
+        value_token_stride=values.stride(0),
+        value_head_stride=values.stride(1),
+        page_stride=cache.stride(0),
+        kv_head_stride=cache.stride(1),
+        slot_stride=cache.stride(2),
+        page_size=cache.shape[2],
+        kv_heads=kv_heads,
+        head_size=head_size,
+    )
+
+
+def _check(
+    out: torch.Tensor,
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    batch: RaggedBatch,
+    scoring: Scoring,
+) -> None:
+    _, heads, head_size = queries.shape
+    _check_cache(cache, head_size)
+    if heads % cache.shape[1]:
+        raise ValueError(f"{heads} query heads cannot share {cache.shape[1]} KV heads evenly.")
+    if out.shape != queries.shape or out.stride(1) != head_size or not is_aligned(out):
+        raise ValueError("The output must have the queries' shape, and aligned, dense rows.")
+    sequences = batch.kv_lens.shape[0]
+    if not (
+        batch.cu_q_lens.shape[0] == sequences + 1
+        and batch.page_table.shape[0] >= sequences >= batch.decodes >= 0
+        and batch.page_table.stride(1) == batch.kv_lens.stride(0) == batch.cu_q_lens.stride(0) == 1
+    ):
+        raise ValueError("kv_lens, cu_q_lens, page_table and decodes do not describe one batch.")
+    for per_head in (scoring.sinks, scoring.alibi_slopes):
+        if per_head is not None and (per_head.shape != (heads,) or not per_head.is_contiguous()):
+            raise ValueError(f"Sinks and ALiBi slopes need one value for each of {heads} heads.")
+
+
+def ragged_paged_attention(
+    out: torch.Tensor,
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    batch: RaggedBatch,
+    scoring: Scoring,
+) -> None:
+    """Attention of queries [T, heads, D] over a cache that already holds their own keys.
+
+    Query t of a sequence has position kv_len - q_len + t. Slots from kv_len on, and pages wholly
+    before the window, may hold anything. Rows of `out` that belong to no sequence are left alone.
+    """
+    _check(out, queries, cache, batch, scoring)
+    on = device.current()
+    tokens, heads, head_size = queries.shape
+    _, kv_heads, page_size, _ = cache.shape
+    sequences, decodes, group = batch.kv_lens.shape[0], batch.decodes, heads // kv_heads
+    kind, lanes = suffix(queries.dtype), on.manifest.subgroup_size
+    queries = aligned(queries)
+    shared = {
+        "out": out,
+        "kv_lens": batch.kv_lens,
+        "cu_q_lens": batch.cu_q_lens,
+        "sinks": scoring.sinks,
+        "out_token_stride": out.stride(0),
+        "head_size": head_size,
+        "window": scoring.window or 0,
+    }
+
+    def launch(phase: str, blocks: int, **work: object) -> None:
+        kernel = on.kernels[f"{phase}_{kind}_{_KERNEL_HEAD[head_size]}"]
+        kernel.launch(
+            blocks * kv_heads,
+            plans.attention_subgroups(kernel.constants) * lanes,
+            queries=queries,
+            cache=cache,
+            page_table=batch.page_table,
+            alibi_slopes=scoring.alibi_slopes,
+            query_token_stride=queries.stride(0),
+            query_head_stride=queries.stride(1),
+            page_stride=cache.stride(0),
+            kv_head_stride=cache.stride(1),
+            table_stride=batch.page_table.stride(0),
+            slot_stride=cache.stride(2),
+            page_blocks=page_size // 16,
+            page_reciprocal=ceil_div(1 << 31, page_size // 16),
+            kv_heads=kv_heads,
+            group=group,
+            causal=scoring.causal,
+            scale=scoring.scale,
+            soft_cap=scoring.soft_cap or 0.0,
+            **shared,
+            **work,
+        )
+
+    def tiling(phase: str) -> tuple[Mapping[str, int], int]:
+        c = on.kernels[f"{phase}_{kind}_{_KERNEL_HEAD[head_size]}"].constants
+        return c, c["teams"] * c["tiles"] * on.manifest.tile_columns
+
+    if decodes < sequences:
+        _, columns = tiling("prefill")
+        launch(
+            "prefill",
+            tokens * group // columns + sequences - decodes,
+            first_sequence=decodes,
+            end_sequence=sequences,
+            splits=1,
+            wanted_splits=1,
+        )
+    if decodes == 0:
+        return
+    constants, columns = tiling("decode")
+    blocks = decodes * ceil_div(group, columns)
+    keys = batch.page_table.shape[1] * page_size
+    if scoring.window:
+        keys = min(keys, scoring.window + 16)
+    splits, wanted = plans.decode_splits(on.card, constants, blocks * kv_heads, keys)
+    partials = None
+    if splits > 1:
+        partials = out.new_empty((decodes, heads, splits, head_size + 4), dtype=torch.float32)
+    split = {"partials": partials, "splits": splits, "wanted_splits": wanted}
+    launch("decode", blocks * splits, first_sequence=0, end_sequence=decodes, **split)
+    if splits > 1:
+        merge = on.kernels[f"merge_splits_{kind}"]
+        subgroups = min(ceil_div(wanted, 4), merge.constants["subgroups"])
+        merge.launch(
+            decodes * heads * ceil_div(head_size, lanes),
+            subgroups * lanes,
+            heads=heads,
+            **shared,
+            **split,
+        )

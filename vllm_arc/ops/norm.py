@@ -1,0 +1,73 @@
+"""RMSNorm over the last dimension."""
+
+import torch
+
+from vllm_arc import device
+from vllm_arc.ops import plans
+from vllm_arc.ops.tensors import dense_rows, suffix
+
+
+def _launch(
+    x: torch.Tensor,
+    residual: torch.Tensor | None,
+    residual_out: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    epsilon: float,
+    weight_offset: float,
+) -> torch.Tensor:
+    width = x.shape[-1]
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    if x.is_contiguous():
+        inner, outer_stride, inner_stride = 1, width, 0
+    else:
+        # Per-head norms see [tokens, heads, width] slices of a wider projection.
+        x = dense_rows(x.reshape(-1, x.shape[-2] if x.dim() > 1 else 1, width))
+        inner, (outer_stride, inner_stride, _) = x.shape[1], x.stride()
+    addresses = x.data_ptr()
+    if weight is not None:
+        if weight.shape != (width,):
+            raise ValueError(f"The weight is {list(weight.shape)}, but rows are {width} wide.")
+        weight = weight.contiguous()
+        addresses |= weight.data_ptr()
+    if residual is not None:
+        addresses |= residual.data_ptr()
+    run = 1 if (width | outer_stride | inner_stride) % 8 or addresses % 16 else 8
+    on = device.current()
+    on.kernels[f"rms_norm_{suffix(x.dtype)}_{run}"].launch(
+        out.numel() // width,
+        plans.group_threads(on.card, on.manifest.subgroup_size, width // run),
+        out=out,
+        residual_out=residual_out,
+        x=x,
+        residual=residual,
+        weight=weight,
+        outer_stride=outer_stride,
+        inner_stride=inner_stride,
+        inner=inner,
+        width=width,
+        epsilon=epsilon,
+        weight_offset=weight_offset,
+    )
+    return out
+
+
+def rms_norm(
+    x: torch.Tensor, weight: torch.Tensor | None, epsilon: float, weight_offset: float = 0.0
+) -> torch.Tensor:
+    """Gemma's form is a `weight_offset` of one."""
+    return _launch(x, None, None, weight, epsilon, weight_offset)
+
+
+def add_rms_norm(
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    weight: torch.Tensor | None,
+    epsilon: float,
+    weight_offset: float = 0.0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The norm of x + residual, and that sum."""
+    if residual.shape != x.shape:
+        raise ValueError(f"The residual is {list(residual.shape)}, not {list(x.shape)}.")
+    residual = residual.contiguous()
+    total = torch.empty_like(residual)
+    return _launch(x, residual, total, weight, epsilon, weight_offset), total

@@ -1,0 +1,55 @@
+"""Launch geometry. These are pure functions of a card and a problem, so they can be tested for
+cards that are not there."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vllm_arc.device.cards import Card
+
+_MAX_GROUP_THREADS = 512
+_MAX_SPLITS = 256
+# The span limits of csrc/attention/splits.hpp.
+_SHORTEST_SPLIT, _LONGEST_SPLIT = 128, 4096
+_BALANCING_SPLITS = 16
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def group_threads(card: Card, subgroup_size: int, items: int) -> int:
+    """Threads of a work-group that loops over `items`. A CPU core gains nothing from more than
+    one sub-group."""
+    most = min(card.threads_per_core, _MAX_GROUP_THREADS // subgroup_size)
+    return max(min(ceil_div(items, subgroup_size), most), 1) * subgroup_size
+
+
+def gemv_splits(card: Card, groups: int, steps: int, most: int) -> int:
+    """Sub-groups that share the `steps` along K of each of `groups` work-groups: enough to fill
+    the card, and then the fewest that finish in as few rounds."""
+    most = min(most, steps, card.threads_per_core)
+    # Cores hold fewer work-groups than sub-groups, so very small work-groups leave them idle.
+    wanted = min(max(ceil_div(card.threads, groups), 4), most)
+    rounds = max(steps // wanted, ceil_div(steps, most))
+    return ceil_div(steps, rounds)
+
+
+def attention_subgroups(constants: Mapping[str, int]) -> int:
+    return constants["teams"] * constants["head"] // constants["slice"]
+
+
+class DecodeSplits(NamedTuple):
+    available: int  # in the grid
+    wanted: int  # by a sequence that is long enough
+
+
+def decode_splits(card: Card, constants: Mapping[str, int], units: int, keys: int) -> DecodeSplits:
+    """How to split `units` (sequence, KV head) pairs of at most `keys` keys. `keys` is the page
+    table's capacity, not a length, so the grid is the same at every step."""
+    resident = card.cores * min(
+        constants["resident"], max(card.threads_per_core // attention_subgroups(constants), 1)
+    )
+    wanted = min(max(resident // units, 1), ceil_div(keys, _SHORTEST_SPLIT), _MAX_SPLITS)
+    # Spare splits let one long sequence in a batch of short ones use more than one core.
+    balancing = min(ceil_div(keys, _LONGEST_SPLIT), _BALANCING_SPLITS, card.cores)
+    return DecodeSplits(max(wanted, balancing), wanted)

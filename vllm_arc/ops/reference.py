@@ -1,0 +1,125 @@
+"""Each operation in plain torch, in float32: its specification and its test oracle. Nothing here
+serves a model."""
+
+import torch
+from torch.nn import functional
+
+from vllm_arc.ops.attention import RaggedBatch, Scoring
+
+
+def write_cache(
+    cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor
+) -> None:
+    for token, slot in enumerate(slots.tolist()):
+        if slot >= 0:
+            page, offset = divmod(slot, cache.shape[2])
+            cache[page, :, offset] = torch.cat([keys[token], values[token]], dim=-1)
+
+
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    """q is [heads, q_len, D]; k and v are [heads, kv_len, D]."""
+    q_len, kv_len = q.shape[1], k.shape[1]
+    key = torch.arange(kv_len, device=q.device)
+    behind = key[kv_len - q_len :, None] - key
+    visible = behind >= 0 if scoring.causal else torch.ones_like(behind, dtype=torch.bool)
+    if scoring.window:
+        visible &= behind.abs() < scoring.window
+    scores = q @ k.mT * scoring.scale
+    if scoring.soft_cap:
+        scores = scoring.soft_cap * torch.tanh(scores / scoring.soft_cap)
+    if scoring.alibi_slopes is not None:
+        scores = scores - scoring.alibi_slopes[:, None, None] * behind.abs()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks[:, None, None].expand(-1, q_len, 1)], dim=-1)
+    return scores.softmax(-1)[..., :kv_len] @ v.masked_fill(~visible.any(0)[:, None], 0)
+
+
+def ragged_paged_attention(
+    queries: torch.Tensor, cache: torch.Tensor, batch: RaggedBatch, scoring: Scoring
+) -> torch.Tensor:
+    """The rows that belong to a sequence."""
+    page_size, group = cache.shape[2], queries.shape[1] // cache.shape[1]
+    starts = batch.cu_q_lens.tolist()
+    rows = []
+    for s, kv_len in enumerate(batch.kv_lens.tolist()):
+        if starts[s] == starts[s + 1]:
+            continue
+        pages = cache[batch.page_table[s, : -(-kv_len // page_size)].long()]
+        kv = pages.transpose(0, 1).flatten(1, 2)[:, :kv_len].float()
+        k, v = kv.repeat_interleave(group, dim=0).chunk(2, dim=-1)
+        q = queries[starts[s] : starts[s + 1]].transpose(0, 1).float()
+        rows.append(_attend(q, k, v, scoring).transpose(0, 1))
+    return torch.cat(rows)
+
+
+def rms_norm(
+    x: torch.Tensor, weight: torch.Tensor | None, epsilon: float, weight_offset: float = 0.0
+) -> torch.Tensor:
+    x = x.float()
+    normed = x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
+    return normed if weight is None else normed * (weight.float() + weight_offset)
+
+
+def add_rms_norm(
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    weight: torch.Tensor | None,
+    epsilon: float,
+    weight_offset: float = 0.0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    total = x.float() + residual.float()
+    return rms_norm(total, weight, epsilon, weight_offset), total
+
+
+def rotary(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    positions: torch.Tensor | None = None,
+    interleaved: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    rows = slice(len(queries)) if positions is None else positions
+    c, s = cos[rows, None].float(), sin[rows, None].float()
+    pairs = cos.shape[1]
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+
+    def rotate(x: torch.Tensor) -> torch.Tensor:
+        a, b = x[..., first].float(), x[..., second].float()
+        out = x.to(torch.float32, copy=True)
+        out[..., first], out[..., second] = a * c - b * s, b * c + a * s
+        return out
+
+    return rotate(queries), rotate(keys)
+
+
+def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
+    gate, up = x.float().chunk(2, dim=-1)
+    if activation == "silu":
+        return functional.silu(gate) * up
+    return functional.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
+
+
+def dequantize_int4(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> torch.Tensor:
+    per_weight = scales.float().repeat_interleave(group_size, dim=1)[:, : codes.shape[1]]
+    return (codes.float() - 8) * per_weight
+
+
+def top_k_top_p(
+    logits: torch.Tensor, top_k: torch.Tensor | None, top_p: torch.Tensor | None
+) -> torch.Tensor:
+    if top_k is not None:
+        ordered = logits.sort(descending=True).values
+        logits = logits.masked_fill(logits < ordered.gather(1, top_k[:, None] - 1), -torch.inf)
+    if top_p is not None:
+        ordered = logits.sort(descending=True).values
+        short = (ordered.softmax(-1).cumsum(-1)[:, :-1] < top_p[:, None]).sum(-1, keepdim=True)
+        cut = (logits < ordered.gather(1, short)) & (top_p[:, None] < 1)
+        logits = logits.masked_fill(cut, -torch.inf)
+    return logits

@@ -1,0 +1,75 @@
+"""Choosing tokens from logits [rows, vocabulary].
+
+`request_of` (int64 [rows]) says which entry of the per-request tensors applies to a row.
+"""
+
+import torch
+
+from vllm_arc import device
+from vllm_arc.ops import plans
+from vllm_arc.ops.tensors import suffix
+
+_TOKENS_PER_PART = 2048
+
+
+def logits_suffix(logits: torch.Tensor) -> str:
+    return "f32" if logits.dtype == torch.float32 else suffix(logits.dtype)
+
+
+def launch_on_logits(name: str, logits: torch.Tensor, groups: int, /, **arguments: object) -> None:
+    """Launches a kernel whose work-groups each loop over a row's vocabulary."""
+    if logits.stride(1) != 1:
+        raise ValueError("The rows of the logits must be contiguous.")
+    on = device.current()
+    threads = plans.group_threads(on.card, on.manifest.subgroup_size, logits.shape[1])
+    on.kernels[name].launch(
+        groups, threads, logits=logits, logits_stride=logits.stride(0), **arguments
+    )
+
+
+def edit_rows(name: str, logits: torch.Tensor, /, **arguments: object) -> None:
+    launch_on_logits(name, logits, logits.shape[0], vocabulary=logits.shape[1], **arguments)
+
+
+def top_k_top_p(
+    logits: torch.Tensor, top_k: torch.Tensor | None, top_p: torch.Tensor | None
+) -> None:
+    """In place, on float32 logits, with a value per row. Tokens tied at the cut-off all stay."""
+    edit_rows("top_k_top_p", logits, top_k=top_k, top_p=top_p)
+
+
+def sample(
+    logits: torch.Tensor,
+    request_of: torch.Tensor,
+    temperatures: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    divide: bool = True,
+) -> torch.Tensor:
+    """One token a row: the first largest logit at temperature zero, otherwise a draw that depends
+    only on the seed and the position. `divide` is false if the temperature is already applied."""
+    on = device.current()
+    rows, vocabulary = logits.shape
+    parts = max(min(4 * on.card.cores // max(rows, 1), vocabulary // _TOKENS_PER_PART), 1)
+    tokens = logits.new_empty(rows, dtype=torch.int64)
+    candidates = logits.new_empty((rows, parts, 2), dtype=torch.int32)
+    launch_on_logits(
+        f"sample_{logits_suffix(logits)}",
+        logits,
+        rows * parts,
+        tokens=tokens,
+        candidates=candidates,
+        request_of=request_of.contiguous(),
+        temperatures=temperatures,
+        seeds=seeds,
+        positions=positions.contiguous(),
+        vocabulary=vocabulary,
+        parts=parts,
+        divide=divide,
+    )
+    if parts > 1:
+        threads = plans.group_threads(on.card, on.manifest.subgroup_size, parts)
+        on.kernels["pick_candidate"].launch(
+            rows, threads, tokens=tokens, candidates=candidates, parts=parts
+        )
+    return tokens

@@ -1,0 +1,116 @@
+"""The vLLM platform. It is the same on every device, and asks `vllm_arc.device` what differs."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm import envs as vllm_envs
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_arc import device, envs, flags
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
+    from vllm.config import VllmConfig
+
+# vLLM warns about VLLM_* variables that it does not know.
+vllm_envs.environment_variables.update(envs.VARIABLES)
+
+_device = device.current()
+
+
+class ArcPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = _device.torch_type
+    dispatch_key = _device.torch_type.upper()
+    dist_backend = _device.dist_backend
+    device_control_env_var = "ZE_AFFINITY_MASK"
+    # vLLM decorates a few helpers with torch.compile. Inductor would need a C compiler.
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        if dtype not in (torch.bfloat16, torch.float16):
+            raise ValueError(f"vllm-arc does not serve {dtype}. Use --dtype bfloat16 or float16.")
+
+    @classmethod
+    def pre_register_and_update(cls, parser: "ArgumentParser | None" = None) -> None:
+        if parser is not None:
+            flags.add_device_flag(parser)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_arc import config
+
+        config.apply_defaults(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_arc import config
+
+        config.refuse_unsupported(vllm_config)
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_arc.worker.worker.ArcWorker"
+        # Neither SYCL runtime survives a fork, and spawning breaks scripts that have no main
+        # guard, so LLM() keeps its engine in the caller's process. The server always spawns.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        from vllm_arc.attention import selection
+
+        return selection.backend_path(selected_backend, attn_selector_config)
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm_arc import compat
+
+        compat.prepare_worker(device.current())
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's compiled extensions are not used."""
+
+    @classmethod
+    def set_device(cls, torch_device: torch.device) -> None:
+        device.current().select(torch_device.index or 0)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        device.current().seed(seed)
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return device.current().card.name
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return device.current().total_memory()
+
+    @classmethod
+    def get_current_memory_usage(cls, torch_device: torch.device | None = None) -> float:
+        return device.current().allocated_memory()
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return device.current().card.cores
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return _device.is_gpu and super().is_pin_memory_available()
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """Several attention layers may share a layer index."""

@@ -1,0 +1,1 @@
+"""Quantization methods, registered with vLLM."""

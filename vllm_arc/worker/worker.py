@@ -1,0 +1,70 @@
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.logger import init_logger
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_arc import device
+from vllm_arc.worker.model_runner import ArcModelRunner
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class ArcWorker(Worker):
+    def _validate_triton(self) -> None:
+        """Triton is not needed."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _make_model_runner(self) -> ArcModelRunner:
+        return ArcModelRunner(self.vllm_config, self.device)
+
+    def init_device(self) -> None:
+        on = device.current()
+        assigned = self.parallel_config.assigned_physical_gpu_ids
+        on.select(assigned[self.local_rank] if assigned else self.local_rank)
+        self.device = on.torch_device
+        logger.info("vllm-arc runs on %s, with the %s kernels", on.card.name, on.manifest.target)
+        # A single worker exchanges nothing, so it does not depend on oneCCL starting.
+        backend = on.dist_backend if self.parallel_config.world_size > 1 else "gloo"
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, backend
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        threads = torch.get_num_threads()
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        # vLLM drops to one thread here, taking the CPU for a mere host.
+        if not device.current().is_gpu:
+            torch.set_num_threads(threads)
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        if chosen := self.cache_config.kv_cache_memory_bytes:
+            return chosen
+        with set_current_vllm_config(self.vllm_config):
+            layers = self.get_kv_cache_layer_configs().values()
+            budget = device.current().kv_cache_budget(
+                self.cache_config.resolved_gpu_memory_utilization,
+                sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers),
+                self.model_runner.profile_run,
+            )
+        logger.info("Available KV cache memory: %.2f GiB", budget / 2**30)
+        return budget
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        # Real steps through the scheduler's interface, so that the first request finds the
+        # runner's and the sampler's kernels built. vLLM's own warm-up would launch Triton.
+        if device.current().is_gpu:
+            warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        set_random_seed(self.model_config.seed)
+        freeze_gc_heap()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
