@@ -39,10 +39,11 @@ def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tupl
     loop = min(
         (loop for loop in code.loops if any(i.opcode.startswith("dpas") for i in loop)), key=len
     )
-    # Each product of a weight tile takes 16 weights a lane; one more per step sums the inputs.
+    # A slab is eight products for each tile of weights, and eight that sum the inputs. On
+    # Alchemist the compiler adds a few dummy ones.
     tiles, row_tiles = kernel.constants["tiles"], -(-kernel.constants["rows"] // 8)
-    steps = sum(i.opcode.startswith("dpas") for i in loop) / (row_tiles * (tiles + 1))
-    weights = 16 * tiles * steps
+    slabs = sum(i.opcode.startswith("dpas") for i in loop) // (8 * row_tiles * (tiles + 1))
+    weights = 128 * tiles * slabs
     wide_bytes = 0
     for instruction in loop:
         if (load := _LOAD.search(instruction.text)) and not load[1]:

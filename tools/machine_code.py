@@ -90,7 +90,9 @@ def compile_kernel(ocloc: Path, kernel: KernelInfo, device: str, work: Path) -> 
         _run([ocloc, "disasm", "-file", "kernel.bin", "-device", device, "-dump", "."], directory)
         (directory / key).touch()
 
-    info = (directory / ".ze_info").read_text()
+    # A module with constant data also lists a dummy kernel that carries its symbols.
+    info = (directory / ".ze_info").read_text().split(f"__sycl_kernel_{kernel.name}\n")[1]
+    info = info.split("\n  - name:")[0]
 
     def number(name: str) -> int:
         return max(map(int, re.findall(rf"\b{name}:\s+(\d+)", info)), default=0)

@@ -41,33 +41,71 @@ class Target:
     quantized_gemv: tuple[GemvTiling, ...]
 
 
-def _xmx_target(name: str, subgroup_size: int, tiles: int) -> Target:
-    # A register holds one fp32 value per lane on both generations, so the same tilings fit.
-    def prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
-        return AttentionTiling(dims, keys, teams, large_registers=True)
+def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
+    return AttentionTiling(dims, keys, teams, large_registers=True)
 
-    return Target(
-        name=name,
-        header=f"xe/targets/{name}.hpp",
-        subgroup_size=subgroup_size,
-        tile_columns=subgroup_size,
-        xmx=True,
-        prefill={
-            64: prefill(64, 64, 8),
-            96: prefill(96, 32, 8),
-            128: prefill(128, 32, 8),
-            192: prefill(96, 32, 4),
-            256: prefill(128, 32, 4),
-            512: prefill(128, 16, 4),
-        },
-        decode={size: AttentionTiling(32, 32 if size <= 128 else 16, resident=2 if size > 256 else 4) for size in HEAD_SIZES},
-        dense_gemv=(GemvTiling(1, 4, 16), GemvTiling(4, 4, 16)),
-        quantized_gemv=(
-            GemvTiling(1, tiles, 32),
-            GemvTiling(8, tiles, 16),
-            GemvTiling(16, tiles, 16, large_registers=True),
-        ),
-    )
+
+def _xmx_decode(large_registers: bool) -> dict[int, AttentionTiling]:
+    # Local memory, not registers, bounds how many of these work-groups a core holds.
+    return {
+        size: AttentionTiling(
+            slice=32,
+            keys=32 if size <= 128 else 16,
+            resident=4 if size <= 256 else 2,
+            large_registers=large_registers,
+        )
+        for size in HEAD_SIZES
+    }
+
+
+_XMX_DENSE_GEMV = (GemvTiling(1, 4, 16), GemvTiling(4, 4, 16))
+
+XE2 = Target(
+    name="xe2",
+    header="xe/targets/xe2.hpp",
+    subgroup_size=16,
+    tile_columns=16,
+    xmx=True,
+    prefill={
+        64: _xmx_prefill(64, 64, 8),
+        96: _xmx_prefill(96, 32, 8),
+        128: _xmx_prefill(128, 32, 8),
+        192: _xmx_prefill(96, 32, 4),
+        256: _xmx_prefill(128, 32, 4),
+        512: _xmx_prefill(128, 16, 4),
+    },
+    decode=_xmx_decode(large_registers=False),
+    dense_gemv=_XMX_DENSE_GEMV,
+    quantized_gemv=(
+        GemvTiling(1, 2, 32),
+        GemvTiling(8, 2, 16),
+        GemvTiling(16, 2, 16, large_registers=True),
+    ),
+)
+
+# On Alchemist the compiler keeps two copies of a rescaled accumulator, so slices are narrower.
+XEHPG = Target(
+    name="xehpg",
+    header="xe/targets/xehpg.hpp",
+    subgroup_size=8,
+    tile_columns=8,
+    xmx=True,
+    prefill={
+        64: _xmx_prefill(64, 64, 16),
+        96: _xmx_prefill(48, 32, 8),
+        128: _xmx_prefill(64, 32, 8),
+        192: _xmx_prefill(64, 32, 5),
+        256: _xmx_prefill(64, 16, 8),
+        512: _xmx_prefill(64, 16, 4),
+    },
+    decode=_xmx_decode(large_registers=True),
+    dense_gemv=_XMX_DENSE_GEMV,
+    quantized_gemv=(
+        GemvTiling(1, 2, 32),
+        GemvTiling(8, 2, 16, large_registers=True),
+        GemvTiling(16, 2, 16, large_registers=True),
+    ),
+)
 
 
 def _generic_attention(head_size: int, teams: int) -> AttentionTiling:
@@ -75,24 +113,16 @@ def _generic_attention(head_size: int, teams: int) -> AttentionTiling:
     return AttentionTiling(32, 16, teams if head_size <= 128 else 1, resident=4, large_registers=True)
 
 
-TARGETS = {
-    target.name: target
-    for target in (
-        _xmx_target("xe2", subgroup_size=16, tiles=2),
-        _xmx_target("xehpg", subgroup_size=8, tiles=2),
-        Target(
-            name="generic",
-            header="xe/targets/generic.hpp",
-            subgroup_size=16,
-            tile_columns=16,
-            xmx=False,
-            prefill={size: _generic_attention(size, 4) for size in HEAD_SIZES},
-            decode={size: _generic_attention(size, 1) for size in HEAD_SIZES},
-            dense_gemv=(GemvTiling(1, 4, 16), GemvTiling(4, 4, 16, large_registers=True)),
-            quantized_gemv=(
-                GemvTiling(1, 2, 16, large_registers=True),
-                GemvTiling(4, 1, 16, large_registers=True),
-            ),
-        ),
-    )
-}
+GENERIC = Target(
+    name="generic",
+    header="xe/targets/generic.hpp",
+    subgroup_size=16,
+    tile_columns=16,
+    xmx=False,
+    prefill={size: _generic_attention(size, 2) for size in HEAD_SIZES},
+    decode={size: _generic_attention(size, 1) for size in HEAD_SIZES},
+    dense_gemv=(GemvTiling(1, 4, 16), GemvTiling(4, 4, 16, large_registers=True)),
+    quantized_gemv=(GemvTiling(1, 1, 16), GemvTiling(4, 1, 16, large_registers=True)),
+)
+
+TARGETS = {target.name: target for target in (XE2, XEHPG, GENERIC)}

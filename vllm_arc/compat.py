@@ -1,10 +1,12 @@
 """Every patch of vLLM, Transformers or torch, each with its reason. tests/plugin/test_compat.py
 checks that the patched names are still what is assumed here."""
 
+import argparse
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +19,11 @@ from vllm_arc.device.base import Device
 def add_device_flag_to(platform: Any) -> None:
     """Without an Intel GPU another platform owns the parser hook, and argparse would call
     `--device xpu` an ambiguous prefix instead of saying what is wrong."""
+    if platform.is_unspecified() and Path(sys.argv[0]).name == "vllm":
+        # With no platform at all, vLLM fails while it builds its parser, so look first.
+        early = argparse.ArgumentParser("vllm", argparse.SUPPRESS, add_help=False, allow_abbrev=False)
+        flags.add_device_flag(early)
+        early.parse_known_args()
     original = platform.pre_register_and_update
 
     def with_device_flag(parser: Any = None) -> None:

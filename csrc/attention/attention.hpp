@@ -204,8 +204,7 @@ struct Attention {
       XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
         XE_UNROLL for (int k = 0; k < kKeyTiles; ++k) {
           XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-            const int index = ((t * kLaneColumns + c) * kKeyTiles + k) * kLaneRows + r;
-            visit(scores[t][k].value[c][r], t, c, 8 * k + row_of(r), index);
+            visit(scores[t][k].value[c][r], t, c, 8 * k + row_of(r));
           }
         }
       }
@@ -214,16 +213,23 @@ struct Attention {
 
   // Every member of a team adds the slices in the same order, so all get the same scores.
   XE_FN void add_slices(Scores& scores, Local<f32> exchange, bool active) const {
-    const Local<f32> mine = exchange + subgroup_id() * kScoreCount + lane();
-    const Local<f32> team = mine - subgroup_id() % kSlices * kScoreCount;
+    constexpr int count = C::kTiles * kKeyTiles, size = 8 * kTileColumns;
+    const Local<f32> mine = exchange + subgroup_id() * kScoreCount;
+    const Local<f32> team = mine - u32(subgroup_id()) % kSlices * kScoreCount;
     if (active) {
-      for_each(scores, [&](f32& s, int, int, int, int i) { mine[i * kSubgroupSize] = s; });
+      XE_UNROLL for (int i = 0; i < count; ++i) {
+        store_sums(mine + i * size, scores[i / kKeyTiles][i % kKeyTiles]);
+      }
     }
     barrier();
-    for_each(scores, [&](f32& s, int, int, int, int) { s = 0.f; });
-    for (int slice = 0; active && slice < kSlices; ++slice) {
-      const Local<f32> theirs = team + slice * kScoreCount;
-      for_each(scores, [&](f32& s, int, int, int, int i) { s += theirs[i * kSubgroupSize]; });
+    if (!active) return;
+    XE_UNROLL for (int i = 0; i < count; ++i) {
+      scores[i / kKeyTiles][i % kKeyTiles] = load_sums(team + i * size);
+    }
+    _Pragma("nounroll") for (int slice = 1; slice < kSlices; ++slice) {
+      XE_UNROLL for (int i = 0; i < count; ++i) {
+        scores[i / kKeyTiles][i % kKeyTiles].add(load_sums(team + slice * kScoreCount + i * size));
+      }
     }
   }
 
@@ -231,7 +237,7 @@ struct Attention {
   XE_FN void shape(Scores& scores, const Work& work, int column, int key, bool masked) const {
     if (soft_cap > 0.f) {
       const f32 inward = scale / soft_cap, outward = soft_cap / scale;
-      for_each(scores, [&](f32& s, int, int, int, int) { s = outward * fast_tanh(s * inward); });
+      for_each(scores, [&](f32& s, int, int, int) { s = outward * fast_tanh(s * inward); });
     }
     if (!masked && !alibi_slopes) return;
     Query query[C::kTiles][kLaneColumns];
@@ -242,15 +248,16 @@ struct Attention {
     }
     if (alibi_slopes) {
       const f32 unscale = 1.f / scale;
-      for_each(scores, [&](f32& s, int t, int c, int row, int) {
+      for_each(scores, [&](f32& s, int t, int c, int row) {
         const f32 distance = f32(key - query[t][c].position) + f32(row);
         s -= alibi_slopes[query[t][c].head] * unscale * xe::fmax(distance, -distance);
       });
     }
-    for_each(scores, [&](f32& s, int t, int c, int row, int) {
+    for_each(scores, [&](f32& s, int t, int c, int row) {
       const int position = query[t][c].position;
-      const int begin = visible_begin(position), end = visible_end(position, work.kv_len);
-      if (u32(key - begin + row) >= u32(end - begin)) s = -kInfinity;
+      const int begin = max(visible_begin(position) - key, 0);
+      const int end = min(visible_end(position, work.kv_len) - key, C::kKeys);
+      if (row < begin || row >= end) s = -kInfinity;
     });
   }
 
@@ -328,7 +335,7 @@ struct Attention {
     load_queries(q, work, column, first_dim);
     State state[C::kTiles];
     for (int step = 0, key = work.begin; key < work.end; ++step, key += C::kKeys) {
-      await_fills<max(C::kStages - 2, 0)>();
+      await_fills<xe::max(C::kStages - 2, 0)>();
       barrier();
       fill_step(step + C::kStages - 1);
       if constexpr (C::kStages == 1) {

@@ -15,11 +15,10 @@ struct DenseGemv {
   using T = typename C::T;
 
   Out<T> out;    // [rows, n], contiguous
-  In<T> x;       // [rows, k]
+  In<T> x;       // [rows, k], contiguous
   In<T> weight;  // [n, k]
   In<T> bias;    // [n] or null
   i64 weight_stride;
-  i32 x_stride;
   i32 rows;
   i32 n;
   i32 k;  // a multiple of 8
@@ -41,7 +40,7 @@ struct DenseGemv {
       weights[o] = reinterpret_cast<In<u32>>(weight + min(first_output + o, n - 1) * weight_stride);
     }
     XE_UNROLL for (int r = 0; r < C::kRows; ++r) {
-      inputs[r] = reinterpret_cast<In<u32>>(x + min(first_row + r, rows - 1) * x_stride);
+      inputs[r] = reinterpret_cast<In<u32>>(x + min(first_row + r, rows - 1) * k);
     }
 
     f32 sums[C::kRows][C::kOutputs] = {};

@@ -25,7 +25,7 @@ struct QuantizedGemv {
 
   using Format = typename C::Format;
   using W = WeightOperand<T>;
-  static constexpr int kTileRows = min(C::kRows, 8);
+  static constexpr int kTileRows = xe::min(C::kRows, 8);
   static constexpr int kRowTiles = C::kRows / kTileRows;
   static constexpr int kOutputs = C::kTiles * kTileColumns;
   static constexpr int kSlabGroups = kSlabDepth / C::kGroup;

@@ -61,7 +61,7 @@ struct Dequantize {
         const i64 column = tile * kTileColumns + column_of(c);
         const Out<T> row = out + (column * slabs + (index - tile * slabs)) * kSlabDepth;
         // A lane's pairs of one step are neighbours.
-        constexpr int run = min(2 * kLaneRows, 8);
+        constexpr int run = xe::min(2 * kLaneRows, 8);
         XE_UNROLL for (int first = 0; first < kLaneRows; first += run / 2) {
           f32 values[run];
           XE_UNROLL for (int i = 0; i < run / 2; ++i) {

@@ -2,7 +2,7 @@
 //
 // These are the SPIR-V built-ins that the SYCL headers wrap. Naming them directly keeps the device
 // library, which is not linked in this mode, out of the modules, and compiles twenty times faster.
-// The target header defines xe::kSubgroupSize first.
+// The target header defines xe::kSubgroupSize and xe::kWideBlocks first.
 #pragma once
 
 #include "xe/types.hpp"
@@ -97,7 +97,8 @@ XE_FN void atomic_add(Out<i32> to, i32 x) { __spirv_AtomicIAdd(to, spirv::kDevic
 XE_FN void atomic_or(Out<i32> to, i32 x) { __spirv_AtomicOr(to, spirv::kDevice, 0, x); }
 
 XE_FN f32 fast_exp2(f32 x) { return __spirv_ocl_native_exp2(x); }
-XE_FN f32 fast_reciprocal(f32 x) { return __spirv_ocl_native_recip(x); }
+// Not the native one, which has only 12 bits on the CPU device.
+XE_FN f32 fast_reciprocal(f32 x) { return 1.f / x; }
 XE_FN f32 log(f32 x) { return __spirv_ocl_log(x); }
 XE_FN f32 log1p(f32 x) { return __spirv_ocl_log1p(x); }
 XE_FN f32 erf(f32 x) { return __spirv_ocl_erf(x); }
@@ -117,8 +118,15 @@ XE_FN void store_words(Out<void> to, const Words& w) {
 // A sub-group moves one block of 4 * kSubgroupSize words, 16-byte aligned. Which lane holds which
 // word is the target's choice; it is the same for loads and stores.
 XE_FN Words load_block(In<u32> from) {
-  const auto v = __spirv_SubgroupBlockReadINTEL<Vector<u32, 4>>(from);
-  return {{v.x, v.y, v.z, v.w}};
+  if constexpr (kWideBlocks) {
+    const auto v = __spirv_SubgroupBlockReadINTEL<Vector<u32, 4>>(from);
+    return {{v.x, v.y, v.z, v.w}};
+  }
+  Words words;
+  XE_UNROLL for (int i = 0; i < 4; ++i) {
+    words.word[i] = __spirv_SubgroupBlockReadINTEL<u32>(from + i * kSubgroupSize);
+  }
+  return words;
 }
 // The same for data that is read once per launch.
 XE_FN Words stream_block(In<u32> from) { return load_block(from); }

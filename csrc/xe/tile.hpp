@@ -19,6 +19,12 @@ template <int kRows>
 struct Sums {
   static constexpr int kCount = lane_rows(kRows);
   f32 value[kLaneColumns][kCount];
+
+  XE_FN void add(const Sums& other) {
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+      XE_UNROLL for (int r = 0; r < kCount; ++r) value[c][r] += other.value[c][r];
+    }
+  }
 };
 
 // A lane's share of a Columns operand, as packed pairs of 16-bit values.

@@ -50,6 +50,20 @@ XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Col
   xmx::dpas<T>(sums.value[0], rows.element, columns.pair);
 }
 
+// A tile of sums in 8 * kTileColumns floats of local memory, for another sub-group to load.
+XE_FN void store_sums(Local<f32> to, const Sums<8>& sums) {
+  u32 bits[8];
+  XE_UNROLL for (int r = 0; r < 8; ++r) bits[r] = bit_cast<u32>(sums.value[0][r]);
+  xmx::write_local(reinterpret_cast<Local<u32>>(to), bits);
+}
+XE_FN Sums<8> load_sums(Local<f32> from) {
+  u32 bits[8];
+  xmx::read_local(bits, reinterpret_cast<Local<u32>>(from));
+  Sums<8> sums;
+  XE_UNROLL for (int r = 0; r < 8; ++r) sums.value[0][r] = bit_cast<f32>(bits[r]);
+  return sums;
+}
+
 // A panel in local memory is a grid of 16 x 16 blocks, each stored as its two Rows operands in
 // register order, so that reading an operand is one block load. The target fills it.
 template <class T, int kHeight, int kWidth>

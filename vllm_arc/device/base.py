@@ -57,7 +57,6 @@ class Device(ABC):
         self._target = target or envs.kernels()
         self._kernel_directory = kernel_directory or envs.kernel_directory() or SHIPPED_KERNELS
         self.kernels = Kernels(self)
-        self._by_rows: dict[tuple[str, int], Kernel] = {}
 
     @property
     @abstractmethod
@@ -118,12 +117,9 @@ class Device(ABC):
 
     def kernel_for_rows(self, family: str, rows: int) -> Kernel:
         """The smallest variant that takes `rows` at once, or else the largest."""
-        kernel = self._by_rows.get((family, rows))
-        if kernel is None:
-            *smaller, largest = self.row_variants(family)
-            fitting = (n for n in smaller if self.manifest.kernels[n].constants["rows"] >= rows)
-            kernel = self._by_rows[family, rows] = self.kernels[next(fitting, largest)]
-        return kernel
+        *smaller, largest = self.row_variants(family)
+        fitting = (n for n in smaller if self.manifest.kernels[n].constants["rows"] >= rows)
+        return self.kernels[next(fitting, largest)]
 
     def signature_of(self, info: KernelInfo) -> tuple[str, list[Any], int, int]:
         fields = [

@@ -15,7 +15,8 @@ from vllm_arc.quantization.sym_int4 import SymInt4LinearMethod
 
 class _OnGemv:
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return linear.linear(x, layer.weight, bias)
+        # vLLM's parameter class would intercept every query of the tensor.
+        return linear.linear(x, layer.weight.data, bias)
 
 
 class ArcLinearMethod(_OnGemv, UnquantizedLinearMethod):
@@ -32,7 +33,7 @@ _METHODS = {UnquantizedLinearMethod: ArcLinearMethod, UnquantizedEmbeddingMethod
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     method, on = getattr(layer, "quant_method", None), device.current()
     if isinstance(method, SymInt4LinearMethod):
-        gemv = on.row_variants(quantized_linear.gemv_family(method.packed(layer)))
+        gemv = on.row_variants(quantized_linear.gemv_family(dtype, method.packed.group_size))
         return Served(
             "int4 linear",
             [*gemv, f"dequantize_int4_{suffix(dtype)}"],

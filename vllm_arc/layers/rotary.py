@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.forward_context import is_forward_context_available
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from vllm_arc import compat, device
@@ -50,15 +51,14 @@ class _TransformersRotary:
     original: Callable[..., Pair]
 
     def __call__(self, *tensors: torch.Tensor, **options: object) -> Pair:
-        # The process may also run Transformers itself, on anything.
+        # The process may also run Transformers itself, which must stay as it is.
         q, cos = tensors[0], tensors[-1]
         ours = (
-            len(tensors) == 4
+            is_forward_context_available()
+            and len(tensors) == 4
             and not options
             and q.dtype == cos.dtype != torch.float32
             and (q.dim(), cos.dim(), q.shape[0]) == (4, 3, 1)
-            and not q.requires_grad
-            and q.device == device.current().torch_device
         )
         if ours:
             return _in_transformers_layout(rotary, *tensors)

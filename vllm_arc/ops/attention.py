@@ -64,7 +64,7 @@ def _check_cache(cache: torch.Tensor, head_size: int) -> None:
             f"not {list(cache.shape)}."
         )
     # 2D block loads need each head of each page to start on a cache line.
-    if not is_aligned(cache, 64) or (cache.stride(0) | cache.stride(1)) % 32:
+    if not is_aligned(cache) or cache.data_ptr() % 64 or (cache.stride(0) | cache.stride(1)) % 32:
         raise ValueError("The cache's pages and heads must start on multiples of 64 bytes.")
 
 

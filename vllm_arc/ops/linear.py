@@ -1,11 +1,14 @@
 """x @ weight.T + bias for 16-bit weights: our GEMV for a few rows, torch's library for more."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from vllm_arc import device
+from vllm_arc.device.base import Device
 from vllm_arc.ops import plans
-from vllm_arc.ops.plans import ceil_div
-from vllm_arc.ops.tensors import aligned, is_aligned, suffix
+from vllm_arc.ops.tensors import is_aligned, packed_rows, suffix
 
 
 def check_operands(x: torch.Tensor, n: int, k: int, bias: torch.Tensor | None) -> None:
@@ -18,6 +21,15 @@ def suits_gemv(weight: torch.Tensor) -> bool:
     return weight.shape[1] % 8 == 0 and is_aligned(weight)
 
 
+@functools.lru_cache(maxsize=1024)
+def _plan(on: Device, dtype: torch.dtype, rows: int, n: int, k: int) -> Callable[..., None]:
+    kernel = on.kernel_for_rows(f"dense_gemv_{suffix(dtype)}", rows)
+    lanes = on.manifest.subgroup_size
+    grid = plans.dense_gemv(on.card, kernel.constants, lanes, rows, n, k)
+    sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks}
+    return functools.partial(kernel.launch, grid.groups, grid.splits * lanes, **sizes)
+
+
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     n, k = weight.shape
     check_operands(x, n, k, bias)
@@ -25,26 +37,8 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     rows = x.numel() // k
     if not 0 < rows <= on.dense_gemv_rows or not suits_gemv(weight):
         return on.matmul(x, weight, bias)
-    kernel = on.kernel_for_rows(f"dense_gemv_{suffix(x.dtype)}", rows)
-    c, lanes = kernel.constants, on.manifest.subgroup_size
     out = x.new_empty((*x.shape[:-1], n))
-    x = aligned(x.reshape(rows, k))
-    row_blocks = ceil_div(rows, c["rows"])
-    groups = ceil_div(n, c["outputs"]) * row_blocks
-    # A step is two blocks of weights a row, which are in flight together.
-    steps = ceil_div(k, 16 * lanes)
-    kernel.launch(
-        groups,
-        plans.gemv_splits(on.card, groups, steps, c["max_splits"]) * lanes,
-        out=out,
-        x=x,
-        weight=weight,
-        bias=bias,
-        weight_stride=weight.stride(0),
-        x_stride=x.stride(0),
-        rows=rows,
-        n=n,
-        k=k,
-        row_blocks=row_blocks,
+    _plan(on, x.dtype, rows, n, k)(
+        out=out, x=packed_rows(x), weight=weight, bias=bias, weight_stride=weight.stride(0)
     )
     return out

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vllm_arc.device.cards import Card
 
+SLAB_DEPTH = 128  # see csrc/gemm/formats.hpp
 _MAX_GROUP_THREADS = 512
 _MAX_SPLITS = 256
 # The span limits of csrc/attention/splits.hpp.
@@ -24,14 +25,37 @@ def group_threads(card: Card, subgroup_size: int, items: int) -> int:
     return max(min(ceil_div(items, subgroup_size), most), 1) * subgroup_size
 
 
-def gemv_splits(card: Card, groups: int, steps: int, most: int) -> int:
-    """Sub-groups that share the `steps` along K of each of `groups` work-groups: enough to fill
-    the card, and then the fewest that finish in as few rounds."""
-    most = min(most, steps, card.threads_per_core)
+class GemvGrid(NamedTuple):
+    groups: int
+    splits: int  # sub-groups per work-group, which share K
+    row_blocks: int
+
+
+def _gemv(card: Card, constants: Mapping[str, int], rows: int, blocks: int, steps: int) -> GemvGrid:
+    """Splits the `steps` along K enough to fill the card, and then as little as will finish in
+    the same number of rounds."""
+    row_blocks = ceil_div(rows, constants["rows"])
+    groups = blocks * row_blocks
+    most = min(constants["max_splits"], steps, card.threads_per_core)
     # Cores hold fewer work-groups than sub-groups, so very small work-groups leave them idle.
     wanted = min(max(ceil_div(card.threads, groups), 4), most)
     rounds = max(steps // wanted, ceil_div(steps, most))
-    return ceil_div(steps, rounds)
+    return GemvGrid(groups, ceil_div(steps, rounds), row_blocks)
+
+
+def dense_gemv(
+    card: Card, constants: Mapping[str, int], subgroup_size: int, rows: int, n: int, k: int
+) -> GemvGrid:
+    # A step is two 16-byte loads a lane, which are in flight together.
+    steps = ceil_div(k, 16 * subgroup_size)
+    return _gemv(card, constants, rows, ceil_div(n, constants["outputs"]), steps)
+
+
+def quantized_gemv(
+    card: Card, constants: Mapping[str, int], tile_columns: int, rows: int, n: int, k: int
+) -> GemvGrid:
+    blocks = ceil_div(n, constants["tiles"] * tile_columns)
+    return _gemv(card, constants, rows, blocks, ceil_div(k, SLAB_DEPTH))
 
 
 def attention_subgroups(constants: Mapping[str, int]) -> int:

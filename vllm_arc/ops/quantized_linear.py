@@ -4,19 +4,21 @@ Decode-sized products decode the weights in registers. Larger ones dequantize a 
 at a time and hand it to torch's library, so scratch memory does not grow with the layer.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import pad
 
 from vllm_arc import device
+from vllm_arc.device.base import Device
 from vllm_arc.ops import plans
 from vllm_arc.ops.linear import check_operands
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.plans import SLAB_DEPTH, ceil_div
 from vllm_arc.ops.quantize import GROUP_SIZES
-from vllm_arc.ops.tensors import aligned, suffix
+from vllm_arc.ops.tensors import packed_rows, suffix
 
-_SLAB_DEPTH = 128  # see csrc/gemm/formats.hpp
 _OUTPUT_MULTIPLE = 64  # holds a whole number of every tiling's work-groups
 _REPACK_SUBGROUPS = 8
 SCRATCH_BYTES = 64 << 20
@@ -55,11 +57,11 @@ def pack(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> PackedWe
             f"Groups may be {GROUP_SIZES}."
         )
     columns = device.current().manifest.tile_columns
-    extra_n, slabs = -n % _OUTPUT_MULTIPLE, ceil_div(k, _SLAB_DEPTH)
-    tiles, groups = (n + extra_n) // columns, slabs * _SLAB_DEPTH // group_size
-    codes = pad(codes, (0, -k % _SLAB_DEPTH, 0, extra_n), value=8).contiguous()
+    extra_n, slabs = -n % _OUTPUT_MULTIPLE, ceil_div(k, SLAB_DEPTH)
+    tiles, groups = (n + extra_n) // columns, slabs * SLAB_DEPTH // group_size
+    codes = pad(codes, (0, -k % SLAB_DEPTH, 0, extra_n), value=8).contiguous()
     scales = pad(scales, (0, groups - scales.shape[1], 0, extra_n))
-    words = codes.new_empty((tiles, slabs, columns * _SLAB_DEPTH // 8), dtype=torch.int32)
+    words = codes.new_empty((tiles, slabs, columns * SLAB_DEPTH // 8), dtype=torch.int32)
     _launch_per_slab("pack_int4", words, codes=codes)
     tiled_scales = scales.reshape(tiles, columns, groups).transpose(1, 2).contiguous()
     return PackedWeight(words, tiled_scales, n, k, group_size)
@@ -71,7 +73,7 @@ def dequantize(weight: PackedWeight, start: int = 0, stop: int | None = None) ->
     columns = weight.scales.shape[2]
     tiles = slice(start // columns, ceil_div(stop, columns))
     words, scales = weight.words[tiles], weight.scales[tiles]
-    out = scales.new_empty((words.shape[0] * columns, words.shape[1] * _SLAB_DEPTH))
+    out = scales.new_empty((words.shape[0] * columns, words.shape[1] * SLAB_DEPTH))
     _launch_per_slab(
         f"dequantize_int4_{suffix(scales.dtype)}",
         words,
@@ -95,8 +97,19 @@ def _by_slabs(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) 
     return out
 
 
-def gemv_family(weight: PackedWeight) -> str:
-    return f"gemv_int4_{suffix(weight.scales.dtype)}_g{weight.group_size}"
+def gemv_family(dtype: torch.dtype, group_size: int) -> str:
+    return f"gemv_int4_{suffix(dtype)}_g{group_size}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    on: Device, dtype: torch.dtype, group_size: int, rows: int, n: int, k: int
+) -> Callable[..., None]:
+    kernel = on.kernel_for_rows(gemv_family(dtype, group_size), rows)
+    grid = plans.quantized_gemv(on.card, kernel.constants, on.manifest.tile_columns, rows, n, k)
+    threads = grid.splits * on.manifest.subgroup_size
+    sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks}
+    return functools.partial(kernel.launch, grid.groups, threads, **sizes)
 
 
 def quantized_linear(
@@ -108,28 +121,10 @@ def quantized_linear(
     rows = x.numel() // k
     if not 0 < rows <= on.quantized_gemv_rows:
         return _by_slabs(x, weight, bias)
-    kernel = on.kernel_for_rows(gemv_family(weight), rows)
-    c = kernel.constants
     out = x.new_empty((*x.shape[:-1], n))
-    x = x.reshape(rows, k)
-    if k % 32:
-        x = pad(x, (0, -k % 32))
-    # 2D block loads need every row to start on a cache line, and a pitch that spans the row.
-    x = aligned(x.contiguous(), 64)
-    row_blocks = ceil_div(rows, c["rows"])
-    groups = ceil_div(n, c["tiles"] * on.manifest.tile_columns) * row_blocks
-    splits = plans.gemv_splits(on.card, groups, weight.words.shape[1], c["max_splits"])
-    kernel.launch(
-        groups,
-        splits * on.manifest.subgroup_size,
-        out=out,
-        x=x,
-        packed=weight.words,
-        scales=weight.scales,
-        bias=bias,
-        rows=rows,
-        n=n,
-        k=x.shape[1],
-        row_blocks=row_blocks,
+    if extra := -k % 32:
+        x = pad(x, (0, extra))
+    _plan(on, x.dtype, weight.group_size, rows, n, k + extra)(
+        out=out, x=packed_rows(x), packed=weight.words, scales=weight.scales, bias=bias
     )
     return out

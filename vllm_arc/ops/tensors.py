@@ -13,19 +13,23 @@ def suffix(dtype: torch.dtype) -> str:
         raise TypeError(f"vllm-arc's kernels take float16 and bfloat16, not {dtype}.") from None
 
 
-def is_aligned(tensor: torch.Tensor, base: int = 16) -> bool:
-    """Whether a 16-bit tensor starts on a multiple of `base` bytes, and its rows are contiguous
-    and start on multiples of 16."""
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Whether each row of a 16-bit tensor is contiguous and starts on a multiple of 16 bytes."""
     *outer, inner = tensor.stride()
     combined = 0
     for stride in outer:
         combined |= stride
-    return inner == 1 and combined % 8 == 0 and tensor.data_ptr() % base == 0
+    return inner == 1 and combined % 8 == 0 and tensor.data_ptr() % 16 == 0
 
 
-def aligned(tensor: torch.Tensor, base: int = 16) -> torch.Tensor:
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or an aligned copy. Its rows must be a multiple of 8 long."""
-    if is_aligned(tensor, base):
+    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def packed_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy that is contiguous and starts on a cache line."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 64 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

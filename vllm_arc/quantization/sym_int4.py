@@ -11,7 +11,7 @@ from vllm.model_executor.parameter import ModelWeightParameter
 from vllm.model_executor.utils import replace_parameter
 
 from vllm_arc.ops import quantize
-from vllm_arc.ops.quantized_linear import PackedWeight, pack, quantized_linear
+from vllm_arc.ops.quantized_linear import pack, quantized_linear
 
 _VALUES_AT_ONCE = 1 << 22
 
@@ -48,15 +48,12 @@ class SymInt4LinearMethod(LinearMethodBase):
         parts = [quantize.sym_int4(part, self._group_size) for part in layer.weight.split(rows)]
         codes, scales = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
         del parts
-        packed = pack(codes, scales, self._group_size)
-        replace_parameter(layer, "weight", packed.words)
-        replace_parameter(layer, "weight_scale", packed.scales)
-
-    def packed(self, layer: Any) -> PackedWeight:
-        return PackedWeight(layer.weight, layer.weight_scale, *self._shape, self._group_size)
+        self.packed = pack(codes, scales, self._group_size)
+        replace_parameter(layer, "weight", self.packed.words)
+        replace_parameter(layer, "weight_scale", self.packed.scales)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return quantized_linear(x, self.packed(layer), bias)
+        return quantized_linear(x, self.packed, bias)
 
 
 @register_quantization_config("sym_int4")

@@ -5,6 +5,8 @@
 
 namespace xe {
 inline constexpr int kSubgroupSize = 16;
+// The CPU device transposes a block read of several words a lane, at great cost.
+inline constexpr bool kWideBlocks = false;
 }
 
 #include "xe/lane_per_column.hpp"
@@ -66,6 +68,15 @@ XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Col
       sums.value[0][r] += to_float(T(pair >> 16)) * columns.value[2 * i + 1];
     }
   }
+}
+
+XE_FN void store_sums(Local<f32> to, const Sums<8>& sums) {
+  XE_UNROLL for (int r = 0; r < 8; ++r) to[r * kSubgroupSize + lane()] = sums.value[0][r];
+}
+XE_FN Sums<8> load_sums(Local<f32> from) {
+  Sums<8> sums;
+  XE_UNROLL for (int r = 0; r < 8; ++r) sums.value[0][r] = from[r * kSubgroupSize + lane()];
+  return sums;
 }
 
 template <class Cell, int kWidth, bool kTransposed>

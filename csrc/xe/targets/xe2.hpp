@@ -3,6 +3,7 @@
 
 namespace xe {
 inline constexpr int kSubgroupSize = 16;
+inline constexpr bool kWideBlocks = true;
 }
 
 #include "xe/xmx_tile.hpp"

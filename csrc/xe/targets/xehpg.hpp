@@ -4,6 +4,7 @@
 
 namespace xe {
 inline constexpr int kSubgroupSize = 8;
+inline constexpr bool kWideBlocks = true;
 }
 
 #include "xe/xmx_tile.hpp"

@@ -1,0 +1,64 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+# Every recent Intel GPU has a render node with Intel's vendor id; WSL2 has none, so set
+# DEVICE=xpu there. DEVICE=cpu forces the CPU device.
+RENDER_NODES := $(wildcard /sys/class/drm/renderD*/device/vendor)
+DEVICE ?= $(or $(filter xpu cpu,$(VLLM_ARC_DEVICE)),$\
+  $(if $(and $(RENDER_NODES),$(shell grep -l 0x8086 /dev/null $(RENDER_NODES))),xpu,cpu))
+
+INSTALLED := .venv/.installed-$(DEVICE)
+BUILT := build/.built
+SOURCES := CMakeLists.txt $(wildcard tools/*.py csrc/*/*.[ch]pp csrc/*/*/*.hpp)
+CXX_FILES := $(filter csrc/%,$(SOURCES)) $(wildcard tests/*/*.[ch]pp tests/*/*.cuh)
+
+.PHONY: setup serve test lint format isa bench rehearse clean
+
+setup: $(BUILT)
+ifeq ($(DEVICE),cpu)
+	@echo "No Intel GPU is in use: vllm-arc runs on the SYCL CPU device."
+endif
+
+$(INSTALLED): pyproject.toml tools/install
+	PYTHON="$(PYTHON)" tools/install $(DEVICE)
+	@touch $@
+
+$(BUILT): $(INSTALLED) $(SOURCES)
+	"$(BIN)/cmake" -S . -B build/cmake -G Ninja -DPython_EXECUTABLE="$(BIN)/python"
+	"$(BIN)/cmake" --build build/cmake
+	@touch $@
+
+serve: setup
+	VLLM_ARC_DEVICE=$(DEVICE) "$(BIN)/vllm" serve $(MODEL) --device $(DEVICE) --host 127.0.0.1 $(ARGS)
+
+test: setup lint
+	"$(BIN)/python" -m tests.emulation.build
+	"$(BIN)/pytest" $(ARGS)
+
+lint: $(INSTALLED)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	@"$(BIN)/clang-format" --dry-run -Werror $(CXX_FILES)
+
+format: $(INSTALLED)
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+	@"$(BIN)/clang-format" -i $(CXX_FILES)
+
+isa: setup
+	"$(BIN)/python" -m tools.isa $(ARGS)
+
+bench: setup
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+rehearse: $(INSTALLED)
+	"$(BIN)/python" -m tests.rehearsal.build
+	"$(BIN)/python" -m tests.rehearsal.run $(ARGS)
+
+clean:
+	rm -rf build vllm_arc/_kernels vllm_arc/_launcher*.so

@@ -1,0 +1,80 @@
+"""A benchmark case, and its row of results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from benchmarks.timing import Call, median_seconds
+from vllm_arc import device
+
+DTYPE = torch.bfloat16
+Contender = Callable[[], Sequence[Call]]  # prepares buffers, and returns a call for each copy
+
+
+def randn(*shape: int, scale: float = 1.0) -> torch.Tensor:
+    """Random, because Battlemage compresses memory and reads constant data twice as fast."""
+    return torch.randn(shape, dtype=DTYPE, device=device.current().torch_device).mul_(scale)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    unit: str  # GB/s or TFLOP/s
+    work: float  # in bytes or in operations
+    ours: Contender
+    peers: Mapping[str, Contender] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    microseconds: float
+    rate: float
+    unit: str
+    share_of_ceiling: float
+    scratch_bytes: int | None  # device memory that one call allocates, its output included
+    speedups: dict[str, float]  # a peer's time over ours
+
+
+def _scratch_bytes(call: Call) -> int | None:
+    if not (on := device.current()).is_gpu:
+        return None
+    api = getattr(torch, on.torch_type)
+    api.reset_peak_memory_stats()
+    before = api.memory_allocated()
+    call()
+    return api.max_memory_allocated() - before
+
+
+def measure(case: Case, ceilings: Mapping[str, float]) -> Row:
+    calls = case.ours()
+    expected = calls[0]().float()
+    scratch, seconds = _scratch_bytes(calls[0]), median_seconds(calls)
+    speedups = {}
+    for name, peer in case.peers.items():
+        try:
+            calls = peer()
+            error = float((calls[0]().float() - expected).norm() / expected.norm())
+        except (ImportError, AttributeError, RuntimeError, TypeError) as reason:
+            print(f"{case.name}: {name} is left out: {reason}")
+            continue
+        if not error < 0.02:
+            raise SystemExit(f"{case.name}: our result and that of {name} differ by {error:.3f}.")
+        speedups[name] = median_seconds(calls) / seconds
+    rate = case.work / seconds / (1e9 if case.unit == "GB/s" else 1e12)
+    share = rate / ceilings[case.unit]
+    return Row(case.name, seconds * 1e6, rate, case.unit, share, scratch, speedups)
+
+
+def measure_ceilings() -> dict[str, float]:
+    """The better of a copy (reads plus writes) and a sum, and a large matrix product."""
+    on = device.current()
+    source = randn(1 << (29 if on.is_gpu else 27))
+    target = torch.empty_like(source)
+    copied = 2 * source.nbytes / median_seconds([lambda: target.copy_(source)])
+    summed = source.nbytes / median_seconds([source.view(torch.float32).sum])
+    side = 8192 if on.is_gpu else 1024
+    a, b = randn(side, side), randn(side, side)
+    product = 2 * side**3 / median_seconds([lambda: on.matmul(a, b, None)])
+    return {"GB/s": max(copied, summed) / 1e9, "TFLOP/s": product / 1e12}

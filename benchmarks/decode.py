@@ -1,0 +1,92 @@
+"""Single-stream decode speed of vllm-arc beside Transformers' `generate`, on the same device.
+
+python -m benchmarks.decode [--model NAME] [--quantization sym_int4|none]
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from vllm_arc import device
+
+PROMPT_TOKENS = 32
+
+
+def _vllm(model: str, quantization: str | None, longest: int) -> Callable[[list[int], int], None]:
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(model, quantization=quantization, max_model_len=longest, enable_prefix_caching=False)
+
+    def generate(prompt: list[int], tokens: int) -> None:
+        settings = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+        llm.generate({"prompt_token_ids": prompt}, settings, use_tqdm=False)
+
+    return generate
+
+
+def _transformers(model: str, dtype: torch.dtype) -> Callable[[list[int], int], None]:
+    from transformers import AutoModelForCausalLM
+
+    where = device.current().torch_device
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(where)
+
+    def generate(prompt: list[int], tokens: int) -> None:
+        ids = torch.tensor([prompt], device=where)
+        network.generate(ids, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens).cpu()
+
+    return generate
+
+
+def _seconds(action: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _rate(generate: Callable[[list[int], int], None], tokens: int) -> float:
+    """Tokens a second after the first, so that prefill does not count."""
+    run = partial(generate, list(range(100, 100 + PROMPT_TOKENS)))
+    return tokens / (_seconds(partial(run, tokens + 1)) - _seconds(partial(run, 1)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantization", default="sym_int4")
+    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
+    arguments = parser.parse_args()
+
+    quantization = None if arguments.quantization == "none" else arguments.quantization
+    ours = _vllm(arguments.model, quantization, PROMPT_TOKENS + arguments.tokens + 8)
+    peers = {
+        f"Transformers {str(dtype).removeprefix('torch.')}": _transformers(arguments.model, dtype)
+        for dtype in (torch.bfloat16, torch.float32)
+    }
+    label = f"vllm-arc {quantization or '16-bit'}"
+    rates: dict[str, list[float]] = {name: [] for name in (label, *peers)}
+    # Rounds alternate between the engines, so that a slow spell of the machine hits them all.
+    for _ in range(arguments.rounds + 1):
+        for name, generate in {label: ours, **peers}.items():
+            rates[name].append(_rate(generate, arguments.tokens))
+
+    card = device.current().card
+    medians = {name: statistics.median(values[1:]) for name, values in rates.items()}
+    print(f"\n{arguments.model} on {card.name}, {card.cores} cores")
+    for name, rate in medians.items():
+        spread = f"{min(rates[name][1:]):.1f} to {max(rates[name][1:]):.1f}"
+        print(f"{name:24}{rate:8.1f} tokens/s ({spread})")
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    result = {"device": card.name, "model": arguments.model, "tokens_per_second": medians}
+    (arguments.output / "decode.json").write_text(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Times device work: warm-up by time, buffers rotated past the cache, medians."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from vllm_arc import device
+from vllm_arc.device.gpu import GpuDevice
+
+Call = Callable[[], torch.Tensor]
+
+_ROTATED_BYTES = 256 << 20  # four times the largest last-level cache among the devices
+_WARM_SECONDS = 0.15  # an idle Arc runs at a quarter of its clock
+_MEASURED_SECONDS = 0.15
+_GRAPH_SECONDS = 0.002
+
+
+def copies_for(size: int) -> int:
+    """How many copies of `size` bytes of data it takes for none to be served from a cache."""
+    return -(-_ROTATED_BYTES // size)
+
+
+def _wall_seconds(action: Callable[[], object]) -> float:
+    on = device.current()
+    on.synchronize()
+    start = time.perf_counter()
+    action()
+    on.synchronize()
+    return time.perf_counter() - start
+
+
+def _replay_timer(on: GpuDevice, calls: Sequence[Call]) -> Callable[[], float]:
+    """A decode-sized kernel is shorter than its launch from Python, so a graph replays it."""
+    graph = getattr(on.api, f"{on.torch_type.upper()}Graph")()
+    with on.api.graph(graph):
+        for call in calls:
+            call()
+
+    def seconds() -> float:
+        start, end = (on.api.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # keeps the device busy while the timed replay is submitted
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / len(calls)
+
+    return seconds
+
+
+def median_seconds(calls: Sequence[Call]) -> float:
+    """Of one call. `calls` do the same work on different buffers."""
+    on = device.current()
+    calls[0]()
+
+    def launched() -> float:
+        return _wall_seconds(lambda: [call() for call in calls]) / len(calls)
+
+    timer, rough = launched, launched()
+    if isinstance(on, GpuDevice):
+        repeats = max(int(_GRAPH_SECONDS / (rough * len(calls))), 1)
+        try:
+            timer = _replay_timer(on, [*calls] * repeats)  # type: ignore[assignment]
+        except RuntimeError as error:
+            print(f"Graph capture failed, so this time includes launching: {error}")
+
+    def sample(duration: float, least: int) -> list[float]:
+        samples: list[float] = []
+        end = time.perf_counter() + duration
+        while len(samples) < least or time.perf_counter() < end:
+            samples.append(timer())
+        return samples
+
+    sample(_WARM_SECONDS, 1)
+    return statistics.median(sample(_MEASURED_SECONDS, 3))

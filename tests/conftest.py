@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+from tests.support import devices
+from vllm_arc import device
+
+os.environ.update(
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_NO_USAGE_STATS="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    VLLM_ARC_DEVICE="cpu",
+    GLOO_SOCKET_IFNAME="lo",
+)
+# vLLM fixes its platform when it is first imported.
+device.use(devices.get(devices.MAIN))
+
+
+@pytest.fixture(scope="module")
+def main_device():
+    with devices.using(devices.MAIN) as on:
+        yield on
+
+
+@pytest.fixture(scope="module", params=devices.ALL)
+def each_device(request):
+    with devices.using(request.param) as on:
+        yield on

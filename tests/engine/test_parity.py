@@ -1,0 +1,100 @@
+"""Log-probabilities against Transformers in float32."""
+
+import pytest
+import torch
+import transformers
+from vllm.config.model import _FLOAT16_NOT_SUPPORTED_MODELS
+
+from tests.support import devices
+from tests.support.engines import (
+    SMOL,
+    TINY,
+    engine,
+    generate,
+    logprob_errors,
+    model_runner,
+    random_prompts,
+    tiny_model,
+)
+from vllm_arc.ops import quantize, reference
+
+FP16_ERROR = 0.02
+BF16_ERROR = 8 * FP16_ERROR  # three bits fewer
+# Longer than the windows, and than the 64 tokens of a step, so prefill is chunked and mixed.
+PROMPTS = random_prompts(3, 37, 150)
+
+pytestmark = pytest.mark.usefixtures("main_device")
+
+
+@pytest.fixture(autouse=True)
+def gemma_in_fp16(monkeypatch):
+    """vLLM refuses it because the real checkpoints overflow, which a tiny one does not."""
+    monkeypatch.delitem(_FLOAT16_NOT_SUPPORTED_MODELS, "gemma3_text")
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_tiny_models(family, tmp_path):
+    oracle = tiny_model(family, tmp_path)
+    with engine(tmp_path, dtype="float16", max_num_batched_tokens=64, block_size=16) as llm:
+        assert max(logprob_errors(llm, oracle, PROMPTS)) <= FP16_ERROR
+        report = model_runner(llm).kernel_report
+    served = {what for what, kernels, _ in report.counts if kernels}
+    assert {"attention", "16-bit linear", "rotary embedding"} <= served
+    assert any("RMSNorm" in what for what in served) and any("mul" in what for what in served)
+    # All that is left to torch is the token look-up, and Transformers' table of angles.
+    assert all("Embedding" in name for name in report.on_torch), report.on_torch
+
+
+def test_gemma_in_bf16(tmp_path):
+    oracle = tiny_model("gemma3", tmp_path)
+    with engine(tmp_path, dtype="bfloat16") as llm:
+        assert max(logprob_errors(llm, oracle, PROMPTS)) <= BF16_ERROR
+
+
+def quantize_like_the_engine(model):
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and name != "lm_head":
+            size = quantize.group_size_for(layer.in_features)
+            codes, scales = quantize.sym_int4(layer.weight.data.half(), size)
+            layer.weight.data = reference.dequantize_int4(codes, scales, size)
+    return model
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_sym_int4(family, tmp_path):
+    oracle = quantize_like_the_engine(tiny_model(family, tmp_path))
+    with engine(tmp_path, dtype="float16", quantization="sym_int4") as llm:
+        assert max(logprob_errors(llm, oracle, PROMPTS)) <= FP16_ERROR
+
+
+@pytest.mark.parametrize("emulation", devices.EMULATED)
+def test_on_emulated_xmx(emulation, tmp_path):
+    oracle = quantize_like_the_engine(tiny_model("mistral", tmp_path))
+    with (
+        devices.using(emulation) as on,
+        engine(tmp_path, dtype="float16", quantization="sym_int4") as llm,
+    ):
+        assert max(logprob_errors(llm, oracle, PROMPTS[:2], new_tokens=6)) <= FP16_ERROR
+        assert {"prefill_f16_64", "gemv_int4_f16_g64_8"} <= set(on.kernels)
+
+
+def test_two_cache_groups_with_large_pages(tmp_path):
+    oracle = tiny_model("gemma3", tmp_path)
+    with engine(tmp_path, dtype="float16", block_size=128) as llm:
+        assert max(logprob_errors(llm, oracle, random_prompts(300, 129))) <= FP16_ERROR
+
+
+@pytest.mark.skipif(not devices.REHEARSING, reason="Triton needs a GPU")
+def test_triton_attention_is_selectable(tmp_path):
+    oracle = tiny_model("mistral", tmp_path)
+    with engine(tmp_path, dtype="float16", attention_backend="TRITON_ATTN") as llm:
+        assert max(logprob_errors(llm, oracle, PROMPTS)) <= FP16_ERROR
+        assert any("TRITON_ATTN" in line for line in model_runner(llm).kernel_report.lines())
+
+
+def test_smollm2():
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    texts = ["The capital of France is", "def fibonacci(n):\n", "Rivers carry water to the sea. " * 9]
+    with engine(SMOL, dtype="float16", max_num_batched_tokens=64) as llm:
+        assert max(logprob_errors(llm, oracle, texts)) <= FP16_ERROR
+        assert "Paris" in generate(llm, texts[:1], max_tokens=8)[0].outputs[0].text

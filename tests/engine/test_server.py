@@ -1,0 +1,139 @@
+"""`make serve`, as the openai client sees it, on a machine with no compiler."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.support.engines import SMOL
+
+ROOT = Path(__file__).resolve().parents[2]
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}, "large": {"type": "boolean"}},
+    "required": ["city", "large"],
+    "additionalProperties": False,
+}
+
+
+def environment_without_compilers(directory, with_triton):
+    for program in ("make", "sh", "grep"):
+        (directory / program).symlink_to(shutil.which(program))
+    dropped = ("CC", "CXX", "MAKEFLAGS", "VLLM_ARC_DEVICE")
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
+    environment["PATH"] = str(directory)
+    if with_triton:
+        # vLLM then takes Triton for usable, but it has no driver: any launch would raise.
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        (directory / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n")
+        environment["PYTHONPATH"] = str(directory)
+    return environment
+
+
+def wait_until_ready(client, process, log):
+    deadline = time.monotonic() + 600
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            return client.models.list()
+        except openai.APIConnectionError:
+            time.sleep(1)
+    pytest.fail(f"The server did not start:\n{log.read_text()[-6000:]}")
+
+
+@pytest.fixture(scope="module", params=["bf16", "sym_int4"])
+def server(request, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("server")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = f"--port {port} --enable-auto-tool-choice --tool-call-parser hermes"
+    if request.param == "sym_int4":
+        arguments += " --quantization sym_int4"
+    log = directory / "log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            ["make", "serve", f"ARGS={arguments}"],
+            cwd=ROOT,
+            env=environment_without_compilers(directory, with_triton=request.param == "bf16"),
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+        wait_until_ready(client, process, log)
+        client.log, client.scheme = log, request.param
+        yield client
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def chat(server, messages=QUESTION, **settings):
+    settings = {"temperature": 0, "max_tokens": 24, **settings}
+    return server.chat.completions.create(model=SMOL, messages=messages, **settings)
+
+
+def test_chat(server):
+    assert "capital of France is Paris" in chat(server).choices[0].message.content
+
+
+def test_the_log_says_what_serves_the_model(server):
+    log = server.log.read_text()
+    assert "vllm-arc runs on" in log and "decode_bf16_64" in log and "http://127.0.0.1:" in log
+    assert ("gemv_int4_bf16_g64_1" in log) == (server.scheme == "sym_int4")
+
+
+def test_streaming(server):
+    pieces = [chunk.choices[0].delta.content or "" for chunk in chat(server, stream=True)]
+    assert len(pieces) > 5 and "capital of France is Paris" in "".join(pieces)
+
+
+def test_concurrent_requests_get_their_own_answers(server):
+    capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Germany": "Berlin"}
+
+    def ask(country):
+        question = [{"role": "user", "content": f"What is the capital of {country}?"}]
+        return chat(server, question).choices[0].message.content
+
+    with ThreadPoolExecutor(len(capitals)) as pool:
+        for answer, capital in zip(pool.map(ask, capitals), capitals.values(), strict=True):
+            assert capital in answer
+
+
+def test_sampling_with_penalties_and_logprobs(server):
+    settings = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5, "seed": 3}
+    choice = chat(server, logprobs=True, top_logprobs=3, **settings).choices[0]
+    assert choice.message.content
+    for token in choice.logprobs.content:
+        assert len(token.top_logprobs) == 3 and token.logprob <= token.top_logprobs[0].logprob <= 0
+
+
+def test_bad_words(server):
+    reply = chat(server, extra_body={"bad_words": ["Paris"]}).choices[0].message.content
+    assert "capital" in reply and " Paris" not in reply
+
+
+def test_json_schema(server):
+    shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    reply = json.loads(chat(server, response_format=shape, max_tokens=80).choices[0].message.content)
+    assert reply["city"] in ("Paris", "Rome") and isinstance(reply["large"], bool)
+
+
+def test_tool_call(server):
+    tool = {"type": "function", "function": {"name": "visit", "parameters": CITY}}
+    choice = {"type": "function", "function": {"name": "visit"}}
+    reply = chat(server, tools=[tool], tool_choice=choice, max_tokens=80)
+    (call,) = reply.choices[0].message.tool_calls
+    assert call.function.name == "visit"
+    assert set(json.loads(call.function.arguments)) == {"city", "large"}

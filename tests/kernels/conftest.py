@@ -1,0 +1,28 @@
+import zlib
+
+import pytest
+import torch
+
+from tests.support.memory import GuardedMemory
+from vllm_arc.device.cards import DISCRETE
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_guarded(request, each_device):
+    torch.manual_seed(zlib.crc32(request.node.name.encode()))
+    with GuardedMemory() as memory:
+        yield
+    memory.check()
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def gpu_sized_groups(each_device, monkeypatch):
+    """Plans as for a real card, so that work is split among sub-groups and work-groups."""
+    if not each_device.is_gpu:
+        _ = each_device.manifest  # chosen for the real device
+        monkeypatch.setattr(each_device, "card", DISCRETE[0xE20B])

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from tests.support.memory import place, random
+from vllm_arc.ops import reference, sampling
+
+pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
+
+
+def draw(logits, temperature, seeds=None, position=0):
+    rows = len(logits)
+    return sampling.sample(
+        logits,
+        place(torch.arange(rows)),
+        place([temperature] * rows, torch.float32),
+        place(torch.arange(rows) if seeds is None else seeds),
+        place([position] * rows),
+    )
+
+
+@pytest.mark.parametrize("logits_dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("vocabulary", [3, 1000, 49152])
+def test_greedy_takes_the_first_maximum(vocabulary, logits_dtype):
+    logits = random(4, vocabulary + 5, dtype=logits_dtype)[:, :vocabulary]
+    logits[1] = -logits[1].abs() - 1
+    logits[2, [1, vocabulary - 1]] = 9
+    logits[3] = -torch.inf
+    assert draw(logits, 0.0).tolist() == logits.cpu().argmax(-1).tolist()
+
+
+def test_nan_logits_give_a_token_in_range():
+    logits = place(torch.full((2, 5000), torch.nan))
+    assert draw(logits, 0.0).tolist() == draw(logits, 1.0).tolist() == [0, 0]
+
+
+def test_draws_follow_the_distribution():
+    logits, count = torch.tensor([2.0, 1.0, 0.0, -torch.inf, -1.0, 0.5]), 20000
+    seen = draw(place(logits.repeat(count, 1)), 0.8).cpu().bincount(minlength=6)
+    expected = (logits / 0.8).softmax(0) * count
+    assert seen[3] == 0
+    # Chi-squared with 4 degrees of freedom exceeds 23.5 once in ten thousand.
+    assert ((seen - expected) ** 2 / expected).nansum() < 23.5
+
+
+def test_a_draw_does_not_depend_on_the_batch():
+    logits, seeds = random(50, 9000, dtype=torch.float32), torch.arange(50) * -(2**40)
+    together = draw(logits, 1.0, seeds, position=7)
+    assert draw(logits[9:10], 1.0, seeds[9:10], position=7) == together[9]
+    assert not torch.equal(draw(logits, 1.0, seeds, position=8), together)
+
+
+@pytest.mark.parametrize("with_k", [False, True])
+@pytest.mark.parametrize("with_p", [False, True])
+@pytest.mark.parametrize("ties", [False, True])
+def test_top_k_top_p(with_k, with_p, ties):
+    logits = random(6, 3001, dtype=torch.bfloat16 if ties else torch.float32, scale=3.0).float()
+    logits[4, 10:] = -torch.inf
+    top_k = place([1, 5, 50, 3001, 20, 700], torch.int32) if with_k else None
+    top_p = place([0.9, 1.0, 0.5, 0.8, 0.7, 1e-9], torch.float32) if with_p else None
+    expected = reference.top_k_top_p(logits, top_k, top_p)
+    actual = place(logits)
+    sampling.top_k_top_p(actual, top_k, top_p)
+    assert torch.equal(actual, expected)

@@ -1,0 +1,67 @@
+"""What compat.py and worker/overrides.py assume of vLLM and Transformers."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import vllm
+from transformers.models.cohere import modeling_cohere
+from transformers.models.llama import modeling_llama
+
+from vllm_arc import compat
+from vllm_arc.device.xpu import XpuDevice
+from vllm_arc.layers import rotary
+from vllm_arc.worker import overrides
+
+VLLM = Path(vllm.__file__).parent
+OVERRIDES = overrides.by_name()
+
+
+def source(module):
+    return (VLLM / module).read_text()
+
+
+@pytest.mark.parametrize("name", OVERRIDES)
+def test_an_override_takes_the_originals_arguments(name):
+    # From the source, since the name may be rebound already.
+    _, *path, function = name.split(".")
+    tree = ast.parse(source("/".join(path) + ".py"))
+    (original,) = (node for node in tree.body if getattr(node, "name", None) == function)
+    names = [argument.arg for argument in original.args.args]
+    ours = OVERRIDES[name]
+    grid = [None] if isinstance(ours, overrides.WithGrid) else []
+    signature = inspect.signature(ours.function if grid else ours)
+    if original.decorator_list:  # a kernel: constants are passed by name, the rest in order
+        constants = dict.fromkeys(filter(str.isupper, names))
+        signature.bind(*grid, *(n for n in names if n not in constants), **constants)
+    else:
+        signature.bind(**dict.fromkeys(names))
+        named = [p.name for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        assert named == names[: len(named)]
+
+
+def test_the_runner_names_no_other_part_of_torch_cuda():
+    files = ("model_runner", "structured_outputs", "async_utils", "buffer_utils", "input_batch")
+    text = "".join(source(f"v1/worker/gpu/{name}.py") for name in files)
+    replaced = {name for _, name, _ in compat.torch_replacements(XpuDevice())}
+    assert set(re.findall(r"torch\.cuda\.(\w+)", text)) <= replaced
+
+
+def test_patched_names_are_still_used():
+    assert "UvaBuffer if is_uva_available() else" in source("v1/worker/gpu/buffer_utils.py")
+    assert "return self._forward_method(*args, **kwargs)" in source("model_executor/custom_op.py")
+    assert "current_platform.pre_register_and_update(parser)" in source("engine/arg_utils.py")
+    assert "apply_rotary_pos_emb(" in inspect.getsource(modeling_llama.LlamaAttention.forward)
+
+
+def test_only_the_neox_rotation_of_transformers_is_replaced():
+    assert rotary._is_neox(modeling_llama.apply_rotary_pos_emb)
+    assert not rotary._is_neox(modeling_cohere.apply_rotary_pos_emb)
+
+
+def test_ops_do_not_import_vllm():
+    package = Path(compat.__file__).parent
+    for path in (*package.glob("ops/*.py"), *package.glob("device/*.py")):
+        assert not re.search(r"^\s*(from|import) vllm\b", path.read_text(), re.MULTILINE), path

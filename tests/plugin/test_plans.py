@@ -1,0 +1,50 @@
+"""Launch plans fill every card of the table at batch 1, for Llama-3.1-8B's shapes."""
+
+import pytest
+
+from tools.isa import CHIPS
+from vllm_arc.device.cards import DISCRETE
+from vllm_arc.device.manifest import SHIPPED_KERNELS, Manifest
+from vllm_arc.ops import plans
+
+SHAPES = [(28672, 4096), (4096, 14336), (6144, 4096), (4096, 4096)]
+
+
+@pytest.fixture(params=DISCRETE.values(), ids=lambda card: card.name)
+def card(request):
+    return request.param
+
+
+@pytest.fixture
+def manifest(card):
+    return Manifest.read(SHIPPED_KERNELS / card.target)
+
+
+@pytest.mark.parametrize(("n", "k"), SHAPES)
+def test_gemv_occupies_every_hardware_thread(card, manifest, n, k):
+    int4, dense = (manifest.kernels[x] for x in ("gemv_int4_f16_g128_1", "dense_gemv_f16_1"))
+    for grid in (
+        plans.quantized_gemv(card, int4.constants, manifest.tile_columns, 1, n, k),
+        plans.dense_gemv(card, dense.constants, manifest.subgroup_size, 1, n, k),
+    ):
+        assert grid.groups * grid.splits >= card.threads
+        assert grid.splits * manifest.subgroup_size <= 1024
+    assert not int4.large_registers and not dense.large_registers  # that halves the threads
+
+
+@pytest.mark.parametrize(("kv_heads", "keys"), [(8, 4096), (8, 32768), (2, 65536)])
+def test_decode_gives_every_core_four_work_groups(card, manifest, kv_heads, keys):
+    constants = manifest.kernels["decode_f16_128"].constants
+    splits = plans.decode_splits(card, constants, kv_heads, keys)
+    assert splits.available >= splits.wanted
+    assert splits.wanted * kv_heads == 4 * card.cores
+
+
+def test_work_groups_fit_their_card():
+    for chip in CHIPS.values():
+        manifest = Manifest.read(SHIPPED_KERNELS / chip.target)
+        for kernel in manifest.kernels.values():
+            if "slice" in kernel.constants:
+                # Large registers halve a core's 128 (Xe-HPG) or 64 (Xe2) threads.
+                limit = 64 if chip.target == "xehpg" else 32
+                assert plans.attention_subgroups(kernel.constants) <= limit

@@ -1,0 +1,80 @@
+"""Builds the kernels and the launcher for an NVIDIA GPU: python -m tests.rehearsal.build"""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from tools.build_kernels import build
+from tools.entry import CSRC
+from tools.targets import AttentionTiling, GemvTiling, Target
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE.parents[1] / "build"
+OUTPUT = BUILD / "rehearsal"
+LAUNCHER = OUTPUT / f"cuda_launcher{sysconfig.get_config_var('EXT_SUFFIX')}"
+
+# Tuned on Hopper, and within its 227 KB of shared memory.
+CUDA = Target(
+    name="cuda",
+    header="target.cuh",
+    subgroup_size=32,
+    tile_columns=16,
+    xmx=False,
+    prefill={
+        64: AttentionTiling(64, 64, teams=4, tiles=2, stages=2),
+        96: AttentionTiling(96, 32, teams=4, tiles=2, stages=2),
+        128: AttentionTiling(128, 32, teams=4, tiles=2, stages=3),
+        192: AttentionTiling(192, 32, teams=8, stages=2),
+        256: AttentionTiling(256, 32, teams=8, stages=2),
+        512: AttentionTiling(128, 32, teams=2, stages=2),
+    },
+    decode={
+        64: AttentionTiling(32, 64, stages=2, resident=4),
+        96: AttentionTiling(48, 32, stages=3, resident=4),
+        128: AttentionTiling(64, 32, stages=3, resident=4),
+        192: AttentionTiling(64, 32, stages=2, resident=3),
+        256: AttentionTiling(64, 16, stages=3, resident=4),
+        512: AttentionTiling(64, 16, stages=2, resident=3),
+    },
+    dense_gemv=(GemvTiling(1, 2, 16), GemvTiling(4, 4, 8)),
+    quantized_gemv=(GemvTiling(1, 2, 32), GemvTiling(8, 2, 16), GemvTiling(16, 2, 16)),
+)
+
+
+def nvcc_command(nvcc):
+    architecture = os.environ.get("CUDA_ARCH", "sm_90")
+    return [
+        *(nvcc, "-x", "cu", "-cubin", f"-arch={architecture}", "-std=c++20", "-O3"),
+        *("--expt-relaxed-constexpr", "-Werror", "all-warnings", f"-I{HERE}"),
+    ]
+
+
+def build_launcher(nvcc):
+    import nanobind
+
+    sources = [HERE / "launcher.cpp", CSRC / "launcher" / "arguments.hpp"]
+    if LAUNCHER.exists() and all(s.stat().st_mtime < LAUNCHER.stat().st_mtime for s in sources):
+        return
+    root = Path(nanobind.__file__).parent
+    includes = (CSRC, root / "include", root / "ext/robin_map/include", sysconfig.get_path("include"))
+    command = [
+        *(nvcc, "-shared", "-O2", "-std=c++17", "-cudart", "none", "-DNDEBUG", "-ldl"),
+        *("-Xcompiler", "-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-DNB_DOMAIN=rehearsal"),
+        *(f"-I{path}" for path in includes),
+        *(sources[0], root / "src/nb_combined.cpp", "-o", LAUNCHER),
+    ]
+    subprocess.run(command, check=True)
+
+
+def main():
+    nvcc = shutil.which("nvcc")
+    if nvcc is None:
+        raise SystemExit("The rehearsal needs nvcc, from the CUDA toolkit, on PATH.")
+    build([CUDA], OUTPUT, BUILD / "rehearsal-work", nvcc_command(nvcc), suffix=".cubin")
+    build_launcher(nvcc)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""An NVIDIA GPU as a vllm-arc device. All of its torch code is the xpu device's."""
+
+import functools
+import importlib.util
+
+import torch
+
+from tests.rehearsal.build import LAUNCHER, OUTPUT
+from vllm_arc.device.cards import Card
+from vllm_arc.device.gpu import GpuDevice
+
+
+@functools.cache
+def _launcher():
+    spec = importlib.util.spec_from_file_location("cuda_launcher", LAUNCHER)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+class CudaDevice(GpuDevice):
+    torch_type = "cuda"
+    dist_backend = "nccl"
+
+    def __init__(self, kernel_directory=OUTPUT):
+        super().__init__("cuda", kernel_directory)
+
+    @functools.cached_property
+    def card(self):
+        gpu = torch.cuda.get_device_properties(self._index)
+        warps = gpu.max_threads_per_multi_processor // 32
+        return Card(gpu.name, "cuda", gpu.multi_processor_count, warps)
+
+    def load(self, info):
+        self.synchronize()  # makes the context current
+        signature = _launcher().Signature(*self.signature_of(info))
+        return _launcher().Kernel(self._queue_getter(), info.path.read_bytes(), info.name, signature)

@@ -1,0 +1,66 @@
+"""Runs the rehearsal on an NVIDIA GPU: python -m tests.rehearsal.run [STAGE ...]
+
+The stages run side by side, and each leaves its output in build/rehearsal-logs/.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.rehearsal.build import BUILD, OUTPUT
+
+LOGS = BUILD / "rehearsal-logs"
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+KERNEL_TESTS = ["tests/kernels", "tests/runner"]
+SANITIZERS = ("memcheck", "racecheck", "synccheck")
+
+
+def sanitized(tool):
+    """Only our kernels are instrumented. Their names all start with one of these words."""
+    names = json.loads((OUTPUT / "cuda" / "manifest.json").read_text())["kernels"]
+    pattern = "|".join(sorted({name.split("_")[0] for name in names}))
+    options = ["--tool", tool, "--error-exitcode", "9", "--target-processes", "application-only"]
+    filters = ["--kernel-name", f"regex=^({pattern})(_|$)"]
+    return ["compute-sanitizer", *options, *filters, *PYTEST, *KERNEL_TESTS]
+
+
+def stages():
+    return {
+        "kernels": [*PYTEST, *KERNEL_TESTS],
+        "parity": [*PYTEST, "-rP", "--show-capture=stdout", "tests/engine/test_parity.py"],
+        "features": [*PYTEST, "tests/engine/test_features.py"],
+        **{tool: sanitized(tool) for tool in SANITIZERS},
+    }
+
+
+def run(stage):
+    environment = {**os.environ, "REHEARSAL": "1", "OMP_NUM_THREADS": "2"}
+    if stage == "memcheck":
+        # An allocation for each tensor, so that the tool knows where each ends.
+        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    log = LOGS / f"{stage}.log"
+    with log.open("w") as output:
+        command = stages()[stage]
+        status = subprocess.call(command, env=environment, stdout=output, stderr=output)
+    summary = [line for line in log.read_text().splitlines() if " passed" in line or "SUMMARY" in line]
+    print(f"{stage}: {f'FAILED, see {log}' if status else 'clean'}", *summary, sep="\n  ", flush=True)
+    return status
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(stages()))
+    chosen = parser.parse_args().stages or list(stages())
+    if unknown := set(chosen) - set(stages()):
+        parser.error(f"there is no stage {', '.join(unknown)}")
+    LOGS.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:
+        statuses = list(pool.map(run, chosen))
+    raise SystemExit(any(statuses))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Random attention problems, in a cache whose every unused slot is NaN."""
+
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+
+import torch
+
+from tests.support.memory import assert_matches, place, random
+from vllm_arc.ops import attention, reference
+
+
+@dataclass
+class Problem:
+    queries: torch.Tensor
+    cache: torch.Tensor
+    batch: attention.RaggedBatch
+    scoring: attention.Scoring
+
+    def run(self):
+        out = torch.empty_like(self.queries, memory_format=torch.contiguous_format)
+        attention.ragged_paged_attention(out, self.queries, self.cache, self.batch, self.scoring)
+        return out
+
+    def check(self):
+        out = self.run()
+        expected = reference.ragged_paged_attention(
+            self.queries, self.cache, self.batch, self.scoring
+        )
+        # On XMX the softmax weights are rounded to 16 bits before the second product.
+        assert_matches(out[: len(expected)], expected, roundings=5)
+        assert out[len(expected) :].isnan().all(), "padding rows were written"
+
+
+def problem(
+    lengths,
+    dtype=torch.bfloat16,
+    head_size=64,
+    kv_heads=2,
+    group=2,
+    page_size=16,
+    sinks=False,
+    alibi=False,
+    capacity=0,
+    value_scale=1.0,
+    **scoring,
+):
+    """`lengths` holds (q_len, kv_len) pairs. Page 0 is the null page."""
+    heads = kv_heads * group
+    counts = [-(-kv_len // page_size) for _, kv_len in lengths]
+    free = (torch.randperm(sum(counts) + 2) + 1).tolist()
+    cache = torch.full((len(free) + 1, kv_heads, page_size, 2 * head_size), torch.nan)
+    table = torch.zeros(len(lengths), max(*counts, capacity // page_size, 1), dtype=torch.int32)
+    for s, (q_len, kv_len) in enumerate(lengths):
+        first_seen = kv_len - q_len - scoring["window"] + 1 if scoring.get("window") else 0
+        for index in range(max(first_seen, 0) // page_size, counts[s]):
+            table[s, index] = page = free.pop()
+            live = min(kv_len - index * page_size, page_size)
+            cache[page, :, :live] = torch.randn(kv_heads, live, 2 * head_size)
+    cache[..., head_size:] *= value_scale
+    starts = [0, *accumulate(q_len for q_len, _ in lengths)]
+    batch = attention.RaggedBatch(
+        kv_lens=place([kv_len for _, kv_len in lengths], torch.int32),
+        cu_q_lens=place(starts, torch.int32),
+        page_table=place(table),
+        decodes=len(list(takewhile(lambda pair: pair[0] <= 1, lengths))),
+    )
+    # Queries are a slice of a wider projection, and two rows are padding.
+    projection = random(starts[-1] + 2, heads + 2, head_size, dtype=dtype, scale=2.0)
+    return Problem(
+        projection[:, 1:-1],
+        place(cache, dtype),
+        batch,
+        attention.Scoring(
+            head_size**-0.5,
+            sinks=random(heads, dtype=torch.float32, scale=3.0) if sinks else None,
+            alibi_slopes=place(torch.rand(heads) / 4) if alibi else None,
+            **scoring,
+        ),
+    )

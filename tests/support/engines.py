@@ -1,0 +1,114 @@
+"""Engines in the test's own process, where they share imports and built kernels."""
+
+import contextlib
+import gc
+
+import torch
+import transformers
+
+from vllm_arc import device
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 512
+
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 192,
+    "intermediate_size": 448,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.08,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+TINY = {
+    "llama": ("LlamaConfig", {}),
+    "qwen2": ("Qwen2Config", {"hidden_size": 384, "tie_word_embeddings": True}),
+    "qwen3": ("Qwen3Config", {}),
+    "mistral": ("MistralConfig", {"sliding_window": 24}),
+    "gemma3": (
+        "Gemma3TextConfig",
+        {
+            "sliding_window": 24,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "query_pre_attn_scalar": 48,
+        },
+    ),
+}
+
+
+def tiny_model(family, directory, **changes):
+    """Saves a random checkpoint and returns its model in float32. Norms and biases are perturbed,
+    so that ignoring one shows."""
+    name, particulars = TINY[family]
+    torch.manual_seed(0)
+    config = getattr(transformers, name)(**{**_SIZES, **particulars, **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+            parameter.copy_(parameter.bfloat16().half())  # exact in both 16-bit types
+    model.save_pretrained(directory)
+    return model.eval()
+
+
+@contextlib.contextmanager
+def engine(model, **options):
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    defaults = {
+        "max_model_len": 512,
+        "max_num_seqs": 8,
+        "kv_cache_memory_bytes": 64 << 20,
+        "skip_tokenizer_init": model != SMOL,
+        "async_scheduling": True,
+        "disable_log_stats": False,
+    }
+    llm = LLM(str(model), **{**defaults, **options})
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def model_runner(llm):
+    return llm.collective_rpc(lambda worker: worker.model_runner)[0]
+
+
+def generate(llm, prompts, **settings):
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
+    settings = SamplingParams(**{"temperature": 0, "ignore_eos": True, **settings})
+    return llm.generate(prompts, settings, use_tqdm=False)
+
+
+def random_prompts(*lengths, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]
+
+
+def logprob_errors(llm, oracle, prompts, new_tokens=16):
+    """The mean error of the engine's five likeliest log-probabilities and of the chosen one's,
+    against the Transformers model `oracle`: in prefill, and in decode."""
+    outputs = generate(llm, prompts, max_tokens=new_tokens, logprobs=5, prompt_logprobs=5)
+    prefill, decode = [], []
+    for output in outputs:
+        prompt, reply = output.prompt_token_ids, output.outputs[0]
+        with torch.no_grad():
+            truth = oracle(torch.tensor([[*prompt, *reply.token_ids]])).logits[0].log_softmax(-1)
+        for position, ours in enumerate([*output.prompt_logprobs[1:], *reply.logprobs]):
+            errors = prefill if position < len(prompt) else decode
+            errors += [abs(v.logprob - float(truth[position, token])) for token, v in ours.items()]
+    means = sum(prefill) / len(prefill), sum(decode) / len(decode)
+    print(f"mean error on {device.current().manifest.target}: %.4f prefill, %.4f decode" % means)
+    return means
