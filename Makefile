@@ -37,7 +37,7 @@ serve: setup
 
 test: setup lint
 	"$(BIN)/python" -m tests.emulation.build
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" -n 2 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check .

@@ -27,7 +27,9 @@ def _plot(path: Path, title: str, rows: Sequence[Row]) -> None:
             share, colour = 100 * row.share_of_ceiling / ratio, f"C{names.index(name)}"
             axes.barh(y - 0.4 + (i + 0.5) * height, share, height, color=colour, label=name)
     bars, labels = axes.get_legend_handles_labels()
-    figure.legend([bars[labels.index(n)] for n in names], names, loc="outside lower center", ncols=5)
+    figure.legend(
+        [bars[labels.index(n)] for n in names], names, loc="outside lower center", ncols=5
+    )
     axes.set_yticks(range(len(rows)), [f"{row.name} ({row.unit})" for row in rows])
     axes.invert_yaxis()
     axes.set(title=title, xlabel="% of the ceiling measured in the same run")

@@ -62,7 +62,7 @@ def median_seconds(calls: Sequence[Call]) -> float:
     if isinstance(on, GpuDevice):
         repeats = max(int(_GRAPH_SECONDS / (rough * len(calls))), 1)
         try:
-            timer = _replay_timer(on, [*calls] * repeats)  # type: ignore[assignment]
+            timer = _replay_timer(on, [*calls] * repeats)
         except RuntimeError as error:
             print(f"Graph capture failed, so this time includes launching: {error}")
 

@@ -16,6 +16,15 @@ os.environ.update(
 device.use(devices.get(devices.MAIN))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Building kernels and starting engines take most of the time, so tests that share them
+    share a process. The two groups take about as long as each other."""
+    for item in items:
+        second = "emulated" in item.nodeid
+        item.add_marker(pytest.mark.xdist_group("emulated" if second else "main"))
+
+
 @pytest.fixture(scope="module")
 def main_device():
     with devices.using(devices.MAIN) as on:

@@ -110,7 +110,9 @@ XEHPG = Target(
 
 def _generic_attention(head_size: int, teams: int) -> AttentionTiling:
     # Meteor Lake needs two registers for one value of a 16-wide sub-group.
-    return AttentionTiling(32, 16, teams if head_size <= 128 else 1, resident=4, large_registers=True)
+    return AttentionTiling(
+        32, 16, teams if head_size <= 128 else 1, resident=4, large_registers=True
+    )
 
 
 GENERIC = Target(

@@ -1,4 +1,4 @@
-"""vLLM on Intel Arc GPUs. vLLM calls the two entry points below, which import nothing until then."""
+"""vLLM on Intel Arc GPUs. The two entry points import nothing until vLLM calls them."""
 
 
 def register_platform() -> str | None:

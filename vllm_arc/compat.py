@@ -21,7 +21,9 @@ def add_device_flag_to(platform: Any) -> None:
     `--device xpu` an ambiguous prefix instead of saying what is wrong."""
     if platform.is_unspecified() and Path(sys.argv[0]).name == "vllm":
         # With no platform at all, vLLM fails while it builds its parser, so look first.
-        early = argparse.ArgumentParser("vllm", argparse.SUPPRESS, add_help=False, allow_abbrev=False)
+        early = argparse.ArgumentParser(
+            "vllm", argparse.SUPPRESS, add_help=False, allow_abbrev=False
+        )
         flags.add_device_flag(early)
         early.parse_known_args()
     original = platform.pre_register_and_update

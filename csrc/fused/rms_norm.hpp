@@ -29,12 +29,12 @@ struct RmsNorm {
     const u32 outer = u32(group_id()) / inner;
     const In<T> row = x + outer * outer_stride + (group_id() - outer * inner) * inner_stride;
     const i64 start = i64(group_id()) * width;
-    const auto load = [&](f32(&values)[kRun], int i) {
+    const auto load = [&](f32 (&values)[kRun], int i) {
       load_floats(values, row + i);
       if (!residual) return;
       f32 added[kRun];
       load_floats(added, residual + start + i);
-      XE_UNROLL for (int j = 0; j < kRun; ++j) values[j] += added[j];
+    XE_UNROLL for (int j = 0; j < kRun; ++j) values[j] += added[j];
     };
 
     f32 values[kRun], squares = 0.f;

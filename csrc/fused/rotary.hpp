@@ -36,8 +36,9 @@ struct Rotary {
     const u32 heads = query_heads + key_heads;
     const int token = index / heads, head = index - token * heads, key_head = head - query_heads;
     if (token >= tokens) return;
-    const In<T> from = key_head < 0 ? queries + token * query_token_stride + head * query_head_stride
-                                    : keys + token * key_token_stride + key_head * key_head_stride;
+    const In<T> from = key_head < 0
+                           ? queries + token * query_token_stride + head * query_head_stride
+                           : keys + token * key_token_stride + key_head * key_head_stride;
     const Out<T> to = key_head < 0 ? queries_out + i64(token * query_heads + head) * head_size
                                    : keys_out + i64(token * key_heads + key_head) * head_size;
     const i64 row = (positions ? positions[token] : token) * table_stride;

@@ -1,8 +1,8 @@
 // x * weight^T for a few rows of x and 16-bit weights. The weights stay in torch's row-major
 // layout, which oneDNN needs for larger products, so lanes run along K.
 //
-// A work-group takes kOutputs weight rows for kRows rows of x. Its sub-groups split K and add their sums in a fixed
-// order, so results repeat from run to run.
+// A work-group takes kOutputs weight rows for kRows rows of x. Its sub-groups split K and add their
+// sums in a fixed order, so results repeat from run to run.
 #pragma once
 
 #include "xe/xe.hpp"

@@ -94,7 +94,9 @@ struct Said {
   int committed, length;
 
   XE_FN Said(In<i32> all, int known, In<i32> row_input, int draft_depth)
-      : history(all), drafts(row_input + 1 - draft_depth), committed(known),
+      : history(all),
+        drafts(row_input + 1 - draft_depth),
+        committed(known),
         length(known + draft_depth) {}
 
   XE_FN bool has_at(int start, In<i32> tokens, int count) const {

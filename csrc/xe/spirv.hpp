@@ -112,7 +112,8 @@ XE_FN Words load_words(In<void> from) {
   return {{v.x, v.y, v.z, v.w}};
 }
 XE_FN void store_words(Out<void> to, const Words& w) {
-  *static_cast<Out<Vector<u32, 4>>>(to) = Vector<u32, 4>{w.word[0], w.word[1], w.word[2], w.word[3]};
+  *static_cast<Out<Vector<u32, 4>>>(to) =
+      Vector<u32, 4>{w.word[0], w.word[1], w.word[2], w.word[3]};
 }
 
 // A sub-group moves one block of 4 * kSubgroupSize words, 16-byte aligned. Which lane holds which

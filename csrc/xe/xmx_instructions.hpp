@@ -12,10 +12,12 @@ XE_BUILTIN void __spirv_Subgroup2DBlockLoadINTEL(int element_bytes, int block_wi
                                                  const XE_GLOBAL void* base, int width, int height,
                                                  int pitch, xe::Vector<int, 2> xy,
                                                  __attribute__((opencl_private)) void* to);
-XE_BUILTIN void __spirv_Subgroup2DBlockLoadTransposeINTEL(
-    int element_bytes, int block_width, int block_height, int block_count,
-    const XE_GLOBAL void* base, int width, int height, int pitch, xe::Vector<int, 2> xy,
-    __attribute__((opencl_private)) void* to);
+XE_BUILTIN void __spirv_Subgroup2DBlockLoadTransposeINTEL(int element_bytes, int block_width,
+                                                          int block_height, int block_count,
+                                                          const XE_GLOBAL void* base, int width,
+                                                          int height, int pitch,
+                                                          xe::Vector<int, 2> xy,
+                                                          __attribute__((opencl_private)) void* to);
 
 namespace xe {
 

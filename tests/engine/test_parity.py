@@ -94,7 +94,11 @@ def test_triton_attention_is_selectable(tmp_path):
 
 def test_smollm2():
     oracle = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    texts = ["The capital of France is", "def fibonacci(n):\n", "Rivers carry water to the sea. " * 9]
+    texts = [
+        "The capital of France is",
+        "def fibonacci(n):\n",
+        "Rivers carry water to the sea. " * 9,
+    ]
     with engine(SMOL, dtype="float16", max_num_batched_tokens=64) as llm:
         assert max(logprob_errors(llm, oracle, texts)) <= FP16_ERROR
         assert "Paris" in generate(llm, texts[:1], max_tokens=8)[0].outputs[0].text

@@ -69,7 +69,9 @@ def server(request, tmp_path_factory):
             start_new_session=True,
         )
     try:
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+        client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0
+        )
         wait_until_ready(client, process, log)
         client.log, client.scheme = log, request.param
         yield client
@@ -126,7 +128,9 @@ def test_bad_words(server):
 
 def test_json_schema(server):
     shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
-    reply = json.loads(chat(server, response_format=shape, max_tokens=80).choices[0].message.content)
+    reply = json.loads(
+        chat(server, response_format=shape, max_tokens=80).choices[0].message.content
+    )
     assert reply["city"] in ("Paris", "Rome") and isinstance(reply["large"], bool)
 
 

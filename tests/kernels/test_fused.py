@@ -52,8 +52,14 @@ def test_bf16_values_beyond_the_range_of_fp16():
     x, other = random(2, 4, 2, 64, dtype=torch.bfloat16, scale=1e5)
     weight = random(64, dtype=torch.bfloat16)
     pairs = [
-        (add_rms_norm(x, other, weight, 1e-6, 1), reference.add_rms_norm(x, other, weight, 1e-6, 1)),
-        (rotary(x, other, *weight.view(2, 4, 8)), reference.rotary(x, other, *weight.view(2, 4, 8))),
+        (
+            add_rms_norm(x, other, weight, 1e-6, 1),
+            reference.add_rms_norm(x, other, weight, 1e-6, 1),
+        ),
+        (
+            rotary(x, other, *weight.view(2, 4, 8)),
+            reference.rotary(x, other, *weight.view(2, 4, 8)),
+        ),
         *(([gated_activation(x, a)], [reference.gated_activation(x, a)]) for a in ACTIVATIONS),
     ]
     for actual, expected in pairs:

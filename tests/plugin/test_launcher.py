@@ -4,7 +4,6 @@ import pytest
 import torch
 
 
-
 @pytest.fixture
 def launch(main_device):
     def pick(groups=1, **changes):

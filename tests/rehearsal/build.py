@@ -58,7 +58,12 @@ def build_launcher(nvcc):
     if LAUNCHER.exists() and all(s.stat().st_mtime < LAUNCHER.stat().st_mtime for s in sources):
         return
     root = Path(nanobind.__file__).parent
-    includes = (CSRC, root / "include", root / "ext/robin_map/include", sysconfig.get_path("include"))
+    includes = (
+        CSRC,
+        root / "include",
+        root / "ext/robin_map/include",
+        sysconfig.get_path("include"),
+    )
     command = [
         *(nvcc, "-shared", "-O2", "-std=c++17", "-cudart", "none", "-DNDEBUG", "-ldl"),
         *("-Xcompiler", "-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-DNB_DOMAIN=rehearsal"),

@@ -34,4 +34,6 @@ class CudaDevice(GpuDevice):
     def load(self, info):
         self.synchronize()  # makes the context current
         signature = _launcher().Signature(*self.signature_of(info))
-        return _launcher().Kernel(self._queue_getter(), info.path.read_bytes(), info.name, signature)
+        return _launcher().Kernel(
+            self._queue_getter(), info.path.read_bytes(), info.name, signature
+        )

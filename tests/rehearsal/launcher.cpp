@@ -26,10 +26,10 @@ void* driver_symbol(const char* name) {
   return dlsym(driver, name);
 }
 
-#define CU(function, ...)                                                                   \
-  do {                                                                                      \
-    static auto* found = reinterpret_cast<decltype(&function)>(driver_symbol(#function));   \
-    call(found, #function, __VA_ARGS__);                                                    \
+#define CU(function, ...)                                                                 \
+  do {                                                                                    \
+    static auto* found = reinterpret_cast<decltype(&function)>(driver_symbol(#function)); \
+    call(found, #function, __VA_ARGS__);                                                  \
   } while (false)
 
 class Kernel {

@@ -45,8 +45,12 @@ def run(stage):
     with log.open("w") as output:
         command = stages()[stage]
         status = subprocess.call(command, env=environment, stdout=output, stderr=output)
-    summary = [line for line in log.read_text().splitlines() if " passed" in line or "SUMMARY" in line]
-    print(f"{stage}: {f'FAILED, see {log}' if status else 'clean'}", *summary, sep="\n  ", flush=True)
+    summary = [
+        line for line in log.read_text().splitlines() if " passed" in line or "SUMMARY" in line
+    ]
+    print(
+        f"{stage}: {f'FAILED, see {log}' if status else 'clean'}", *summary, sep="\n  ", flush=True
+    )
     return status
 
 

@@ -27,7 +27,10 @@ class ArcEmbeddingMethod(_OnGemv, UnquantizedEmbeddingMethod):
     """An embedding may double as the LM head."""
 
 
-_METHODS = {UnquantizedLinearMethod: ArcLinearMethod, UnquantizedEmbeddingMethod: ArcEmbeddingMethod}
+_METHODS = {
+    UnquantizedLinearMethod: ArcLinearMethod,
+    UnquantizedEmbeddingMethod: ArcEmbeddingMethod,
+}
 
 
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:

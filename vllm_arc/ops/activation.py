@@ -14,9 +14,8 @@ def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
     """activation(gate) * up, where the last dimension of x is the gate followed by up."""
     width, odd = divmod(x.shape[-1], 2)
     if odd or activation not in ACTIVATIONS:
-        raise ValueError(
-            f"Expected an even width and one of {ACTIVATIONS}, not {x.shape[-1]} and {activation!r}."
-        )
+        given = f"{x.shape[-1]} and {activation!r}"
+        raise ValueError(f"Expected an even width and one of {ACTIVATIONS}, not {given}.")
     out = x.new_empty((*x.shape[:-1], width))
     x = dense_rows(x.reshape(-1, 2 * width))
     run = 1 if (width | x.stride(0)) % 8 or x.data_ptr() % 16 else 8
