@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, linear, report
+from benchmarks import attention, cliffs, linear, report
 from benchmarks.cases import measure, measure_ceilings
 from vllm_arc import device
 from vllm_arc.device.cpu import CpuDevice
@@ -33,7 +33,8 @@ def main() -> None:
     arguments = parser.parse_args()
     _choose_device(not arguments.no_build)
     cases = [c for c in (*linear.cases(), *attention.cases()) if re.search(arguments.cases, c.name)]
-    if not cases:
+    sweep = re.search(arguments.cases, "cliffs")
+    if not cases and not sweep:
         raise SystemExit(f"No case matches {arguments.cases!r}.")
 
     card, ceilings = device.current().card.name, measure_ceilings()
@@ -42,7 +43,8 @@ def main() -> None:
     for case in cases:
         rows.append(measure(case, ceilings))
         print(report.describe(rows[-1]), flush=True)
-    report.write(arguments.output, card, ceilings, rows)
+    by_rows = cliffs.measure() if sweep and device.current().is_gpu else {}
+    report.write(arguments.output, card, ceilings, rows, by_rows)
     print(f"kernels.json and kernels.png are in {arguments.output}")
 
 

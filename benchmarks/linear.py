@@ -9,29 +9,36 @@ import torch
 from benchmarks.cases import DTYPE, Case, Contender, randn
 from benchmarks.timing import Call, copies_for
 from vllm_arc import device
-from vllm_arc.ops import quantize
+from vllm_arc.ops import int8_linear, quantize, reference
+from vllm_arc.ops.formats import Quantized
 from vllm_arc.ops.linear import linear
 from vllm_arc.ops.quantized_linear import pack, quantized_linear
 
 SHAPES = ((28672, 4096), (4096, 14336), (6144, 4096))
 GROUP = 128
-Prepare = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Call]  # of x, codes and scales
+Prepare = Callable[[torch.Tensor, Quantized], Call]
 
 
-def _ours(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> Call:
-    return partial(quantized_linear, x, pack(codes, scales, GROUP))
+def _ours(x: torch.Tensor, weight: Quantized) -> Call:
+    return partial(quantized_linear, x, pack(weight, DTYPE))
+
+
+def _dense(x: torch.Tensor, weight: Quantized) -> Call:
+    return partial(torch.nn.functional.linear, x, reference.dequantize(weight).to(DTYPE))
 
 
 def _scales_and_zeros(scales: torch.Tensor) -> torch.Tensor:
     return torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).contiguous()
 
 
-def _torch_cuda(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> Call:
+def _torch_cuda(x: torch.Tensor, weight: Quantized) -> Call:
+    codes, scales = weight.codes, weight.scales
     packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     return partial(torch._weight_int4pack_mm, x, packed, GROUP, _scales_and_zeros(scales))
 
 
-def _torch_cpu(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> Call:
+def _torch_cpu(x: torch.Tensor, weight: Quantized) -> Call:
+    codes, scales = weight.codes, weight.scales
     packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
     return partial(torch._weight_int4pack_mm_for_cpu, x, packed, GROUP, _scales_and_zeros(scales))
 
@@ -40,14 +47,16 @@ def _words(codes: torch.Tensor) -> torch.Tensor:
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
 
 
-def _onednn(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> Call:
+def _onednn(x: torch.Tensor, weight: Quantized) -> Call:
+    codes, scales = weight.codes, weight.scales
     scales = scales.T.contiguous()
     zeros = torch.full_like(scales, 8, dtype=torch.int8)
     multiply = torch._weight_int4pack_mm_with_scales_and_zeros
     return partial(multiply, x, _words(codes), GROUP, scales, zeros)
 
 
-def _xpu_kernels(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> Call:
+def _xpu_kernels(x: torch.Tensor, weight: Quantized) -> Call:
+    codes, scales = weight.codes, weight.scales
     importlib.import_module("vllm_xpu_kernels._xpu_C")
     zero = torch.tensor([8], dtype=torch.int8, device=x.device)
     multiply = torch.ops._xpu_C.int4_gemm_w4a16
@@ -61,20 +70,38 @@ _INT4_PEERS: dict[str, dict[str, Prepare]] = {
 }
 
 
-def int4_case(rows: int, n: int, k: int) -> Case:
-    size = n * k // 2 + n * k // GROUP * DTYPE.itemsize
+def quantized_case(scheme: str, rows: int, n: int, k: int) -> Case:
+    """Decode-sized products are held to the memory ceiling, larger ones to the bf16 product."""
+    on, label = device.current(), scheme.removeprefix("sym_")
+    scale_bytes = 4 if scheme == "fp8" else DTYPE.itemsize
+    size = n * k // (2 if label == "int4" else 1) + n * k // GROUP * scale_bytes
+    decode = rows <= 64
 
     def contender(prepare: Prepare) -> Contender:
         def calls() -> list[Call]:
             torch.manual_seed(0)
-            x, weight = randn(rows, k), quantize.sym_int4(randn(n, k, scale=0.02), GROUP)
-            return [prepare(x, *weight) for _ in range(copies_for(size))]
+            x, weight = randn(rows, k), quantize.SCHEMES[scheme](randn(n, k, scale=0.02))
+            return [prepare(x, weight) for _ in range(copies_for(size) if decode else 2)]
 
         return calls
 
-    peers = _INT4_PEERS[device.current().torch_type]
-    others = {name: contender(prepare) for name, prepare in peers.items()}
-    return Case(f"int4 GEMV {rows}x{n}x{k}", "GB/s", size, contender(_ours), others)
+    peers = _INT4_PEERS[on.torch_type] if label == "int4" else {}
+    others = {name: contender(p) for name, p in (peers if decode else {"F.linear": _dense}).items()}
+    work = ("GB/s", size) if decode else ("TFLOP/s", 2 * rows * n * k)
+    return Case(f"{label} {rows}x{n}x{k}", *work, contender(_ours), others)
+
+
+def w8a8_case(rows: int, n: int, k: int) -> Case:
+    """The time includes quantizing the activations."""
+
+    def calls() -> list[Call]:
+        x, values = randn(rows, k), randn(n, k, scale=30).clamp_(-127, 127).to(torch.int8)
+        copies = range(copies_for(n * k))
+        weights = (int8_linear.pack(values, randn(n).abs(), None, DTYPE) for _ in copies)
+        return [partial(int8_linear.int8_linear, x, weight) for weight in weights]
+
+    work = ("GB/s", n * k) if rows <= 64 else ("TFLOP/s", 2 * rows * n * k)
+    return Case(f"w8a8 {rows}x{n}x{k}", *work, calls)
 
 
 def dense_case(rows: int, n: int, k: int) -> Case:
@@ -86,10 +113,16 @@ def dense_case(rows: int, n: int, k: int) -> Case:
         return [partial(multiply, x, randn(n, k)) for _ in range(copies_for(size))]
 
     peers = {"F.linear": partial(calls, torch.nn.functional.linear)}
-    return Case(f"bf16 GEMV {rows}x{n}x{k}", "GB/s", size, partial(calls, linear), peers)
+    return Case(f"bf16 {rows}x{n}x{k}", "GB/s", size, partial(calls, linear), peers)
 
 
 def cases() -> Iterator[Case]:
-    for make, rows in ((int4_case, 1), (dense_case, 1), (int4_case, 16), (dense_case, 4)):
+    for n, k in SHAPES:
+        yield dense_case(1, n, k)
+    for rows in (1, 16, 2048) if device.current().is_gpu else (1, 16):
         for n, k in SHAPES:
-            yield make(rows, n, k)
+            yield quantized_case("sym_int4", rows, n, k)
+    yield dense_case(4, *SHAPES[0])
+    yield quantized_case("sym_int8", 1, *SHAPES[0])
+    yield quantized_case("fp8", 1, *SHAPES[0])
+    yield w8a8_case(1, *SHAPES[0])

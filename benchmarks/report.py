@@ -36,8 +36,20 @@ def _plot(path: Path, title: str, rows: Sequence[Row]) -> None:
     figure.savefig(path, dpi=110)
 
 
-def write(directory: Path, card: str, ceilings: Mapping[str, float], rows: Sequence[Row]) -> None:
+def write(
+    directory: Path,
+    card: str,
+    ceilings: Mapping[str, float],
+    rows: Sequence[Row],
+    by_rows: Mapping[str, Mapping[int, float]],
+) -> None:
     directory.mkdir(parents=True, exist_ok=True)
-    result = {"device": card, "ceilings": ceilings, "rows": [asdict(row) for row in rows]}
+    result = {
+        "device": card,
+        "ceilings": ceilings,
+        "rows": [asdict(row) for row in rows],
+        "int4_microseconds_by_rows": by_rows,
+    }
     (directory / "kernels.json").write_text(json.dumps(result, indent=2))
-    _plot(directory / "kernels.png", card, rows)
+    if rows:
+        _plot(directory / "kernels.png", card, rows)

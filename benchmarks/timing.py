@@ -12,8 +12,6 @@ from vllm_arc.device.gpu import GpuDevice
 Call = Callable[[], torch.Tensor]
 
 _ROTATED_BYTES = 256 << 20  # four times the largest last-level cache among the devices
-_WARM_SECONDS = 0.15  # an idle Arc runs at a quarter of its clock
-_MEASURED_SECONDS = 0.15
 _GRAPH_SECONDS = 0.002
 
 
@@ -50,8 +48,9 @@ def _replay_timer(on: GpuDevice, calls: Sequence[Call]) -> Callable[[], float]:
     return seconds
 
 
-def median_seconds(calls: Sequence[Call]) -> float:
-    """Of one call. `calls` do the same work on different buffers."""
+def median_seconds(calls: Sequence[Call], duration: float = 0.1) -> float:
+    """Of one call. `calls` do the same work on different buffers. They run for `duration` to warm
+    up, because an idle Arc has a quarter of its clock, and for as long again to be measured."""
     on = device.current()
     calls[0]()
 
@@ -66,12 +65,12 @@ def median_seconds(calls: Sequence[Call]) -> float:
         except RuntimeError as error:
             print(f"Graph capture failed, so this time includes launching: {error}")
 
-    def sample(duration: float, least: int) -> list[float]:
+    def sample(least: int) -> list[float]:
         samples: list[float] = []
         end = time.perf_counter() + duration
         while len(samples) < least or time.perf_counter() < end:
             samples.append(timer())
         return samples
 
-    sample(_WARM_SECONDS, 1)
-    return statistics.median(sample(_MEASURED_SECONDS, 3))
+    sample(1)
+    return statistics.median(sample(3))

@@ -75,6 +75,7 @@ def build(
             "target": target.name,
             "subgroup_size": target.subgroup_size,
             "tile_columns": target.tile_columns,
+            "skinny_rows": target.skinny_rows,
             "needs_xmx": target.xmx and not emulated,
             "suffix": suffix,
             "kernels": kernels,

@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 from tools.targets import Target
 
 DTYPES = ("f16", "bf16")
-GROUP_SIZES = (32, 64, 128)
+
+# Weight formats: the struct in formats.hpp, the type of the scales (None for the activations'),
+# the group sizes, and the bits of a code.
+_FORMATS = {
+    "int4": ("Int4", None, (32, 64, 128), 4),
+    "int8": ("Int8", None, (32, 64, 128), 8),
+    "fp8": ("Fp8", "f32", (128,), 8),
+    "mxfp4": ("Mxfp4", "u8", (32,), 4),
+}
 
 # Kernels without a 16-bit variant, by header.
 _RUNNER = {
@@ -91,25 +99,41 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
             {"rows": tiling.rows, "outputs": tiling.width, "max_splits": tiling.max_splits},
             tiling.large_registers,
         )
-    types = {"T": dtype, "Format": "Int4"}
-    yield Instance(f"dequantize_int4_{dtype}", "gemm/repack.hpp", "Dequantize", types)
-    for group in GROUP_SIZES:
-        for tiling in target.quantized_gemv:
-            constants = {
-                "rows": tiling.rows,
-                "tiles": tiling.width,
-                "max_splits": tiling.max_splits,
-                "group": group,
-            }
-            yield Instance(
-                f"gemv_int4_{dtype}_g{group}_{tiling.rows}",
-                "gemm/quantized_gemv.hpp",
-                "QuantizedGemv",
-                types,
-                constants,
-                tiling.large_registers,
-                uses_tile=True,
-            )
+    types = {"T": dtype}
+    quantize, int8 = "gemm/quantize.hpp", "gemm/int8_gemv.hpp"
+    yield Instance(f"search_int4_{dtype}", quantize, "SearchInt4", types, {"candidates": 16})
+    yield Instance(f"quantize_rows_{dtype}", quantize, "QuantizeRows", types)
+    yield Instance(f"rescale_int32_{dtype}", int8, "RescaleInt32", types)
+    yield from _tiled(f"gemv_w8a8_{dtype}", int8, "Int8Gemv", types, target, bits=8)
+    for name, (struct, scale, groups, bits) in _FORMATS.items():
+        types = {"T": dtype, "Format": struct, "Scale": scale or dtype}
+        yield Instance(f"dequantize_{name}_{dtype}", "gemm/repack.hpp", "Dequantize", types)
+        for group in groups:
+            family, header = f"gemv_{name}_{dtype}_g{group}", "gemm/quantized_gemv.hpp"
+            yield from _tiled(family, header, "QuantizedGemv", types, target, bits, group=group)
+
+
+def _tiled(
+    family: str,
+    header: str,
+    struct: str,
+    types: Mapping[str, str],
+    target: Target,
+    bits: int,
+    **constants: int,
+) -> Iterator[Instance]:
+    for tiling in target.quantized_gemv[bits]:
+        shape = {"rows": tiling.rows, "tiles": tiling.width, "max_splits": tiling.max_splits}
+        shape |= {"ahead": int(tiling.ahead), "per_core": tiling.per_core}
+        yield Instance(
+            f"{family}_{tiling.rows}",
+            header,
+            struct,
+            types,
+            {**shape, **constants, "bits": bits},
+            tiling.large_registers,
+            uses_tile=True,
+        )
 
 
 def _runner() -> Iterator[Instance]:
@@ -125,7 +149,11 @@ def _runner() -> Iterator[Instance]:
 
 
 def instances(target: Target) -> list[Instance]:
-    found = [Instance("pack_int4", "gemm/repack.hpp", "PackWeights", {"Format": "Int4"})]
+    found = [
+        Instance("pack_4", "gemm/repack.hpp", "PackWeights", {"Format": "Int4"}),
+        Instance("pack_8", "gemm/repack.hpp", "PackWeights", {"Format": "Int8"}),
+        Instance("repack_int8", "gemm/int8_gemv.hpp", "RepackInt8"),
+    ]
     for dtype in DTYPES:
         found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(dtype)]
     return [*found, *_runner()]

@@ -18,6 +18,7 @@ _SCALARS = {"i64": ("q", 8), "i32": ("i", 4), "u32": ("I", 4), "f32": ("f", 4)}
 _TORCH_DTYPES = {
     "void": None,
     "bool": "bool",
+    "i8": "int8",
     "u8": "uint8",
     "i32": "int32",
     "u32": "int32",
@@ -52,7 +53,12 @@ def _layout(instance: Instance) -> tuple[list[tuple[str, str, int, str | None]],
 def render(instance: Instance) -> Entry:
     fields, size = _layout(instance)
     lines = [f'#include "{instance.header}"', "namespace arc {", "struct Config {"]
-    lines += [f"  using {alias} = {name};" for alias, name in instance.types.items()]
+    lines += [
+        f"  template <class W> using Format = {name}<W>;"
+        if alias == "Format"
+        else f"  using {alias} = {name};"
+        for alias, name in instance.types.items()
+    ]
     lines += [
         f"  static constexpr int k{name.title().replace('_', '')} = {value};"
         for name, value in instance.constants.items()

@@ -39,11 +39,7 @@ def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tupl
     loop = min(
         (loop for loop in code.loops if any(i.opcode.startswith("dpas") for i in loop)), key=len
     )
-    # A slab is eight products for each tile of weights, and eight that sum the inputs. On
-    # Alchemist the compiler adds a few dummy ones.
-    tiles, row_tiles = kernel.constants["tiles"], -(-kernel.constants["rows"] // 8)
-    slabs = sum(i.opcode.startswith("dpas") for i in loop) // (8 * row_tiles * (tiles + 1))
-    weights = 128 * tiles * slabs
+    weights = 128 * kernel.constants["tiles"]  # the loop takes one slab of each tile
     wide_bytes = 0
     for instruction in loop:
         if (load := _LOAD.search(instruction.text)) and not load[1]:
@@ -51,7 +47,7 @@ def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tupl
             size *= 1 if load[4] else subgroup_size
             wide_bytes += size if size >= 16 * subgroup_size else 0
     alu = sum(not i.opcode.startswith(_NOT_ALU) for i in loop)
-    return alu / weights, wide_bytes / (weights * subgroup_size / 2)
+    return alu / weights, wide_bytes / (weights * subgroup_size * kernel.constants["bits"] / 8)
 
 
 def _attention_faults(code: MachineCode, kernel: KernelInfo, chip: Chip) -> list[str]:
@@ -80,7 +76,7 @@ def faults(code: MachineCode, kernel: KernelInfo, manifest: Manifest, chip: Chip
         found += _attention_faults(code, kernel, chip)
     elif on_xmx and code.dpas:
         alu, wide = gemv_loop(code, kernel, manifest.subgroup_size)
-        if alu > MAX_ALU_PER_WEIGHT and kernel.constants["rows"] == 1:
+        if alu > MAX_ALU_PER_WEIGHT and re.fullmatch(r"gemv_int4_.*_1", kernel.name):
             found.append(f"{alu:.2f} ALU instructions per weight")
         if wide < 1:
             found.append("weights are not fetched in wide loads")

@@ -26,6 +26,8 @@ class GemvTiling:
     width: int  # weight rows (dense) or tiles (quantized) per work-group
     max_splits: int  # sub-groups that may share K
     large_registers: bool = False
+    ahead: bool = False  # quantized: load the next slab before multiplying this one
+    per_core: int = 0  # quantized: sub-groups that keep a core busy; 0 for all that it holds
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Target:
     prefill: Mapping[int, AttentionTiling]
     decode: Mapping[int, AttentionTiling]
     dense_gemv: tuple[GemvTiling, ...]
-    quantized_gemv: tuple[GemvTiling, ...]
+    quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits of a code
+    skinny_rows: int  # the most rows for which that beats dequantizing for the library
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
@@ -60,6 +63,20 @@ def _xmx_decode(large_registers: bool) -> dict[int, AttentionTiling]:
 
 _XMX_DENSE_GEMV = (GemvTiling(1, 4, 16), GemvTiling(4, 4, 16))
 
+
+def _xmx_quantized_gemv(tiles: int, most_rows: int = 32) -> tuple[GemvTiling, ...]:
+    return (
+        GemvTiling(1, tiles, 32),
+        GemvTiling(8, tiles, 16, large_registers=True),
+        GemvTiling(16, tiles, 16, large_registers=True),
+        *(GemvTiling(rows, 1, 16, large_registers=True) for rows in range(24, most_rows + 1, 8)),
+    )
+
+
+# An estimate: dequantizing moves nine times the bytes of an int4 weight, which is about four
+# passes of the 32-row kernel.
+_XMX_SKINNY_ROWS = 128
+
 XE2 = Target(
     name="xe2",
     header="xe/targets/xe2.hpp",
@@ -76,11 +93,8 @@ XE2 = Target(
     },
     decode=_xmx_decode(large_registers=False),
     dense_gemv=_XMX_DENSE_GEMV,
-    quantized_gemv=(
-        GemvTiling(1, 2, 32),
-        GemvTiling(8, 2, 16),
-        GemvTiling(16, 2, 16, large_registers=True),
-    ),
+    quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1)},
+    skinny_rows=_XMX_SKINNY_ROWS,
 )
 
 # On Alchemist the compiler keeps two copies of a rescaled accumulator, so slices are narrower.
@@ -100,20 +114,15 @@ XEHPG = Target(
     },
     decode=_xmx_decode(large_registers=True),
     dense_gemv=_XMX_DENSE_GEMV,
-    quantized_gemv=(
-        GemvTiling(1, 2, 32),
-        GemvTiling(8, 2, 16, large_registers=True),
-        GemvTiling(16, 2, 16, large_registers=True),
-    ),
+    quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1, most_rows=24)},
+    skinny_rows=_XMX_SKINNY_ROWS,
 )
 
 
-def _generic_attention(head_size: int, teams: int) -> AttentionTiling:
-    # Meteor Lake needs two registers for one value of a 16-wide sub-group.
-    return AttentionTiling(
-        32, 16, teams if head_size <= 128 else 1, resident=4, large_registers=True
-    )
-
+# Meteor Lake needs two registers for one value of a 16-wide sub-group; a second team spills.
+_GENERIC_ATTENTION = dict.fromkeys(
+    HEAD_SIZES, AttentionTiling(slice=32, keys=16, resident=4, large_registers=True)
+)
 
 GENERIC = Target(
     name="generic",
@@ -121,10 +130,14 @@ GENERIC = Target(
     subgroup_size=16,
     tile_columns=16,
     xmx=False,
-    prefill={size: _generic_attention(size, 2) for size in HEAD_SIZES},
-    decode={size: _generic_attention(size, 1) for size in HEAD_SIZES},
+    prefill=_GENERIC_ATTENTION,
+    decode=_GENERIC_ATTENTION,
     dense_gemv=(GemvTiling(1, 4, 16), GemvTiling(4, 4, 16, large_registers=True)),
-    quantized_gemv=(GemvTiling(1, 1, 16), GemvTiling(4, 1, 16, large_registers=True)),
+    quantized_gemv={
+        4: (GemvTiling(1, 1, 16), GemvTiling(4, 1, 16, large_registers=True)),
+        8: (GemvTiling(1, 1, 16, large_registers=True), GemvTiling(4, 1, 16, large_registers=True)),
+    },
+    skinny_rows=24,
 )
 
 TARGETS = {target.name: target for target in (XE2, XEHPG, GENERIC)}

@@ -16,9 +16,13 @@ def register_platform() -> str | None:
 def register_components() -> None:
     from vllm.platforms import current_platform
 
-    if type(current_platform).__module__ == "vllm_arc.platform":
-        import vllm_arc.quantization.sym_int4  # noqa: F401
-    else:
-        from vllm_arc import compat
+    from vllm_arc import compat
 
+    if type(current_platform).__module__ == "vllm_arc.platform":
+        from vllm_arc import config
+        from vllm_arc.quantization import configs
+
+        configs.register()
+        compat.around_model_config(config.checking_the_format)
+    else:
         compat.add_device_flag_to(current_platform)

@@ -36,6 +36,15 @@ def add_device_flag_to(platform: Any) -> None:
     platform.pre_register_and_update = with_device_flag
 
 
+def around_model_config(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """vLLM rejects GGUF and bitsandbytes while it builds the model's config, before any platform
+    hook, and does not name a way out. `wrapper` gets the engine's arguments and that step."""
+    from vllm import EngineArgs
+
+    original = EngineArgs.create_model_config
+    EngineArgs.create_model_config = lambda self: wrapper(self, lambda: original(self))
+
+
 class _Finished:
     """A stream or an event of the CPU device, where all work is done when its call returns."""
 

@@ -1,15 +1,34 @@
 """vLLM settings: our defaults, and what is refused before any weight is loaded."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
+from vllm import EngineArgs
 from vllm import envs as vllm_envs
-from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from vllm_arc.quantization import configs
+
 logger = init_logger(f"vllm.{__name__}")
 
-_QUANTIZATIONS = (None, "sym_int4")
+
+def checking_the_format(arguments: EngineArgs, create: Callable[[], ModelConfig]) -> ModelConfig:
+    try:
+        model = create()
+    except (ValueError, OSError) as error:
+        if unknown := re.search(r"Unknown quantization method: ([\w-]+)", str(error)):
+            raise configs.refuse(f"{unknown[1]} quantization") from None
+        if "gguf" in Path(arguments.model).name.lower():
+            raise configs.refuse("GGUF") from error
+        raise
+    if model.quantization not in (None, *configs.SERVED):
+        raise configs.refuse(f"{model.quantization} quantization")
+    if model.quantization_config is not None:
+        raise configs.refuse("--quantization-config")
+    return model
 
 
 def apply_defaults(config: VllmConfig) -> None:
@@ -35,10 +54,11 @@ def _model_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         "image, audio and video input",
         "Add --language-model-only.",
     )
+    options = config.additional_config if isinstance(config.additional_config, dict) else {}
     yield (
-        model.quantization not in _QUANTIZATIONS,
-        f"{model.quantization} quantization",
-        "Use a 16-bit checkpoint, with --quantization sym_int4 if it must be smaller.",
+        options.get("quantize_lm_head") and not model.quantization,
+        "quantize_lm_head on an unquantized model",
+        "Add --quantization sym_int4, sym_int8 or fp8.",
     )
     for option in (
         "enable_sleep_mode",

@@ -22,7 +22,7 @@ struct MergeSplits {
   i32 splits;
   i32 wanted_splits;
 
-  static constexpr int kLocalBytes = C::kSubgroups * kSubgroupSize * 4;
+  static constexpr int kLocalBytes = C::kSubgroups * (kSubgroupSize + 2) * 4;
 
   XE_FN void run(Local<u8> local) const {
     const u32 strips = ceil_div(head_size, kSubgroupSize), row = group_id() / strips;
@@ -33,27 +33,30 @@ struct MergeSplits {
     const int count = Splits(kv_len - first_key(kv_len - 1, window), wanted_splits, splits).count;
     if (count == 1) return;  // Attention stored the output itself
 
-    const int pitch = head_size + 4;
-    const In<f32> parts = partials + i64(row) * splits * pitch;
+    // One pass with a running peak, so that no load waits for another.
     f32 peak = kNoScore, total = 0.f, sum = 0.f;
-    for (int s = lane(); s < count; s += kSubgroupSize) {
-      peak = xe::fmax(peak, parts[s * pitch + head_size]);
-    }
-    peak = subgroup_max(peak);
-    const auto weight = [&](int s) { return fast_exp2(parts[s * pitch + head_size] - peak); };
-    for (int s = lane(); s < count; s += kSubgroupSize) {
-      total += weight(s) * parts[s * pitch + head_size + 1];
-    }
-    total = subgroup_sum(total);
+    const auto absorb = [&](f32 its_peak, f32 its_total, f32 its_sum) {
+      const f32 higher = xe::fmax(peak, its_peak);
+      const f32 ours = fast_exp2(peak - higher), theirs = fast_exp2(its_peak - higher);
+      peak = higher;
+      total = ours * total + theirs * its_total;
+      sum = ours * sum + theirs * its_sum;
+    };
     _Pragma("unroll 4") for (int s = subgroup_id(); s < count; s += subgroup_count()) {
-      sum += weight(s) * parts[s * pitch + min(dim, head_size - 1)];
+      const In<f32> part = partials + (i64(row) * splits + s) * (head_size + 4);
+      absorb(part[head_size], part[head_size + 1], part[min(dim, head_size - 1)]);
     }
 
-    const auto sums = reinterpret_cast<Local<f32>>(local);
-    sums[subgroup_id() * kSubgroupSize + lane()] = sum;
+    const auto shared = [&](int subgroup) {
+      return reinterpret_cast<Local<f32>>(local) + subgroup * (kSubgroupSize + 2);
+    };
+    const Local<f32> mine = shared(subgroup_id());
+    mine[2 + lane()] = sum;
+    if (lane() == 0) mine[0] = peak, mine[1] = total;
     barrier();
     if (subgroup_id() != 0 || dim >= head_size) return;
-    for (int i = 1; i < subgroup_count(); ++i) sum += sums[i * kSubgroupSize + lane()];
+    for (int i = 1; i < subgroup_count(); ++i)
+      absorb(shared(i)[0], shared(i)[1], shared(i)[2 + lane()]);
     out[token * out_token_stride + head * head_size + dim] =
         from_float<T>(sum * normalizer(peak, total, sinks, head));
   }

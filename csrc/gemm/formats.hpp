@@ -2,8 +2,9 @@
 // kernels that pack, multiply and dequantize are shared.
 //
 // Packed weights are [n / kTileColumns, k / 128, slab]: a slab holds 128 values of each of a tile's
-// columns, in the order in which lanes consume them. Scales are [n / kTileColumns, groups,
-// kTileColumns]. The layout belongs to the target, is made at load time and is never stored.
+// columns, in the order in which lanes consume them. Scales and zero points are
+// [n / kTileColumns, groups, kTileColumns]. The layout belongs to the target, is made at load time
+// and is never stored.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -14,21 +15,73 @@ using namespace xe;
 inline constexpr int kSlabDepth = 128;
 inline constexpr int kLanePairs = kLaneColumns * kLaneRows;  // per 16 of depth
 
-// Four-bit codes q that stand for (q - 8) * scale.
-struct Int4 {
-  static constexpr int kBits = 4;
-  // An operand is 16 + q: a code at the top of the mantissa of 16.0 needs no conversion. The
-  // offset leaves again once per group, as a multiple of the activations' sum.
-  static constexpr f32 kZero = 24.f;
+// Both halves of a word, moved from bit `from` to bit `to`. What spills over is masked off later.
+XE_FN u32 move_bits(u32 word, int from, int to) {
+  return to > from ? word << (to - from) : word >> (from - to);
+}
 
-  template <class W>
-  static XE_FN u32 decode(u32 word, int pair) {
-    constexpr int place = kSame<W, f16> ? 6 : 3;
-    constexpr u32 sixteen = kSame<W, f16> ? 0x4c004c00 : 0x41804180;
-    const int shift = 4 * pair - place;
-    return and_or(shift < 0 ? word << -shift : word >> shift, 0x000f000fu << place, sixteen);
+// A nibble q at the top of the mantissa of 2^kPower is the value 2^kPower * (1 + q / 16).
+template <class W, int kPower>
+XE_FN u32 nibbles_as_mantissas(u32 word, int from) {
+  constexpr int mantissa = kSame<W, f16> ? 10 : 7, bias = kSame<W, f16> ? 15 : 127;
+  return and_or(move_bits(word, from, mantissa - 4), 0x000f000fu << (mantissa - 4),
+                0x00010001u * (bias + kPower) << mantissa);
+}
+
+// Integer codes q stand for (q - zero point) * scale. They become operands without a conversion,
+// as kPlanes values that add up to kOffset + q. The offset and the zero point leave again once per
+// group, as a multiple of the activations' sum.
+template <class W>
+struct Int4 {
+  static constexpr int kBits = 4, kPlanes = 1, kOffset = 16;
+  static XE_FN u32 decode(u32 word, int pair, int) {
+    return nibbles_as_mantissas<W, 4>(word, 4 * pair);
   }
 };
+
+// The mantissa of bf16 is one bit short of a byte, so there each nibble is a plane.
+template <class W>
+struct Int8 {
+  static constexpr bool kWhole = kSame<W, f16>;
+  static constexpr int kBits = 8, kPlanes = kWhole ? 1 : 2, kOffset = kWhole ? 1024 : 16 + 256;
+  static XE_FN u32 decode(u32 word, int pair, int plane) {
+    if (kWhole) return and_or(word >> 8 * pair, 0x00ff00ff, 0x64006400);
+    return plane == 0 ? nibbles_as_mantissas<W, 4>(word, 8 * pair)
+                      : nibbles_as_mantissas<W, 8>(word, 8 * pair + 4);
+  }
+};
+
+// Small floats. Their fields move to the same places of W, and an exact multiplication makes up
+// the difference between the exponent biases, for subnormal codes too.
+template <class W, int kExponent, int kMantissa>
+struct Minifloat {
+  static constexpr int kBits = 1 + kExponent + kMantissa, kPlanes = 1, kOffset = 0;
+  static XE_FN u32 decode(u32 word, int pair, int) {
+    constexpr int place = (kSame<W, f16> ? 10 : 7) - kMantissa;
+    constexpr int power = (kSame<W, f16> ? 15 : 127) - ((1 << (kExponent - 1)) - 1);
+    const u32 sign = move_bits(word, kBits * (pair + 1) - 1, 15) & 0x80008000;
+    const u32 magnitudes = 0x00010001u * ((1 << (kBits - 1)) - 1) << place;
+    return scale_pair<W>(and_or(move_bits(word, kBits * pair, place), magnitudes, sign),
+                         bit_cast<f32>((127 + power) << 23));
+  }
+};
+template <class W>
+using Fp8 = Minifloat<W, 4, 3>;
+template <class W>
+using Mxfp4 = Minifloat<W, 2, 1>;
+
+// Without a zero point, integer codes are centred. A decoded value exceeds its code by kOffset.
+template <class Format>
+XE_FN u32 zero_code_of(In<u8> zeros, u64 index) {
+  if constexpr (Format::kOffset == 0) return 0;
+  else return zeros ? zeros[index] : 1 << (Format::kBits - 1);
+}
+
+template <class Scale>
+XE_FN f32 scale_of(Scale scale) {
+  if constexpr (kSame<Scale, u8>) return bit_cast<f32>(u32(scale) << 23);  // E8M0
+  else return to_float(scale);
+}
 
 // A lane's part of a slab. Pair p of a word has its values in field p of each half.
 template <class Format>
@@ -58,14 +111,13 @@ struct Slab {
     blocks[word / 4].word[word % 4] |= (low | high << 16) << (index % kWordPairs * Format::kBits);
   }
 
-  template <class W>
-  XE_FN Pairs decode(int step) const {
+  XE_FN Pairs decode(int step, int plane) const {
     Pairs pairs;
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
         const int index = pair_index(step, c, r), word = index / kWordPairs;
         pairs.pair[c][r] =
-            Format::template decode<W>(blocks[word / 4].word[word % 4], index % kWordPairs);
+            Format::decode(blocks[word / 4].word[word % 4], index % kWordPairs, plane);
       }
     }
     return pairs;

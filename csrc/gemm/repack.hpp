@@ -15,7 +15,7 @@ struct PackWeights {
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    using Codes = Slab<typename C::Format>;
+    using Codes = Slab<typename C::template Format<bf16>>;
     const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / slabs;
     if (index >= total_slabs) return;
     Codes slab = {};
@@ -36,39 +36,47 @@ struct PackWeights {
 template <class C>
 struct Dequantize {
   using T = typename C::T;
+  using Scale = typename C::Scale;
 
-  Out<T> out;      // [tiles * kTileColumns, slabs * 128], contiguous
-  In<u32> packed;  // from the first tile wanted
-  In<T> scales;    // likewise
-  i32 slabs;       // per tile
+  Out<T> out;        // [tiles * kTileColumns, slabs * 128], contiguous
+  In<u32> packed;    // from the first tile wanted
+  In<Scale> scales;  // likewise
+  In<u8> zeros;      // likewise, or null
+  i32 slabs;         // per tile
   i32 total_slabs;
   i32 group_shift;  // log2 of the group size
 
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    using Format = typename C::Format;
     using W = WeightOperand<T>;
+    using Format = typename C::template Format<W>;
     const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / slabs;
     if (index >= total_slabs) return;
     Slab<Format> slab;
-    slab.load(packed + i64(index) * slab.kWords);
-    XE_UNROLL for (int step = 0; step < kSlabDepth / 16; ++step) {
-      const Pairs pairs = slab.template decode<W>(step);
-      const i64 group = (i64(index) * kSlabDepth + 16 * step) >> group_shift;
+    slab.load(packed + u64(index) * slab.kWords);
+    XE_UNROLL for (int chunk = 0; chunk < kSlabDepth / 32; ++chunk) {
+      const u64 group = (u64(index) * kSlabDepth + 32 * chunk) >> group_shift;
       XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-        const f32 scale = to_float(scales[group * kTileColumns + column_of(c)]);
-        const i64 column = tile * kTileColumns + column_of(c);
+        const f32 scale = scale_of(scales[group * kTileColumns + column_of(c)]);
+        const f32 zero = Format::kOffset + zero_code_of<Format>(zeros, group * kTileColumns + column_of(c));
+        const u64 column = tile * kTileColumns + column_of(c);
         const Out<T> row = out + (column * slabs + (index - tile * slabs)) * kSlabDepth;
-        // A lane's pairs of one step are neighbours.
-        constexpr int run = xe::min(2 * kLaneRows, 8);
-        XE_UNROLL for (int first = 0; first < kLaneRows; first += run / 2) {
-          f32 values[run];
-          XE_UNROLL for (int i = 0; i < run / 2; ++i) {
-            values[2 * i] = (low_of<W>(pairs.pair[c][first + i]) - Format::kZero) * scale;
-            values[2 * i + 1] = (high_of<W>(pairs.pair[c][first + i]) - Format::kZero) * scale;
+        // A lane's pairs of one chunk are neighbours, so four make one store.
+        XE_UNROLL for (int first = 0; first < 2 * kLaneRows; first += 4) {
+          f32 values[8];
+          XE_UNROLL for (int i = 0; i < 4; ++i) {
+            const int step = 2 * chunk + (first + i) / kLaneRows, r = (first + i) % kLaneRows;
+            f32 low = -zero, high = -zero;
+            XE_UNROLL for (int plane = 0; plane < Format::kPlanes; ++plane) {
+              const u32 pair = slab.decode(step, plane).pair[c][r];
+              low += low_of<W>(pair);
+              high += high_of<W>(pair);
+            }
+            values[2 * i] = low * scale;
+            values[2 * i + 1] = high * scale;
           }
-          store_floats(row + slab.depth_of(step, first), values);
+          store_floats(row + slab.depth_of(2 * chunk + first / kLaneRows, first % kLaneRows), values);
         }
       }
     }

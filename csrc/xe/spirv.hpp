@@ -163,4 +163,16 @@ XE_FN u32 pack_pair(f32 low, f32 high) {
   return bit_cast<u32>(Vector<u16, 2>{u16(from_float<T>(low)), u16(from_float<T>(high))});
 }
 
+// Both values times a power of two. The products must be exact.
+template <class T>
+XE_FN u32 scale_pair(u32 pair, f32 factor) {
+  if constexpr (kSame<T, f16>) {
+    return bit_cast<u32>(bit_cast<Vector<_Float16, 2>>(pair) * static_cast<_Float16>(factor));
+  } else {
+    const auto low = bit_cast<Vector<u16, 2>>(bit_cast<f32>(pair << 16) * factor);
+    const auto high = bit_cast<Vector<u16, 2>>(bit_cast<f32>(pair & 0xffff0000) * factor);
+    return bit_cast<u32>(Vector<u16, 2>{low.y, high.y});
+  }
+}
+
 }  // namespace xe

@@ -15,10 +15,11 @@
 
 namespace xe {
 
-template <int kRows>
+// Products of i8x2 operands have i32 sums.
+template <int kRows, class V = f32>
 struct Sums {
   static constexpr int kCount = lane_rows(kRows);
-  f32 value[kLaneColumns][kCount];
+  V value[kLaneColumns][kCount];
 
   XE_FN void add(const Sums& other) {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {

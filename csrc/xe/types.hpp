@@ -5,6 +5,7 @@
 
 namespace xe {
 
+using i8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -16,6 +17,9 @@ using f32 = float;
 // 16-bit floats are storage only. Arithmetic is always fp32.
 enum class f16 : u16 {};
 enum class bf16 : u16 {};
+
+// Two int8 values. With it, an int8 product has the operand layouts of a 16-bit one.
+enum class i8x2 : u16 {};
 
 template <class A, class B>
 inline constexpr bool kSame = false;

@@ -25,20 +25,22 @@ XE_FN bf16 round_to_bf16(f32 x) { return bf16(__spirv_ConvertFToBF16INTEL(x)); }
 
 namespace xmx {
 
-// SPV_INTEL_subgroup_matrix_multiply_accumulate with K = 16, for one row or eight.
-template <class T, class Element, int kRows>
-XE_FN void dpas(f32 (&c)[kRows], const Element (&a)[kRows], const u32 (&b)[8]) {
-  constexpr int operands = kSame<T, f16> ? 0x400 | 0x800 : 0x1000 | 0x2000;
+// SPV_INTEL_subgroup_matrix_multiply_accumulate, for one row or eight.
+template <class T, class V, class Element, int kRows>
+XE_FN void dpas(V (&c)[kRows], const Element (&a)[kRows], const u32 (&b)[8]) {
+  // Both operands are packed: fp16, bf16, or signed int8.
+  constexpr int operands = kSame<T, f16> ? 0xc00 : kSame<T, bf16> ? 0x3000 : 0x33;
+  constexpr int depth = kSame<T, i8x2> ? 32 : 16;
   using Signed = typename Choose<sizeof(Element) == 2, short, int>::Type;
   Vector<int, 8> vb;
   XE_UNROLL for (int i = 0; i < 8; ++i) vb[i] = b[i];
   if constexpr (kRows == 1) {
-    c[0] = __spirv_SubgroupMatrixMultiplyAccumulateINTEL(16, Signed(a[0]), vb, c[0], operands);
+    c[0] = __spirv_SubgroupMatrixMultiplyAccumulateINTEL(depth, Signed(a[0]), vb, c[0], operands);
   } else {
     Vector<Signed, kRows> va;
-    Vector<f32, kRows> vc;
+    Vector<V, kRows> vc;
     XE_UNROLL for (int i = 0; i < kRows; ++i) va[i] = a[i], vc[i] = c[i];
-    vc = __spirv_SubgroupMatrixMultiplyAccumulateINTEL(16, va, vb, vc, operands);
+    vc = __spirv_SubgroupMatrixMultiplyAccumulateINTEL(depth, va, vb, vc, operands);
     XE_UNROLL for (int i = 0; i < kRows; ++i) c[i] = vc[i];
   }
 }

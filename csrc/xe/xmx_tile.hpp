@@ -45,8 +45,8 @@ XE_FN Columns<T> to_columns(const Sums<8>& top, const Sums<8>& bottom) {
   return columns;
 }
 
-template <class T, int kRows>
-XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Columns<T>& columns) {
+template <class T, int kRows, class V>
+XE_FN void multiply_add(Sums<kRows, V>& sums, const Rows<T, kRows>& rows, const Columns<T>& columns) {
   xmx::dpas<T>(sums.value[0], rows.element, columns.pair);
 }
 

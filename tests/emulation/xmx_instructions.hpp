@@ -16,15 +16,19 @@ namespace xmx {
 
 // A: lower lanes hold lower columns, packed from the low bits up when there are fewer lanes than
 // columns. B: a lane holds a column, lower rows in lower words and bits. C: a lane holds a column.
-template <class T, class Element, int kRows>
-XE_FN void dpas(f32 (&c)[kRows], const Element (&a)[kRows], const u32 (&b)[8]) {
-  constexpr int per_lane = 16 / kSubgroupSize;
-  static_assert(sizeof(Element) == 2 * per_lane, "this is the other generation's A operand");
-  _Pragma("nounroll") for (int k = 0; k < 16; ++k) {
-    const f32 from_b = to_float(T(b[k / 2] >> (16 * (k % 2)) & 0xffff));
+template <class T, class V, class Element, int kRows>
+XE_FN void dpas(V (&c)[kRows], const Element (&a)[kRows], const u32 (&b)[8]) {
+  static_assert(sizeof(Element) * kSubgroupSize == 32, "this is the other generation's A operand");
+  constexpr int bits = kSame<T, i8x2> ? 8 : 16, depth = 256 / bits;
+  constexpr int per_lane = depth / kSubgroupSize, per_word = 32 / bits;
+  const auto value = [](u32 packed, int index) -> V {
+    if constexpr (kSame<T, i8x2>) return i8(packed >> (bits * index));
+    else return to_float(T(packed >> (bits * index) & 0xffff));
+  };
+  _Pragma("nounroll") for (int k = 0; k < depth; ++k) {
+    const V from_b = value(b[k / per_word], k % per_word);
     XE_UNROLL for (int m = 0; m < kRows; ++m) {
-      const u32 held = __spirv_SubgroupShuffleINTEL(u32(a[m]), k / per_lane);
-      c[m] += to_float(T(held >> (16 * (k % per_lane)) & 0xffff)) * from_b;
+      c[m] += value(__spirv_SubgroupShuffleINTEL(u32(a[m]), k / per_lane), k % per_lane) * from_b;
     }
   }
 }

@@ -13,10 +13,10 @@ from tests.support.engines import (
     generate,
     logprob_errors,
     model_runner,
+    quantized_like_the_engine,
     random_prompts,
     tiny_model,
 )
-from vllm_arc.ops import quantize, reference
 
 FP16_ERROR = 0.02
 BF16_ERROR = 8 * FP16_ERROR  # three bits fewer
@@ -51,25 +51,9 @@ def test_gemma_in_bf16(tmp_path):
         assert max(logprob_errors(llm, oracle, PROMPTS)) <= BF16_ERROR
 
 
-def quantize_like_the_engine(model):
-    for name, layer in model.named_modules():
-        if isinstance(layer, torch.nn.Linear) and name != "lm_head":
-            size = quantize.group_size_for(layer.in_features)
-            codes, scales = quantize.sym_int4(layer.weight.data.half(), size)
-            layer.weight.data = reference.dequantize_int4(codes, scales, size)
-    return model
-
-
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-def test_sym_int4(family, tmp_path):
-    oracle = quantize_like_the_engine(tiny_model(family, tmp_path))
-    with engine(tmp_path, dtype="float16", quantization="sym_int4") as llm:
-        assert max(logprob_errors(llm, oracle, PROMPTS)) <= FP16_ERROR
-
-
 @pytest.mark.parametrize("emulation", devices.EMULATED)
 def test_on_emulated_xmx(emulation, tmp_path):
-    oracle = quantize_like_the_engine(tiny_model("mistral", tmp_path))
+    oracle = quantized_like_the_engine(tiny_model("mistral", tmp_path), "sym_int4")
     with (
         devices.using(emulation) as on,
         engine(tmp_path, dtype="float16", quantization="sym_int4") as llm,

@@ -61,7 +61,7 @@ def server(request, tmp_path_factory):
     log = directory / "log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            ["make", "serve", f"ARGS={arguments}"],
+            ["make", "--assume-old=build/.built", "serve", f"ARGS={arguments}"],
             cwd=ROOT,
             env=environment_without_compilers(directory, with_triton=request.param == "bf16"),
             stdout=output,
@@ -135,7 +135,7 @@ def test_json_schema(server):
 
 
 def test_tool_call(server):
-    tool = {"type": "function", "function": {"name": "visit", "parameters": CITY}}
+    tool = {"type": "function", "function": {"name": "visit", "parameters": CITY, "strict": True}}
     choice = {"type": "function", "function": {"name": "visit"}}
     reply = chat(server, tools=[tool], tool_choice=choice, max_tokens=80)
     (call,) = reply.choices[0].message.tool_calls

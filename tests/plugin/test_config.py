@@ -32,7 +32,9 @@ def test_nothing_is_compiled(configure):
     [
         ({"dtype": "float32"}, "float32"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
-        ({"quantization": "fp8"}, "fp8 quantization"),
+        ({"quantization": "modelopt"}, "modelopt quantization.*sym_int4"),
+        ({"quantization": "bitsandbytes"}, "bitsandbytes quantization.*sym_int4"),
+        ({"additional_config": {"quantize_lm_head": True}}, "quantize_lm_head"),
         ({"enable_lora": True}, "LoRA"),
         ({"tensor_parallel_size": 2}, "parallelism"),
         ({"cpu_offload_gb": 1}, "offloading"),

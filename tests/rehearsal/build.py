@@ -25,7 +25,7 @@ CUDA = Target(
     prefill={
         64: AttentionTiling(64, 64, teams=4, tiles=2, stages=2),
         96: AttentionTiling(96, 32, teams=4, tiles=2, stages=2),
-        128: AttentionTiling(128, 32, teams=4, tiles=2, stages=3),
+        128: AttentionTiling(128, 64, teams=4, stages=2),
         192: AttentionTiling(192, 32, teams=8, stages=2),
         256: AttentionTiling(256, 32, teams=8, stages=2),
         512: AttentionTiling(128, 32, teams=2, stages=2),
@@ -33,13 +33,29 @@ CUDA = Target(
     decode={
         64: AttentionTiling(32, 64, stages=2, resident=4),
         96: AttentionTiling(48, 32, stages=3, resident=4),
-        128: AttentionTiling(64, 32, stages=3, resident=4),
+        128: AttentionTiling(32, 64, stages=2, resident=2),
         192: AttentionTiling(64, 32, stages=2, resident=3),
         256: AttentionTiling(64, 16, stages=3, resident=4),
         512: AttentionTiling(64, 16, stages=2, resident=3),
     },
     dense_gemv=(GemvTiling(1, 2, 16), GemvTiling(4, 4, 8)),
-    quantized_gemv=(GemvTiling(1, 2, 32), GemvTiling(8, 2, 16), GemvTiling(16, 2, 16)),
+    quantized_gemv={
+        4: (
+            GemvTiling(1, 2, 16, ahead=True, per_core=23),
+            GemvTiling(8, 2, 16, ahead=True, per_core=16),
+            GemvTiling(16, 2, 16, per_core=11),
+            GemvTiling(24, 2, 12, per_core=11),
+            GemvTiling(32, 2, 8, per_core=8),
+            GemvTiling(40, 2, 8, per_core=8),
+        ),
+        8: (
+            GemvTiling(1, 2, 16, per_core=23),
+            GemvTiling(8, 2, 16, per_core=16),
+            GemvTiling(16, 2, 16, per_core=11),
+            GemvTiling(32, 2, 8, per_core=8),
+        ),
+    },
+    skinny_rows=96,
 )
 
 

@@ -134,4 +134,10 @@ XE_FN u32 pack_pair(f32 low, f32 high) {
   else return bit_cast<u32>(__floats2half2_rn(low, high));
 }
 
+template <class T>
+XE_FN u32 scale_pair(u32 pair, f32 factor) {
+  using Two = typename Choose<kSame<T, bf16>, __nv_bfloat162, __half2>::Type;
+  return bit_cast<u32>(__hmul2(bit_cast<Two>(pair), bit_cast<Two>(pack_pair<T>(factor, factor))));
+}
+
 }  // namespace xe

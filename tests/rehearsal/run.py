@@ -23,6 +23,7 @@ def sanitized(tool):
     names = json.loads((OUTPUT / "cuda" / "manifest.json").read_text())["kernels"]
     pattern = "|".join(sorted({name.split("_")[0] for name in names}))
     options = ["--tool", tool, "--error-exitcode", "9", "--target-processes", "application-only"]
+    options += ["--launch-timeout", "0"]  # imports take longer than its default
     filters = ["--kernel-name", f"regex=^({pattern})(_|$)"]
     return ["compute-sanitizer", *options, *filters, *PYTEST, *KERNEL_TESTS]
 
@@ -32,6 +33,7 @@ def stages():
         "kernels": [*PYTEST, *KERNEL_TESTS],
         "parity": [*PYTEST, "-rP", "--show-capture=stdout", "tests/engine/test_parity.py"],
         "features": [*PYTEST, "tests/engine/test_features.py"],
+        "quantization": [*PYTEST, "tests/engine/test_quantization.py"],
         **{tool: sanitized(tool) for tool in SANITIZERS},
     }
 

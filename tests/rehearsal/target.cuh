@@ -65,6 +65,17 @@ XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Col
 #undef XE_MMA
 }
 
+template <int kRows>
+XE_FN void multiply_add(Sums<kRows, i32>& sums, const Rows<i8x2, kRows>& rows,
+                        const Columns<i8x2>& columns) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums.value[0][0]), "+r"(sums.value[0][1]), "+r"(sums.value[1][0]),
+        "+r"(sums.value[1][1])
+      : "r"(columns.pair[0][0]), "r"(columns.pair[1][0]), "r"(columns.pair[0][1]),
+        "r"(columns.pair[1][1]), "r"(rows.pair[0]), "r"(rows.pair[1]));
+}
+
 template <class T, int kRows>
 XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
   const int row = kRows > 1 && column_of(0) < live_rows ? column_of(0) : 0;

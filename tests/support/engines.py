@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from vllm_arc import device
+from vllm_arc.ops import quantize, reference
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 512
@@ -55,6 +56,16 @@ def tiny_model(family, directory, **changes):
             parameter.copy_(parameter.bfloat16().half())  # exact in both 16-bit types
     model.save_pretrained(directory)
     return model.eval()
+
+
+def quantized_like_the_engine(model, scheme, lm_head=False):
+    """The model, with the weights that a load-time scheme leaves of its own in fp16."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and (lm_head or name != "lm_head"):
+            weight = layer.weight.data.to(device.current().torch_device, torch.float16)
+            restored = reference.dequantize(quantize.SCHEMES[scheme](weight))
+            layer.weight = torch.nn.Parameter(restored.cpu())  # unties a head
+    return model
 
 
 @contextlib.contextmanager

@@ -49,9 +49,8 @@ class Device(ABC):
     dist_backend: ClassVar[str]
     # Whether work is queued on streams, in memory that the host does not share.
     is_gpu: ClassVar[bool]
-    # The most rows for which our GEMV kernels are used rather than matmul().
+    # The most rows for which our 16-bit GEMV is used rather than matmul().
     dense_gemv_rows: ClassVar[int] = 4
-    quantized_gemv_rows: ClassVar[int] = 64
 
     def __init__(self, target: str | None = None, kernel_directory: Path | None = None) -> None:
         self._target = target or envs.kernels()
@@ -93,10 +92,23 @@ class Device(ABC):
         """A function that gives the address of the queue to launch on."""
 
     def matmul(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """x @ weight.T + bias for many rows, by torch's library (oneDNN on Arc)."""
-        return torch.nn.functional.linear(x, weight, bias)
+        """x @ weight.T + bias for many rows, by torch's library (oneDNN on Arc). With `out`, which
+        may be some columns of a wider matrix, x has two dimensions."""
+        if out is None:
+            return torch.nn.functional.linear(x, weight, bias)
+        if bias is None:
+            return torch.mm(x, weight.T, out=out)
+        return torch.addmm(bias, x, weight.T, out=out)
+
+    def int8_matmul(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """x @ weight.T in int32, for more than 16 rows and sizes that are multiples of 8."""
+        return torch._int_mm(x, weight.T)
 
     @cached_property
     def manifest(self) -> Manifest:

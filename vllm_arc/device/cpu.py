@@ -39,7 +39,6 @@ class CpuDevice(Device):
     dist_backend = "gloo"
     is_gpu = False
     dense_gemv_rows = 16
-    quantized_gemv_rows = 24
 
     @property
     def torch_device(self) -> torch.device:
@@ -71,10 +70,15 @@ class CpuDevice(Device):
         return min(wanted, int(psutil.virtual_memory().available * share))
 
     def matmul(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         # Without 16-bit instructions, torch's 16-bit product is many times slower than widening.
-        out = x.new_empty(*x.shape[:-1], weight.shape[0])
+        if out is None:
+            out = x.new_empty(*x.shape[:-1], weight.shape[0])
         wide = x.float()
         step = max(_WIDENED_VALUES // weight.shape[1], 1)
         for start in range(0, weight.shape[0], step):
@@ -82,6 +86,11 @@ class CpuDevice(Device):
             offset = None if bias is None else bias[part].float()
             out[..., part] = torch.nn.functional.linear(wide, weight[part].float(), offset)
         return out
+
+    def int8_matmul(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        # torch's own is a scalar loop without VNNI. A float32 sum of 1024 products is exact.
+        parts = zip(x.split(1024, dim=1), weight.split(1024, dim=1), strict=True)
+        return functools.reduce(torch.add, ((a.float() @ b.float().T).int() for a, b in parts))
 
     def _queue_getter(self) -> Callable[[], int]:
         return _queue

@@ -34,6 +34,7 @@ class Manifest:
     target: str
     subgroup_size: int
     tile_columns: int
+    skinny_rows: int  # the most rows that quantized products keep on our own kernels
     needs_xmx: bool
     kernels: Mapping[str, KernelInfo]
 

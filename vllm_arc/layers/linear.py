@@ -8,9 +8,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 
 from vllm_arc import device
 from vllm_arc.layers.report import Served
-from vllm_arc.ops import linear, quantized_linear
+from vllm_arc.ops import linear
 from vllm_arc.ops.tensors import suffix
-from vllm_arc.quantization.sym_int4 import SymInt4LinearMethod
+from vllm_arc.quantization.method import QuantizedLinearMethod
 
 
 class _OnGemv:
@@ -35,12 +35,13 @@ _METHODS = {
 
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     method, on = getattr(layer, "quant_method", None), device.current()
-    if isinstance(method, SymInt4LinearMethod):
-        gemv = on.row_variants(quantized_linear.gemv_family(dtype, method.packed.group_size))
+    if isinstance(method, QuantizedLinearMethod):
+        labels = dict.fromkeys(weight.label for weight in method.weights)
+        rows = on.dense_gemv_rows if list(labels) == ["16-bit"] else on.manifest.skinny_rows
         return Served(
-            "int4 linear",
-            [*gemv, f"dequantize_int4_{suffix(dtype)}"],
-            f"torch's matrix product above {on.quantized_gemv_rows} rows",
+            f"{' + '.join(labels)} linear",
+            [name for weight in method.weights for name in weight.kernel_names],
+            f"torch's matrix product above {rows} rows",
         )
     replacement = _METHODS.get(type(method))
     if not replacement or layer.weight.dtype != dtype or not linear.suits_gemv(layer.weight):

@@ -37,8 +37,11 @@ def _gemv(card: Card, constants: Mapping[str, int], rows: int, blocks: int, step
     row_blocks = ceil_div(rows, constants["rows"])
     groups = blocks * row_blocks
     most = min(constants["max_splits"], steps, card.threads_per_core)
-    # Cores hold fewer work-groups than sub-groups, so very small work-groups leave them idle.
-    wanted = min(max(ceil_div(card.threads, groups), 4), most)
+    if per_core := constants.get("per_core"):
+        wanted = min(ceil_div(card.cores * per_core, groups), most)
+    else:
+        # Cores hold fewer work-groups than sub-groups, so very small work-groups leave them idle.
+        wanted = min(max(ceil_div(card.threads, groups), 4), most)
     rounds = max(steps // wanted, ceil_div(steps, most))
     return GemvGrid(groups, ceil_div(steps, rounds), row_blocks)
 

@@ -1,26 +1,83 @@
-"""Quantizes 16-bit weights. The result is plain tensors; quantized_linear.pack() arranges them."""
+"""Quantizes 16-bit weights [n, k]."""
+
+from collections.abc import Callable
 
 import torch
 
+from vllm_arc import device
+from vllm_arc.ops.formats import FP8, INT4, INT8, Quantized
 from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.tensors import suffix
 
-GROUP_SIZES = (128, 64, 32)
+_SUBGROUPS = 8
+_VALUES_AT_ONCE = 1 << 21
 
 
 def group_size_for(k: int) -> int:
     """The largest group that divides k. If none does, the last group of 32 is short."""
-    return next((size for size in GROUP_SIZES if k % size == 0), GROUP_SIZES[-1])
+    return next((size for size in INT4.group_sizes if k % size == 0), INT4.group_sizes[-1])
 
 
-def sym_int4(weight: torch.Tensor, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes (uint8 [n, k], 0 to 15) and scales ([n, groups]); a weight is (code - 8) * scale."""
+def _grouped(weight: torch.Tensor, size: int) -> torch.Tensor:
+    if extra := -weight.shape[1] % size:
+        weight = torch.nn.functional.pad(weight, (0, extra))
+    return weight.reshape(len(weight), -1, size)
+
+
+def sym_int4(weight: torch.Tensor) -> Quantized:
+    """With the scale that minimises each group's squared error, weighted by magnitude."""
     n, k = weight.shape
-    groups = ceil_div(k, group_size)
-    values = torch.nn.functional.pad(weight.float(), (0, groups * group_size - k))
-    values = values.view(n, groups, group_size)
-    # The extreme value takes the code -8, whichever its sign, so that all 16 codes are used.
-    low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-    scales = (torch.where(high > -low, high, low) / -8).to(weight.dtype)
-    divisor = torch.where(scales == 0, 1.0, scales.float())
-    codes = (values / divisor).round_().clamp_(-8, 7).add_(8).to(torch.uint8)
-    return codes.view(n, -1)[:, :k], scales.squeeze(-1)
+    size = group_size_for(k)
+    values = _grouped(weight, size).contiguous()
+    codes = values.new_empty(values.shape, dtype=torch.uint8)
+    scales = values.new_empty(values.shape[:2])
+    on = device.current()
+    on.kernels[f"search_int4_{suffix(weight.dtype)}"].launch(
+        ceil_div(scales.numel(), _SUBGROUPS),
+        _SUBGROUPS * on.manifest.subgroup_size,
+        codes=codes,
+        scales=scales,
+        weights=values,
+        groups=scales.numel(),
+        size=size,
+    )
+    return Quantized(INT4, codes.view(n, -1)[:, :k], scales, size)
+
+
+def _by_peak(
+    weight: torch.Tensor,
+    size: int,
+    largest_code: float,
+    scale_dtype: torch.dtype,
+    encode: Callable[[torch.Tensor], torch.Tensor],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes and scales that put each group's largest magnitude at `largest_code`."""
+    n, k = weight.shape
+    codes = weight.new_empty((n, k), dtype=torch.uint8)
+    scales = weight.new_empty((n, ceil_div(k, size)), dtype=scale_dtype)
+    # A few rows at a time, so that the float32 copies stay small.
+    step = max(_VALUES_AT_ONCE // k, 1)
+    for rows in (slice(start, start + step) for start in range(0, n, step)):
+        values = _grouped(weight[rows], size).float()
+        scales[rows] = values.abs().amax(-1) / largest_code
+        divisor = torch.where(scales[rows] == 0, 1.0, scales[rows].float())
+        levels = values.div_(divisor[..., None]).clamp_(-largest_code, largest_code)
+        codes[rows] = encode(levels).flatten(1)[:, :k]
+    return codes, scales
+
+
+def sym_int8(weight: torch.Tensor) -> Quantized:
+    size = group_size_for(weight.shape[1])
+    parts = _by_peak(weight, size, 127, weight.dtype, lambda x: x.round_().add_(128).byte())
+    return Quantized(INT8, *parts, size)
+
+
+def fp8(weight: torch.Tensor) -> Quantized:
+    def encode(levels: torch.Tensor) -> torch.Tensor:
+        return levels.to(torch.float8_e4m3fn).view(torch.uint8)
+
+    size = FP8.group_sizes[0]
+    return Quantized(FP8, *_by_peak(weight, size, 448, torch.float32, encode), size)
+
+
+SCHEMES = {"sym_int4": sym_int4, "sym_int8": sym_int8, "fp8": fp8}

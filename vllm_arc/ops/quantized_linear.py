@@ -1,115 +1,88 @@
-"""x @ weight.T + bias for group-wise int4 weights.
+"""x @ weight.T + bias for quantized weights and 16-bit activations.
 
-Decode-sized products decode the weights in registers. Larger ones dequantize a slab of the weight
+Decode-sized products decode the weights in registers. Larger ones dequantize part of the weight
 at a time and hand it to torch's library, so scratch memory does not grow with the layer.
 """
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import pad
 
 from vllm_arc import device
-from vllm_arc.device.base import Device
-from vllm_arc.ops import plans
+from vllm_arc.ops import slabs
+from vllm_arc.ops.formats import Format, Quantized
 from vllm_arc.ops.linear import check_operands
 from vllm_arc.ops.plans import SLAB_DEPTH, ceil_div
-from vllm_arc.ops.quantize import GROUP_SIZES
 from vllm_arc.ops.tensors import packed_rows, suffix
-
-_OUTPUT_MULTIPLE = 64  # holds a whole number of every tiling's work-groups
-_REPACK_SUBGROUPS = 8
-SCRATCH_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
     """In the layout of the device and target that packed it."""
 
-    words: torch.Tensor  # int32 [tiles, slabs, words per slab]
-    scales: torch.Tensor  # [tiles, groups, tile columns]
+    format: Format
+    dtype: torch.dtype  # of the activations
     n: int
     k: int
     group_size: int
+    family: str  # of the decode-sized kernels
+    words: torch.Tensor  # int32 [tiles, slabs, words per slab]
+    scales: torch.Tensor  # [tiles, groups, tile columns]
+    zeros: torch.Tensor | None  # likewise
+
+    def kernel_names(self) -> list[str]:
+        dequantizer = f"dequantize_{self.format.name}_{suffix(self.dtype)}"
+        return [*device.current().row_variants(self.family), dequantizer]
 
 
-def _launch_per_slab(name: str, words: torch.Tensor, **arguments: object) -> None:
-    on = device.current()
-    tiles, slabs, _ = words.shape
-    on.kernels[name].launch(
-        ceil_div(tiles * slabs, _REPACK_SUBGROUPS),
-        _REPACK_SUBGROUPS * on.manifest.subgroup_size,
-        packed=words,
-        slabs=slabs,
-        total_slabs=tiles * slabs,
-        **arguments,
+def pack(weight: Quantized, dtype: torch.dtype) -> PackedWeight:
+    form, size, (n, k) = weight.format, weight.kernel_group_size, weight.codes.shape
+    codes = slabs.padded(weight.codes, form.zero_code)
+    words = slabs.empty_words(codes, form.bits)
+
+    def tiled(per_group: torch.Tensor) -> torch.Tensor:
+        starts = torch.arange(ceil_div(k, size), device=codes.device) * size
+        repeated = per_group[:, starts // weight.group_size]
+        full = pad(repeated, (0, codes.shape[1] // size - len(starts), 0, len(codes) - n))
+        return full.reshape(len(words), -1, full.shape[1]).transpose(1, 2).contiguous()
+
+    zeros = weight.zeros
+    if zeros is not None and bool((zeros == form.zero_code).all()):
+        zeros = None
+    if zeros is not None and k % size:
+        # The rest of a short last group must hold the zero point, to count for nothing.
+        codes[:n, k:] = zeros[:, -1:]
+    slabs.launch_per_slab(f"pack_{form.bits}", words, codes=codes)
+    return PackedWeight(
+        form,
+        dtype,
+        n,
+        k,
+        size,
+        f"gemv_{form.name}_{suffix(dtype)}_g{size}",
+        words,
+        tiled(weight.scales.to(form.scale_dtype or dtype)),
+        None if zeros is None else tiled(zeros),
     )
 
 
-def pack(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> PackedWeight:
-    """From codes (uint8 [n, k], 0 to 15) and scales ([n, groups], in the activations' dtype)."""
-    n, k = codes.shape
-    if group_size not in GROUP_SIZES or scales.shape != (n, ceil_div(k, group_size)):
-        raise ValueError(
-            f"Scales {list(scales.shape)} in groups of {group_size} do not fit codes [{n}, {k}]. "
-            f"Groups may be {GROUP_SIZES}."
-        )
-    columns = device.current().manifest.tile_columns
-    extra_n, slabs = -n % _OUTPUT_MULTIPLE, ceil_div(k, SLAB_DEPTH)
-    tiles, groups = (n + extra_n) // columns, slabs * SLAB_DEPTH // group_size
-    codes = pad(codes, (0, -k % SLAB_DEPTH, 0, extra_n), value=8).contiguous()
-    scales = pad(scales, (0, groups - scales.shape[1], 0, extra_n))
-    words = codes.new_empty((tiles, slabs, columns * SLAB_DEPTH // 8), dtype=torch.int32)
-    _launch_per_slab("pack_int4", words, codes=codes)
-    tiled_scales = scales.reshape(tiles, columns, groups).transpose(1, 2).contiguous()
-    return PackedWeight(words, tiled_scales, n, k, group_size)
-
-
-def dequantize(weight: PackedWeight, start: int = 0, stop: int | None = None) -> torch.Tensor:
-    """Rows [start, stop) of the weight. `start` is a multiple of 64."""
-    stop = weight.n if stop is None else min(stop, weight.n)
-    columns = weight.scales.shape[2]
-    tiles = slice(start // columns, ceil_div(stop, columns))
+def dequantize(weight: PackedWeight, outputs: slice | None = None) -> torch.Tensor:
+    """Some rows of the weight, from a multiple of 64 on."""
+    outputs = outputs or slice(0, weight.n)
+    tiles = slabs.tiles_of(outputs)
     words, scales = weight.words[tiles], weight.scales[tiles]
-    out = scales.new_empty((words.shape[0] * columns, words.shape[1] * SLAB_DEPTH))
-    _launch_per_slab(
-        f"dequantize_int4_{suffix(scales.dtype)}",
+    shape = (len(words) * scales.shape[2], words.shape[1] * SLAB_DEPTH)
+    out = words.new_empty(shape, dtype=weight.dtype)
+    slabs.launch_per_slab(
+        f"dequantize_{weight.format.name}_{suffix(weight.dtype)}",
         words,
         out=out,
         scales=scales,
+        zeros=None if weight.zeros is None else weight.zeros[tiles],
         group_shift=weight.group_size.bit_length() - 1,
     )
-    return out[: stop - start, : weight.k]
-
-
-def _by_slabs(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
-    on = device.current()
-    step = max(SCRATCH_BYTES // (2 * weight.k * _OUTPUT_MULTIPLE), 1) * _OUTPUT_MULTIPLE
-    if step >= weight.n:
-        return on.matmul(x, dequantize(weight), bias)
-    out = x.new_empty((*x.shape[:-1], weight.n))
-    for start in range(0, weight.n, step):
-        part = slice(start, start + step)
-        slab = dequantize(weight, start, start + step)
-        out[..., part] = on.matmul(x, slab, None if bias is None else bias[part])
-    return out
-
-
-def gemv_family(dtype: torch.dtype, group_size: int) -> str:
-    return f"gemv_int4_{suffix(dtype)}_g{group_size}"
-
-
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    on: Device, dtype: torch.dtype, group_size: int, rows: int, n: int, k: int
-) -> Callable[..., None]:
-    kernel = on.kernel_for_rows(gemv_family(dtype, group_size), rows)
-    grid = plans.quantized_gemv(on.card, kernel.constants, on.manifest.tile_columns, rows, n, k)
-    threads = grid.splits * on.manifest.subgroup_size
-    sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks}
-    return functools.partial(kernel.launch, grid.groups, threads, **sizes)
+    return out[: outputs.stop - outputs.start, : weight.k]
 
 
 def quantized_linear(
@@ -119,12 +92,22 @@ def quantized_linear(
     check_operands(x, n, k, bias)
     on = device.current()
     rows = x.numel() // k
-    if not 0 < rows <= on.quantized_gemv_rows:
-        return _by_slabs(x, weight, bias)
     out = x.new_empty((*x.shape[:-1], n))
-    if extra := -k % 32:
-        x = pad(x, (0, extra))
-    _plan(on, x.dtype, weight.group_size, rows, n, k + extra)(
-        out=out, x=packed_rows(x), packed=weight.words, scales=weight.scales, bias=bias
-    )
+    if rows > on.manifest.skinny_rows:
+        x, flat = x.reshape(rows, k), out.view(rows, n)
+        for part in slabs.output_ranges(n, 2 * k):
+            on.matmul(
+                x, dequantize(weight, part), None if bias is None else bias[part], flat[:, part]
+            )
+    elif rows:
+        if extra := -k % 32:
+            x = pad(x, (0, extra))
+        slabs.plan_gemv(on, weight.family, rows, n, k + extra)(
+            out=out,
+            x=packed_rows(x),
+            packed=weight.words,
+            scales=weight.scales,
+            zeros=weight.zeros,
+            bias=bias,
+        )
     return out

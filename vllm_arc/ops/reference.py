@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from vllm_arc.ops.attention import RaggedBatch, Scoring
+from vllm_arc.ops.formats import FP8, INT4, MXFP4, Quantized
 
 
 def write_cache(
@@ -106,9 +107,37 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
 
 
-def dequantize_int4(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> torch.Tensor:
-    per_weight = scales.float().repeat_interleave(group_size, dim=1)[:, : codes.shape[1]]
-    return (codes.float() - 8) * per_weight
+def dequantize(weight: Quantized) -> torch.Tensor:
+    def per_weight(per_group: torch.Tensor) -> torch.Tensor:
+        return per_group.float().repeat_interleave(weight.group_size, 1)[:, : weight.codes.shape[1]]
+
+    codes, scales = weight.codes, per_weight(weight.scales)
+    if weight.format == FP8:
+        return codes.view(torch.float8_e4m3fn).float() * scales
+    if weight.format == MXFP4:
+        magnitudes = scales.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        return torch.cat([magnitudes, -magnitudes])[codes.long()] * 2 ** (scales - 127)
+    zeros = weight.format.zero_code if weight.zeros is None else per_weight(weight.zeros)
+    return (codes.float() - zeros) * scales
+
+
+def round_to_int4(weight: torch.Tensor, group_size: int) -> Quantized:
+    """Plain round-to-nearest, which sym_int4 improves on: the extreme value takes the code -8."""
+    n, k = weight.shape
+    values = functional.pad(weight.float(), (0, -k % group_size)).view(n, -1, group_size)
+    low, high = values.amin(-1), values.amax(-1)
+    scales = (torch.where(high > -low, high, low) / -8).to(weight.dtype)
+    codes = (values / scales[..., None]).nan_to_num().round().clamp(-8, 7) + 8
+    return Quantized(INT4, codes.byte().view(n, -1)[:, :k], scales, group_size)
+
+
+def quantize_rows(x: torch.Tensor, fixed_scale: float | None) -> torch.Tensor:
+    """What is left of x after int8 quantization. W8A8 is linear() of this."""
+    x = x.float()
+    scales = x.abs().amax(-1, keepdim=True) / 127
+    if fixed_scale:
+        scales = torch.full_like(scales, fixed_scale)
+    return (x * (1 / scales)).nan_to_num().round().clamp(-128, 127) * scales
 
 
 def top_k_top_p(

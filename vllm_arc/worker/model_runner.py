@@ -6,13 +6,17 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_arc import device
 from vllm_arc.layers import bind_kernels
+from vllm_arc.quantization.method import Progress
+from vllm_arc.worker.checkpoints import naming_damaged_files
 
 logger = init_logger(f"vllm.{__name__}")
 
 
 class ArcModelRunner(GPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
+        Progress.reset()
+        with naming_damaged_files(self.vllm_config):
+            super().load_model(*args, **kwargs)
         on = device.current()
         self.kernel_report = bind_kernels(self.get_model(), self.model_config.dtype)
         names = sorted(self.kernel_report.kernel_names())

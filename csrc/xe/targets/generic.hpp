@@ -26,6 +26,9 @@ struct Columns {
   f32 value[16];
 };
 
+template <>
+struct Columns<i8x2> : Pairs {};
+
 // Weights are widened anyway, and bf16 widens with one integer operation.
 template <class T>
 using WeightOperand = bf16;
@@ -39,6 +42,11 @@ XE_FN Columns<T> to_columns(const Pairs& pairs) {
     columns.value[2 * i + 1] = to_float(T(pair >> 16));
   }
   return columns;
+}
+
+template <>
+XE_FN Columns<i8x2> to_columns(const Pairs& pairs) {
+  return {pairs};
 }
 
 template <class T>
@@ -66,6 +74,17 @@ XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Col
       const u32 pair = rows.row[r][i];
       sums.value[0][r] += to_float(T(pair & 0xffff)) * columns.value[2 * i];
       sums.value[0][r] += to_float(T(pair >> 16)) * columns.value[2 * i + 1];
+    }
+  }
+}
+
+template <int kRows>
+XE_FN void multiply_add(Sums<kRows, i32>& sums, const Rows<i8x2, kRows>& rows,
+                        const Columns<i8x2>& columns) {
+  XE_UNROLL for (int i = 0; i < 32; ++i) {
+    const i32 weight = i32(columns.pair[0][i / 4] << (24 - i % 4 * 8)) >> 24;
+    XE_UNROLL for (int r = 0; r < kRows; ++r) {
+      sums.value[0][r] += i8(rows.row[r][i / 4] >> (i % 4 * 8)) * weight;
     }
   }
 }

@@ -1,0 +1,147 @@
+// Products of int8 activations and int8 weights (W8A8), on the tile's int8 form.
+//
+// The weights need no decoding. They are [n / kTileColumns, k / 128, slab], where a slab is the
+// four Columns operands of 128 values, in lane order.
+#pragma once
+
+#include "gemm/split_tiles.hpp"
+
+namespace arc {
+
+struct Int8Slab {
+  static constexpr int kDepth = 128, kSteps = 4, kStepWords = kLaneColumns * kLaneRows;
+  static constexpr int kBlocks = kSteps * kStepWords / 4, kWords = kBlocks * kBlockWords;
+  Words blocks[kBlocks];
+
+  XE_FN u32& word(int step, int c, int r) {
+    const int index = step * kStepWords + c * kLaneRows + r;
+    return blocks[index / 4].word[index % 4];
+  }
+  XE_FN void load(In<u32> from) {
+    XE_UNROLL for (int b = 0; b < kBlocks; ++b) blocks[b] = stream_block(from + b * kBlockWords);
+  }
+  // Calls visit(word, c, which of the column's 32 words it is).
+  template <class Visit>
+  XE_FN void for_each(Visit visit) {
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+      XE_UNROLL for (int i = 0; i < kSteps * kLaneRows; ++i) {
+        const int step = i / kLaneRows, r = i % kLaneRows;
+        visit(word(step, c, r), c, step / 2 * 16 + chunk_pair_of(step % 2, r));
+      }
+    }
+  }
+};
+
+// Between row-major weights, padded to whole slabs, and the packed ones. A sub-group a slab.
+template <class C>
+struct RepackInt8 {
+  Out<u32> packed;
+  Out<i8> plain;
+  i32 slabs;  // per tile
+  i32 total_slabs;
+  i32 unpack;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / slabs;
+    if (index >= total_slabs) return;
+    const Out<u32> words = packed + u64(index) * Int8Slab::kWords;
+    const auto row = [&](int c) {
+      const u64 column = tile * kTileColumns + column_of(c);
+      const Out<i8> at = plain + (column * slabs + (index - tile * slabs)) * Int8Slab::kDepth;
+      return reinterpret_cast<Out<u32>>(at);
+    };
+    Int8Slab slab;
+    if (unpack) {
+      slab.load(words);
+      slab.for_each([&](u32& word, int c, int i) { row(c)[i] = word; });
+    } else {
+      slab.for_each([&](u32& word, int c, int i) { word = row(c)[i]; });
+      XE_UNROLL for (int b = 0; b < Int8Slab::kBlocks; ++b) {
+        store_block(words + b * kBlockWords, slab.blocks[b]);
+      }
+    }
+  }
+};
+
+template <class T>
+XE_FN T rescaled(i32 sum, f32 x_scale, f32 weight_scale, In<T> bias, int output) {
+  return from_float<T>(sum * (x_scale * weight_scale) + (bias ? to_float(bias[output]) : 0.f));
+}
+
+template <class C>
+struct Int8Gemv {
+  using T = typename C::T;
+
+  Out<T> out;  // [rows, n], contiguous
+  In<i8> x;    // [rows, k], contiguous and 64-byte aligned
+  In<u32> packed;
+  In<f32> x_scales;  // [rows]
+  In<f32> scales;    // [n]
+  In<T> bias;        // [n] or null
+  i32 rows;
+  i32 n;
+  i32 k;  // a multiple of 128
+  i32 row_blocks;
+
+  using Frame = SplitTiles<C>;
+  static constexpr int kLocalBytes = Frame::kLocalBytes;
+
+  XE_FN void run(Local<u8> local) const {
+    const Frame frame(rows, row_blocks);
+    const int slabs = k / Int8Slab::kDepth;
+    Sums<Frame::kTileRows, i32> sums[Frame::kRowTiles][C::kTiles] = {};
+    for (int slab = subgroup_id(); slab < slabs; slab += subgroup_count()) {
+      Int8Slab weights[C::kTiles];
+      XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+        weights[t].load(packed + u64((frame.first_tile + t) * slabs + slab) * Int8Slab::kWords);
+      }
+      XE_UNROLL for (int chunk = 0; chunk < 2; ++chunk) {
+        Rows<i8x2, Frame::kTileRows> inputs[Frame::kRowTiles][2];
+        frame.load(inputs, reinterpret_cast<In<i8x2>>(x), k / 2, 64 * slab + 32 * chunk);
+        XE_UNROLL for (int i = 0; i < 2 * C::kTiles; ++i) {
+          const int half = i / C::kTiles, t = i % C::kTiles;
+          Pairs pairs;
+          XE_UNROLL for (int w = 0; w < Int8Slab::kStepWords; ++w) {
+            const int c = w / kLaneRows, r = w % kLaneRows;
+            pairs.pair[c][r] = weights[t].word(2 * chunk + half, c, r);
+          }
+          XE_UNROLL for (int m = 0; m < Frame::kRowTiles; ++m) {
+            multiply_add(sums[m][t], inputs[m][half], to_columns<i8x2>(pairs));
+          }
+        }
+      }
+    }
+    frame.finish(sums, local, n, [&](int row, int output, i32 sum) {
+      out[i64(row) * n + output] = rescaled<T>(sum, x_scales[row], scales[output], bias, output);
+    });
+  }
+};
+
+// Finishes a slab of outputs that torch's library multiplied. A work-group a row.
+template <class C>
+struct RescaleInt32 {
+  using T = typename C::T;
+
+  Out<T> out;    // [rows, n]
+  In<i32> sums;  // [rows, n]
+  In<f32> x_scales;
+  In<f32> scales;
+  In<T> bias;
+  i64 out_stride;
+  i64 sums_stride;
+  i32 n;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const int row = group_id();
+    _Pragma("unroll 4") for (int i = thread_id(); i < n; i += thread_count()) {
+      out[row * out_stride + i] =
+          rescaled<T>(sums[row * sums_stride + i], x_scales[row], scales[i], bias, i);
+    }
+  }
+};
+
+}  // namespace arc

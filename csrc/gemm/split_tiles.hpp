@@ -1,0 +1,70 @@
+// The frame of a decode-sized product on the tile. A work-group takes kTiles tiles of outputs for
+// a block of at most kRows rows of x. Its sub-groups split K by slabs and add their sums in a fixed
+// order, so results repeat from run to run.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+template <class C>
+struct SplitTiles {
+  static constexpr int kTileRows = xe::min(C::kRows, 8);
+  static constexpr int kRowTiles = C::kRows / kTileRows;
+  static constexpr int kOutputs = C::kTiles * kTileColumns;
+  static constexpr int kPartCount = kTileRows * kOutputs;
+  static constexpr int kLocalBytes = C::kMaxSplits * kPartCount * 4;
+
+  int first_tile, first_row, end_row;
+
+  // Row blocks are equally tall and vary fastest, so that they find each other's weights in the
+  // cache.
+  XE_FN SplitTiles(int rows, u32 row_blocks) {
+    const u32 block = group_id() / row_blocks;
+    const int height = ceil_div(rows, row_blocks);
+    first_tile = block * C::kTiles;
+    first_row = (group_id() - block * row_blocks) * height;
+    end_row = min(first_row + height, rows);
+  }
+
+  // 32 values from column `depth` of each row of x [rows, k]. Rows past the end repeat a live one.
+  template <class T>
+  XE_FN void load(Rows<T, kTileRows> (&inputs)[kRowTiles][2], In<T> x, int k, int depth) const {
+    XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
+      const int row = min(first_row + 8 * m, end_row - 1);
+      load_rows(inputs[m], x + i64(row) * k, k, end_row - row, depth);
+    }
+  }
+
+  // Calls store(row, output, sum) once for each result.
+  template <class V, class Store>
+  XE_FN void finish(const Sums<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local, int n,
+                    Store store) const {
+    const auto parts = reinterpret_cast<Local<V>>(local);
+    const auto mine = parts + subgroup_id() * kPartCount;
+    XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
+      if (first_row + 8 * m >= end_row) break;
+      if (m > 0) barrier();
+      XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+        XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+          XE_UNROLL for (int r = 0; r < (Sums<kTileRows, V>::kCount); ++r) {
+            if (row_of(r) >= kTileRows) continue;
+            mine[row_of(r) * kOutputs + t * kTileColumns + column_of(c)] = sums[m][t].value[c][r];
+          }
+        }
+      }
+      barrier();
+      for (u32 i = thread_id(); i < kPartCount; i += thread_count()) {
+        const int row = first_row + 8 * m + i / kOutputs;
+        const int output = first_tile * kTileColumns + i % kOutputs;
+        if (row >= end_row || output >= n) continue;
+        V sum = 0;
+        for (int split = 0; split < subgroup_count(); ++split) sum += parts[split * kPartCount + i];
+        store(row, output, sum);
+      }
+    }
+  }
+};
+
+}  // namespace arc

@@ -1,0 +1,244 @@
+"""Checkpoints in every format against Transformers on the dequantized weights. vLLM's compiled
+extensions are not installed, so a CUDA-only operation would fail here."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support import checkpoints
+from tests.support.checkpoints import auto_round, block_fp8, compressed, editing, vllm_packed
+from tests.support.engines import (
+    engine,
+    generate,
+    logprob_errors,
+    model_runner,
+    quantized_like_the_engine,
+    random_prompts,
+    tiny_model,
+)
+from vllm_arc.ops import reference
+from vllm_arc.quantization import method
+
+pytestmark = pytest.mark.usefixtures("main_device")
+
+ERROR = 0.02
+# Enough tokens for the library's product, then decodes of two rows and one.
+PROMPTS = random_prompts(5, 300)
+WIDTHS = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
+CHANNEL = {"strategy": "channel", "group_size": None}
+
+
+def gptq(bits, group_size, symmetric, layout="gptq", **options):
+    settings = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
+    return partial(vllm_packed, layout=layout, **settings, **options)
+
+
+def ct(preset, **options):
+    return partial(compressed, preset=preset, **options)
+
+
+def rounded(layout, **settings):
+    return partial(auto_round, layout=layout, **settings)
+
+
+MIXED_BITS = {
+    "model.layers.0.self_attn.k_proj": {"bits": 8, "group_size": 32},
+    "model.layers.1.mlp.down_proj": {"bits": 16},
+    "lm_head": {"bits": 4},
+}
+# The writer, and what must then serve the linear layers.
+FORMATS = {
+    "gptq-4-g128": (gptq(4, 128, True), {"int4", "16-bit"}),
+    "gptq-4-g32-zeros-lm-head": (gptq(4, 32, False, keep=()), {"int4"}),
+    "gptq-8-channel": (gptq(8, -1, True), {"int8", "16-bit"}),
+    "gptq-v2-8-g64-zeros": (gptq(8, 64, False, "gptq_v2"), {"int8", "16-bit"}),
+    "awq-4-g64-some-16-bit": (
+        gptq(4, 64, False, "awq", keep=("lm_head", "0.mlp.down_proj", "v_proj")),
+        {"int4", "16-bit", "int4 + 16-bit"},
+    ),
+    "auto-round-mixed": (
+        rounded("auto_round", scheme="W4A16", layer_config=MIXED_BITS),
+        {"int4", "16-bit", "int4 + int8"},
+    ),
+    "auto-round-zeros": (rounded("auto_round", sym=False, group_size=32), {"int4", "16-bit"}),
+    "auto-round-8": (rounded("auto_round", bits=8), {"int8", "16-bit"}),
+    "auto-round-as-gptq": (rounded("auto_gptq", group_size=64), {"int4", "16-bit"}),
+    "auto-round-as-awq": (rounded("auto_awq", sym=False), {"int4", "16-bit"}),
+    "ct-w4a16-lm-head": (ct("W4A16", ignore=()), {"int4"}),
+    "ct-w4a16-g32-zeros": (
+        ct("W4A16_ASYM", weights={"group_size": 32}, ignore=("lm_head", "re:.*o_proj")),
+        {"int4", "16-bit"},
+    ),
+    "ct-w8a16-channel": (ct("W8A16", weights=CHANNEL), {"int8", "16-bit"}),
+    "ct-fp8-tensor": (ct("FP8"), {"fp8", "16-bit"}),
+    "ct-fp8-channel": (ct("FP8_DYNAMIC"), {"fp8", "16-bit"}),
+    "ct-fp8-block": (ct("FP8_BLOCK"), {"fp8", "16-bit"}),
+    "fp8-block": (block_fp8, {"fp8", "16-bit"}),
+    "ct-mxfp4": (ct("MXFP4A16"), {"mxfp4", "16-bit"}),
+}
+
+
+def linear_kinds(llm):
+    served = (what for what, _, _ in model_runner(llm).kernel_report.counts)
+    return {what.removesuffix(" linear") for what in served if what.endswith(" linear")}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats(name, tmp_path):
+    write, kinds = FORMATS[name]
+    # Llama runs through vLLM's Transformers backend, Qwen3 in vLLM's own code.
+    family = "llama" if list(FORMATS).index(name) % 3 == 1 else "qwen3"
+    oracle = tiny_model(family, tmp_path, **WIDTHS)
+    write(oracle, tmp_path)
+    with engine(tmp_path, dtype="float16") as llm:
+        assert linear_kinds(llm) == kinds
+        assert max(logprob_errors(llm, oracle, PROMPTS)) <= ERROR
+
+
+@pytest.mark.parametrize("input_scale", [None, 8 / 127], ids=["dynamic", "static"])
+def test_w8a8(input_scale, tmp_path):
+    """Rounding activations is chaotic, so the engine is held to the size of the noise that the
+    same rounding adds to Transformers."""
+    oracle = tiny_model("qwen2", tmp_path, **WIDTHS, tie_word_embeddings=False)
+    static = {"dynamic": False, "strategy": "tensor"} if input_scale else None
+    compressed(oracle, tmp_path, "W8A8", inputs=static)
+    ids = torch.tensor(PROMPTS[1:])
+    with engine(tmp_path, dtype="float16") as llm, torch.no_grad():
+        assert linear_kinds(llm) == {"W8A8", "16-bit"}
+        exact = oracle(ids).logits.log_softmax(-1)
+        for _, layer in checkpoints.linear_layers(oracle):
+            layer.register_forward_pre_hook(lambda _, x: reference.quantize_rows(x[0], input_scale))
+        noise = float((oracle(ids).logits.log_softmax(-1) - exact).abs().mean())
+        print(f"rounding alone: {noise:.4f}")
+        assert max(logprob_errors(llm, oracle, PROMPTS)) <= noise
+
+
+@pytest.mark.parametrize(
+    ("scheme", "family", "lm_head"),
+    [
+        ("sym_int4", "qwen2", False),
+        ("sym_int4", "qwen2", True),  # tied to the embedding
+        ("sym_int8", "qwen3", True),
+        ("fp8", "mistral", False),
+    ],
+)
+def test_quantizing_while_loading(scheme, family, lm_head, tmp_path, capfd):
+    oracle = quantized_like_the_engine(tiny_model(family, tmp_path), scheme, lm_head)
+    options = {"quantization": scheme, "additional_config": {"quantize_lm_head": lm_head}}
+    with engine(tmp_path, dtype="float16", **options) as llm:
+        assert linear_kinds(llm) == {scheme.removeprefix("sym_"), *([] if lm_head else ["16-bit"])}
+        assert max(logprob_errors(llm, oracle, PROMPTS)) <= ERROR
+    assert f"Packing layers: 100%|██████████| {8 + lm_head}/{8 + lm_head}" in capfd.readouterr().err
+
+
+def test_dummy_weights(tmp_path):
+    tiny_model("qwen3", tmp_path)
+    with engine(tmp_path, dtype="float16", quantization="sym_int4", load_format="dummy") as llm:
+        reply = generate(llm, PROMPTS[:1], max_tokens=2, logprobs=0)[0].outputs[0]
+        assert "int4" in linear_kinds(llm) and -20 < reply.cumulative_logprob < 0
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["quantizing", "repacking"])
+def test_loading_holds_one_layer_at_a_time(packed, tmp_path, monkeypatch):
+    model = tiny_model("qwen3", tmp_path, num_hidden_layers=12)
+    if packed:
+        gptq(4, 64, True)(model, tmp_path)
+    methods, most_open = set(), 0
+    receive = method.QuantizedLinearMethod._receive
+
+    def watched(self, *arguments):
+        nonlocal most_open
+        receive(self, *arguments)
+        methods.add(self)
+        most_open = max(most_open, sum(bool(m._tensors or m._parts) for m in methods))
+
+    monkeypatch.setattr(method.QuantizedLinearMethod, "_receive", watched)
+    with engine(tmp_path, dtype="float16", quantization=None if packed else "sym_int4") as llm:
+        left = sum(p.numel() for n, p in model_runner(llm).model.named_parameters() if "proj" in n)
+    # The output projection sorts between K and Q, so two layers can be open.
+    assert len(methods) == 48 and most_open <= 2 and left == 0
+    assert not any(m._tensors or m._parts for m in methods)
+
+
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def truncated(directory):
+    path = directory / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-5000])
+
+
+def changed(change):
+    def damage(directory):
+        with editing(directory) as tensors:
+            change(tensors)
+
+    return damage
+
+
+def replaced(name, change):
+    return changed(lambda t: t.update({f"{DOWN}.{name}": change(t[f"{DOWN}.{name}"])}))
+
+
+DAMAGE = {
+    r"model\.safetensors is truncated.*download it again": truncated,
+    "down_proj: the checkpoint lacks its scales": changed(lambda t: t.pop(f"{DOWN}.scales")),
+    "qkv_proj: the checkpoint lacks its weights": changed(
+        lambda t: [t.pop(name) for name in list(t) if "1.self_attn.k_proj" in name]
+    ),
+    "down_proj: its qweight .* does not hold 448 values": replaced("qweight", lambda t: t[:-3]),
+    "down_proj: its scales is": replaced("scales", lambda t: t[:, 1:]),
+    "down_proj: its scales are not all finite": replaced("scales", lambda t: t / 0),
+    "down_proj: grouped act-order": replaced("g_idx", lambda t: t.flip(0)),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_checkpoint_is_named(message, tmp_path):
+    gptq(4, 64, True)(tiny_model("qwen3", tmp_path), tmp_path)
+    DAMAGE[message](tmp_path)
+    with pytest.raises(ValueError, match=message), engine(tmp_path, dtype="float16"):
+        pass
+
+
+def scheme(weights, inputs=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    config = {"format": "int-quantized", "config_groups": {"all": group}}
+    return {"quant_method": "compressed-tensors", **config}
+
+
+INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
+TOKENS = {**INT8, "strategy": "token", "dynamic": True}
+REFUSED = {
+    "act-order": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True},
+    "3-bit weights": {"quant_method": "gptq", "bits": 3, "group_size": 128},
+    "gemv format": {"quant_method": "awq", "bits": 4, "version": "gemv"},
+    "bitsandbytes": {"quant_method": "bitsandbytes", "load_in_4bit": True},
+    "grouped act-order": scheme({**INT8, "strategy": "group", "actorder": "group"}),
+    "NVFP4": scheme({"num_bits": 4, "type": "float", "strategy": "tensor_group"}),
+    "W4A8": scheme({**INT8, "num_bits": 4}, TOKENS),
+    "W8A8 with zero points": scheme(INT8, {**TOKENS, "symmetric": False}),
+}
+
+
+@pytest.mark.parametrize("named", REFUSED)
+def test_other_formats_are_refused_before_loading(named, tmp_path):
+    from vllm import EngineArgs
+
+    tiny_model("qwen3", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps({**config, "quantization_config": REFUSED[named]})
+    )
+    with pytest.raises(ValueError, match=f"vllm-arc .*{named}.* Use a"):
+        EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
+
+
+def test_gguf_is_refused(tmp_path):
+    from vllm import EngineArgs
+
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    with pytest.raises(ValueError, match=r"does not serve GGUF.*sym_int4"):
+        EngineArgs(str(tmp_path / "model-Q4_K_M.gguf")).create_engine_config()

@@ -1,0 +1,155 @@
+"""Quantizes a saved tiny model with each format's own tool or packer, never with our code.
+
+A writer takes the float32 model and its directory. It rewrites the checkpoint, and leaves the
+model holding the weights that the tool says the checkpoint stands for.
+"""
+
+import contextlib
+import copy
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+
+def linear_layers(model, keep=("lm_head",)):
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and not name.endswith(tuple(keep)):
+            yield name, layer
+
+
+@contextlib.contextmanager
+def editing(directory, **settings):
+    """Yields the checkpoint's tensors, to change. `settings` go into its quantization_config."""
+    tensors = {name: t.clone() for name, t in load_file(directory / "model.safetensors").items()}
+    yield tensors
+    save_file(
+        {name: t.contiguous() for name, t in tensors.items()}, directory / "model.safetensors"
+    )
+    config = json.loads((directory / "config.json").read_text())
+    config["quantization_config"] = {**config.get("quantization_config", {}), **settings}
+    (directory / "config.json").write_text(json.dumps(config))
+
+
+def vllm_packed(model, directory, layout, bits, group_size, symmetric, keep=("lm_head",)):
+    """GPTQ or AWQ, by vLLM's packing utilities."""
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+    from vllm.scalar_type import ScalarType
+
+    middle = 1 << (bits - 1)
+    kind = ScalarType.uint(bits, middle if symmetric else None)
+    settings = {"bits": bits, "group_size": group_size, "lm_head": "lm_head" not in keep}
+    if layout == "awq":
+        settings |= {"quant_method": "awq", "zero_point": True, "version": "GEMM"}
+    else:
+        settings |= {"quant_method": "gptq", "checkpoint_format": layout, "sym": symmetric}
+        settings |= {"desc_act": False}
+    with editing(directory, **settings) as tensors:
+        for name, layer in linear_layers(model, keep):
+            n, k = layer.weight.shape
+            restored, codes, scales, zeros = quant_utils.quantize_weights(
+                layer.weight.data.T.half(), kind, group_size, zero_points=not symmetric
+            )
+            layer.weight.data = restored.T.float()
+            zeros = torch.full(scales.shape, middle) if symmetric else zeros
+            if layout == "awq":
+                words = quant_utils.awq_pack(codes, bits, k, n)
+                zeros = quant_utils.awq_pack(zeros, bits, len(zeros), n)
+            else:
+                words = quant_utils.gptq_pack(codes, bits, k, n)
+                zeros = (zeros - int(layout == "gptq")) % (2 * middle)
+                zeros = quant_utils.pack_cols(zeros, bits, len(zeros), n)
+                tensors[f"{name}.g_idx"] = torch.arange(k).int() // (k // len(scales))
+            del tensors[f"{name}.weight"]
+            tensors |= {f"{name}.qweight": words, f"{name}.qzeros": zeros, f"{name}.scales": scales}
+
+
+def _ranges(weight, arguments):
+    """The least and the greatest value under each scale."""
+    n, k = weight.shape
+    height, width = {
+        "tensor": (n, k),
+        "channel": (1, k),
+        "group": (1, arguments.group_size),
+        "block": arguments.block_structure,
+    }[arguments.strategy]
+    padded = torch.nn.functional.pad(weight, (0, -k % width, 0, -n % height))
+    blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    return blocks.amin((1, 3)), blocks.amax((1, 3))
+
+
+def compressed(model, directory, preset, ignore=("lm_head",), weights=None, inputs=None):
+    """By compressed-tensors, from one of its presets with some arguments changed."""
+    from compressed_tensors import quantization
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear", "re:.*lm_head"])
+    for name, changes in (("weights", weights), ("input_activations", inputs)):
+        if changes:
+            old = getattr(scheme, name).model_dump(exclude={"observer", "zp_dtype"})
+            setattr(scheme, name, quantization.QuantizationArgs(**{**old, **changes}))
+    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=list(ignore))
+    copied = copy.deepcopy(model)
+    quantization.apply_quantization_config(copied, config)
+    for name, layer in copied.named_modules():
+        if not hasattr(layer, "weight_scale"):
+            continue
+        scale, zero = calculate_qparams(*_ranges(layer.weight.data, scheme.weights), scheme.weights)
+        layer.weight_scale.data = scale.reshape(layer.weight_scale.shape)
+        if hasattr(layer, "weight_zero_point"):
+            layer.weight_zero_point.data = zero.reshape(layer.weight_zero_point.shape)
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_(8 / 127)
+        model.get_submodule(name).weight.data = quantization.fake_quantize(
+            layer.weight.data,
+            layer.weight_scale.data,
+            getattr(layer, "weight_zero_point", None),
+            scheme.weights,
+        )
+    compressor = ModelCompressor.from_pretrained_model(copied)
+    compressor.compress_model(copied)
+    save_file(
+        {name: t.contiguous() for name, t in copied.state_dict().items()},
+        directory / "model.safetensors",
+    )
+    compressor.update_config(str(directory))
+
+
+def block_fp8(model, directory):
+    """DeepSeek's and Qwen's packaging of compressed-tensors' 128 x 128 blocks."""
+    compressed(model, directory, "FP8_BLOCK")
+    config = json.loads((directory / "config.json").read_text())
+    del config["quantization_config"]
+    (directory / "config.json").write_text(json.dumps(config))
+    settings = {"activation_scheme": "dynamic", "weight_block_size": [128, 128], "fmt": "e4m3"}
+    with editing(directory, quant_method="fp8", **settings) as tensors:
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[f"{name}_inv"] = tensors.pop(name)
+
+
+def auto_round(model, directory, layout, **settings):
+    """By auto-round without tuning. It exports the same rounding twice: packed, and as floats."""
+    import transformers
+    from auto_round import AutoRound
+
+    from tests.support.engines import SMOL
+
+    def export(form):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+        options = {"iters": 0, "disable_opt_rtn": True, "device_map": "cpu", **settings}
+        tool = AutoRound(copy.deepcopy(model).half(), tokenizer=tokenizer, **copy.deepcopy(options))
+        target = directory / form.replace(":", "-")
+        tool.quantize_and_save(str(target), format=form)
+        return next(target.rglob("config.json")).parent
+
+    with contextlib.chdir(directory):  # it leaves a work folder behind
+        packed, floats = export(layout), export("fake")
+    restored = {}
+    for path in floats.glob("*.safetensors"):
+        restored |= load_file(path)
+    model.load_state_dict(restored)
+    (directory / "model.safetensors").unlink()
+    for path in (*packed.glob("model*"), packed / "config.json"):
+        shutil.copy(path, directory)

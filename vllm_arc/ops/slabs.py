@@ -1,0 +1,71 @@
+"""What the products on packed weights share. See csrc/gemm/formats.hpp for slabs."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from vllm_arc import device
+from vllm_arc.device.base import Device
+from vllm_arc.ops import plans
+from vllm_arc.ops.plans import SLAB_DEPTH, ceil_div
+
+OUTPUT_MULTIPLE = 64  # holds a whole number of every tiling's work-groups
+SCRATCH_BYTES = 64 << 20
+_REPACK_SUBGROUPS = 8
+
+
+def padded(codes: torch.Tensor, value: int) -> torch.Tensor:
+    """Codes [n, k], contiguous and extended to whole slabs."""
+    n, k = codes.shape
+    extra = (0, -k % SLAB_DEPTH, 0, -n % OUTPUT_MULTIPLE)
+    return (
+        torch.nn.functional.pad(codes, extra, value=value) if any(extra) else codes
+    ).contiguous()
+
+
+def empty_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Room for padded codes: int32 [tiles, slabs, words per slab]."""
+    columns = device.current().manifest.tile_columns
+    shape = (len(codes) // columns, codes.shape[1] // SLAB_DEPTH, columns * SLAB_DEPTH * bits // 32)
+    return codes.new_empty(shape, dtype=torch.int32)
+
+
+def tiles_of(outputs: slice) -> slice:
+    columns = device.current().manifest.tile_columns
+    return slice(outputs.start // columns, ceil_div(outputs.stop, columns))
+
+
+def launch_per_slab(name: str, words: torch.Tensor, /, **arguments: object) -> None:
+    on = device.current()
+    tiles, slabs, _ = words.shape
+    on.kernels[name].launch(
+        ceil_div(tiles * slabs, _REPACK_SUBGROUPS),
+        _REPACK_SUBGROUPS * on.manifest.subgroup_size,
+        packed=words,
+        slabs=slabs,
+        total_slabs=tiles * slabs,
+        **arguments,
+    )
+
+
+def output_ranges(n: int, bytes_per_output: int) -> Iterator[slice]:
+    """Even parts of the outputs, each of which needs at most SCRATCH_BYTES."""
+    # Library kernels work in tiles of 256 outputs, so whole ones waste nothing.
+    unit = 256 if SCRATCH_BYTES // bytes_per_output >= 1024 else OUTPUT_MULTIPLE
+    most = max(SCRATCH_BYTES // bytes_per_output // unit, 1)
+    units = ceil_div(n, unit)
+    step = ceil_div(units, ceil_div(units, most)) * unit
+    return (slice(start, min(start + step, n)) for start in range(0, n, step))
+
+
+@functools.lru_cache(maxsize=8192)
+def plan_gemv(on: Device, family: str, rows: int, n: int, k: int) -> Callable[..., None]:
+    """The launch of a product on csrc/gemm/split_tiles.hpp, less its tensors."""
+    # Rows are spread evenly over the fewest blocks, so that one more row never doubles the work.
+    tallest = on.manifest.kernels[on.row_variants(family)[-1]].constants["rows"]
+    kernel = on.kernel_for_rows(family, ceil_div(rows, ceil_div(rows, tallest)))
+    grid = plans.quantized_gemv(on.card, kernel.constants, on.manifest.tile_columns, rows, n, k)
+    threads = grid.splits * on.manifest.subgroup_size
+    sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks}
+    return functools.partial(kernel.launch, grid.groups, threads, **sizes)

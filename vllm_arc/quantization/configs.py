@@ -1,0 +1,252 @@
+"""Quantization configs, registered under vLLM's own names as well as ours. vLLM's GPTQ, AWQ and
+FP8 configs choose among CUDA kernels before any hook is asked, so they are replaced."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from vllm_arc.ops import quantize
+from vllm_arc.quantization.method import QuantizedLinearMethod
+from vllm_arc.quantization.readers import ACT_ORDER, Packing
+
+Settings = dict[str, Any]
+WAY_OUT = (
+    "Use a GPTQ, AWQ, AutoRound, compressed-tensors or FP8 checkpoint, or the 16-bit one with "
+    "--quantization sym_int4."
+)
+SERVED: dict[str, type["ArcQuantizationConfig"]] = {}
+
+
+def refuse(what: str) -> ValueError:
+    return ValueError(f"vllm-arc does not serve {what}. {WAY_OUT}")
+
+
+def lm_head_wanted() -> bool:
+    options = get_current_vllm_config().additional_config
+    wanted = options.get("quantize_lm_head", False) if isinstance(options, dict) else False
+    if not isinstance(wanted, bool):
+        raise ValueError(f"quantize_lm_head must be true or false, not {wanted!r}.")
+    return wanted
+
+
+class ArcQuantizationConfig(QuantizationConfig):
+    names: ClassVar[tuple[str, ...]]  # vLLM reports the first
+    stored_as: ClassVar[str | None] = None  # the checkpoint's quant_method, if it is another name
+
+    def __init_subclass__(cls) -> None:
+        SERVED.update(dict.fromkeys(cls.__dict__.get("names", ()), cls))
+
+    def __init__(
+        self, packing: Packing | None = None, lm_head: bool = False, scheme: str | None = None
+    ) -> None:
+        """`lm_head` says that the checkpoint's is quantized; `scheme` quantizes while loading."""
+        super().__init__()
+        self._packing, self._lm_head, self._scheme = packing or Packing(), lm_head, scheme
+
+    @classmethod
+    def get_name(cls) -> str:
+        return cls.names[0]
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        # Read when config.json has no quantization_config.
+        return ["quantize_config.json", "quant_config.json", "quantization_config.json"]
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: Settings, user_quant: str | None, hf_config: object = None
+    ) -> str | None:
+        matches = str(hf_quant_cfg.get("quant_method")).lower() == cls.stored_as
+        return cls.get_name() if matches and user_quant in (None, *cls.names) else None
+
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """vLLM's drops g_idx, which shows whether a checkpoint uses act-order."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper()
+
+    def packing_of(self, layer: torch.nn.Module, prefix: str) -> Packing | None:
+        """None for an LM head that the checkpoint keeps in 16 bits."""
+        return self._packing if isinstance(layer, LinearBase) or self._lm_head else None
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizedLinearMethod | None:
+        if not isinstance(layer, LinearBase | ParallelLMHead):
+            return None
+        packing, scheme = self.packing_of(layer, prefix), self._scheme
+        if isinstance(layer, ParallelLMHead) and packing is None:
+            if not lm_head_wanted():
+                return None
+            # Four bits hurt the head most, so in a quantized checkpoint it gets eight.
+            scheme = scheme or "sym_int8"
+        quantizer = quantize.SCHEMES[scheme] if scheme else None
+        return QuantizedLinearMethod(prefix, packing or Packing(), quantizer)
+
+
+def _check_bits(settings: Settings, *keys: str) -> None:
+    bits = next((settings[key] for key in keys if key in settings), None)
+    if bits not in (4, 8):
+        raise refuse(f"{bits}-bit weights" if bits else "a quantization_config without bits")
+
+
+class _WhileLoading(ArcQuantizationConfig):
+    def __init__(self) -> None:
+        super().__init__(scheme=self.get_name())
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: Settings) -> ArcQuantizationConfig:
+        raise ValueError(
+            f"{cls.get_name()} quantizes a 16-bit checkpoint while loading, but this one has a "
+            "quantization_config. Leave out --quantization, or use the 16-bit model."
+        )
+
+
+class SymInt4Config(_WhileLoading):
+    names = ("sym_int4",)
+
+
+class SymInt8Config(_WhileLoading):
+    names = ("sym_int8",)
+
+
+class Fp8Config(ArcQuantizationConfig):
+    names = ("fp8",)
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        # With no file at all, vLLM would use its own quantizer for a 16-bit checkpoint.
+        return ["/config.json"]
+
+    @classmethod
+    def from_config(cls, config: Settings) -> ArcQuantizationConfig:
+        return cls(scheme=None if "quant_method" in config else "fp8")
+
+
+class GptqConfig(ArcQuantizationConfig):
+    names = ("auto_gptq", "gptq", "gptq_marlin")
+    stored_as = "gptq"
+
+    @classmethod
+    def from_config(cls, config: Settings) -> ArcQuantizationConfig:
+        _check_bits(config, "bits")
+        if (
+            config.get("desc_act")
+            and config.get("group_size") != -1
+            and not config.get("static_groups")
+        ):
+            raise ValueError(f"vllm-arc cannot load this checkpoint: {ACT_ORDER}.")
+        layout: Any = config.get("checkpoint_format") or config.get("format") or "gptq"
+        if layout not in ("gptq", "gptq_v2"):
+            raise refuse(f"GPTQ checkpoints in the {layout} format")
+        return cls(Packing(layout, config.get("sym", True)), bool(config.get("lm_head")))
+
+
+class AwqConfig(ArcQuantizationConfig):
+    names = ("auto_awq", "awq", "awq_marlin")
+    stored_as = "awq"
+
+    @classmethod
+    def from_config(cls, config: Settings) -> ArcQuantizationConfig:
+        _check_bits(config, "bits", "w_bit")
+        if (
+            layout := str(config.get("version") or config.get("format") or "gemm").lower()
+        ) != "gemm":
+            raise refuse(f"AWQ checkpoints in the {layout} format")
+        return cls(Packing("awq"), bool(config.get("lm_head")))
+
+
+class AutoRoundConfig(ArcQuantizationConfig):
+    names = ("inc",)
+    stored_as = "auto-round"
+    _WORDS: ClassVar[dict[str, Any]] = {
+        "auto_round:auto_gptq": "gptq",
+        "auto_round:gptqmodel": "gptq_v2",
+        "auto_round": "gptq_v2",
+        "auto_round:auto_awq": "awq",
+        "auto_round:fp8": None,
+        "auto_round:llm_compressor": None,
+    }
+
+    @classmethod
+    def from_config(cls, config: Settings) -> ArcQuantizationConfig:
+        _check_bits(config, "bits")
+        layout = config.get("packing_format") or "auto_round:auto_gptq"
+        if layout not in cls._WORDS:
+            raise refuse(f"AutoRound checkpoints packed as {layout}")
+        if config.get("rotation_config") or config.get("hadamard_config"):
+            raise refuse("AutoRound checkpoints with online rotations")
+        layers = config.get("extra_config") or {}
+        head = any("lm_head" in name and own.get("bits", 4) < 16 for name, own in layers.items())
+        return cls(Packing(cls._WORDS[layout], config.get("sym", True)), head)
+
+
+class CompressedTensorsConfig(ArcQuantizationConfig):
+    """Which layer has which scheme is left to vLLM's parser."""
+
+    names = ("compressed-tensors",)
+
+    def __init__(self, parsed: Any) -> None:
+        super().__init__()
+        self._parsed = parsed
+
+    @classmethod
+    def from_config(cls, config: Settings) -> ArcQuantizationConfig:
+        from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+
+        if config.get("transform_config"):
+            raise refuse("compressed-tensors checkpoints with transforms")
+        for group in config.get("config_groups", {}).values():
+            weights = group.get("weights") or {"num_bits": 8}
+            _check_bits(weights, "num_bits")
+            if weights.get("actorder") in ("group", "dynamic", True):
+                raise ValueError(f"vllm-arc cannot load this checkpoint: {ACT_ORDER}.")
+            if weights.get("strategy") == "tensor_group":
+                raise refuse("NVFP4")
+        parsed = compressed_tensors.CompressedTensorsConfig.from_config(config)
+        for scheme in parsed.target_scheme_map.values():
+            cls._packing_from(scheme)
+        return cls(parsed)
+
+    @staticmethod
+    def _packing_from(scheme: Settings) -> Packing:
+        weights, inputs = scheme["weights"], scheme.get("input_activations")
+        # Arc has no FP8 or FP4 matrix unit, so those activations stay in 16 bits.
+        if weights is None or inputs is None or inputs.type != "int":
+            return Packing(symmetric=weights is None or weights.symmetric)
+        if (weights.num_bits, inputs.num_bits) != (8, 8):
+            raise refuse(f"W{weights.num_bits}A{inputs.num_bits}")
+        if not (weights.symmetric and inputs.symmetric) or weights.strategy == "group":
+            raise refuse("W8A8 with zero points or grouped scales")
+        return Packing(int8_inputs="dynamic" if inputs.dynamic else "static")
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self._parsed.apply_vllm_mapper(hf_to_vllm_mapper)
+
+    def packing_of(self, layer: torch.nn.Module, prefix: str) -> Packing | None:
+        self._parsed.packed_modules_mapping = self.packed_modules_mapping
+        scheme = self._parsed.get_scheme_dict(layer, prefix)
+        if scheme is None:
+            return Packing() if isinstance(layer, LinearBase) else None
+        return self._packing_from(scheme)
+
+
+def register() -> None:
+    for name, config in SERVED.items():
+        register_quantization_config(name)(config)

@@ -1,0 +1,182 @@
+"""The linear method of every quantized model.
+
+It takes a layer's tensors as the checkpoint yields them, and packs the layer as soon as it has
+them all. So loading peaks at the final weights plus one layer, on the host and on the device.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from vllm_arc import device
+from vllm_arc.ops.formats import Quantized
+from vllm_arc.quantization import readers
+from vllm_arc.quantization.weights import Plain, Weight, pack_parts
+
+# What a linear layer may have in a checkpoint, and which dimension runs over its outputs.
+_TENSORS = {
+    **dict.fromkeys(("weight", "weight_packed", "weight_zero_point"), 0),
+    **dict.fromkeys(("weight_scale", "weight_scale_inv"), 0),
+    **dict.fromkeys(("qweight", "qzeros", "scales"), 1),
+    **dict.fromkeys(("g_idx", "weight_g_idx", "weight_shape", "input_scale"), None),
+}
+_LAYERS_WITH_PLAIN_SHARDS = (
+    "ReplicatedLinear",
+    "ColumnParallelLinear",
+    "MergedColumnParallelLinear",
+    "QKVParallelLinear",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+)
+
+
+class Progress:
+    """One bar for the layers of the model that is loading."""
+
+    _waiting: ClassVar[int] = 0
+    _bar: ClassVar[tqdm | None] = None
+
+    @classmethod
+    def expect(cls) -> None:
+        cls._waiting += 1
+
+    @classmethod
+    def advance(cls, shown: bool) -> None:
+        if cls._bar is None:
+            cls._bar = tqdm(desc="Packing layers", total=cls._waiting, disable=not shown)
+        cls._bar.update()
+        cls._waiting -= 1
+        if cls._waiting <= 0:
+            cls.reset()
+
+    @classmethod
+    def reset(cls) -> None:
+        if cls._bar is not None:
+            cls._bar.close()
+        cls._waiting, cls._bar = 0, None
+
+
+class QuantizedLinearMethod(LinearMethodBase):
+    def __init__(
+        self,
+        name: str,
+        packing: readers.Packing,
+        quantizer: Callable[[Tensor], Quantized] | None = None,
+    ) -> None:
+        """`quantizer` is for weights that arrive in 16 bits."""
+        self._name, self._packing, self._quantizer = name, packing, quantizer
+        self._load_config = get_current_vllm_config().load_config
+        self._tensors: dict[tuple[int, ...], dict[str, Tensor]] = {}  # by the shards they hold
+        self._parts: dict[tuple[int, ...], Plain] = {}
+        self._tied: Tensor | None = None
+        self.weights: list[Weight] = []
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        if type(layer).weight_loader.__qualname__.split(".")[0] not in _LAYERS_WITH_PLAIN_SHARDS:
+            raise ValueError(f"vllm-arc cannot quantize {self._name}, a {type(layer).__name__}.")
+        self._k, self._dtype = input_size_per_partition, params_dtype
+        # An LM head is padded, but its checkpoint is not, and the spare logits are never used.
+        vocabulary = getattr(layer, "org_vocab_size", None)
+        self._sizes = [vocabulary] if vocabulary else output_partition_sizes
+        self._shard_ids = list(getattr(layer, "shard_ids", range(len(self._sizes))))
+        # Models hand tensors over either to the layer or to a parameter of the tensor's name.
+        layer.load_weights = lambda weights: self._load_named(layer, weights)
+        for name, output_dim in _TENSORS.items():
+            inlet: Any = torch.nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
+            inlet.output_dim = output_dim
+            inlet.weight_loader = lambda _, *given, name=name: self._receive(name, *given)
+            layer.register_parameter(name, inlet)
+        Progress.expect()
+
+    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        layer.weight = self._tied = embed_tokens.weight
+        return layer
+
+    @contextlib.contextmanager
+    def _naming_the_layer(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            Progress.reset()
+            raise ValueError(
+                f"vllm-arc cannot load {self._name}: {str(error).rstrip('.')}. If the checkpoint "
+                "is damaged, download it again; a 16-bit one works with --quantization sym_int4."
+            ) from None
+
+    def _load_named(self, layer: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
+        for name, tensor in weights:
+            shard = getattr(tensor, "shard_id", None)
+            if name != "bias":
+                self._receive(name, tensor, shard)
+            elif layer.bias is not None:
+                layer.bias.weight_loader(layer.bias, tensor, *([] if shard is None else [shard]))
+            yield name
+
+    def _receive(self, name: str, tensor: Tensor, shard: Any = None) -> None:
+        ids = self._shard_ids if shard is None else shard if isinstance(shard, tuple) else [shard]
+        shards = tuple(self._shard_ids.index(one) for one in ids)
+        with self._naming_the_layer():
+            if name not in _TENSORS:
+                raise ValueError(f"it has a tensor '{name}', of a format that is not served")
+            if name.endswith("g_idx"):
+                return readers.check_group_order(tensor)
+            if self.weights or shards in self._parts:
+                return  # one that is not needed, such as weight_shape
+            tensors = self._tensors.setdefault(shards, {})
+            tensors[name] = tensor
+            if not readers.missing(tensors, self._packing):
+                self._convert(shards)
+
+    def _convert(self, shards: tuple[int, ...]) -> None:
+        where, n = device.current().torch_device, sum(self._sizes[i] for i in shards)
+        tensors = {name: tensor.to(where) for name, tensor in self._tensors.pop(shards).items()}
+        part = readers.read(tensors, self._packing, n, self._k)
+        if isinstance(part, Tensor):
+            part = part.to(self._dtype)
+            part = self._quantizer(part) if self._quantizer else part
+        self._parts[shards] = part
+        if sum(map(len, self._parts)) == len(self._sizes):
+            parts = [self._parts.pop(key) for key in sorted(self._parts)]
+            self.weights = pack_parts(parts, self._dtype)
+            Progress.advance(self._load_config.use_tqdm_on_load)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.weights:
+            return
+        if self._tied is not None:
+            self._receive("weight", self._tied.data[: self._sizes[0]])
+        elif self._load_config.load_format == "dummy":
+            self._receive(
+                "weight", torch.randn(sum(self._sizes), self._k, device=layer.weight.device) / 1e3
+            )
+        else:
+            absent = {n for t in self._tensors.values() for n in readers.missing(t, self._packing)}
+            with self._naming_the_layer():
+                raise ValueError(
+                    f"the checkpoint lacks its {', '.join(sorted(absent)) or 'weights'}"
+                )
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if len(self.weights) == 1:
+            weight = self.weights[0]
+            return weight.multiply(x, weight.stored, bias)
+        biases = (
+            [None] * len(self.weights) if bias is None else bias.split([w.n for w in self.weights])
+        )
+        outputs = [w.multiply(x, w.stored, b) for w, b in zip(self.weights, biases, strict=True)]
+        return torch.cat(outputs, dim=-1)

@@ -1,0 +1,182 @@
+"""Reads one linear layer's tensors, in any checkpoint's packing, into plain form.
+
+The config says only what the tensors cannot: see Packing. Bits and group sizes come from their
+shapes, so a checkpoint may mix them from layer to layer, and leave any layer in 16 bits.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from vllm_arc.ops.formats import FP8, INT4, INT8, MXFP4, Quantized
+from vllm_arc.ops.plans import ceil_div
+
+Tensors = Mapping[str, Tensor]
+
+_UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32)
+_GROUP_SIZES = (128, 64, 32, 256, 512, 1024)
+_BLOCK = 128
+# Where in a word AWQ keeps each of its columns.
+_AWQ_FIELDS = {4: [0, 4, 1, 5, 2, 6, 3, 7], 8: [0, 2, 1, 3]}
+
+ACT_ORDER = (
+    "grouped act-order (desc_act) is not served. Use a checkpoint quantized without it, or with "
+    "static groups"
+)
+
+
+@dataclass(frozen=True)
+class Packing:
+    # Of `qweight`. Plain GPTQ stores zero points less one; its second version does not.
+    words: Literal["gptq", "gptq_v2", "awq"] | None = None
+    symmetric: bool = True
+    int8_inputs: Literal["dynamic", "static"] | None = None
+
+
+@dataclass(frozen=True)
+class W8A8:
+    values: Tensor  # int8 [n, k]
+    scales: Tensor  # [n]
+    input_scale: float | None
+
+
+def missing(tensors: Tensors, packing: Packing) -> list[str]:
+    """The tensors that a layer still lacks, given those that it has."""
+    if "qweight" in tensors or "qzeros" in tensors or "scales" in tensors:
+        needed = ["qweight", "qzeros", "scales"]
+    elif "weight" in tensors and tensors["weight"].dtype in _UNQUANTIZED:
+        needed = []
+    else:
+        needed = ["weight_packed" if "weight_packed" in tensors else "weight"]
+        needed += [] if "weight_scale_inv" in tensors or not tensors else ["weight_scale"]
+        needed += [] if packing.symmetric or packing.words else ["weight_zero_point"]
+        needed += ["input_scale"] if packing.int8_inputs == "static" else []
+    return [name for name in needed if name not in tensors]
+
+
+def check_group_order(group_of_column: Tensor) -> None:
+    if (group_of_column.diff() < 0).any():
+        raise ValueError(ACT_ORDER)
+
+
+def _expect(name: str, tensor: Tensor, *shape: int) -> Tensor:
+    if tensor.shape != shape:
+        raise ValueError(
+            f"its {name} is {list(tensor.shape)}, but the config implies {list(shape)}"
+        )
+    return tensor
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """The fields of each word along the last dimension, lowest first, one a byte."""
+    octets = words.contiguous().view(torch.uint8)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
+
+
+def _bits(name: str, words: Tensor, dimension: int, values: int) -> int:
+    if words.dtype == torch.int32 and words.dim() == 2:
+        for bits in (4, 8):
+            if words.shape[dimension] == ceil_div(values * bits, 32):
+                return bits
+    raise ValueError(
+        f"its {name} ({words.dtype}, {list(words.shape)}) does not hold {values} values of 4 or 8 "
+        "bits a row; other widths are not served"
+    )
+
+
+def _group_size(scales: Tensor, k: int) -> int:
+    groups = scales.shape[-1]
+    for size in (k, *_GROUP_SIZES):
+        if ceil_div(k, size) == groups:
+            return size
+    raise ValueError(f"{groups} groups in a row of {k} are not groups of {sorted(_GROUP_SIZES)}")
+
+
+def _row_scales(scales: Tensor, n: int, k: int) -> Tensor:
+    """[n, groups], from a scale for the tensor, for each output, group or 128 x 128 block."""
+    if scales.numel() == 1:
+        return scales.reshape(1, 1).expand(n, 1)
+    if scales.shape == (ceil_div(n, _BLOCK), ceil_div(k, _BLOCK)):
+        return scales.repeat_interleave(_BLOCK, dim=0)[:n]
+    if scales.shape in ((n,), (1, n)):
+        return scales.reshape(n, 1)
+    return _expect("scale", scales, n, scales.shape[-1])
+
+
+def _integers(bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Quantized:
+    size = _group_size(scales, codes.shape[1])
+    return Quantized(INT4 if bits == 4 else INT8, codes, scales, size, zeros)
+
+
+def _gptq_or_awq(tensors: Tensors, packing: Packing, n: int, k: int) -> Quantized:
+    words, scales = tensors["qweight"], tensors["scales"]
+    if packing.words is None:
+        raise ValueError("it has a qweight, which its quantization_config does not describe")
+    if packing.words == "awq":
+        bits = _bits("qweight", words, 1, n)
+
+        def columns(packed: Tensor) -> Tensor:
+            fields = _fields(packed, bits).unflatten(1, (-1, 32 // bits))
+            return fields[..., _AWQ_FIELDS[bits]].flatten(1)[:, :n].T
+
+        codes, zeros = columns(words), columns(tensors["qzeros"])
+    else:
+        bits = _bits("qweight", words, 0, k)
+        codes, zeros = _fields(words.T, bits)[:, :k], _fields(tensors["qzeros"], bits)[:, :n].T
+        middle = 1 << (bits - 1)
+        # Writers of symmetric checkpoints disagree about the one that is taken off.
+        if packing.words == "gptq" and not (packing.symmetric and (zeros == middle).all()):
+            zeros = (zeros + 1) & (2 * middle - 1)
+    _expect("unpacked qweight", codes, n, k)
+    return _integers(bits, codes, _expect("scales", scales, len(scales), n).T, zeros)
+
+
+def _zero_points(tensors: Tensors, packing: Packing, bits: int, n: int) -> Tensor | None:
+    if packing.symmetric:
+        return None
+    zeros = tensors["weight_zero_point"]
+    if zeros.dtype == torch.int32:
+        return _fields(zeros.T, bits)[:, :n].T
+    return (zeros.int() + (1 << (bits - 1))).byte().reshape(-1, zeros.shape[-1]).expand(n, -1)
+
+
+def _packed(tensors: Tensors, packing: Packing, n: int, k: int) -> Quantized:
+    words, scales = tensors["weight_packed"], tensors["weight_scale"]
+    if words.dtype == torch.uint8:
+        if scales.dtype != torch.uint8:
+            raise ValueError("NVFP4 is not served. Use an MXFP4, int4 or FP8 checkpoint")
+        codes = _fields(_expect("weight_packed", words, n, k // 2), 4)
+        return Quantized(MXFP4, codes, scales, MXFP4.group_sizes[0])
+    bits = _bits("weight_packed", words, 1, k)
+    codes = _expect("unpacked weight", _fields(words, bits)[:, :k], n, k)
+    return _integers(
+        bits, codes, _row_scales(scales, n, k), _zero_points(tensors, packing, bits, n)
+    )
+
+
+def _bytes(tensors: Tensors, packing: Packing, n: int, k: int) -> Quantized | W8A8:
+    weight = _expect("weight", tensors["weight"], n, k)
+    stored = tensors["weight_scale" if "weight_scale" in tensors else "weight_scale_inv"]
+    if not stored.is_floating_point() or weight.dtype not in (torch.int8, torch.float8_e4m3fn):
+        raise ValueError(f"{weight.dtype} weights with {stored.dtype} scales are not served")
+    scales, codes = _row_scales(stored, n, k), weight.view(torch.uint8)
+    if weight.dtype != torch.int8:
+        return Quantized(FP8, codes, scales, _group_size(scales, k))
+    if packing.int8_inputs is None:
+        return _integers(8, codes ^ 128, scales, _zero_points(tensors, packing, 8, n))
+    fixed = float(tensors["input_scale"]) if packing.int8_inputs == "static" else None
+    return W8A8(weight, _expect("scale", scales, n, 1)[:, 0], fixed)
+
+
+def read(tensors: Tensors, packing: Packing, n: int, k: int) -> Tensor | Quantized | W8A8:
+    """A weight of [n, k], once nothing is missing. Raises ValueError if the tensors do not fit."""
+    if "qweight" in tensors:
+        return _gptq_or_awq(tensors, packing, n, k)
+    if "weight_packed" in tensors:
+        return _packed(tensors, packing, n, k)
+    if tensors["weight"].dtype in _UNQUANTIZED:
+        return _expect("weight", tensors["weight"], n, k)
+    return _bytes(tensors, packing, n, k)

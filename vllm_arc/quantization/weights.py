@@ -1,0 +1,68 @@
+"""A layer's weight on the device, in whichever form serves it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_arc import device
+from vllm_arc.ops import int8_linear, linear, quantized_linear
+from vllm_arc.ops.formats import Quantized
+from vllm_arc.ops.tensors import suffix
+from vllm_arc.quantization.readers import W8A8
+
+Plain = Tensor | Quantized | W8A8
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    label: str
+    n: int
+    stored: Any
+    multiply: Callable[[Tensor, Any, Tensor | None], Tensor]  # of x, `stored` and the bias
+    kernel_names: Sequence[str]
+
+
+def _kind(part: Plain) -> object:
+    if isinstance(part, Quantized):
+        return part.format, part.group_size, part.zeros is None
+    return ("w8a8", part.input_scale) if isinstance(part, W8A8) else None
+
+
+def _join(parts: list[Any], name: str) -> Any:
+    tensors = [getattr(part, name) for part in parts]
+    return tensors[0] if len(tensors) == 1 or tensors[0] is None else torch.cat(tensors)
+
+
+def _check_scales(scales: Tensor, dtype: torch.dtype) -> None:
+    if scales.is_floating_point() and not scales.to(dtype).isfinite().all():
+        raise ValueError(f"its scales are not all finite in {dtype}")
+
+
+def _pack(parts: list[Any], dtype: torch.dtype) -> Weight:
+    first = parts[0]
+    if isinstance(first, Quantized):
+        joined = replace(
+            first, **{name: _join(parts, name) for name in ("codes", "scales", "zeros")}
+        )
+        _check_scales(joined.scales, joined.format.scale_dtype or dtype)
+        packed = quantized_linear.pack(joined, dtype)
+        multiply = quantized_linear.quantized_linear
+        return Weight(first.format.name, packed.n, packed, multiply, packed.kernel_names())
+    if isinstance(first, W8A8):
+        scales = _join(parts, "scales")
+        _check_scales(scales, torch.float32)
+        int8 = int8_linear.pack(_join(parts, "values"), scales, first.input_scale, dtype)
+        return Weight("W8A8", int8.n, int8, int8_linear.int8_linear, int8.kernel_names())
+    # A copy, because a checkpoint's tensor may be a view of a mapped file.
+    dense = torch.cat(parts)
+    names = device.current().row_variants(f"dense_gemv_{suffix(dtype)}")
+    return Weight("16-bit", len(dense), dense, linear.linear, names)
+
+
+def pack_parts(parts: Sequence[Plain], dtype: torch.dtype) -> list[Weight]:
+    """The parts of a fused layer, such as Q, K and V. Neighbours of one kind become one weight."""
+    return [_pack(list(alike), dtype) for _, alike in groupby(parts, _kind)]
