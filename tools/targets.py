@@ -134,7 +134,7 @@ GENERIC = Target(
     decode=_GENERIC_ATTENTION,
     dense_gemv=(GemvTiling(1, 4, 16), GemvTiling(4, 4, 16, large_registers=True)),
     quantized_gemv={
-        4: (GemvTiling(1, 1, 16), GemvTiling(4, 1, 16, large_registers=True)),
+        4: (GemvTiling(1, 2, 16), GemvTiling(4, 1, 16, large_registers=True)),
         8: (GemvTiling(1, 1, 16, large_registers=True), GemvTiling(4, 1, 16, large_registers=True)),
     },
     skinny_rows=24,
