@@ -5,7 +5,7 @@ from tests.support.memory import assert_matches, place, random
 from vllm_arc.ops import reference
 from vllm_arc.ops.activation import ACTIVATIONS, gated_activation
 from vllm_arc.ops.norm import add_rms_norm, rms_norm
-from vllm_arc.ops.rotary import rotary
+from vllm_arc.ops.rotary import rotary, rotary_heads_first
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
@@ -38,6 +38,16 @@ def test_rotary(head_size, pairs, interleaved, indexed, dtype):
     positions = place(torch.randint(50, (7,))) if indexed else None
     arguments = projection[:, :5], projection[:, 5:7], cos, sin, positions, interleaved
     for actual, expected in zip(rotary(*arguments), reference.rotary(*arguments), strict=True):
+        assert_matches(actual, expected)
+
+
+@pytest.mark.parametrize(("tokens", "pairs"), [(1, 32), (7, 32), (7, 12)])
+def test_rotary_in_the_layout_of_transformers(tokens, pairs, dtype):
+    fused = random(1, tokens, 7, 64, dtype=dtype).transpose(1, 2)
+    tables = (random(1, tokens, pairs, dtype=dtype).repeat(1, 1, 2) for _ in range(2))
+    arguments = (fused[:, :4], fused[:, 4:6].contiguous(), *tables)
+    both = rotary_heads_first(*arguments), reference.rotary_heads_first(*arguments)
+    for actual, expected in zip(*both, strict=True):
         assert_matches(actual, expected)
 
 

@@ -3,7 +3,12 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from vllm_arc import device
@@ -33,9 +38,32 @@ _METHODS = {
 }
 
 
+_PLAIN_FORWARDS = {
+    ReplicatedLinear.forward,
+    ColumnParallelLinear.forward,
+    RowParallelLinear.forward,
+}
+
+
+def _shorten(layer: Any) -> None:
+    """On one card, vLLM's forward only reshapes around the product, which ours does not need and
+    which costs as much host time as the launch."""
+    if type(layer).forward not in _PLAIN_FORWARDS or layer.tp_size > 1:
+        return
+    apply, return_bias = layer.quant_method.apply, layer.return_bias
+    added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
+
+    def forward(x: torch.Tensor) -> Any:
+        out = apply(layer, x, added)
+        return (out, returned) if return_bias else out
+
+    layer.forward = forward
+
+
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     method, on = getattr(layer, "quant_method", None), device.current()
     if isinstance(method, QuantizedLinearMethod):
+        _shorten(layer)
         labels = dict.fromkeys(weight.label for weight in method.weights)
         rows = on.dense_gemv_rows if list(labels) == ["16-bit"] else on.manifest.skinny_rows
         return Served(
@@ -47,6 +75,7 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     if not replacement or layer.weight.dtype != dtype or not linear.suits_gemv(layer.weight):
         return None
     layer.quant_method = replacement()
+    _shorten(layer)
     if replacement is ArcEmbeddingMethod and type(layer).__name__ != "ParallelLMHead":
         return None  # the look-up itself is torch's
     return Served(

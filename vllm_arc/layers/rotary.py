@@ -11,7 +11,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm_arc import compat, device
 from vllm_arc.layers.report import Served
 from vllm_arc.ops import reference
-from vllm_arc.ops.rotary import rotary
+from vllm_arc.ops.rotary import rotary, rotary_heads_first
 from vllm_arc.ops.tensors import suffix
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -37,15 +37,6 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     return Served("rotary embedding", [f"rotary_{suffix(dtype)}"])
 
 
-def _in_transformers_layout(
-    operation: Callable[..., Pair], q: torch.Tensor, k: torch.Tensor, *tables: torch.Tensor
-) -> Pair:
-    """q and k are [1, heads, tokens, D]; the tables are [1, tokens, D] with equal halves."""
-    cos, sin = (table[0, :, : table.shape[2] // 2] for table in tables)
-    q, k = operation(q[0].transpose(0, 1), k[0].transpose(0, 1), cos, sin)
-    return q.transpose(0, 1)[None], k.transpose(0, 1)[None]
-
-
 @dataclass(frozen=True)
 class _TransformersRotary:
     original: Callable[..., Pair]
@@ -61,7 +52,7 @@ class _TransformersRotary:
             and (q.dim(), cos.dim(), q.shape[0]) == (4, 3, 1)
         )
         if ours:
-            return _in_transformers_layout(rotary, *tensors)
+            return rotary_heads_first(*tensors)
         return self.original(*tensors, **options)
 
 
@@ -73,7 +64,7 @@ def _is_neox(function: Callable[..., Pair]) -> bool:
         for shape in ((1, 2, 3, 8), (1, 1, 3, 8), (1, 3, 4), (1, 3, 4))
     )
     tensors = q, k, cos.repeat(1, 1, 2), sin.repeat(1, 1, 2)
-    expected = _in_transformers_layout(reference.rotary, *tensors)
+    expected = reference.rotary_heads_first(*tensors)
     try:
         torch.testing.assert_close(function(*tensors), expected)
     except (AssertionError, TypeError, RuntimeError, ValueError):

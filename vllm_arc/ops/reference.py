@@ -96,6 +96,14 @@ def rotary(
     return rotate(queries), rotate(keys)
 
 
+def rotary_heads_first(
+    queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    cos, sin = (table[0, :, : table.shape[2] // 2] for table in (cos, sin))
+    queries, keys = rotary(queries[0].transpose(0, 1), keys[0].transpose(0, 1), cos, sin)
+    return queries.transpose(0, 1)[None], keys.transpose(0, 1)[None]
+
+
 def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
     gate, up = x.float().chunk(2, dim=-1)
     if activation == "silu":

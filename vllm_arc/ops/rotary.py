@@ -6,6 +6,25 @@ from vllm_arc import device
 from vllm_arc.ops import plans
 from vllm_arc.ops.tensors import dense_rows, suffix
 
+_SUBGROUPS = 8
+
+
+def _misfit(queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor) -> ValueError:
+    return ValueError(
+        f"Queries {list(queries.shape)}, keys {list(keys.shape)} and tables {list(cos.shape)} do "
+        "not fit together."
+    )
+
+
+def _launch(queries: torch.Tensor, vectors: int, /, **arguments: object) -> None:
+    on = device.current()
+    on.kernels[f"rotary_{suffix(queries.dtype)}"].launch(
+        plans.ceil_div(vectors, _SUBGROUPS),
+        _SUBGROUPS * on.manifest.subgroup_size,
+        queries=queries,
+        **arguments,
+    )
+
 
 def rotary(
     queries: torch.Tensor,
@@ -29,23 +48,16 @@ def rotary(
         or sin.shape != cos.shape
         or (rows if positions is None else positions.shape[0]) < tokens
     ):
-        raise ValueError(
-            f"Queries {list(queries.shape)}, keys {list(keys.shape)} and tables "
-            f"{list(cos.shape)} do not fit together."
-        )
+        raise _misfit(queries, keys, cos)
     if cos.stride() != sin.stride() or cos.stride(1) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
     queries, keys = dense_rows(queries), dense_rows(keys)
     queries_out, keys_out = queries.new_empty(queries.shape), keys.new_empty(keys.shape)
-    on = device.current()
-    lanes = on.manifest.subgroup_size
-    threads = 8 * lanes
-    on.kernels[f"rotary_{suffix(queries.dtype)}"].launch(
-        plans.ceil_div(tokens * (query_heads + key_heads) * lanes, threads),
-        threads,
+    _launch(
+        queries,
+        tokens * (query_heads + key_heads),
         queries_out=queries_out,
         keys_out=keys_out,
-        queries=queries,
         keys=keys,
         cos=cos,
         sin=sin,
@@ -61,5 +73,50 @@ def rotary(
         head_size=head_size,
         pairs=pairs,
         interleaved=interleaved,
+    )
+    return queries_out, keys_out
+
+
+def rotary_heads_first(
+    queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """NeoX rotation in Transformers' layout: queries and keys [1, heads, T, D], and tables
+    [1, T, 2 * P] with equal halves. The views that rotary() would need cost more than a launch."""
+    one, query_heads, tokens, head_size = queries.shape
+    key_heads, width = keys.shape[1], cos.shape[2]
+    if not (
+        one == 1
+        and keys.shape == (1, key_heads, tokens, head_size)
+        and cos.shape == sin.shape == (1, tokens, width)
+        and width <= head_size
+    ):
+        raise _misfit(queries, keys, cos)
+    queries, keys, cos, sin = (
+        dense_rows(queries),
+        dense_rows(keys),
+        cos.contiguous(),
+        sin.contiguous(),
+    )
+    queries_out = queries.new_empty((1, tokens, query_heads, head_size)).transpose(1, 2)
+    keys_out = keys.new_empty((1, tokens, key_heads, head_size)).transpose(1, 2)
+    _launch(
+        queries,
+        tokens * (query_heads + key_heads),
+        queries_out=queries_out,
+        keys_out=keys_out,
+        keys=keys,
+        cos=cos,
+        sin=sin,
+        query_token_stride=queries.stride(2),
+        query_head_stride=queries.stride(1),
+        key_token_stride=keys.stride(2),
+        key_head_stride=keys.stride(1),
+        table_stride=width,
+        tokens=tokens,
+        query_heads=query_heads,
+        key_heads=key_heads,
+        head_size=head_size,
+        pairs=width // 2,
+        interleaved=False,
     )
     return queries_out, keys_out
