@@ -3,8 +3,9 @@
 
 def register_platform() -> str | None:
     """The platform's class path, or None to leave vLLM's own choice alone."""
-    from vllm_arc import device
+    from vllm_arc import compat, device
 
+    compat.silence_absent_torchcodec()
     # A mistyped switch still selects the platform, whose import then reports it. vLLM would
     # reduce an exception here to a warning.
     try:

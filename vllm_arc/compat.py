@@ -4,6 +4,7 @@ checks that the patched names are still what is assumed here."""
 import argparse
 import contextlib
 import functools
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,16 @@ import torch
 
 from vllm_arc import flags
 from vllm_arc.device.base import Device
+
+
+def _not_about_absent_torchcodec(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, ModuleNotFoundError) and error.name == "torchcodec")
+
+
+def silence_absent_torchcodec() -> None:
+    """vLLM does not need torchcodec, but greets its absence with a traceback at every start."""
+    logging.getLogger("vllm.utils.import_utils").addFilter(_not_about_absent_torchcodec)
 
 
 def add_device_flag_to(platform: Any) -> None:

@@ -15,7 +15,7 @@ BUILD = HERE.parents[1] / "build"
 OUTPUT = BUILD / "rehearsal"
 LAUNCHER = OUTPUT / f"cuda_launcher{sysconfig.get_config_var('EXT_SUFFIX')}"
 
-# Tuned on Hopper, and within its 227 KB of shared memory.
+# Within Hopper's 227 KB of shared memory. What the benchmarks use is tuned on an H200.
 CUDA = Target(
     name="cuda",
     header="target.cuh",
@@ -33,7 +33,7 @@ CUDA = Target(
     decode={
         64: AttentionTiling(32, 64, stages=2, resident=4),
         96: AttentionTiling(48, 32, stages=3, resident=4),
-        128: AttentionTiling(32, 64, stages=2, resident=2),
+        128: AttentionTiling(64, 32, stages=6, resident=2),
         192: AttentionTiling(64, 32, stages=2, resident=3),
         256: AttentionTiling(64, 16, stages=3, resident=4),
         512: AttentionTiling(64, 16, stages=2, resident=3),
@@ -41,15 +41,15 @@ CUDA = Target(
     dense_gemv=(GemvTiling(1, 2, 16), GemvTiling(4, 4, 8)),
     quantized_gemv={
         4: (
-            GemvTiling(1, 2, 16, ahead=True, per_core=23),
-            GemvTiling(8, 2, 16, ahead=True, per_core=16),
-            GemvTiling(16, 2, 16, per_core=11),
-            GemvTiling(24, 2, 12, per_core=11),
-            GemvTiling(32, 2, 8, per_core=8),
-            GemvTiling(40, 2, 8, per_core=8),
+            GemvTiling(1, 2, 32, per_core=23),
+            GemvTiling(8, 1, 16, ahead=True, per_core=32),
+            GemvTiling(16, 2, 16, ahead=True, per_core=11),
+            GemvTiling(24, 2, 16, per_core=11),
+            GemvTiling(32, 2, 8, ahead=True, per_core=11),
+            GemvTiling(40, 2, 8, per_core=11),
         ),
         8: (
-            GemvTiling(1, 2, 16, per_core=23),
+            GemvTiling(1, 2, 16, ahead=True, per_core=16),
             GemvTiling(8, 2, 16, per_core=16),
             GemvTiling(16, 2, 16, per_core=11),
             GemvTiling(32, 2, 8, per_core=8),

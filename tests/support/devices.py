@@ -4,8 +4,6 @@ import contextlib
 import functools
 import os
 
-import torch
-
 from tests.emulation.build import OUTPUT as EMULATED_KERNELS
 from vllm_arc import device
 from vllm_arc.device.cpu import CpuDevice
@@ -22,9 +20,6 @@ def get(name):
     if name == "cuda":
         from tests.rehearsal.device import CudaDevice
 
-        # cuBLAS would otherwise add partial sums in 16 bits.
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         return CudaDevice()
     target, _, emulated = name.partition("-")
     return CpuDevice(target, EMULATED_KERNELS if emulated else None)
