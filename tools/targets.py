@@ -86,9 +86,9 @@ XE2 = Target(
     prefill={
         64: _xmx_prefill(64, 64, 8),
         96: _xmx_prefill(96, 32, 8),
-        128: _xmx_prefill(128, 32, 8),
+        128: _xmx_prefill(128, 16, 8),  # with 32 keys, slices of 128 spill in fp16
         192: _xmx_prefill(96, 32, 4),
-        256: _xmx_prefill(128, 32, 4),
+        256: _xmx_prefill(128, 16, 4),
         512: _xmx_prefill(128, 16, 4),
     },
     decode=_xmx_decode(large_registers=False),
