@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +7,7 @@ from tests.support import devices
 from vllm_arc import device
 
 os.environ.update(
+    VLLM_CACHE_ROOT=str(Path(__file__).resolve().parents[1] / "build" / "test-cache"),
     VLLM_HOST_IP="127.0.0.1",
     VLLM_NO_USAGE_STATS="1",
     RAY_USAGE_STATS_ENABLED="0",

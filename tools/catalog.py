@@ -82,11 +82,15 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
 def _fused(dtype: str) -> Iterator[Instance]:
     types = {"T": dtype}
     yield Instance(f"rotary_{dtype}", "fused/rotary.hpp", "Rotary", types)
+    yield Instance(f"enter_attention_{dtype}", "fused/enter_attention.hpp", "EnterAttention", types)
+    norm, activation = "fused/rms_norm.hpp", "fused/gated_activation.hpp"
+    yield Instance(f"rms_norm_int8_{dtype}", norm, "RmsNorm", types, {"run": 8, "quantize": 1})
     for run in (1, 8):  # values per access; 8 needs 16-byte alignment
-        for name, struct in (("rms_norm", "RmsNorm"), ("gated_activation", "GatedActivation")):
-            yield Instance(
-                f"{name}_{dtype}_{run}", f"fused/{name}.hpp", struct, types, {"run": run}
-            )
+        shape = {"run": run}
+        yield Instance(f"rms_norm_{dtype}_{run}", norm, "RmsNorm", types, {**shape, "quantize": 0})
+        yield Instance(
+            f"gated_activation_{dtype}_{run}", activation, "GatedActivation", types, shape
+        )
 
 
 def _gemm(target: Target, dtype: str) -> Iterator[Instance]:

@@ -27,7 +27,7 @@ class GemvTiling:
     max_splits: int  # sub-groups that may share K
     large_registers: bool = False
     ahead: bool = False  # quantized: load the next slab before multiplying this one
-    per_core: int = 0  # quantized: sub-groups that keep a core busy; 0 for all that it holds
+    per_core: int = 0  # quantized: sub-groups that a core holds, where that is known
 
 
 @dataclass(frozen=True)

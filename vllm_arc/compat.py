@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -137,3 +137,28 @@ def set_transformers_rotary(module: Any, rotary: Callable[..., Any]) -> None:
     """Transformers applies rotary embedding in a module-level function, which vLLM's backend has
     no hook for. `rotary` must pass what it cannot serve on to the original."""
     module.apply_rotary_pos_emb = rotary
+
+
+def take_compiled_modules(model: torch.nn.Module) -> list[Any]:
+    """The outermost modules that vLLM would send through torch.compile. From now on it calls their
+    `forward` instead, which saves swapping their bytecode at every step."""
+    from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+
+    found: list[Any] = []
+    for module in model.modules():
+        if isinstance(module, TorchCompileWithNoGuardsWrapper) and not module.do_not_compile:
+            module.do_not_compile = True
+            if not any(module in outer.modules() for outer in found):
+                found.append(module)
+    return found
+
+
+def call_through_dynamo(module: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    """One call of such a module as vLLM would make it, with its dynamic dimensions marked."""
+    # Ahead-of-time compilation is for backends that generate code.
+    module.do_not_compile = module._allow_aot_compile = False
+    try:
+        return module(*args, **kwargs)
+    finally:
+        module.do_not_compile = True
+        torch._dynamo.eval_frame.remove_from_cache(module.original_code_object())

@@ -1,4 +1,4 @@
-"""vLLM settings: our defaults, and what is refused before any weight is loaded."""
+"""The settings of vLLM that are refused, before any weight is loaded."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,13 +6,10 @@ from pathlib import Path
 
 from vllm import EngineArgs
 from vllm import envs as vllm_envs
-from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
-from vllm.logger import init_logger
+from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_arc.quantization import configs
-
-logger = init_logger(f"vllm.{__name__}")
 
 
 def checking_the_format(arguments: EngineArgs, create: Callable[[], ModelConfig]) -> ModelConfig:
@@ -29,15 +26,6 @@ def checking_the_format(arguments: EngineArgs, create: Callable[[], ModelConfig]
     if model.quantization_config is not None:
         raise configs.refuse("--quantization-config")
     return model
-
-
-def apply_defaults(config: VllmConfig) -> None:
-    compilation = config.compilation_config
-    if compilation.mode or compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
-        logger.warning("vllm-arc runs models eagerly; the compilation and graph modes are ignored.")
-    compilation.mode = CompilationMode.NONE
-    compilation.cudagraph_mode = CUDAGraphMode.NONE
-    compilation.backend = "eager"
 
 
 def _model_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:

@@ -45,9 +45,18 @@ class ArcPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_arc import config
+        from vllm_arc.compilation import settings
 
-        config.apply_defaults(vllm_config)
+        settings.apply(vllm_config)
+
+    @classmethod
+    def get_compile_backend(cls) -> str:
+        return "vllm_arc.compilation.tracing.backend"
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """Dynamo must not look into an attention call, or it would keep the traced batch."""
+        return True
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -1,10 +1,9 @@
-// RMSNorm, optionally after a residual add, one work-group per row.
+// RMSNorm, optionally after a residual add and before int8 quantization, one work-group per row.
 #pragma once
 
-#include "xe/xe.hpp"
+#include "fused/quantize_row.hpp"
 
 namespace arc {
-using namespace xe;
 
 template <class C>
 struct RmsNorm {
@@ -15,12 +14,16 @@ struct RmsNorm {
   In<T> x;              // [rows / inner, inner, width]
   In<T> residual;       // [rows, width], contiguous, or null
   In<T> weight;         // [width] or null
+  Out<i8> codes;        // kQuantize: [rows, padded_width]
+  Out<f32> scales;      // kQuantize: [rows]
   i64 outer_stride;
   i64 inner_stride;
   i32 inner;
   i32 width;
   f32 epsilon;
   f32 weight_offset;  // Gemma stores its weights less one
+  i32 padded_width;
+  f32 fixed_scale;  // 0 for dynamic
 
   static constexpr int kLocalBytes = kReduceBytes;
   static constexpr int kRun = C::kRun;
@@ -51,6 +54,10 @@ struct RmsNorm {
       const f32 offset = weight ? weight_offset : 1.f;
       XE_UNROLL for (int j = 0; j < kRun; ++j) values[j] *= factor * (weights[j] + offset);
       store_floats(out + start + i, values);
+    }
+    if constexpr (C::kQuantize) {
+      static_assert(kRun == 8, "each thread must read back only what it wrote");
+      quantize_row<T>(codes + i64(group_id()) * padded_width, scales + group_id(), out + start, width, padded_width, fixed_scale, local);
     }
   }
 };

@@ -1,14 +1,12 @@
 // x * weight^T for a few rows of x and 16-bit weights. The weights stay in torch's row-major
 // layout, which oneDNN needs for larger products, so lanes run along K.
 //
-// A work-group takes kOutputs weight rows for kRows rows of x. Its sub-groups split K and add their
-// sums in a fixed order, so results repeat from run to run.
+// A work-group takes kOutputs weight rows for kRows rows of x. Its sub-groups split K.
 #pragma once
 
-#include "xe/xe.hpp"
+#include "gemm/split_depth.hpp"
 
 namespace arc {
-using namespace xe;
 
 template <class C>
 struct DenseGemv {
@@ -23,6 +21,7 @@ struct DenseGemv {
   i32 n;
   i32 k;  // a multiple of 8
   i32 row_blocks;
+  i32 activation;  // see split_depth.hpp
 
   static constexpr int kSums = C::kRows * C::kOutputs;
   static constexpr int kLocalBytes = C::kMaxSplits * kSums * 4;
@@ -32,12 +31,14 @@ struct DenseGemv {
   }
 
   XE_FN void run(Local<u8> local) const {
+    const SplitDepth split(activation);
     const u32 block = u32(group_id()) / row_blocks;
     const int first_output = block * C::kOutputs;
     const int first_row = (group_id() - block * row_blocks) * C::kRows;
     In<u32> weights[C::kOutputs], inputs[C::kRows];
     XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) {
-      weights[o] = reinterpret_cast<In<u32>>(weight + min(first_output + o, n - 1) * weight_stride);
+      const int row = min(first_output + o, n - 1) + split.half() * n;
+      weights[o] = reinterpret_cast<In<u32>>(weight + row * weight_stride);
     }
     XE_UNROLL for (int r = 0; r < C::kRows; ++r) {
       inputs[r] = reinterpret_cast<In<u32>>(x + min(first_row + r, rows - 1) * k);
@@ -45,8 +46,8 @@ struct DenseGemv {
 
     f32 sums[C::kRows][C::kOutputs] = {};
     const int words = k / 2, whole = words & -kBlockWords;
-    const int stride = subgroup_count() * kBlockWords;
-    _Pragma("unroll 2") for (int i = subgroup_id() * kBlockWords; i < whole; i += stride) {
+    const int stride = split.count() * kBlockWords;
+    _Pragma("unroll 2") for (int i = split.index() * kBlockWords; i < whole; i += stride) {
       Words w[C::kOutputs];
       XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) w[o] = stream_block(weights[o] + i);
       XE_UNROLL for (int r = 0; r < C::kRows; ++r) {
@@ -58,7 +59,8 @@ struct DenseGemv {
         }
       }
     }
-    for (int i = whole + thread_id(); i < words; i += thread_count()) {
+    const int tail = whole + split.index() * kSubgroupSize + lane();
+    for (int i = tail; i < words; i += split.count() * kSubgroupSize) {
       XE_UNROLL for (int r = 0; r < C::kRows; ++r) {
         XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) {
           sums[r][o] = dot(weights[o][i], inputs[r][i], sums[r][o]);
@@ -75,9 +77,8 @@ struct DenseGemv {
     for (int i = thread_id(); i < kSums; i += thread_count()) {
       const int row = first_row + i / C::kOutputs, output = first_output + i % C::kOutputs;
       if (row >= rows || output >= n) continue;
-      f32 sum = bias ? to_float(bias[output]) : 0.f;
-      for (int split = 0; split < subgroup_count(); ++split) sum += parts[split * kSums + i];
-      out[i64(row) * n + output] = from_float<T>(sum);
+      const auto complete = [&](int at, f32 sum) { return with_bias<T>(sum, bias, at); };
+      out[i64(row) * n + output] = from_float<T>(split.result<f32>(parts + i, kSums, output, n, complete));
     }
   }
 };

@@ -66,8 +66,8 @@ struct RepackInt8 {
 };
 
 template <class T>
-XE_FN T rescaled(i32 sum, f32 x_scale, f32 weight_scale, In<T> bias, int output) {
-  return from_float<T>(sum * (x_scale * weight_scale) + (bias ? to_float(bias[output]) : 0.f));
+XE_FN f32 rescaled(i32 sum, f32 x_scale, f32 weight_scale, In<T> bias, int output) {
+  return with_bias<T>(sum * (x_scale * weight_scale), bias, output);
 }
 
 template <class C>
@@ -84,18 +84,19 @@ struct Int8Gemv {
   i32 n;
   i32 k;  // a multiple of 128
   i32 row_blocks;
+  i32 activation;  // see split_depth.hpp
 
   using Frame = SplitTiles<C>;
   static constexpr int kLocalBytes = Frame::kLocalBytes;
 
   XE_FN void run(Local<u8> local) const {
-    const Frame frame(rows, row_blocks);
+    const Frame frame(rows, row_blocks, n, activation);
     const int slabs = k / Int8Slab::kDepth;
     Sums<Frame::kTileRows, i32> sums[Frame::kRowTiles][C::kTiles] = {};
-    for (int slab = subgroup_id(); slab < slabs; slab += subgroup_count()) {
+    for (int slab = frame.split.index(); slab < slabs; slab += frame.split.count()) {
       Int8Slab weights[C::kTiles];
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-        weights[t].load(packed + u64((frame.first_tile + t) * slabs + slab) * Int8Slab::kWords);
+        weights[t].load(packed + u64((frame.weight_tile + t) * slabs + slab) * Int8Slab::kWords);
       }
       XE_UNROLL for (int chunk = 0; chunk < 2; ++chunk) {
         Rows<i8x2, Frame::kTileRows> inputs[Frame::kRowTiles][2];
@@ -113,8 +114,8 @@ struct Int8Gemv {
         }
       }
     }
-    frame.finish(sums, local, n, [&](int row, int output, i32 sum) {
-      out[i64(row) * n + output] = rescaled<T>(sum, x_scales[row], scales[output], bias, output);
+    frame.template finish<T>(sums, local, out, n, [&](int row, int output, i32 sum) {
+      return rescaled<T>(sum, x_scales[row], scales[output], bias, output);
     });
   }
 };
@@ -139,7 +140,7 @@ struct RescaleInt32 {
     const int row = group_id();
     _Pragma("unroll 4") for (int i = thread_id(); i < n; i += thread_count()) {
       out[row * out_stride + i] =
-          rescaled<T>(sums[row * sums_stride + i], x_scales[row], scales[i], bias, i);
+          from_float<T>(rescaled<T>(sums[row * sums_stride + i], x_scales[row], scales[i], bias, i));
     }
   }
 };

@@ -1,17 +1,9 @@
 // Quantizers: of activations while serving, and of weights while loading.
 #pragma once
 
-#include "xe/xe.hpp"
+#include "fused/quantize_row.hpp"
 
 namespace arc {
-using namespace xe;
-
-XE_FN f32 magnitude(f32 x) { return xe::fmax(x, -x); }
-
-// To nearest, ties to even: the sum has no bits left for a fraction.
-XE_FN f32 nearest_within(f32 x, f32 low, f32 high) {
-  return (min(max(x, low), high) + 0x1.8p23f) - 0x1.8p23f;
-}
 
 // Symmetric int8, with a scale per row or a fixed one. A work-group a row.
 template <class C>
@@ -28,29 +20,9 @@ struct QuantizeRows {
   static constexpr int kLocalBytes = kReduceBytes;
 
   XE_FN void run(Local<u8> local) const {
-    const In<T> row = x + i64(group_id()) * k;
-    f32 values[8], peak = 0.f;
-    for (int i = 8 * thread_id(); i < k; i += 8 * thread_count()) {
-      load_floats(values, row + i);
-    XE_UNROLL for (const f32 v : values) peak = xe::fmax(peak, v == v ? magnitude(v) : kInfinity);
-    }
-    peak = group_max(peak, local);
-    const f32 scale = fixed_scale > 0.f ? fixed_scale : peak / 127.f;
-    const f32 inverse = scale > 0.f ? 1.f / scale : 0.f;
-    if (thread_id() == 0) scales[group_id()] = scale + 0.f * peak;
-    const auto to = reinterpret_cast<Out<u32>>(out + i64(group_id()) * padded_k);
-    for (int i = 8 * thread_id(); i < padded_k; i += 8 * thread_count()) {
-      u32 words[2] = {};
-      if (i < k && peak < kInfinity) {
-        load_floats(values, row + i);
-        XE_UNROLL for (int j = 0; j < 8; ++j) {
-          const i32 code = nearest_within(values[j] * inverse, -128.f, 127.f);
-          words[j / 4] |= u32(code & 0xff) << (j % 4 * 8);
-        }
-      }
-      to[i / 4] = words[0];
-      to[i / 4 + 1] = words[1];
-    }
+    const i64 row = group_id();
+    quantize_row<T>(out + row * padded_k, scales + row, x + row * k, k, padded_k, fixed_scale,
+                    local);
   }
 };
 

@@ -22,6 +22,7 @@ struct QuantizedGemv {
   i32 n;
   i32 k;  // a multiple of 32
   i32 row_blocks;
+  i32 activation;  // see split_depth.hpp
 
   using W = WeightOperand<T>;
   using Format = typename C::template Format<W>;
@@ -102,24 +103,22 @@ struct QuantizedGemv {
   }
 
   XE_FN void run(Local<u8> local) const {
-    const Frame frame(rows, row_blocks);
+    const Frame frame(rows, row_blocks, n, activation);
     const int slabs = ceil_div(k, kSlabDepth);
     Tile sums[kRowTiles][C::kTiles] = {};
     // Loading a round ahead doubles the weights' registers, but keeps memory busy during the
     // products, and keeps the compiler from delaying each load until its first use.
     Weights next;
-    if constexpr (C::kAhead) load(next, frame.first_tile, slabs, min(subgroup_id(), slabs - 1));
-    for (int slab = subgroup_id(); slab < slabs; slab += subgroup_count()) {
-      if constexpr (!C::kAhead) load(next, frame.first_tile, slabs, slab);
+    if constexpr (C::kAhead) load(next, frame.weight_tile, slabs, min(frame.split.index(), slabs - 1));
+    for (int slab = frame.split.index(); slab < slabs; slab += frame.split.count()) {
+      if constexpr (!C::kAhead) load(next, frame.weight_tile, slabs, slab);
       const Weights weights = next;
-      if (C::kAhead && slab + subgroup_count() < slabs) {
-        load(next, frame.first_tile, slabs, slab + subgroup_count());
+      if (C::kAhead && slab + frame.split.count() < slabs) {
+        load(next, frame.weight_tile, slabs, slab + frame.split.count());
       }
       multiply(sums, weights, frame, slab);
     }
-    frame.finish(sums, local, n, [&](int row, int output, f32 sum) {
-      out[i64(row) * n + output] = from_float<T>(bias ? sum + to_float(bias[output]) : sum);
-    });
+    frame.template finish<T>(sums, local, out, n, [&](int, int output, f32 sum) { return with_bias<T>(sum, bias, output); });
   }
 };
 

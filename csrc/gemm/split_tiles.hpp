@@ -1,12 +1,10 @@
 // The frame of a decode-sized product on the tile. A work-group takes kTiles tiles of outputs for
-// a block of at most kRows rows of x. Its sub-groups split K by slabs and add their sums in a fixed
-// order, so results repeat from run to run.
+// a block of at most kRows rows of x. Its sub-groups split K by slabs.
 #pragma once
 
-#include "xe/xe.hpp"
+#include "gemm/split_depth.hpp"
 
 namespace arc {
-using namespace xe;
 
 template <class C>
 struct SplitTiles {
@@ -16,14 +14,17 @@ struct SplitTiles {
   static constexpr int kPartCount = kTileRows * kOutputs;
   static constexpr int kLocalBytes = C::kMaxSplits * kPartCount * 4;
 
+  SplitDepth split;
   int first_tile, first_row, end_row;
+  int weight_tile;  // this sub-group's first
 
   // Row blocks are equally tall and vary fastest, so that they find each other's weights in the
-  // cache.
-  XE_FN SplitTiles(int rows, u32 row_blocks) {
+  // cache. With an activation, n is a multiple of kOutputs.
+  XE_FN SplitTiles(int rows, u32 row_blocks, u32 n, int activation) : split(activation) {
     const u32 block = group_id() / row_blocks;
     const int height = ceil_div(rows, row_blocks);
     first_tile = block * C::kTiles;
+    weight_tile = first_tile + split.half() * (n / kTileColumns);
     first_row = (group_id() - block * row_blocks) * height;
     end_row = min(first_row + height, rows);
   }
@@ -37,10 +38,9 @@ struct SplitTiles {
     }
   }
 
-  // Calls store(row, output, sum) once for each result.
-  template <class V, class Store>
-  XE_FN void finish(const Sums<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local, int n,
-                    Store store) const {
+  // Stores the results in out [rows, n]. `complete(row, weight row, sum)` applies scales and bias.
+  template <class T, class V, class Complete>
+  XE_FN void finish(const Sums<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local, Out<T> out, int n, Complete complete) const {
     const auto parts = reinterpret_cast<Local<V>>(local);
     const auto mine = parts + subgroup_id() * kPartCount;
     XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
@@ -59,9 +59,8 @@ struct SplitTiles {
         const int row = first_row + 8 * m + i / kOutputs;
         const int output = first_tile * kTileColumns + i % kOutputs;
         if (row >= end_row || output >= n) continue;
-        V sum = 0;
-        for (int split = 0; split < subgroup_count(); ++split) sum += parts[split * kPartCount + i];
-        store(row, output, sum);
+        const auto in_row = [&](int at, V sum) { return complete(row, at, sum); };
+        out[i64(row) * n + output] = from_float<T>(split.result<V>(parts + i, kPartCount, output, n, in_row));
       }
     }
   }

@@ -46,6 +46,40 @@ sycl::kernel build(sycl::queue& queue, const nb::bytes& module, const std::strin
       .ext_oneapi_get_kernel("__sycl_kernel_" + name);
 }
 
+void submit(sycl::queue& queue, const sycl::kernel& kernel, const sycl::nd_range<1>& range,
+            const std::byte* arguments, size_t bytes) {
+  // Pointers inside the struct stay resident: the runtime turns indirect access on for every
+  // kernel that is built from SPIR-V.
+  syclex::submit(queue, [&](sycl::handler& handler) {
+    handler.set_arg(0, syclex::raw_kernel_arg(arguments, bytes));
+    handler.parallel_for(range, kernel);
+  });
+}
+
+// A launch that can be repeated. These stand in for graphs on the CPU device, which has none.
+struct Launch {
+  const sycl::kernel* kernel;
+  sycl::nd_range<1> range;
+  std::vector<std::byte> packed;
+  nb::object arguments;  // keeps the tensors alive
+};
+
+// The list that launches are appended to, instead of being run. Its owner keeps it alive.
+thread_local PyObject* recording = nullptr;
+
+void record_into(nb::handle launches) {
+  recording = launches.is_none() ? nullptr : nb::cast<nb::list>(launches).ptr();
+}
+
+void repeat(uintptr_t queue, const std::vector<const Launch*>& launches) {
+  nb::gil_scoped_release unlocked;
+  for (const Launch* launch : launches) {
+    submit(queue_at(queue), *launch->kernel, launch->range, launch->packed.data(),
+           launch->packed.size());
+  }
+  queue_at(queue).wait_and_throw();
+}
+
 class Kernel {
  public:
   // `current_queue` is called at every launch. With `blocking`, a launch returns when the kernel
@@ -61,13 +95,13 @@ class Kernel {
     alignas(8) std::byte packed[Signature::kMaxBytes];
     signature_.pack(packed, arguments);
     if (groups == 0) return;
+    const sycl::nd_range<1> range(groups * threads, threads);
+    if (recording) {
+      Launch launch{kernel_, range, {packed, packed + signature_.bytes()}, arguments};
+      return nb::borrow<nb::list>(recording).append(std::move(launch));
+    }
     sycl::queue& on = queue();
-    // Pointers inside the struct stay resident: the runtime turns indirect access on for every
-    // kernel that is built from SPIR-V.
-    syclex::submit(on, [&](sycl::handler& handler) {
-      handler.set_arg(0, syclex::raw_kernel_arg(packed, signature_.bytes()));
-      handler.parallel_for(sycl::nd_range<1>(groups * threads, threads), *kernel_);
-    });
+    submit(on, *kernel_, range, packed, signature_.bytes());
     if (blocking_) {
       nb::gil_scoped_release unlocked;
       on.wait_and_throw();
@@ -91,6 +125,9 @@ NB_MODULE(_launcher, module) {
   nb::set_leak_warnings(false);
   module.def("cpu_queue", &arc::cpu_queue);
   module.def("describe", &arc::describe);
+  module.def("record_into", &arc::record_into, nb::arg("launches").none());
+  module.def("repeat", &arc::repeat);
+  nb::class_<arc::Launch>(module, "Launch");
   nb::class_<arc::Signature>(module, "Signature")
       .def(nb::init<std::string, nb::list, size_t, int>());
   nb::class_<arc::Kernel>(module, "Kernel")

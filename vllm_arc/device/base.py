@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from vllm_arc import envs
 from vllm_arc.device import runtime
 from vllm_arc.device.cards import Card
 from vllm_arc.device.errors import DeviceError
+from vllm_arc.device.graphs import Graph
 from vllm_arc.device.manifest import SHIPPED_KERNELS, KernelInfo, Manifest
 
 
@@ -86,6 +88,11 @@ class Device(ABC):
     def kv_cache_budget(self, share: float, least: int, largest_step: Callable[[], None]) -> int:
         """Bytes for the KV cache, once the model is loaded. The engine may use `share` of the
         memory, the longest request needs `least`, and `largest_step` runs the model."""
+
+    @abstractmethod
+    def capturing(self) -> AbstractContextManager[Callable[[bool], Graph]]:
+        """Gives a function that makes a graph, piecewise or not, to capture within the context.
+        The graphs share their memory, so a replay overwrites the results of the others."""
 
     @abstractmethod
     def _queue_getter(self) -> Callable[[], int]:

@@ -1,8 +1,9 @@
 """The SYCL CPU device: the shipped generic kernels, on torch's ordinary CPU tensors."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import psutil
@@ -11,7 +12,9 @@ import torch
 from vllm_arc.device import runtime
 from vllm_arc.device.base import Device
 from vllm_arc.device.cards import Card
+from vllm_arc.device.cpu_graph import CpuGraph
 from vllm_arc.device.errors import DeviceError
+from vllm_arc.device.graphs import Graph
 
 _DEFAULT_KV_CACHE_BYTES = 2 << 30
 _WIDENED_VALUES = 1 << 20
@@ -91,6 +94,10 @@ class CpuDevice(Device):
         # torch's own is a scalar loop without VNNI. A float32 sum of 1024 products is exact.
         parts = zip(x.split(1024, dim=1), weight.split(1024, dim=1), strict=True)
         return functools.reduce(torch.add, ((a.float() @ b.float().T).int() for a, b in parts))
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[Callable[[bool], Graph]]:
+        yield lambda piecewise: CpuGraph(piecewise, _queue())
 
     def _queue_getter(self) -> Callable[[], int]:
         return _queue

@@ -1,14 +1,18 @@
 """A GPU driven through torch's device module. Nothing here is particular to Intel's."""
 
+import contextlib
 import functools
+import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from vllm_arc.device.base import Device
 from vllm_arc.device.errors import DeviceError
+from vllm_arc.device.gpu_graph import GpuGraph
+from vllm_arc.device.graphs import Graph
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -72,6 +76,22 @@ class GpuDevice(Device):
         transient = peak - self.api.memory_reserved(self._index)
         total = self.total_memory()
         return min(int(total * share) - peak, self.free_memory() - transient - total // 50)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[Callable[[bool], Graph]]:
+        new_piece = getattr(self.api, f"{self.torch_type.upper()}Graph")
+        pool = self.api.graph_pool_handle()
+        self.synchronize()
+        # Collecting an old graph would call the driver in the middle of a capture.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with self.api.stream(self.api.Stream()):
+                yield lambda piecewise: GpuGraph(piecewise, new_piece, pool)
+        finally:
+            if collecting:
+                gc.enable()
+            self.synchronize()
 
     def _queue_getter(self) -> Callable[[], int]:
         # The value of current_stream().sycl_queue, without making a Stream for every launch.

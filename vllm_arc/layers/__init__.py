@@ -2,18 +2,18 @@
 
 import torch
 
-from vllm_arc.layers import activation, attention, linear, norm, rotary
+from vllm_arc.layers import activation, attention, embedding, linear, norm, rotary
 from vllm_arc.layers.report import KernelReport
 
 
 def bind_kernels(model: torch.nn.Module, dtype: torch.dtype) -> KernelReport:
     report = KernelReport()
-    binders = (attention.bind, linear.bind, norm.bind, activation.bind, rotary.bind)
-    for layer in model.modules():
+    binders = (attention.bind, linear.bind, embedding.bind, norm.bind, activation.bind, rotary.bind)
+    for name, layer in model.named_modules():
         if served := next(filter(None, (bind(layer, dtype) for bind in binders)), None):
-            report.add(served)
+            report.add(name, served)
         else:
             report.add_unserved(layer)
     for served in rotary.bind_transformers(model, dtype):
-        report.add(served)
+        report.add("apply_rotary_pos_emb", served)
     return report

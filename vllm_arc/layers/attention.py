@@ -1,16 +1,68 @@
-"""Attention layers get their backend when they are made; this only reports it."""
+"""Attention layers. They get their backend when they are made; here they become the place where a
+piecewise graph is split."""
+
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from vllm_arc.attention.backend import ArcAttentionImpl
+from vllm_arc.device.graphs import between_pieces
+from vllm_arc.layers.op import LayerOp
 from vllm_arc.layers.report import Served
 from vllm_arc.ops.attention import kernel_names
 
 
-def bind(layer: torch.nn.Module, dtype: torch.dtype) -> Served | None:
+@dataclass(eq=False)
+class Attend(LayerOp):
+    """The cache write and attention, of queries, keys and values [tokens, ...]."""
+
+    layer: Any
+
+    @property
+    def writes_cache(self) -> bool:
+        separately = not self.layer.attn_backend.forward_includes_kv_cache_update
+        return separately and self.layer.kv_sharing_target_layer_name is None
+
+    def run(self, *inputs: Tensor) -> Tensor:
+        (out,) = self.empty_outputs(*inputs)
+        between_pieces(self.attend, out, *inputs)
+        return out
+
+    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
+        width = self.layer.num_heads * self.layer.head_size_v
+        return [inputs[0].new_empty((inputs[0].shape[0], width))]
+
+    def attend(self, out: Tensor, *inputs: Tensor) -> None:
+        batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
+        queries = inputs[0].view(-1, layer.num_heads, layer.head_size)
+        keys = inputs[1].view(-1, layer.num_kv_heads, layer.head_size)
+        values = inputs[2].view(-1, layer.num_kv_heads, layer.head_size_v)
+        if slots is not None and self.writes_cache:
+            layer.impl.do_kv_cache_update(layer, keys, values, cache, slots)
+        out = out.view(-1, layer.num_heads, layer.head_size_v)
+        layer.impl.forward(layer, queries, keys, values, cache, batch, output=out)
+
+
+def _take_over(layer: Any) -> Attend:
+    op, original = Attend(layer), layer.forward
+
+    def forward(query: Tensor, key: Any, value: Any, *more: Any, **options: Any) -> Tensor:
+        if more or options or key is None or value is None:
+            return original(query, key, value, *more, **options)
+        return op(query, key, value)
+
+    layer.forward = forward
+    return op
+
+
+def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     if not isinstance(layer, Attention):
         return None
+    op = _take_over(layer) if type(layer).forward is Attention.forward else None
     if isinstance(layer.impl, ArcAttentionImpl):
-        return Served("attention", kernel_names(dtype, layer.head_size))
-    return Served("attention", [], f"vLLM's {layer.attn_backend.get_name()}")
+        return Served("attention", kernel_names(dtype, layer.head_size), op=op)
+    return Served("attention", [], f"vLLM's {layer.attn_backend.get_name()}", op)

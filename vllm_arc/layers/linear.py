@@ -1,5 +1,7 @@
 """Linear layers and the LM head."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +14,28 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from vllm_arc import device
+from vllm_arc.layers.op import LayerOp
 from vllm_arc.layers.report import Served
 from vllm_arc.ops import linear
-from vllm_arc.ops.tensors import suffix
 from vllm_arc.quantization.method import QuantizedLinearMethod
+from vllm_arc.quantization.weights import Weight, dense_weight, multiply
+
+
+@dataclass(eq=False)
+class Linear(LayerOp):
+    weights: Sequence[Weight]  # their outputs lie side by side
+    bias: torch.Tensor | None
+    activation: str | None = None  # of a gate and up projection in one weight
+
+    def run(self, *inputs: torch.Tensor) -> torch.Tensor:
+        if self.activation is None:
+            return multiply(inputs[0], self.weights, self.bias)
+        (weight,) = self.weights
+        return weight.multiply(inputs[0], weight.stored, self.bias, self.activation)
+
+    def empty_outputs(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        width = linear.output_width(sum(weight.n for weight in self.weights), self.activation)
+        return [inputs[0].new_empty((*inputs[0].shape[:-1], width))]
 
 
 class _OnGemv:
@@ -45,41 +65,39 @@ _PLAIN_FORWARDS = {
 }
 
 
-def _shorten(layer: Any) -> None:
+def _shorten(layer: Any, weights: Sequence[Weight]) -> Linear | None:
     """On one card, vLLM's forward only reshapes around the product, which ours does not need and
     which costs as much host time as the launch."""
     if type(layer).forward not in _PLAIN_FORWARDS or layer.tp_size > 1:
-        return
-    apply, return_bias = layer.quant_method.apply, layer.return_bias
+        return None
+    return_bias = layer.return_bias
     added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
+    op = Linear(weights, None if added is None else added.data)
 
     def forward(x: torch.Tensor) -> Any:
-        out = apply(layer, x, added)
-        return (out, returned) if return_bias else out
+        return (op(x), returned) if return_bias else op(x)
 
     layer.forward = forward
+    return op
 
 
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     method, on = getattr(layer, "quant_method", None), device.current()
     if isinstance(method, QuantizedLinearMethod):
-        _shorten(layer)
-        labels = dict.fromkeys(weight.label for weight in method.weights)
-        rows = on.dense_gemv_rows if list(labels) == ["16-bit"] else on.manifest.skinny_rows
-        return Served(
-            f"{' + '.join(labels)} linear",
-            [name for weight in method.weights for name in weight.kernel_names],
-            f"torch's matrix product above {rows} rows",
-        )
-    replacement = _METHODS.get(type(method))
-    if not replacement or layer.weight.dtype != dtype or not linear.suits_gemv(layer.weight):
-        return None
-    layer.quant_method = replacement()
-    _shorten(layer)
-    if replacement is ArcEmbeddingMethod and type(layer).__name__ != "ParallelLMHead":
-        return None  # the look-up itself is torch's
+        weights = method.weights
+    else:
+        replacement = _METHODS.get(type(method))
+        if not replacement or layer.weight.dtype != dtype or not linear.suits_gemv(layer.weight):
+            return None
+        layer.quant_method = replacement()
+        if replacement is ArcEmbeddingMethod and type(layer).__name__ != "ParallelLMHead":
+            return None  # the look-up itself is not a product
+        weights = [dense_weight(layer.weight.data)]
+    labels = dict.fromkeys(weight.label for weight in weights)
+    rows = on.dense_gemv_rows if list(labels) == ["16-bit"] else on.manifest.skinny_rows
     return Served(
-        "16-bit linear",
-        on.row_variants(f"dense_gemv_{suffix(dtype)}"),
-        f"torch's matrix product above {on.dense_gemv_rows} rows",
+        f"{' + '.join(labels)} linear",
+        [name for weight in weights for name in weight.kernel_names],
+        f"torch's matrix product above {rows} rows",
+        _shorten(layer, weights),
     )

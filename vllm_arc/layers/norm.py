@@ -1,17 +1,35 @@
 """RMSNorm and Gemma's form of it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from vllm_arc import compat
+from vllm_arc.layers.op import LayerOp
 from vllm_arc.layers.report import Served
 from vllm_arc.ops import norm
 from vllm_arc.ops.tensors import suffix
 
 # By the function that defines the layer, so that a subclass that changes it is left alone.
 _WEIGHT_OFFSETS = {RMSNorm.forward_native: 0.0, GemmaRMSNorm.forward_native: 1.0}
+
+
+@dataclass(eq=False)
+class Norm(LayerOp):
+    """Of x; or of x and a residual, and then it gives their sum too."""
+
+    weight: torch.Tensor | None
+    epsilon: float
+    weight_offset: float
+
+    def run(self, *inputs: torch.Tensor) -> Any:
+        if len(inputs) == 1:
+            return norm.rms_norm(inputs[0], self.weight, self.epsilon, self.weight_offset)
+        return norm.add_rms_norm(
+            inputs[0], inputs[1], self.weight, self.epsilon, self.weight_offset
+        )
 
 
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
@@ -21,16 +39,16 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         return None
     if weighted and layer.weight.dtype != dtype:
         return None
+    op = Norm(layer.weight.data if weighted else None, layer.variance_epsilon, offset)
 
     def forward(x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         # A few models keep their residual stream in float32.
         if x.dtype != dtype or (residual is not None and residual.dtype != dtype):
             return layer.forward_native(x, residual)
-        weight = layer.weight if weighted else None
-        if residual is None:
-            return norm.rms_norm(x, weight, layer.variance_epsilon, offset)
-        return norm.add_rms_norm(x, residual, weight, layer.variance_epsilon, offset)
+        return op(x) if residual is None else op(x, residual)
 
     compat.set_forward(layer, forward)
     run = 1 if layer.weight.shape[0] % 8 else 8
-    return Served("Gemma RMSNorm" if offset else "RMSNorm", [f"rms_norm_{suffix(dtype)}_{run}"])
+    return Served(
+        "Gemma RMSNorm" if offset else "RMSNorm", [f"rms_norm_{suffix(dtype)}_{run}"], op=op
+    )

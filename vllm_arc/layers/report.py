@@ -6,20 +6,27 @@ from dataclasses import dataclass, field
 
 import torch
 
+from vllm_arc.layers.op import LayerOp
+
 
 @dataclass(frozen=True)
 class Served:
     what: str
     kernels: Sequence[str]  # empty when it is not ours that serve it
     note: str = ""
+    op: LayerOp | None = None
 
 
 @dataclass
 class KernelReport:
     counts: Counter[tuple[str, tuple[str, ...], str]] = field(default_factory=Counter)
     on_torch: Counter[str] = field(default_factory=Counter)
+    ops: dict[str, LayerOp] = field(default_factory=dict)
 
-    def add(self, served: Served) -> None:
+    def add(self, name: str, served: Served) -> None:
+        if served.op:
+            served.op.name = name
+            self.ops[name] = served.op
         self.counts[served.what, tuple(served.kernels), served.note] += 1
 
     def add_unserved(self, layer: torch.nn.Module) -> None:

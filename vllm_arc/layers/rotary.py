@@ -9,12 +9,49 @@ from vllm.forward_context import is_forward_context_available
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from vllm_arc import compat, device
+from vllm_arc.layers.op import LayerOp
 from vllm_arc.layers.report import Served
 from vllm_arc.ops import reference
+from vllm_arc.ops.enter_attention import Rotation
 from vllm_arc.ops.rotary import rotary, rotary_heads_first
 from vllm_arc.ops.tensors import suffix
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(eq=False)
+class Rotary(LayerOp):
+    """Of the queries, the keys if there are any, and the positions."""
+
+    rotation: Rotation
+    head_size: int
+
+    def run(self, *inputs: torch.Tensor) -> Any:
+        query, *key, positions = inputs
+        by, positions = self.rotation, positions.flatten()
+        tokens = query.shape[0] if query.dim() < 4 else len(positions)
+        queries = query.reshape(tokens, -1, self.head_size)
+        keys = key[0].reshape(tokens, -1, self.head_size) if key else queries[:, :0]
+        queries, keys = rotary(queries, keys, by.cos, by.sin, positions, by.interleaved)
+        query = queries.view(query.shape)
+        return (query, keys.view(key[0].shape)) if key else query
+
+    def empty_outputs(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        return super().empty_outputs(*inputs[:-1])
+
+
+class HeadsFirstRotary(LayerOp):
+    """Of Transformers' queries, keys, cosines and sines."""
+
+    def run(self, *inputs: torch.Tensor) -> Pair:
+        return rotary_heads_first(*inputs)
+
+    def empty_outputs(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        empty = super().empty_outputs(*(x.transpose(1, 2) for x in inputs[:2]))
+        return [x.transpose(1, 2) for x in empty]
+
+
+_HEADS_FIRST = HeadsFirstRotary()
 
 
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
@@ -22,19 +59,15 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     if getattr(type(layer), "forward_native", None) is not RotaryEmbedding.forward_native:
         return None
     cos, sin = layer.cos_sin_cache.to(device.current().torch_device, dtype).chunk(2, dim=-1)
+    op = Rotary(Rotation(cos, sin, not layer.is_neox_style), layer.head_size)
 
     def forward(
         positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        positions = positions.flatten()
-        tokens = query.shape[0] if query.dim() < 4 else len(positions)
-        queries = query.reshape(tokens, -1, layer.head_size)
-        keys = queries[:, :0] if key is None else key.reshape(tokens, -1, layer.head_size)
-        queries, keys = rotary(queries, keys, cos, sin, positions, not layer.is_neox_style)
-        return queries.view(query.shape), None if key is None else keys.view(key.shape)
+        return (op(query, positions), None) if key is None else op(query, key, positions)
 
     compat.set_forward(layer, forward)
-    return Served("rotary embedding", [f"rotary_{suffix(dtype)}"])
+    return Served("rotary embedding", [f"rotary_{suffix(dtype)}"], op=op)
 
 
 @dataclass(frozen=True)
@@ -52,7 +85,7 @@ class _TransformersRotary:
             and (q.dim(), cos.dim(), q.shape[0]) == (4, 3, 1)
         )
         if ours:
-            return rotary_heads_first(*tensors)
+            return _HEADS_FIRST(*tensors)
         return self.original(*tensors, **options)
 
 
@@ -82,4 +115,4 @@ def bind_transformers(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[Se
                 yield Served("rotary embedding", [], "torch's own operations")
                 continue
             compat.set_transformers_rotary(module, _TransformersRotary(function))
-        yield Served("rotary embedding", [f"rotary_{suffix(dtype)}"])
+        yield Served("rotary embedding", [f"rotary_{suffix(dtype)}"], op=_HEADS_FIRST)

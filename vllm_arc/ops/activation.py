@@ -10,12 +10,19 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 _THREADS = 256
 
 
+def activation_code(activation: str | None, width: int) -> int:
+    """What kernels call the activation of `width` values, gate and up together."""
+    if activation is None:
+        return -1
+    if width % 2 or activation not in ACTIVATIONS:
+        given = f"{width} and {activation!r}"
+        raise ValueError(f"Expected an even width and one of {ACTIVATIONS}, not {given}.")
+    return ACTIVATIONS.index(activation)
+
+
 def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
     """activation(gate) * up, where the last dimension of x is the gate followed by up."""
-    width, odd = divmod(x.shape[-1], 2)
-    if odd or activation not in ACTIVATIONS:
-        given = f"{x.shape[-1]} and {activation!r}"
-        raise ValueError(f"Expected an even width and one of {ACTIVATIONS}, not {given}.")
+    code, width = activation_code(activation, x.shape[-1]), x.shape[-1] // 2
     out = x.new_empty((*x.shape[:-1], width))
     x = dense_rows(x.reshape(-1, 2 * width))
     run = 1 if (width | x.stride(0)) % 8 or x.data_ptr() % 16 else 8
@@ -28,6 +35,6 @@ def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
         row_stride=x.stride(0),
         width=width,
         groups_per_row=groups_per_row,
-        activation=ACTIVATIONS.index(activation),
+        activation=code,
     )
     return out

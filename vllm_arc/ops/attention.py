@@ -54,7 +54,7 @@ def kernel_names(dtype: torch.dtype, head_size: int) -> list[str]:
     return [*tiled, f"merge_splits_{kind}", f"write_cache_{kind}"]
 
 
-def _check_cache(cache: torch.Tensor, head_size: int) -> None:
+def check_cache(cache: torch.Tensor, head_size: int) -> None:
     _, _, page_size, content = cache.shape
     if head_size not in _KERNEL_HEAD:
         raise ValueError(f"Head size {head_size} is not a multiple of 8 from 32 to 512.")
@@ -73,7 +73,7 @@ def write_cache(
 ) -> None:
     """Stores keys and values [T, kv_heads, D] at slots (int64, at most T; negative to skip)."""
     tokens, kv_heads, head_size = keys.shape
-    _check_cache(cache, head_size)
+    check_cache(cache, head_size)
     if values.shape != keys.shape or kv_heads != cache.shape[1] or slots.shape[0] > tokens:
         raise ValueError(
             f"Keys {list(keys.shape)}, values {list(values.shape)} and {slots.shape[0]} slots do "
@@ -109,7 +109,7 @@ def _check(
     scoring: Scoring,
 ) -> None:
     _, heads, head_size = queries.shape
-    _check_cache(cache, head_size)
+    check_cache(cache, head_size)
     if heads % cache.shape[1]:
         raise ValueError(f"{heads} query heads cannot share {cache.shape[1]} KV heads evenly.")
     if out.shape != queries.shape or out.stride(1) != head_size or not is_aligned(out):

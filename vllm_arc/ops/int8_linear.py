@@ -6,7 +6,8 @@ import torch
 
 from vllm_arc import device
 from vllm_arc.ops import plans, slabs
-from vllm_arc.ops.linear import check_operands
+from vllm_arc.ops.activation import gated_activation
+from vllm_arc.ops.linear import check_operands, output_width
 from vllm_arc.ops.plans import SLAB_DEPTH
 from vllm_arc.ops.tensors import packed_rows, suffix
 
@@ -44,12 +45,17 @@ def pack(
     return Int8Weight(dtype, n, k, words, scales.float().contiguous(), input_scale)
 
 
+def empty_codes(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Room for x [..., k] in int8, with k padded to whole slabs, and for each row's scale."""
+    *outer, k = x.shape
+    codes = x.new_empty((*outer, k + -k % SLAB_DEPTH), dtype=torch.int8)
+    return codes, x.new_empty(outer, dtype=torch.float32)
+
+
 def quantize_rows(x: torch.Tensor, fixed_scale: float | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """int8 [rows, k padded to whole slabs], and each row's scale."""
     on, k = device.current(), x.shape[-1]
     rows = x.numel() // k
-    codes = x.new_empty((rows, k + -k % SLAB_DEPTH), dtype=torch.int8)
-    scales = x.new_empty(rows, dtype=torch.float32)
+    codes, scales = empty_codes(x)
     on.kernels[f"quantize_rows_{suffix(x.dtype)}"].launch(
         rows,
         plans.group_threads(on.card, on.manifest.subgroup_size, k // 8),
@@ -57,7 +63,7 @@ def quantize_rows(x: torch.Tensor, fixed_scale: float | None) -> tuple[torch.Ten
         scales=scales,
         x=packed_rows(x),
         k=k,
-        padded_k=codes.shape[1],
+        padded_k=codes.shape[-1],
         fixed_scale=fixed_scale or 0.0,
     )
     return codes, scales
@@ -91,17 +97,34 @@ def _by_library(
 
 
 def int8_linear(
-    x: torch.Tensor, weight: Int8Weight, bias: torch.Tensor | None = None
+    x: torch.Tensor,
+    weight: Int8Weight,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
 ) -> torch.Tensor:
     check_operands(x, weight.n, weight.k, bias)
-    on = device.current()
-    out = x.new_empty((*x.shape[:-1], weight.n))
-    codes, x_scales = quantize_rows(x, weight.input_scale)
-    rows, k = codes.shape
+    return multiply_codes(*quantize_rows(x, weight.input_scale), weight, bias, activation)
+
+
+def multiply_codes(
+    codes: torch.Tensor,
+    x_scales: torch.Tensor,
+    weight: Int8Weight,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+) -> torch.Tensor:
+    """int8_linear() of activations that are quantized already."""
+    on, rows, k = device.current(), x_scales.numel(), weight.words.shape[1] * SLAB_DEPTH
+    check_operands(codes, weight.n, k, bias)
+    if activation and not slabs.has_epilogue(on, rows, weight.n):
+        return gated_activation(multiply_codes(codes, x_scales, weight, bias), activation)
+    out = codes.new_empty(
+        (*codes.shape[:-1], output_width(weight.n, activation)), dtype=weight.dtype
+    )
     if rows > on.manifest.skinny_rows:
-        _by_library(out.view(rows, -1), codes, x_scales, weight, bias)
+        _by_library(out.view(rows, -1), codes.view(rows, k), x_scales, weight, bias)
     elif rows:
-        slabs.plan_gemv(on, f"gemv_w8a8_{suffix(x.dtype)}", rows, weight.n, k)(
+        slabs.plan_gemv(on, f"gemv_w8a8_{suffix(weight.dtype)}", rows, weight.n, k, activation)(
             out=out,
             x=codes,
             packed=weight.words,

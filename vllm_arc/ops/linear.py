@@ -1,4 +1,7 @@
-"""x @ weight.T + bias for 16-bit weights: our GEMV for a few rows, torch's library for more."""
+"""x @ weight.T + bias for 16-bit weights: our GEMV for a few rows, torch's library for more.
+
+Every product takes an `activation`, and then gives gated_activation() of itself.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +11,7 @@ import torch
 from vllm_arc import device
 from vllm_arc.device.base import Device
 from vllm_arc.ops import plans
+from vllm_arc.ops.activation import activation_code, gated_activation
 from vllm_arc.ops.tensors import is_aligned, packed_rows, suffix
 
 
@@ -17,28 +21,41 @@ def check_operands(x: torch.Tensor, n: int, k: int, bias: torch.Tensor | None) -
         raise ValueError(f"A weight of [{n}, {k}] does not fit {shapes}.")
 
 
+def output_width(n: int, activation: str | None) -> int:
+    return n // 2 if activation else n
+
+
 def suits_gemv(weight: torch.Tensor) -> bool:
     return weight.shape[1] % 8 == 0 and is_aligned(weight)
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(on: Device, dtype: torch.dtype, rows: int, n: int, k: int) -> Callable[..., None]:
+def _plan(
+    on: Device, dtype: torch.dtype, rows: int, n: int, k: int, activation: str | None
+) -> Callable[..., None]:
     kernel = on.kernel_for_rows(f"dense_gemv_{suffix(dtype)}", rows)
-    lanes = on.manifest.subgroup_size
-    grid = plans.dense_gemv(on.card, kernel.constants, lanes, rows, n, k)
-    sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks}
+    code, lanes = activation_code(activation, n), on.manifest.subgroup_size
+    n = output_width(n, activation)
+    grid = plans.dense_gemv(on.card, kernel.constants, lanes, rows, n, k, bool(activation))
+    sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
     return functools.partial(kernel.launch, grid.groups, grid.splits * lanes, **sizes)
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+) -> torch.Tensor:
     n, k = weight.shape
     check_operands(x, n, k, bias)
     on = device.current()
     rows = x.numel() // k
     if not 0 < rows <= on.dense_gemv_rows or not suits_gemv(weight):
-        return on.matmul(x, weight, bias)
-    out = x.new_empty((*x.shape[:-1], n))
-    _plan(on, x.dtype, rows, n, k)(
+        out = on.matmul(x, weight, bias)
+        return gated_activation(out, activation) if activation else out
+    out = x.new_empty((*x.shape[:-1], output_width(n, activation)))
+    _plan(on, x.dtype, rows, n, k, activation)(
         out=out, x=packed_rows(x), weight=weight, bias=bias, weight_stride=weight.stride(0)
     )
     return out

@@ -4,7 +4,8 @@ import torch
 
 from vllm_arc import device
 from vllm_arc.ops import plans
-from vllm_arc.ops.tensors import dense_rows, suffix
+from vllm_arc.ops.int8_linear import empty_codes
+from vllm_arc.ops.tensors import dense_rows, packed_rows, suffix
 
 
 def _launch(
@@ -14,6 +15,9 @@ def _launch(
     weight: torch.Tensor | None,
     epsilon: float,
     weight_offset: float,
+    codes: torch.Tensor | None = None,
+    scales: torch.Tensor | None = None,
+    fixed_scale: float | None = None,
 ) -> torch.Tensor:
     width = x.shape[-1]
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
@@ -33,7 +37,12 @@ def _launch(
         addresses |= residual.data_ptr()
     run = 1 if (width | outer_stride | inner_stride) % 8 or addresses % 16 else 8
     on = device.current()
-    on.kernels[f"rms_norm_{suffix(x.dtype)}_{run}"].launch(
+    name = f"rms_norm_{suffix(x.dtype)}_{run}"
+    if codes is not None:
+        if run != 8:
+            raise ValueError("Quantizing needs aligned rows whose width is a multiple of 8.")
+        name = f"rms_norm_int8_{suffix(x.dtype)}"
+    on.kernels[name].launch(
         out.numel() // width,
         plans.group_threads(on.card, on.manifest.subgroup_size, width // run),
         out=out,
@@ -47,8 +56,19 @@ def _launch(
         width=width,
         epsilon=epsilon,
         weight_offset=weight_offset,
+        codes=codes,
+        scales=scales,
+        padded_width=0 if codes is None else codes.shape[-1],
+        fixed_scale=fixed_scale or 0.0,
     )
     return out
+
+
+def _with_room(x: torch.Tensor, residual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if residual.shape != x.shape:
+        raise ValueError(f"The residual is {list(residual.shape)}, not {list(x.shape)}.")
+    residual = packed_rows(residual)
+    return residual, torch.empty_like(residual)
 
 
 def rms_norm(
@@ -66,8 +86,24 @@ def add_rms_norm(
     weight_offset: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The norm of x + residual, and that sum."""
-    if residual.shape != x.shape:
-        raise ValueError(f"The residual is {list(residual.shape)}, not {list(x.shape)}.")
-    residual = residual.contiguous()
-    total = torch.empty_like(residual)
+    residual, total = _with_room(x, residual)
     return _launch(x, residual, total, weight, epsilon, weight_offset), total
+
+
+def rms_norm_to_int8(
+    x: torch.Tensor,
+    residual: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    epsilon: float,
+    weight_offset: float,
+    fixed_scale: float | None,
+) -> tuple[torch.Tensor, ...]:
+    """quantize_rows() of the norm; with a residual, of the sum's norm, and then the sum too."""
+    codes, scales = empty_codes(x)
+    total = None
+    if residual is not None:
+        residual, total = _with_room(x, residual)
+    _launch(
+        packed_rows(x), residual, total, weight, epsilon, weight_offset, codes, scales, fixed_scale
+    )
+    return (codes, scales) if total is None else (codes, scales, total)

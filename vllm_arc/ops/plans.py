@@ -31,34 +31,50 @@ class GemvGrid(NamedTuple):
     row_blocks: int
 
 
-def _gemv(card: Card, constants: Mapping[str, int], rows: int, blocks: int, steps: int) -> GemvGrid:
+def _gemv(
+    card: Card, constants: Mapping[str, int], rows: int, blocks: int, steps: int, halves: int
+) -> GemvGrid:
     """Splits the `steps` along K enough to fill the card, and then as little as will finish in
-    the same number of rounds."""
+    the same number of rounds. A gated product has sub-groups for each of its two `halves`."""
     row_blocks = ceil_div(rows, constants["rows"])
     groups = blocks * row_blocks
-    most = min(constants["max_splits"], steps, card.threads_per_core)
+    most = max(min(min(constants["max_splits"], card.threads_per_core) // halves, steps), 1)
     if per_core := constants.get("per_core"):
-        wanted = min(ceil_div(card.cores * per_core, groups), most)
+        # As many as still let all work-groups run in one wave.
+        wanted = max(per_core // ceil_div(groups, card.cores), 2) // halves
+        rounds = ceil_div(steps, min(wanted, most))
     else:
         # Cores hold fewer work-groups than sub-groups, so very small work-groups leave them idle.
-        wanted = min(max(ceil_div(card.threads, groups), 4), most)
-    rounds = max(steps // wanted, ceil_div(steps, most))
-    return GemvGrid(groups, ceil_div(steps, rounds), row_blocks)
+        wanted = ceil_div(max(ceil_div(card.threads, groups), 4), halves)
+        rounds = max(steps // min(wanted, most), ceil_div(steps, most))
+    return GemvGrid(groups, halves * ceil_div(steps, rounds), row_blocks)
 
 
 def dense_gemv(
-    card: Card, constants: Mapping[str, int], subgroup_size: int, rows: int, n: int, k: int
+    card: Card,
+    constants: Mapping[str, int],
+    subgroup_size: int,
+    rows: int,
+    n: int,
+    k: int,
+    gated: bool = False,
 ) -> GemvGrid:
     # A step is two 16-byte loads a lane, which are in flight together.
     steps = ceil_div(k, 16 * subgroup_size)
-    return _gemv(card, constants, rows, ceil_div(n, constants["outputs"]), steps)
+    return _gemv(card, constants, rows, ceil_div(n, constants["outputs"]), steps, 1 + gated)
 
 
 def quantized_gemv(
-    card: Card, constants: Mapping[str, int], tile_columns: int, rows: int, n: int, k: int
+    card: Card,
+    constants: Mapping[str, int],
+    tile_columns: int,
+    rows: int,
+    n: int,
+    k: int,
+    gated: bool = False,
 ) -> GemvGrid:
     blocks = ceil_div(n, constants["tiles"] * tile_columns)
-    return _gemv(card, constants, rows, blocks, ceil_div(k, SLAB_DEPTH))
+    return _gemv(card, constants, rows, blocks, ceil_div(k, SLAB_DEPTH), 1 + gated)
 
 
 def attention_subgroups(constants: Mapping[str, int]) -> int:

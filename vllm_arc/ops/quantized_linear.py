@@ -11,8 +11,9 @@ from torch.nn.functional import pad
 
 from vllm_arc import device
 from vllm_arc.ops import slabs
+from vllm_arc.ops.activation import gated_activation
 from vllm_arc.ops.formats import Format, Quantized
-from vllm_arc.ops.linear import check_operands
+from vllm_arc.ops.linear import check_operands, output_width
 from vllm_arc.ops.plans import SLAB_DEPTH, ceil_div
 from vllm_arc.ops.tensors import packed_rows, suffix
 
@@ -86,13 +87,18 @@ def dequantize(weight: PackedWeight, outputs: slice | None = None) -> torch.Tens
 
 
 def quantized_linear(
-    x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None
+    x: torch.Tensor,
+    weight: PackedWeight,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
 ) -> torch.Tensor:
     n, k = weight.n, weight.k
     check_operands(x, n, k, bias)
     on = device.current()
     rows = x.numel() // k
-    out = x.new_empty((*x.shape[:-1], n))
+    if activation and not slabs.has_epilogue(on, rows, n):
+        return gated_activation(quantized_linear(x, weight, bias), activation)
+    out = x.new_empty((*x.shape[:-1], output_width(n, activation)))
     if rows > on.manifest.skinny_rows:
         x, flat = x.reshape(rows, k), out.view(rows, n)
         for part in slabs.output_ranges(n, 2 * k):
@@ -102,7 +108,7 @@ def quantized_linear(
     elif rows:
         if extra := -k % 32:
             x = pad(x, (0, extra))
-        slabs.plan_gemv(on, weight.family, rows, n, k + extra)(
+        slabs.plan_gemv(on, weight.family, rows, n, k + extra, activation)(
             out=out,
             x=packed_rows(x),
             packed=weight.words,

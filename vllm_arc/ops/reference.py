@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from vllm_arc.ops.attention import RaggedBatch, Scoring
+from vllm_arc.ops.enter_attention import HeadNorms, Rotation
 from vllm_arc.ops.formats import FP8, INT4, MXFP4, Quantized
 
 
@@ -102,6 +103,20 @@ def rotary_heads_first(
     cos, sin = (table[0, :, : table.shape[2] // 2] for table in (cos, sin))
     queries, keys = rotary(queries[0].transpose(0, 1), keys[0].transpose(0, 1), cos, sin)
     return queries.transpose(0, 1)[None], keys.transpose(0, 1)[None]
+
+
+def enter_attention(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    rotation: Rotation,
+    positions: torch.Tensor | None,
+    norms: HeadNorms | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The queries, and the keys that write_cache() would be given."""
+    if norms:
+        queries = rms_norm(queries, norms.query_weight, norms.epsilon, norms.weight_offset)
+        keys = rms_norm(keys, norms.key_weight, norms.epsilon, norms.weight_offset)
+    return rotary(queries, keys, rotation.cos, rotation.sin, positions, rotation.interleaved)
 
 
 def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:

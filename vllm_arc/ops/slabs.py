@@ -8,11 +8,14 @@ import torch
 from vllm_arc import device
 from vllm_arc.device.base import Device
 from vllm_arc.ops import plans
+from vllm_arc.ops.activation import activation_code
+from vllm_arc.ops.linear import output_width
 from vllm_arc.ops.plans import SLAB_DEPTH, ceil_div
 
 OUTPUT_MULTIPLE = 64  # holds a whole number of every tiling's work-groups
 SCRATCH_BYTES = 64 << 20
 _REPACK_SUBGROUPS = 8
+_WIDEST_GROUP = 32  # outputs
 
 
 def padded(codes: torch.Tensor, value: int) -> torch.Tensor:
@@ -59,13 +62,22 @@ def output_ranges(n: int, bytes_per_output: int) -> Iterator[slice]:
     return (slice(start, min(start + step, n)) for start in range(0, n, step))
 
 
+def has_epilogue(on: Device, rows: int, n: int) -> bool:
+    """Whether the product's own kernel can apply an activation: up must start a work-group."""
+    return rows <= on.manifest.skinny_rows and n % (2 * _WIDEST_GROUP) == 0
+
+
 @functools.lru_cache(maxsize=8192)
-def plan_gemv(on: Device, family: str, rows: int, n: int, k: int) -> Callable[..., None]:
+def plan_gemv(
+    on: Device, family: str, rows: int, n: int, k: int, activation: str | None
+) -> Callable[..., None]:
     """The launch of a product on csrc/gemm/split_tiles.hpp, less its tensors."""
     # Rows are spread evenly over the fewest blocks, so that one more row never doubles the work.
     tallest = on.manifest.kernels[on.row_variants(family)[-1]].constants["rows"]
     kernel = on.kernel_for_rows(family, ceil_div(rows, ceil_div(rows, tallest)))
-    grid = plans.quantized_gemv(on.card, kernel.constants, on.manifest.tile_columns, rows, n, k)
+    code, columns = activation_code(activation, n), on.manifest.tile_columns
+    n = output_width(n, activation)
+    grid = plans.quantized_gemv(on.card, kernel.constants, columns, rows, n, k, bool(activation))
     threads = grid.splits * on.manifest.subgroup_size
-    sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks}
+    sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
     return functools.partial(kernel.launch, grid.groups, threads, **sizes)

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm_arc import device
 from vllm_arc.ops.formats import Quantized
 from vllm_arc.quantization import readers
-from vllm_arc.quantization.weights import Plain, Weight, pack_parts
+from vllm_arc.quantization.weights import Plain, Weight, multiply, pack_parts
 
 # What a linear layer may have in a checkpoint, and which dimension runs over its outputs.
 _TENSORS = {
@@ -172,11 +172,4 @@ class QuantizedLinearMethod(LinearMethodBase):
                 )
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if len(self.weights) == 1:
-            weight = self.weights[0]
-            return weight.multiply(x, weight.stored, bias)
-        biases = (
-            [None] * len(self.weights) if bias is None else bias.split([w.n for w in self.weights])
-        )
-        outputs = [w.multiply(x, w.stored, b) for w, b in zip(self.weights, biases, strict=True)]
-        return torch.cat(outputs, dim=-1)
+        return multiply(x, self.weights, bias)

@@ -22,7 +22,7 @@ class Weight:
     label: str
     n: int
     stored: Any
-    multiply: Callable[[Tensor, Any, Tensor | None], Tensor]  # of x, `stored` and the bias
+    multiply: Callable[..., Tensor]  # of x, `stored`, the bias and optionally an activation
     kernel_names: Sequence[str]
 
 
@@ -50,17 +50,27 @@ def _pack(parts: list[Any], dtype: torch.dtype) -> Weight:
         )
         _check_scales(joined.scales, joined.format.scale_dtype or dtype)
         packed = quantized_linear.pack(joined, dtype)
-        multiply = quantized_linear.quantized_linear
-        return Weight(first.format.name, packed.n, packed, multiply, packed.kernel_names())
+        product = quantized_linear.quantized_linear
+        return Weight(first.format.name, packed.n, packed, product, packed.kernel_names())
     if isinstance(first, W8A8):
         scales = _join(parts, "scales")
         _check_scales(scales, torch.float32)
         int8 = int8_linear.pack(_join(parts, "values"), scales, first.input_scale, dtype)
         return Weight("W8A8", int8.n, int8, int8_linear.int8_linear, int8.kernel_names())
     # A copy, because a checkpoint's tensor may be a view of a mapped file.
-    dense = torch.cat(parts)
-    names = device.current().row_variants(f"dense_gemv_{suffix(dtype)}")
+    return dense_weight(torch.cat(parts))
+
+
+def dense_weight(dense: Tensor) -> Weight:
+    names = device.current().row_variants(f"dense_gemv_{suffix(dense.dtype)}")
     return Weight("16-bit", len(dense), dense, linear.linear, names)
+
+
+def multiply(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tensor:
+    if len(weights) == 1:
+        return weights[0].multiply(x, weights[0].stored, bias)
+    biases = [None] * len(weights) if bias is None else bias.split([w.n for w in weights])
+    return torch.cat([w.multiply(x, w.stored, b) for w, b in zip(weights, biases, strict=True)], -1)
 
 
 def pack_parts(parts: Sequence[Plain], dtype: torch.dtype) -> list[Weight]:

@@ -1,13 +1,18 @@
+from functools import partial
 from typing import Any
 
+import torch
 from tqdm import tqdm
+from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_arc import device
+from vllm_arc.compilation.fusion import FusionReport, fuse
 from vllm_arc.layers import bind_kernels
 from vllm_arc.quantization.method import Progress
 from vllm_arc.worker.checkpoints import naming_damaged_files
+from vllm_arc.worker.replay import StepGraphs
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -24,3 +29,17 @@ class ArcModelRunner(GPUModelRunner):
             on.kernels[name]
         lines = "\n  ".join(self.kernel_report.lines())
         logger.info("The %s kernels that serve this model:\n  %s", on.manifest.target, lines)
+        self.fusion_report = FusionReport()
+        if self.compilation_config.mode != CompilationMode.NONE:
+            step = partial(self._dummy_run, skip_attn=True, is_profile=True)
+            self.fusion_report = fuse(
+                self.get_model(), self.kernel_report.ops, self.vllm_config, step
+            )
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        self.cudagraph_manager = StepGraphs()
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        self.cudagraph_manager.capture(self)

@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_arc import device
+from vllm_arc.worker import replay
 from vllm_arc.worker.model_runner import ArcModelRunner
 
 logger = init_logger(f"vllm.{__name__}")
@@ -57,14 +58,17 @@ class ArcWorker(Worker):
                 sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers),
                 self.model_runner.profile_run,
             )
+        if device.current().is_gpu:
+            budget -= replay.memory_estimate(self.vllm_config)
         logger.info("Available KV cache memory: %.2f GiB", budget / 2**30)
         return budget
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        self.model_runner.capture_graphs()
         # Real steps through the scheduler's interface, so that the first request finds the
         # runner's and the sampler's kernels built. vLLM's own warm-up would launch Triton.
         if device.current().is_gpu:
             warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
-        return CompilationTimes(language_model=0.0, encoder=0.0)
+        return CompilationTimes(language_model=self.model_runner.fusion_report.seconds, encoder=0.0)

@@ -1,0 +1,108 @@
+"""Replaces the forward pass of a loaded model with its fused program."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+
+from vllm_arc import compat
+from vllm_arc.compilation import cache, passes
+from vllm_arc.compilation.program import Program
+from vllm_arc.compilation.trace import UntraceableError, to_graph
+from vllm_arc.compilation.tracing import tensor_inputs, trace_call
+from vllm_arc.layers.op import LayerOp
+
+logger = init_logger(f"vllm.{__name__}")
+
+# Dynamo would take 1 for a constant. A prime is unlike any other size in a model.
+_TRACED_TOKENS = 11
+
+
+@dataclass
+class FusionReport:
+    fused: Counter[str] = field(default_factory=Counter)
+    cached: bool = False
+    problem: str | None = None  # why the model is served unfused
+    seconds: float = 0.0
+
+
+def as_forward(graph: fx.Graph) -> Callable[..., Any]:
+    tokens, *_ = graph.nodes
+    inputs = [node for node in graph.nodes if "input" in node.meta]
+    program = Program(graph.nodes, [tokens, *inputs], graph.output_node().args)
+    names = [node.meta["input"] for node in inputs]
+    name, dim = next((n.meta["input"], dim) for n in inputs for dim in n.meta["token_dims"])
+
+    def forward(*args: object, **kwargs: object) -> Any:
+        given = tensor_inputs(args, kwargs)
+        return program(given[name].shape[dim], *map(given.__getitem__, names))[0]
+
+    return forward
+
+
+def _reason(error: Exception) -> str:
+    cause = getattr(error, "inner_exception", error)
+    return str(cause) if isinstance(cause, UntraceableError) else repr(cause)[:300]
+
+
+def fuse(
+    model: torch.nn.Module,
+    ops: Mapping[str, LayerOp],
+    config: VllmConfig,
+    run_step: Callable[[int], object],
+) -> FusionReport:
+    """`run_step(tokens)` calls the model as the runner will."""
+    report, start = FusionReport(), time.perf_counter()
+    longest = config.model_config.max_model_len
+    scheduler = config.scheduler_config
+    tokens = min(_TRACED_TOKENS, scheduler.max_num_batched_tokens, scheduler.max_num_seqs * longest)
+
+    def first_call(module: Any, *args: object, **kwargs: object) -> Any:
+        del module.forward
+        try:
+            entry = cache.key(config, module, {**{str(i): v for i, v in enumerate(args)}, **kwargs})
+            trace = cache.load(entry)
+            report.cached = trace is not None
+            if trace is None:
+                trace = trace_call(module, ops, args, kwargs, tokens)
+                cache.store(entry, trace, config.compilation_config.traced_files)
+            graph = to_graph(trace, module, ops)
+            fused = passes.run(graph, longest)
+            module.forward = as_forward(graph)
+            report.fused += fused
+        except Exception as error:  # Dynamo raises many kinds, and the layers serve without it
+            logger.debug("Tracing failed", exc_info=True)
+            report.problem = _reason(error)
+        report.seconds = time.perf_counter() - start
+        return module.forward(*args, **kwargs)
+
+    modules = compat.take_compiled_modules(model)
+    for module in modules:
+        module.forward = partial(first_call, module)
+    if modules:
+        run_step(tokens)
+    else:
+        report.problem = "vLLM does not mark it as traceable"
+    for module in modules:
+        if getattr(module.forward, "func", None) is first_call:  # a step does not reach it
+            del module.forward
+    _log(report)
+    return report
+
+
+def _log(report: FusionReport) -> None:
+    if report.problem:
+        logger.warning(
+            "The model is served unfused, which is right but slower: %s.", report.problem
+        )
+        return
+    counts = ", ".join(f"{what} x{count}" for what, count in report.fused.items()) or "nothing"
+    origin = "a cached" if report.cached else "a new"
+    logger.info("Fused in %.1f s, from %s trace: %s", report.seconds, origin, counts)

@@ -1,0 +1,73 @@
+"""vLLM's compilation settings, as they apply to our backend and our graphs."""
+
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config.vllm import OptimizationLevel
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+from vllm_arc import device
+
+logger = init_logger(f"vllm.{__name__}")
+
+# Above these, a step takes the card longer than its launches take the host, so padding it would
+# only cost time. On the CPU device a padded row costs as much as a real one.
+_GPU_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64), (16, 32, 48, 64, 96, 128)
+_CPU_BUCKETS = (1, 2, 4), ()
+
+
+def _buckets(
+    defaults: tuple[int, ...], chosen: list[int] | None, most: int | None, limit: int
+) -> list[int]:
+    """The user's sizes or ours, with `limit` in place of those that exceed it."""
+    sizes = defaults if chosen is None else chosen
+    if any(size < 1 for size in sizes):
+        raise ValueError(f"Graph capture sizes must be positive, not {list(sizes)}.")
+    limit = limit if most is None else min(limit, most)
+    return sorted({min(size, limit) for size in sizes} - {0})
+
+
+def _choose_buckets(config: VllmConfig, mode: CUDAGraphMode) -> None:
+    settings, scheduler = config.compilation_config, config.scheduler_config
+    decode, mixed = _GPU_BUCKETS if device.current().is_gpu else _CPU_BUCKETS
+    if settings.cudagraph_capture_sizes:
+        decode = mixed = tuple(settings.cudagraph_capture_sizes)
+    tokens = min(
+        settings.max_cudagraph_capture_size or scheduler.max_num_batched_tokens,
+        scheduler.max_num_batched_tokens,
+        scheduler.max_num_seqs * config.model_config.max_model_len,
+    )
+    settings.decode_cudagraph_capture_request_sizes = _buckets(
+        decode if mode.has_full_cudagraphs() else (),
+        settings.decode_cudagraph_capture_request_sizes,
+        settings.max_decode_cudagraph_capture_requests,
+        min(scheduler.max_num_seqs, tokens),
+    )
+    settings.prefill_cudagraph_capture_token_sizes = _buckets(
+        mixed if mode.mixed_mode() != CUDAGraphMode.NONE else (),
+        settings.prefill_cudagraph_capture_token_sizes,
+        settings.max_prefill_cudagraph_capture_tokens,
+        tokens,
+    )
+
+
+def apply(config: VllmConfig) -> None:
+    """vLLM may call this again on the result, which then changes nothing."""
+    settings, model = config.compilation_config, config.model_config
+    plain = model is None or config.optimization_level == OptimizationLevel.O0
+    ours = current_platform.get_compile_backend()
+    if settings.backend not in (ours, "eager"):
+        logger.warning("vllm-arc has its own compile backend; %r is ignored.", settings.backend)
+    unfused = plain if settings.mode is None else settings.mode == CompilationMode.NONE
+    settings.mode = CompilationMode.NONE if unfused else CompilationMode.DYNAMO_TRACE_ONCE
+    settings.backend = ours
+
+    mode = settings.cudagraph_mode
+    if model is None or model.enforce_eager:
+        settings.decode_cudagraph_capture_request_sizes = []
+        settings.prefill_cudagraph_capture_token_sizes = []
+    elif mode is None:
+        _choose_buckets(config, CUDAGraphMode.NONE if plain else CUDAGraphMode.FULL_AND_PIECEWISE)
+    else:
+        _choose_buckets(config, mode)
+    # vLLM ties piecewise graphs to Inductor, so it is told of none. The two lists decide.
+    settings.cudagraph_mode = CUDAGraphMode.NONE

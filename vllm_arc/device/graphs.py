@@ -1,0 +1,61 @@
+"""Device work that is captured once and then replayed, whole or in pieces."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar
+
+import torch
+
+
+class Graph(ABC):
+    _capturing: ClassVar["Graph | None"] = None
+
+    def __init__(self, piecewise: bool) -> None:
+        self._piecewise = piecewise
+        self._open = False
+        self.steps: list[Callable[[], object]] = []
+
+    @abstractmethod
+    def _begin(self) -> None: ...
+
+    @abstractmethod
+    def _end(self) -> None:
+        """Adds what was captured since _begin() to the steps."""
+
+    def _alias(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor at the same address, for use between the pieces."""
+        return tensor
+
+    def _set_open(self, wanted: bool) -> None:
+        if self._open != wanted:
+            self._open = False
+            self._begin() if wanted else self._end()
+            self._open = wanted
+
+    def capture(self, action: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Records the work of `action`. Each replay fills the tensor that it returns."""
+        if Graph._capturing is not None:
+            raise RuntimeError("A graph cannot be captured inside another.")
+        Graph._capturing = self
+        try:
+            self._set_open(True)
+            return action()
+        finally:
+            Graph._capturing = None
+            self._set_open(False)
+
+    def replay(self) -> None:
+        for step in self.steps:
+            step()
+
+
+def between_pieces(function: Callable[..., None], *tensors: torch.Tensor) -> None:
+    """Calls function(*tensors), whose launches depend on the batch. A piecewise graph ends its piece
+    here instead, and makes the call at each replay."""
+    graph = Graph._capturing
+    if graph is None or not graph._piecewise:
+        return function(*tensors)
+    graph._set_open(False)
+    graph.steps.append(partial(function, *map(graph._alias, tensors)))
+    graph._set_open(True)

@@ -1,0 +1,98 @@
+"""Per-head RMSNorm, rotary embedding and the cache write, in one launch."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vllm_arc import device
+from vllm_arc.ops.attention import check_cache
+from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.tensors import aligned, dense_rows, suffix
+
+_SUBGROUPS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    """As for rotary(): tables [rows, pairs]."""
+
+    cos: torch.Tensor
+    sin: torch.Tensor
+    interleaved: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorms:
+    query_weight: torch.Tensor
+    key_weight: torch.Tensor
+    epsilon: float
+    weight_offset: float = 0.0
+
+
+def enter_attention(
+    cache: torch.Tensor,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    slots: torch.Tensor,
+    rotation: Rotation,
+    positions: torch.Tensor | None = None,
+    norms: HeadNorms | None = None,
+) -> torch.Tensor:
+    """Takes queries, keys and values [T, heads * D], stores the last two as write_cache() does,
+    and returns the queries [T, heads, D]."""
+    _, kv_heads, page_size, content = cache.shape
+    (tokens, width), head_size = queries.shape, content // 2
+    check_cache(cache, head_size)
+    cos, sin = rotation.cos, rotation.sin
+    weights = (norms.query_weight, norms.key_weight) if norms else (None, None)
+    if not (
+        keys.shape == values.shape == (tokens, kv_heads * head_size)
+        and width % head_size == 0
+        and slots.shape[0] <= tokens <= (cos.shape[0] if positions is None else positions.numel())
+        and cos.shape == sin.shape
+        and 2 * cos.shape[1] <= head_size
+        and all(w is None or (w.shape, w.stride()) == ((head_size,), (1,)) for w in weights)
+    ):
+        raise ValueError(
+            f"Queries {list(queries.shape)}, keys {list(keys.shape)}, values {list(values.shape)}, "
+            f"tables {list(cos.shape)}, slots and norms do not fit a cache of {list(cache.shape)}."
+        )
+    if cos.stride() != sin.stride() or cos.stride(1) != 1:
+        cos, sin = cos.contiguous(), sin.contiguous()
+    on, heads = device.current(), width // head_size
+    queries, keys, values = dense_rows(queries), dense_rows(keys), aligned(values)
+    out = queries.new_empty((tokens, heads, head_size))
+    on.kernels[f"enter_attention_{suffix(cache.dtype)}"].launch(
+        ceil_div(tokens * (heads + kv_heads), _SUBGROUPS),
+        _SUBGROUPS * on.manifest.subgroup_size,
+        queries_out=out,
+        cache=cache,
+        queries=queries,
+        keys=keys,
+        values=values,
+        query_weight=weights[0],
+        key_weight=weights[1],
+        cos=cos,
+        sin=sin,
+        positions=None if positions is None else positions.contiguous(),
+        slots=slots.contiguous(),
+        query_stride=queries.stride(0),
+        key_stride=keys.stride(0),
+        value_stride=values.stride(0),
+        table_stride=cos.stride(0),
+        page_stride=cache.stride(0),
+        kv_head_stride=cache.stride(1),
+        slot_stride=cache.stride(2),
+        page_size=page_size,
+        tokens=tokens,
+        slot_count=slots.shape[0],
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        pairs=cos.shape[1],
+        interleaved=rotation.interleaved,
+        epsilon=norms.epsilon if norms else 0.0,
+        weight_offset=norms.weight_offset if norms else 0.0,
+    )
+    return out

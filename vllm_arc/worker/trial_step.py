@@ -1,0 +1,84 @@
+"""A made-up step in the runner's own buffers, for capturing a graph and for checking it."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from vllm.forward_context import set_forward_context
+from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
+
+from vllm_arc.ops.plans import ceil_div
+
+_CONTEXT = 3  # tokens before the step's own, in a check
+
+
+class TrialStep:
+    def __init__(self, runner: Any, tokens: int, decode: bool) -> None:
+        """All its rows are padding, which writes nothing to the cache."""
+        self._runner, self._tokens, buffers = runner, tokens, runner.input_buffers
+        requests = (
+            tokens
+            if decode
+            else max(min(2, tokens, runner.max_num_reqs), ceil_div(tokens, runner.max_model_len))
+        )
+        self._requests = requests
+        self._metadata, self._slots = prepare_inputs_to_capture(
+            requests,
+            tokens,
+            runner.model_state,
+            buffers,
+            runner.block_tables,
+            runner.attn_groups,
+            runner.kv_cache_config,
+            full_cudagraph=decode,
+            max_query_len=1 if decode else None,
+        )
+        embeddings = (
+            runner.model_state.dummy_inputs_embeds(tokens) if runner.uses_inputs_embeds else None
+        )
+        self._inputs = {
+            "input_ids": buffers.input_ids[:tokens],
+            "positions": buffers.positions[:tokens],
+            "inputs_embeds": embeddings,
+            "intermediate_tensors": None,
+            **runner.model_state.prepare_dummy_inputs(requests, tokens),
+        }
+
+    def context(self, with_attention: bool = True) -> AbstractContextManager[None]:
+        return set_forward_context(
+            self._metadata if with_attention else None,
+            self._runner.vllm_config,
+            num_tokens=self._tokens,
+            slot_mapping=self._slots if with_attention else None,
+            is_padding=self._runner.input_buffers.is_padding[: self._tokens],
+        )
+
+    def forward(self) -> torch.Tensor:
+        return self._runner.model(**self._inputs)
+
+    def randomize(self) -> None:
+        """Gives the requests tokens, positions, lengths and pages unlike those of the capture, so
+        that a graph that has kept any of them shows it. The pages are in use by no one yet."""
+        runner, generator = self._runner, torch.Generator().manual_seed(self._tokens)
+        buffers, tables = runner.input_buffers, runner.block_tables
+        self._inputs["input_ids"].copy_(
+            torch.randint(runner.vocab_size, (self._tokens,), generator=generator)
+        )
+        starts = buffers.query_start_loc[: self._requests + 1].cpu().long()
+        counts = starts.diff()
+        context = min(_CONTEXT, runner.max_model_len - int(counts.max()))
+        request = torch.repeat_interleave(counts)
+        positions = torch.arange(self._tokens) - starts[request] + context
+        self._inputs["positions"].copy_(positions)
+        buffers.seq_lens[: self._requests].copy_(counts + context)
+
+        # A request that finds no room reads page 0, which stays empty, and writes nothing.
+        widths = [ceil_div(int(counts.max()) + context, size) for size in tables.block_sizes]
+        live = min(self._requests, (runner.kv_cache_config.num_blocks - 1) // sum(widths))
+        pages = torch.zeros(self._requests, sum(widths), dtype=torch.int64)
+        pages[:live] = 1 + torch.arange(live * sum(widths)).view(live, sum(widths))
+        for group, table in enumerate(pages.split(widths, dim=1)):
+            size = tables.block_sizes[group]
+            tables.input_block_tables[group][: self._requests, : widths[group]].copy_(table)
+            slots = table[request, positions // size] * size + positions % size
+            tables.slot_mappings[group, : self._tokens].copy_(slots.where(request < live, -1))
