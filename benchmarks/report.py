@@ -42,6 +42,7 @@ def write(
     ceilings: Mapping[str, float],
     rows: Sequence[Row],
     by_rows: Mapping[str, Mapping[int, float]],
+    launches: Mapping[str, float],
 ) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     result = {
@@ -49,6 +50,7 @@ def write(
         "ceilings": ceilings,
         "rows": [asdict(row) for row in rows],
         "int4_microseconds_by_rows": by_rows,
+        "host_microseconds": launches,
     }
     (directory / "kernels.json").write_text(json.dumps(result, indent=2))
     if rows:

@@ -17,6 +17,7 @@ from tests.support.engines import (
     random_prompts,
     tiny_model,
 )
+from vllm_arc.worker.replay import StepGraphs
 
 FP16_ERROR = 0.02
 BF16_ERROR = 8 * FP16_ERROR  # three bits fewer
@@ -32,16 +33,45 @@ def gemma_in_fp16(monkeypatch):
     monkeypatch.delitem(_FLOAT16_NOT_SUPPORTED_MODELS, "gemma3_text")
 
 
+@pytest.fixture(autouse=True)
+def no_compiler_on_the_path(request, monkeypatch):
+    if "triton" not in request.node.name:
+        monkeypatch.setenv("PATH", "")
+        for name in ("CC", "CXX"):
+            monkeypatch.delenv(name, raising=False)
+
+
+def tiny_engine(directory, **options):
+    return engine(directory, dtype="float16", max_num_batched_tokens=64, block_size=16, **options)
+
+
 @pytest.mark.parametrize("family", TINY)
-def test_tiny_models(family, tmp_path):
+def test_fused_with_and_without_graphs(family, tmp_path):
     oracle = tiny_model(family, tmp_path)
-    with engine(tmp_path, dtype="float16", max_num_batched_tokens=64, block_size=16) as llm:
+    buckets = {"prefill_cudagraph_capture_token_sizes": [16, 64]}  # no step is left eager
+    with tiny_engine(tmp_path, compilation_config=buckets, enable_prefix_caching=False) as llm:
+        runner = model_runner(llm)
+        fused = runner.fusion_report.fused
+        assert fused["QK-norm + rotary + cache write"] == fused["gate/up + activation"] == 2
+        assert runner.cudagraph_manager.dispatch(3, 3, 1).cg_mode.name == "FULL"
         assert max(logprob_errors(llm, oracle, PROMPTS)) <= FP16_ERROR
-        report = model_runner(llm).kernel_report
+        runner.cudagraph_manager = StepGraphs()
+        assert max(logprob_errors(llm, oracle, PROMPTS)) <= FP16_ERROR
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_unfused(family, tmp_path):
+    oracle = tiny_model(family, tmp_path)
+    with tiny_engine(tmp_path, enforce_eager=True) as llm:
+        assert max(logprob_errors(llm, oracle, PROMPTS)) <= FP16_ERROR
+        runner = model_runner(llm)
+        assert not runner.fusion_report.fused
+        assert runner.cudagraph_manager.dispatch(3, 3, 1).cg_mode.name == "NONE"
+        report = runner.kernel_report
     served = {what for what, kernels, _ in report.counts if kernels}
     assert {"attention", "16-bit linear", "rotary embedding"} <= served
     assert any("RMSNorm" in what for what in served) and any("mul" in what for what in served)
-    # All that is left to torch is the token look-up, and Transformers' table of angles.
+    # Besides the token look-up, all that is left to torch is Transformers' angles.
     assert all("Embedding" in name for name in report.on_torch), report.on_torch
 
 
@@ -54,9 +84,10 @@ def test_gemma_in_bf16(tmp_path):
 @pytest.mark.parametrize("emulation", devices.EMULATED)
 def test_on_emulated_xmx(emulation, tmp_path):
     oracle = quantized_like_the_engine(tiny_model("mistral", tmp_path), "sym_int4")
+    few = {"decode_cudagraph_capture_request_sizes": [2]}  # each size builds more kernels
     with (
         devices.using(emulation) as on,
-        engine(tmp_path, dtype="float16", quantization="sym_int4") as llm,
+        engine(tmp_path, dtype="float16", quantization="sym_int4", compilation_config=few) as llm,
     ):
         assert max(logprob_errors(llm, oracle, PROMPTS[:2], new_tokens=6)) <= FP16_ERROR
         assert {"prefill_f16_64", "gemv_int4_f16_g64_8"} <= set(on.kernels)
@@ -73,6 +104,7 @@ def test_triton_attention_is_selectable(tmp_path):
     oracle = tiny_model("mistral", tmp_path)
     with engine(tmp_path, dtype="float16", attention_backend="TRITON_ATTN") as llm:
         assert max(logprob_errors(llm, oracle, PROMPTS)) <= FP16_ERROR
+        assert model_runner(llm).cudagraph_manager.problem is None
         assert any("TRITON_ATTN" in line for line in model_runner(llm).kernel_report.lines())
 
 

@@ -8,6 +8,8 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_arc.attention.selection import backend_path
+from vllm_arc.compilation import settings
+from vllm_arc.worker import replay
 
 
 @pytest.fixture
@@ -21,10 +23,34 @@ def configure(tmp_path):
     return create
 
 
-def test_nothing_is_compiled(configure):
-    compilation = configure(compilation_config={"mode": 3}).compilation_config
-    assert not compilation.mode and not compilation.cudagraph_mode
-    assert compilation.backend != "inductor"
+GPU_DECODE = [1, 2, 4, 8, 16, 24, 32, 48, 64]
+GPU_MIXED = [16, 32, 48, 64, 96, 128]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (True, GPU_DECODE, GPU_MIXED)),
+        ({"enforce_eager": True}, (False, [], [])),
+        ({"optimization_level": 0}, (False, [], [])),
+        ({"max_num_seqs": 6, "max_num_batched_tokens": 40}, (True, [1, 2, 4, 6], [16, 32, 40])),
+        ({"compilation_config": {"mode": 3, "backend": "inductor"}}, (True, GPU_DECODE, GPU_MIXED)),
+        ({"compilation_config": {"mode": 0}}, (False, GPU_DECODE, GPU_MIXED)),
+        ({"compilation_config": {"cudagraph_mode": "NONE"}}, (True, [], [])),
+        ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, (True, [], GPU_MIXED)),
+        ({"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}, (True, GPU_DECODE, [])),
+        ({"compilation_config": {"cudagraph_capture_sizes": [3, 9]}}, (True, [3, 9], [3, 9])),
+        ({"compilation_config": {"max_cudagraph_capture_size": 3}}, (True, [1, 2, 3], [3])),
+    ],
+)
+def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
+    monkeypatch.setattr(settings, "_CPU_BUCKETS", settings._GPU_BUCKETS)
+    config = configure(**{"max_num_seqs": 128, **options})
+    for _ in range(2):
+        chosen = config.compilation_config
+        assert chosen.backend.startswith("vllm_arc.")
+        assert (bool(chosen.mode), *replay.buckets(config).values()) == expected
+        settings.apply(config)
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,13 @@ def stages():
     return {
         "kernels": [*PYTEST, *KERNEL_TESTS],
         "parity": [*PYTEST, "-rP", "--show-capture=stdout", "tests/engine/test_parity.py"],
+        "fusion": [
+            *PYTEST,
+            "-rP",
+            "--show-capture=stdout",
+            "tests/compilation",
+            "tests/engine/test_decode_step.py",
+        ],
         "features": [*PYTEST, "tests/engine/test_features.py"],
         "quantization": [*PYTEST, "tests/engine/test_quantization.py"],
         **{tool: sanitized(tool) for tool in SANITIZERS},

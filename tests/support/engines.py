@@ -81,6 +81,9 @@ def engine(model, **options):
         "async_scheduling": True,
         "disable_log_stats": False,
     }
+    # On the CPU device the default has no piecewise graphs.
+    if not device.current().is_gpu:
+        defaults["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [16]}
     llm = LLM(str(model), **{**defaults, **options})
     try:
         yield llm

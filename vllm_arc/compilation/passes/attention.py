@@ -68,7 +68,7 @@ class _Path:
     norm: Norm | None
 
 
-def _follow(node: Any, index: int) -> _Path | None:
+def _follow(node: Any, index: int, head_size: int) -> _Path | None:
     """Back from attention's input `index`, through nodes that nothing else uses."""
     steps: list[fx.Node] = []
     rotary = norm = None
@@ -82,7 +82,7 @@ def _follow(node: Any, index: int) -> _Path | None:
             and (is_op(producer, Rotary) or is_op(producer, HeadsFirstRotary))
         ):
             rotary, earlier = producer, producer.args[index]
-        elif rotary and not norm and is_op(node, Norm):
+        elif rotary and not norm and is_op(node, Norm) and node.meta["shape"][-1] == head_size:
             norm, earlier = node.target, node.args[0]
         else:
             break
@@ -131,7 +131,7 @@ def fold_entry(node: fx.Node) -> bool:
     if not is_op(node, Attend) or not op_of(node).writes_cache:
         return False
     layer, inputs = op_of(node).layer, inputs_of(node)
-    q, k = _follow(inputs[0], 0), _follow(inputs[1], 1)
+    q, k = (_follow(inputs[index], index, layer.head_size) for index in range(2))
     if not (q and k and q.rotary is k.rotary and isinstance(layer.impl, ArcAttentionImpl)):
         return False
     norms, rotary = _head_norms(q.norm, k.norm), op_of(q.rotary)

@@ -1,0 +1,24 @@
+"""The device to measure: an Intel GPU, an NVIDIA GPU or the CPU device, whichever comes first."""
+
+import importlib
+import os
+import subprocess
+import sys
+
+import torch
+
+from vllm_arc import device
+from vllm_arc.device.cpu import CpuDevice
+
+
+def choose_device(build: bool) -> None:
+    """Call it before vLLM is imported. `build` is for the NVIDIA kernels."""
+    if device.find():
+        return
+    # vLLM inspects models in a process of its own, which needs a platform too.
+    os.environ["VLLM_ARC_DEVICE"] = "cpu"
+    if not torch.cuda.is_available():
+        return device.use(CpuDevice())
+    if build:
+        subprocess.run([sys.executable, "-m", "tests.rehearsal.build"], check=True)
+    device.use(importlib.import_module("tests.rehearsal.device").CudaDevice())

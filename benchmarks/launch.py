@@ -1,0 +1,41 @@
+"""What one launch costs the host, without graphs."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.cases import randn
+from vllm_arc import device
+from vllm_arc.ops.linear import linear
+from vllm_arc.ops.norm import rms_norm
+
+_BURST = 200  # few enough for the queue to take them without making the host wait
+
+
+def _microseconds(call: Callable[[], object]) -> float:
+    samples = []
+    for _ in range(30):
+        device.current().synchronize()
+        start = time.perf_counter()
+        for _ in range(_BURST):
+            call()
+        samples.append(1e6 * (time.perf_counter() - start) / _BURST)
+    return statistics.median(samples)
+
+
+def measure() -> dict[str, float]:
+    """An operation also checks its arguments, plans, and allocates its result."""
+    x, out, weight, matrix = randn(1, 256), randn(1, 256), randn(256), randn(256, 256)
+    kernel = device.current().kernels["rms_norm_bf16_8"]
+    sizes = {"outer_stride": 256, "inner_stride": 0, "inner": 1, "width": 256, "padded_width": 0}
+    numbers = {"epsilon": 1e-5, "weight_offset": 0.0, "fixed_scale": 0.0}
+    calls: dict[str, Callable[[], object]] = {
+        "a launch": partial(kernel.launch, 1, 32, out=out, x=x, weight=weight, **sizes, **numbers),
+        "the RMSNorm operation": partial(rms_norm, x, weight, 1e-5),
+        "the linear operation": partial(linear, x, matrix),
+        "torch's x + x": partial(x.add, x),
+    }
+    times = {name: _microseconds(call) for name, call in calls.items()}
+    print("host time: " + ", ".join(f"{name} {value:.1f} us" for name, value in times.items()))
+    return times

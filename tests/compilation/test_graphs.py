@@ -1,0 +1,77 @@
+"""Capture and replay, on the device under test."""
+
+import inspect
+
+import pytest
+import torch
+
+from tests.support.memory import random
+from vllm_arc.device.gpu_graph import GpuGraph, signed
+from vllm_arc.device.graphs import between_pieces
+from vllm_arc.ops.norm import rms_norm
+
+
+@pytest.mark.parametrize("piecewise", [False, True])
+def test_a_replay_follows_its_inputs_and_runs_no_python_but_that_between_pieces(
+    piecewise, main_device
+):
+    x, calls = random(3, 64, dtype=torch.float16), []
+
+    def middle(out, tensor):
+        calls.append(1)
+        out.copy_(tensor.flip(0))
+
+    def step():
+        first = rms_norm(x * 2, None, 0.5).add_(1)[:, 8:40]
+        second = first.new_empty(first.shape)
+        between_pieces(middle, second, first)
+        return rms_norm(second, None, 0.5).float()
+
+    with main_device.capturing() as new_graph:
+        step()
+        graph = new_graph(piecewise)
+        result = graph.capture(step)
+    x.copy_(torch.randn(3, 64))
+    calls.clear()
+    graph.replay()
+    assert len(calls) == piecewise
+    assert torch.equal(result, step())
+
+
+def test_captures_do_not_nest(main_device):
+    x = random(8, dtype=torch.float16)
+    with main_device.capturing() as new_graph:
+        with pytest.raises(RuntimeError, match="inside another"):
+            new_graph(False).capture(lambda: x * 2 + new_graph(True).capture(x.neg))
+        graph = new_graph(False)
+        result = graph.capture(x.neg)
+    graph.replay()
+    assert torch.equal(result, -x)
+
+
+def test_a_capture_cannot_read_back(main_device):
+    if main_device.is_gpu:
+        pytest.skip("a GPU's driver enforces this, and the process may not recover")
+    x = random(8, dtype=torch.float16)
+    with (
+        main_device.capturing() as new_graph,
+        pytest.raises(RuntimeError, match="back to the host"),
+    ):
+        new_graph(False).capture(lambda: x * x.max().item())
+
+
+def test_an_alias_does_not_hold_its_memory():
+    x = random(4, 16, dtype=torch.float16)
+    alias = GpuGraph(True, None, None)._alias(x[1:, 4:8])
+    x.add_(1)
+    assert torch.equal(alias, x[1:, 4:8])
+    assert alias.untyped_storage()._cdata != x.untyped_storage()._cdata
+    assert (signed(0xFFFF800000001000), signed(4096)) == (-0x7FFFFFFFF000, 4096)
+
+
+def test_torch_xpu_has_what_is_called():
+    inspect.signature(torch.xpu.XPUGraph.capture_begin).bind("self", pool=None)
+    inspect.signature(torch.xpu.XPUGraph.capture_end).bind("self")
+    inspect.signature(torch.xpu.XPUGraph.replay).bind("self")
+    inspect.signature(torch.xpu.graph_pool_handle).bind()
+    inspect.signature(torch.xpu.stream).bind("stream")

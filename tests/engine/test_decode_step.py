@@ -1,0 +1,175 @@
+"""What a decode step launches, what its graphs touch, and what happens when either goes wrong."""
+
+import pytest
+import torch
+
+from tests.support.engines import (
+    engine,
+    generate,
+    logprob_errors,
+    model_runner,
+    random_prompts,
+    tiny_model,
+)
+from tests.support.launches import launches
+from vllm_arc.compilation import cache, fusion
+from vllm_arc.device.cards import DISCRETE
+from vllm_arc.device.graphs import Graph
+from vllm_arc.worker.replay import StepGraphs
+
+pytestmark = pytest.mark.usefixtures("main_device")
+
+SHAPES = {
+    "llama": {},
+    "qwen3": {},
+    "qwen2": {"hidden_size": 896, "num_attention_heads": 14, "num_hidden_layers": 24},
+}
+COPIES = ("torch.copy_", "torch.to", "torch._to_copy")
+READS = ("torch.item", "torch._local_scalar_dense")
+
+
+def decode_step_launches(llm):
+    """Of one greedy step without graphs: inside the model, and around it."""
+    runner, steps = model_runner(llm), []
+    runner.cudagraph_manager = StepGraphs()
+    with launches() as names:
+        runner.model.register_forward_pre_hook(lambda *_: steps.append(len(names)))
+        runner.model.register_forward_hook(lambda *_: steps.append(len(names)))
+        generate(llm, random_prompts(4), max_tokens=4)
+    begin, end, next_begin = steps[2:5]
+    return names[begin:end], names[end:next_begin]
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"), [("llama", "sym_int4"), ("qwen2", None), ("qwen3", None)]
+)
+def test_launches(family, quantization, tmp_path, main_device, monkeypatch):
+    layers = tiny_model(family, tmp_path, **SHAPES[family]).config.num_hidden_layers
+    graphless = {"cudagraph_mode": "NONE"}
+    with engine(
+        tmp_path, dtype="float16", quantization=quantization, compilation_config=graphless
+    ) as llm:
+        if not main_device.is_gpu:  # a card splits attention, and needs a launch to merge it
+            monkeypatch.setattr(main_device, "card", DISCRETE[0xE20B])
+        (look_up, *inside, last_norm), around = decode_step_launches(llm)
+    assert look_up == "torch.embedding" and last_norm.startswith("rms_norm")
+    assert not [name for name in inside if name.startswith("torch.")]
+    assert len(inside) == 9 * layers
+    # On the CPU device, the runner's own arithmetic on the host cannot be told from the device's.
+    on_host = () if main_device.is_gpu else ("torch.max", *READS)
+    rest = [look_up, last_norm, *(name for name in around if name not in (*COPIES, *on_host))]
+    print(f"{len(rest)} launches and {sum(name in COPIES for name in around)} copies besides the layers")
+    assert len(rest) <= 20 and not set(READS) & set(rest)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("llama")
+    return directory, tiny_model("llama", directory)
+
+
+class TestGraphs:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def llm(cls, checkpoint):
+        with engine(
+            checkpoint[0],
+            dtype="float16",
+            block_size=16,
+            enable_prefix_caching=False,
+            kv_cache_memory_bytes=1 << 20,
+        ) as started:
+            yield started
+
+    def test_steps_are_padded_to_buckets_and_replayed(self, llm, monkeypatch):
+        graphs, replayed = model_runner(llm).cudagraph_manager, []
+        replay = graphs._replay
+        monkeypatch.setattr(
+            graphs, "_replay", lambda m, n: replayed.append((m.name, n)) or replay(m, n)
+        )
+        generate(llm, random_prompts(3, 4, 5), max_tokens=3)
+        assert replayed == [("PIECEWISE", 16), ("FULL", 4), ("FULL", 4)]
+
+    def test_padded_rows_write_nothing_and_read_nothing_stale(self, llm, checkpoint):
+        generate(llm, random_prompts(20, 20, 20, 20), max_tokens=3)  # leaves a stale fourth row
+        caches = model_runner(llm).kv_caches
+        with torch.inference_mode():
+            for one in caches:
+                one.fill_(torch.nan)
+        assert (
+            max(logprob_errors(llm, checkpoint[1], random_prompts(3, 4, 5), new_tokens=6)) <= 0.02
+        )
+        with torch.inference_mode():
+            for one in caches:
+                assert (~one.isnan()).any(-1).any(1).sum() == 3 + 4 + 5 + 3 * 5
+                one.zero_()
+
+    @pytest.mark.parametrize("fault", ["raises", "does nothing", "skips a part"])
+    def test_a_faulty_graph_means_eager_steps(self, fault, llm, checkpoint, monkeypatch):
+        def replay(graph):
+            if fault == "raises":
+                raise RuntimeError("UR_RESULT_ERROR_UNSUPPORTED_FEATURE")
+            for step in graph.steps[1:] if fault == "skips a part" else []:
+                step()
+
+        runner = model_runner(llm)
+        monkeypatch.setattr(Graph, "replay", replay)
+        monkeypatch.setattr(runner, "cudagraph_manager", StepGraphs())
+        runner.capture_graphs()
+        expected = "UNSUPPORTED_FEATURE" if fault == "raises" else "differs from an eager step"
+        assert expected in runner.cudagraph_manager.problem
+        assert max(logprob_errors(llm, checkpoint[1], random_prompts(3, 20), new_tokens=4)) <= 0.02
+
+
+def test_traces_are_cached_until_anything_changes(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    keys, key = [], cache.key
+    monkeypatch.setattr(cache, "key", lambda *given: keys.append(given) or key(*given))
+    for cached in (False, True):
+        with engine(checkpoint[0], dtype="float16") as llm:
+            report = model_runner(llm).fusion_report
+            assert report.cached == cached and report.fused
+            assert max(logprob_errors(llm, checkpoint[1], random_prompts(9), new_tokens=4)) <= 0.02
+
+    config, module, arguments = keys[-1]
+    seen = {key(config, module, arguments), key(config, module, {**arguments, "use_cache": True})}
+    for owner, name, value in (
+        (config.compilation_config, "splitting_ops", ["vllm::unified_attention_with_output"]),
+        (config.model_config.hf_config, "rms_norm_eps", 0.5),
+        (module.layers[1].self_attn, "scaling", 0.5),
+    ):
+        monkeypatch.setattr(owner, name, value)
+        seen.add(key(config, module, arguments))
+    assert len(seen) == 5
+
+
+def test_a_stale_or_damaged_trace_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    source, trace = tmp_path / "model.py", [{"kind": "tokens", "count": 11}]
+    source.write_text("1")
+    cache.store("entry", trace, [source])
+    assert cache.load("entry") == trace
+    stored = next(tmp_path.rglob("entry.json"))
+    intact = stored.read_text()
+    for damaged in (intact[:-5], intact.replace('"count": 11', '"count": 12'), "[]"):
+        stored.write_text(damaged)
+        assert cache.load("entry") is None
+    stored.write_text(intact)
+    source.write_text("2")
+    assert cache.load("entry") is None
+
+
+def test_a_model_that_cannot_be_traced_is_served_unfused(checkpoint, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+    def with_a_graph_break(*args, forward=LlamaDecoderLayer.forward, **kwargs):
+        torch._dynamo.graph_break()
+        return forward(*args, **kwargs)
+
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", with_a_graph_break)
+    monkeypatch.setattr(fusion.cache, "load", lambda entry: None)
+    with engine(checkpoint[0], dtype="float16") as llm:
+        runner = model_runner(llm)
+        assert "graph_break" in runner.fusion_report.problem
+        assert runner.cudagraph_manager.problem is None
+        assert max(logprob_errors(llm, checkpoint[1], random_prompts(9, 30))) <= 0.02

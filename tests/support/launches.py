@@ -1,0 +1,60 @@
+"""Lists what a piece of code makes the device do."""
+
+import contextlib
+from functools import partial
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from vllm_arc import device
+from vllm_arc.device.base import Kernel
+from vllm_arc.ops import linear, slabs
+
+_NOT_WORK = ("empty", "empty_like", "new_empty", "empty_strided", "lift_fresh", "_unsafe_view")
+
+
+class _TorchWork(TorchDispatchMode):
+    def __init__(self, names):
+        super().__init__()
+        self.names = names
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        name = function.overloadpacket.__name__
+        given, made = ([t for t in tree_leaves(x) if torch.is_tensor(t)] for x in (args, result))
+        on_device = any(t.device.type == device.current().torch_type for t in given + made)
+        storages = [{t.untyped_storage().data_ptr() for t in tensors} for tensors in (given, made)]
+        is_view = made and storages[1] <= storages[0] and not function._schema.is_mutable
+        if on_device and name not in _NOT_WORK and not is_view and all(t.numel() for t in made):
+            self.names.append(f"torch.{name}")
+        return result
+
+
+def _forget_plans():
+    linear._plan.cache_clear()
+    slabs.plan_gemv.cache_clear()
+
+
+@contextlib.contextmanager
+def launches():
+    """The names of our kernels, and of torch's operations as "torch.add", in order."""
+    names, on = [], device.current()
+    real = on.kernels
+
+    def launch(name, *args, **kwargs):
+        names.append(name)
+        real[name].launch(*args, **kwargs)
+
+    class Counted(dict):
+        def __missing__(self, name):
+            return Kernel(partial(launch, name), real[name].constants)
+
+    _forget_plans()
+    on.kernels = Counted()
+    try:
+        with _TorchWork(names):
+            yield names
+    finally:
+        on.kernels = real
+        _forget_plans()
