@@ -149,6 +149,7 @@ def _runner() -> Iterator[Instance]:
     yield Instance("token_lists", constraints, "TokenLists", constants={"longest_list": 1024})
     for dtype in (*DTYPES, "f32"):
         yield Instance(f"sample_{dtype}", "runner/sampling.hpp", "Sample", {"T": dtype})
+        yield Instance(f"count_nans_{dtype}", "runner/sampling.hpp", "CountNans", {"T": dtype})
         yield Instance(f"grammar_mask_{dtype}", constraints, "GrammarMask", {"T": dtype})
 
 

@@ -56,6 +56,68 @@ def around_model_config(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> Non
     EngineArgs.create_model_config = lambda self: wrapper(self, lambda: original(self))
 
 
+def set_batch_defaults(choose: Callable[[], tuple[int, int]]) -> None:
+    """vLLM's default tokens and requests of a step are for cards of 40 GB and more. It fills them
+    in before any platform hook, which then cannot tell them from the user's."""
+    from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    def defaults(world_size: int) -> tuple[dict[Any, int], ...]:
+        return tuple(dict.fromkeys((*UsageContext, None), size) for size in choose())
+
+    EngineArgs.get_batch_defaults = staticmethod(defaults)
+
+
+def silence_our_scheduler() -> None:
+    """vLLM warns the user about any scheduler class but its own."""
+    logging.getLogger("vllm.config.scheduler").addFilter(
+        lambda record: "vllm_arc.scheduler" not in record.getMessage()
+    )
+
+
+def exit_with_an_error_when_the_engine_dies() -> None:
+    """vLLM's server stops with status 0 then, which a supervisor takes for a wanted stop."""
+    launcher = sys.modules.get("vllm.entrypoints.launchers.launcher")
+    if launcher is None or hasattr(launcher.NoSignalServer.serve, "of_vllm_arc"):
+        return
+    original = launcher.NoSignalServer.serve
+
+    async def serve(server: Any, *args: Any, **kwargs: Any) -> None:
+        engine, wanted = server.config.app.state.engine_client, []
+        if engine is not None:
+            shutdown = engine.shutdown
+
+            def shut_down_on_request(*args: Any, **kwargs: Any) -> None:
+                wanted.append(True)
+                shutdown(*args, **kwargs)
+
+            engine.shutdown = shut_down_on_request
+        await original(server, *args, **kwargs)
+        if engine is not None and engine.errored and not wanted:
+            raise RuntimeError("The engine has died; the cause is further up in the log.")
+
+    vars(serve)["of_vllm_arc"] = True
+    launcher.NoSignalServer.serve = serve
+
+
+@contextlib.contextmanager
+def kv_cache_made_by(materialize: Callable[[Any], Any]) -> Iterator[None]:
+    """vLLM puts all layers' caches into one allocation. Here it lays them out on the meta device,
+    and `materialize` turns its views into real ones."""
+    from vllm.v1.worker.gpu import attn_utils
+
+    original = attn_utils.allocate_kv_cache
+
+    def allocate(config: Any, device: torch.device, *args: Any, **kwargs: Any) -> Any:
+        return materialize(original(config, torch.device("meta"), *args, **kwargs))
+
+    attn_utils.allocate_kv_cache = allocate
+    try:
+        yield
+    finally:
+        attn_utils.allocate_kv_cache = original
+
+
 class _Finished:
     """A stream or an event of the CPU device, where all work is done when its call returns."""
 

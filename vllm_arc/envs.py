@@ -1,5 +1,6 @@
 """The environment variables of vllm-arc."""
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -29,8 +30,35 @@ def kernel_directory() -> Path | None:
     return Path(value) if value else None
 
 
+def selftest() -> bool:
+    return _choice("VLLM_ARC_SELFTEST", ("auto", "off")) == "auto"
+
+
+def step_timeout() -> float | None:
+    """Seconds; 0 for no limit, None for the device's default."""
+    if not (text := os.environ.get("VLLM_ARC_STEP_TIMEOUT", "").strip()):
+        return None
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 1e6:
+        raise ValueError(
+            f"VLLM_ARC_STEP_TIMEOUT={text!r} is not valid. Use a number of seconds, or 0 for no limit."
+        )
+    return seconds
+
+
+def cache_directory() -> Path:
+    """Within vLLM's own, found without importing vLLM."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("VLLM_CACHE_ROOT") or caches / "vllm").expanduser() / "arc"
+
+
 VARIABLES: dict[str, Callable[[], object]] = {
     "VLLM_ARC_DEVICE": device,
     "VLLM_ARC_KERNELS": kernels,
     "VLLM_ARC_KERNEL_DIR": kernel_directory,
+    "VLLM_ARC_SELFTEST": selftest,
+    "VLLM_ARC_STEP_TIMEOUT": step_timeout,
 }

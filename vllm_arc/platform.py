@@ -60,9 +60,14 @@ class ArcPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_arc import config
+        from vllm_arc import compat, config
 
         config.refuse_unsupported(vllm_config)
+        compat.exit_with_an_error_when_the_engine_dies()
+        scheduling = vllm_config.scheduler_config
+        if scheduling.scheduler_cls is None:
+            name = "AsyncScheduler" if scheduling.async_scheduling else "Scheduler"
+            scheduling.scheduler_cls = f"vllm_arc.scheduler.{name}"
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_arc.worker.worker.ArcWorker"
         # Neither SYCL runtime survives a fork, and spawning breaks scripts that have no main

@@ -28,6 +28,7 @@ nb::dict describe(uintptr_t queue) {
   nb::dict facts;
   facts["name"] = device.get_info<info::name>();
   facts["compute_units"] = device.get_info<info::max_compute_units>();
+  facts["driver"] = device.get_info<info::driver_version>();
   return facts;
 }
 

@@ -101,6 +101,34 @@ struct Sample {
 
 // A work-group a row.
 template <class C>
+struct CountNans {
+  using T = typename C::T;
+
+  Out<i32> counts;  // [rows]
+  In<T> logits;     // [rows, vocabulary]
+  i64 logits_stride;
+  i32 vocabulary;
+  i32 wide;  // how many of a row's values can be read eight at a time
+
+  static constexpr int kLocalBytes = kReduceBytes;
+
+  XE_FN void run(Local<u8> local) const {
+    const In<T> row = logits + group_id() * logits_stride;
+    f32 count = 0.f, values[8];
+    _Pragma("unroll 4") for (int i = 8 * thread_id(); i < wide; i += 8 * thread_count()) {
+      load_floats(values, row + i);
+      XE_UNROLL for (const f32 value : values) count += value != value;
+    }
+    for (int i = wide + thread_id(); i < vocabulary; i += thread_count()) {
+      count += to_float(row[i]) != to_float(row[i]);
+    }
+    count = group_sum(count, local);
+    if (thread_id() == 0) counts[group_id()] = count;
+  }
+};
+
+// A work-group a row.
+template <class C>
 struct PickCandidate {
   Out<i64> tokens;
   In<i32> candidates;

@@ -13,6 +13,8 @@ B580 = {
     "has_subgroup_matrix_multiply_accumulate": True,
     "has_subgroup_2d_block_io": True,
     "total_memory": 12 * GIB,
+    "is_integrated_gpu": False,
+    "driver_version": "1.14.38308",
 }
 
 

@@ -31,6 +31,10 @@ class CudaDevice(GpuDevice):
         warps = gpu.max_threads_per_multi_processor // 32
         return Card(gpu.name, "cuda", gpu.multi_processor_count, warps)
 
+    @property
+    def driver(self):
+        return f"CUDA {torch.version.cuda}"
+
     def load(self, info):
         self.synchronize()  # makes the context current
         signature = _launcher().Signature(*self.signature_of(info))

@@ -3,7 +3,6 @@ and hold no weights. An entry that is stale or damaged is traced again."""
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +12,7 @@ from vllm import envs as vllm_envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
-from vllm_arc import device
+from vllm_arc import device, envs, files
 from vllm_arc.compilation.trace import Trace, module_tensors
 
 logger = init_logger(f"vllm.{__name__}")
@@ -27,8 +26,8 @@ def _digest(value: object) -> str:
 
 def _file_digests(paths: Iterable[Path | str]) -> dict[str, str]:
     # Code that was compiled from a string has no file.
-    files = (path for path in map(Path, paths) if path.is_file())
-    return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    found = (path for path in map(Path, paths) if path.is_file())
+    return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in found}
 
 
 def _describe(value: object) -> object:
@@ -64,7 +63,7 @@ def key(config: VllmConfig, module: torch.nn.Module, arguments: Mapping[str, obj
 
 
 def _path(entry: str) -> Path:
-    return Path(vllm_envs.VLLM_CACHE_ROOT) / "arc" / "traces" / f"{entry}.json"
+    return envs.cache_directory() / "traces" / f"{entry}.json"
 
 
 def load(entry: str) -> Trace | None:
@@ -82,13 +81,9 @@ def load(entry: str) -> Trace | None:
 def store(entry: str, trace: Trace, sources: Iterable[Path]) -> None:
     if vllm_envs.VLLM_DISABLE_COMPILE_CACHE:
         return
-    path = _path(entry)
     content = {"sources": _file_digests(sources), "digest": _digest(trace), "trace": trace}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{os.getpid()}")
-        unfinished.write_text(json.dumps(content))
-        unfinished.replace(path)
+        files.write_whole(_path(entry), json.dumps(content))
     except OSError as error:
         logger.warning(
             "The trace could not be cached (%s). Set VLLM_CACHE_ROOT to a writable directory.",

@@ -22,7 +22,8 @@ def find() -> "Device | None":
 
         try:
             wanted = envs.device()
-            envs.kernels()
+            for read in envs.VARIABLES.values():
+                read()
         except ValueError as error:
             raise DeviceError(str(error)) from None
         if wanted == "cpu":

@@ -1,5 +1,6 @@
 """What every device offers, and the kernels loaded on it."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -68,6 +69,28 @@ class Device(ABC):
     def card(self) -> Card:
         """Starts the runtime, which does not survive a fork."""
 
+    @property
+    @abstractmethod
+    def driver(self) -> str:
+        """Its version."""
+
+    @property
+    def largest_allocation(self) -> int | None:
+        """In bytes, where that is less than the memory."""
+        return None
+
+    def in_order_of_preference(self) -> list[int]:
+        """The indices that select() takes."""
+        return [0]
+
+    def with_generic_kernels(self) -> "Device":
+        """Another object, so that no plan that is cached for this one applies to it."""
+        other = copy.copy(self)
+        other._target, other._kernel_directory = "generic", SHIPPED_KERNELS
+        other.kernels = Kernels(other)
+        vars(other).pop("manifest", None)
+        return other
+
     @abstractmethod
     def select(self, index: int) -> None:
         """Makes this process use the index-th device. Call it before anything is loaded."""
@@ -82,7 +105,14 @@ class Device(ABC):
     def total_memory(self) -> int: ...
 
     @abstractmethod
+    def free_memory(self) -> int:
+        """What this process can still take."""
+
+    @abstractmethod
     def allocated_memory(self) -> int: ...
+
+    @abstractmethod
+    def peak_memory(self) -> int: ...
 
     @abstractmethod
     def kv_cache_budget(self, share: float, least: int, largest_step: Callable[[], None]) -> int:

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
+import resource
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import psutil
 import torch
 
-from vllm_arc.device import runtime
+from vllm_arc.device import host_memory, runtime
 from vllm_arc.device.base import Device
 from vllm_arc.device.cards import Card
 from vllm_arc.device.cpu_graph import CpuGraph
@@ -52,6 +53,10 @@ class CpuDevice(Device):
         facts = runtime.launcher().describe(_queue())
         return Card(f"the CPU ({facts['name'].strip()})", "generic", facts["compute_units"], 1)
 
+    @property
+    def driver(self) -> str:
+        return runtime.launcher().describe(_queue())["driver"]
+
     def select(self, index: int) -> None:
         """Every process shares the one CPU."""
 
@@ -62,7 +67,13 @@ class CpuDevice(Device):
         torch.default_generator.manual_seed(seed)
 
     def total_memory(self) -> int:
-        return psutil.virtual_memory().total
+        return host_memory.total()
+
+    def free_memory(self) -> int:
+        return host_memory.available()
+
+    def peak_memory(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
     def allocated_memory(self) -> int:
         return psutil.Process().memory_info().rss
@@ -70,7 +81,7 @@ class CpuDevice(Device):
     def kv_cache_budget(self, share: float, least: int, largest_step: Callable[[], None]) -> int:
         # RAM is shared with everything else, so take what is useful, not all that is allowed.
         wanted = max(_DEFAULT_KV_CACHE_BYTES, least + least // 8)
-        return min(wanted, int(psutil.virtual_memory().available * share))
+        return min(wanted, int(self.free_memory() * share))
 
     def matmul(
         self,

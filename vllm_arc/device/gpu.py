@@ -22,7 +22,11 @@ _UNSEEN_BYTES = 1 << 30
 
 class GpuDevice(Device):
     is_gpu = True
-    _index = 0
+    _has_warned = False
+
+    @functools.cached_property
+    def _index(self) -> int:
+        return self.in_order_of_preference()[0]
 
     @property
     def api(self) -> Any:
@@ -32,9 +36,14 @@ class GpuDevice(Device):
     def torch_device(self) -> torch.device:
         return torch.device(self.torch_type, self._index)
 
+    def in_order_of_preference(self) -> list[int]:
+        return list(range(self.api.device_count()))
+
     def select(self, index: int) -> None:
         if index >= (count := self.api.device_count()):
             raise DeviceError(f"GPU {index} was asked for, but torch sees only {count}.")
+        if index != self._index:
+            vars(self).pop("card", None)
         self._index = index
         self.api.set_device(index)
 
@@ -50,6 +59,9 @@ class GpuDevice(Device):
     def allocated_memory(self) -> int:
         return self.api.memory_allocated(self._index)
 
+    def peak_memory(self) -> int:
+        return self.api.max_memory_reserved(self._index)
+
     def free_memory(self) -> int:
         try:
             if free := self.api.mem_get_info(self._index)[0]:
@@ -58,6 +70,9 @@ class GpuDevice(Device):
         except RuntimeError as error:
             problem = str(error)
         estimate = self.total_memory() - self.api.memory_reserved(self._index) - _UNSEEN_BYTES
+        if self._has_warned:
+            return estimate
+        self._has_warned = True
         logger.warning(
             "The driver does not tell how much memory is free (%s). Assuming %.1f GiB; if other "
             "programs use the GPU, set --kv-cache-memory-bytes.",

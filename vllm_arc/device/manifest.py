@@ -38,6 +38,10 @@ class Manifest:
     needs_xmx: bool
     kernels: Mapping[str, KernelInfo]
 
+    @property
+    def has_fallback(self) -> bool:
+        return self.target in ("xe2", "xehpg")
+
     @classmethod
     def read(cls, directory: Path) -> "Manifest":
         try:

@@ -1,13 +1,19 @@
 """An Intel GPU, through torch.xpu."""
 
+import os
 from functools import cached_property
+from typing import Any
 
 import torch
 
+from vllm_arc.device import host_memory
 from vllm_arc.device.cards import Capabilities, Card, identify
 from vllm_arc.device.gpu import GpuDevice
 
 _OR_THE_CPU = "To run the same kernels on the CPU instead, set VLLM_ARC_DEVICE=cpu."
+# Just under 4 GiB, since torch rounds large allocations up to 2 MiB.
+_ALLOCATION_CAP = (4 << 30) - (4 << 20)
+_LEFT_FOR_THE_SYSTEM = 2 << 30
 
 
 def why_unusable() -> str | None:
@@ -23,7 +29,8 @@ def why_unusable() -> str | None:
             "No Intel GPU can be used: torch finds none. Check that Intel's GPU driver "
             "(libze-intel-gpu1) and the Level Zero loader (libze1) are installed, that you may "
             "open /dev/dri/renderD* (join the group that owns it), and that ZE_AFFINITY_MASK and "
-            f"ONEAPI_DEVICE_SELECTOR do not hide the card. {_OR_THE_CPU}"
+            f"ONEAPI_DEVICE_SELECTOR do not hide the card. `vllm-arc doctor` checks all of this. "
+            f"{_OR_THE_CPU}"
         )
     return None
 
@@ -32,9 +39,44 @@ class XpuDevice(GpuDevice):
     torch_type = "xpu"
     dist_backend = "xccl"
 
+    @property
+    def _properties(self) -> Any:
+        return torch.xpu.get_device_properties(self._index)
+
+    def in_order_of_preference(self) -> list[int]:
+        """Discrete cards first, the largest of them first. An iGPU's memory says nothing: it is the
+        system's. Where the user has listed devices, their order stands."""
+        indices = super().in_order_of_preference()
+        if os.environ.get("ZE_AFFINITY_MASK", "").strip():
+            return indices
+        gpus = [torch.xpu.get_device_properties(index) for index in indices]
+        return sorted(
+            indices, key=lambda i: (gpus[i].is_integrated_gpu, -(gpus[i].total_memory >> 30))
+        )
+
+    @property
+    def driver(self) -> str:
+        return self._properties.driver_version
+
+    @property
+    def largest_allocation(self) -> int | None:
+        battlemage = self.card.target == "xe2" and not self._properties.is_integrated_gpu
+        return None if battlemage else _ALLOCATION_CAP
+
+    def total_memory(self) -> int:
+        total = super().total_memory()
+        return min(total, host_memory.total()) if self._properties.is_integrated_gpu else total
+
+    def free_memory(self) -> int:
+        if not self._properties.is_integrated_gpu:
+            return super().free_memory()
+        # Its driver takes the page cache for used, when it answers at all.
+        untaken = self.total_memory() - torch.xpu.memory_reserved(self._index)
+        return max(min(untaken, host_memory.available() - _LEFT_FOR_THE_SYSTEM), 0)
+
     @cached_property
     def card(self) -> Card:
-        gpu = torch.xpu.get_device_properties(self._index)
+        gpu = self._properties
         return identify(
             Capabilities(
                 device_id=gpu.device_id,

@@ -100,4 +100,5 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         [name for weight in weights for name in weight.kernel_names],
         f"torch's matrix product above {rows} rows",
         _shorten(layer, weights),
+        sum(weight.nbytes for weight in weights),
     )

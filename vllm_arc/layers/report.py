@@ -15,6 +15,7 @@ class Served:
     kernels: Sequence[str]  # empty when it is not ours that serve it
     note: str = ""
     op: LayerOp | None = None
+    weight_bytes: int = 0  # that a decode step reads
 
 
 @dataclass
@@ -22,8 +23,10 @@ class KernelReport:
     counts: Counter[tuple[str, tuple[str, ...], str]] = field(default_factory=Counter)
     on_torch: Counter[str] = field(default_factory=Counter)
     ops: dict[str, LayerOp] = field(default_factory=dict)
+    weight_bytes: int = 0
 
     def add(self, name: str, served: Served) -> None:
+        self.weight_bytes += served.weight_bytes
         if served.op:
             served.op.name = name
             self.ops[name] = served.op

@@ -15,9 +15,9 @@ from vllm_arc.ops.plans import ceil_div
 from vllm_arc.ops.tensors import aligned, is_aligned, suffix
 
 # A head size runs on the first of these that holds it.
-_KERNEL_HEAD_SIZES = (64, 96, 128, 192, 256, 512)
-HEAD_SIZES = range(32, _KERNEL_HEAD_SIZES[-1] + 1, 8)
-_KERNEL_HEAD = {d: next(k for k in _KERNEL_HEAD_SIZES if k >= d) for d in HEAD_SIZES}
+KERNEL_HEAD_SIZES = (64, 96, 128, 192, 256, 512)
+HEAD_SIZES = range(32, KERNEL_HEAD_SIZES[-1] + 1, 8)
+_KERNEL_HEAD = {d: next(k for k in KERNEL_HEAD_SIZES if k >= d) for d in HEAD_SIZES}
 PAGE_MULTIPLE = 16
 
 

@@ -7,7 +7,7 @@ import torch
 
 from vllm_arc import device
 from vllm_arc.ops import plans
-from vllm_arc.ops.tensors import suffix
+from vllm_arc.ops.tensors import is_aligned, suffix
 
 _TOKENS_PER_PART = 2048
 
@@ -29,6 +29,13 @@ def launch_on_logits(name: str, logits: torch.Tensor, groups: int, /, **argument
 
 def edit_rows(name: str, logits: torch.Tensor, /, **arguments: object) -> None:
     launch_on_logits(name, logits, logits.shape[0], vocabulary=logits.shape[1], **arguments)
+
+
+def count_nans(logits: torch.Tensor) -> torch.Tensor:
+    counts = logits.new_empty(logits.shape[0], dtype=torch.int32)
+    wide = logits.shape[1] // 8 * 8 if is_aligned(logits) else 0
+    edit_rows(f"count_nans_{logits_suffix(logits)}", logits, counts=counts, wide=wide)
+    return counts
 
 
 def top_k_top_p(

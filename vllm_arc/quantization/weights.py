@@ -1,7 +1,7 @@
 """A layer's weight on the device, in whichever form serves it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from typing import Any
 
@@ -24,6 +24,16 @@ class Weight:
     stored: Any
     multiply: Callable[..., Tensor]  # of x, `stored`, the bias and optionally an activation
     kernel_names: Sequence[str]
+
+    @property
+    def nbytes(self) -> int:
+        stored = self.stored
+        parts = (
+            [stored]
+            if isinstance(stored, Tensor)
+            else [getattr(stored, f.name) for f in fields(stored)]
+        )
+        return sum(part.nbytes for part in parts if isinstance(part, Tensor))
 
 
 def _kind(part: Plain) -> object:

@@ -71,7 +71,3 @@ def next_prompt_tokens(
     request = idx_mapping[row]
     position = num_computed_tokens[request] + token - starts[row] + 1
     return all_token_ids[request, position.clamp_(max=all_token_ids.shape[1] - 1)].long()
-
-
-def count_nans(logits: Tensor) -> Tensor:
-    return logits.isnan().sum(-1, dtype=torch.int32)

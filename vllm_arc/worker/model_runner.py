@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -7,10 +8,12 @@ from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_arc import device
+from vllm_arc import compat, device
 from vllm_arc.compilation.fusion import FusionReport, fuse
+from vllm_arc.device import watchdog
 from vllm_arc.layers import bind_kernels
 from vllm_arc.quantization.method import Progress
+from vllm_arc.worker import kv_memory
 from vllm_arc.worker.checkpoints import naming_damaged_files
 from vllm_arc.worker.replay import StepGraphs
 
@@ -23,6 +26,7 @@ class ArcModelRunner(GPUModelRunner):
         with naming_damaged_files(self.vllm_config):
             super().load_model(*args, **kwargs)
         on = device.current()
+        self.sampler.compute_nans = True  # see vllm_arc.scheduler
         self.kernel_report = bind_kernels(self.get_model(), self.model_config.dtype)
         names = sorted(self.kernel_report.kernel_names())
         for name in tqdm(names, "Building kernels", disable=not self.load_config.use_tqdm_on_load):
@@ -32,12 +36,15 @@ class ArcModelRunner(GPUModelRunner):
         self.fusion_report = FusionReport()
         if self.compilation_config.mode != CompilationMode.NONE:
             step = partial(self._dummy_run, skip_attn=True, is_profile=True)
-            self.fusion_report = fuse(
-                self.get_model(), self.kernel_report.ops, self.vllm_config, step
-            )
+            with watchdog.deadline("its first step", watchdog.START_UP_STEPS):
+                self.fusion_report = fuse(
+                    self.get_model(), self.kernel_report.ops, self.vllm_config, step
+                )
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
-        super().initialize_kv_cache(*args, **kwargs)
+        capped = device.current().largest_allocation
+        with compat.kv_cache_made_by(kv_memory.materialize) if capped else nullcontext():
+            super().initialize_kv_cache(*args, **kwargs)
         self.cudagraph_manager = StepGraphs()
 
     @torch.inference_mode()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from vllm_arc.ops.sampling import count_nans
 from vllm_arc.worker import batch_kernels as batch
 from vllm_arc.worker import logprobs
 from vllm_arc.worker import sampler_kernels as sampler
@@ -45,7 +46,7 @@ def by_name() -> dict[str, Callable[..., Any]]:
         "sample.logprob._ranks_kernel": logprobs.ranks,
         "sample.logprob._fill_logprob_token_ids_kernel": logprobs.requested_token_ids,
         "sample.prompt_logprob.get_prompt_logprobs_token_ids": logprobs.next_prompt_tokens,
-        "metrics.logits.get_num_nans": logprobs.count_nans,
+        "metrics.logits.get_num_nans": count_nans,
     }
     return {
         **{f"vllm.v1.worker.gpu.{name}": ours for name, ours in runner.items()},

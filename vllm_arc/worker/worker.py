@@ -1,19 +1,38 @@
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.logger import init_logger
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_arc import device
+from vllm_arc import device, envs, sizing
+from vllm_arc.device import watchdog
+from vllm_arc.selftest import gate
 from vllm_arc.worker import replay
 from vllm_arc.worker.model_runner import ArcModelRunner
 
 logger = init_logger(f"vllm.{__name__}")
+
+
+class _Watched(AsyncModelRunnerOutput):
+    """A step is only queued when its call returns. This is where the host waits for it."""
+
+    def __init__(self, output: AsyncModelRunnerOutput) -> None:
+        self._output = output
+
+    def get_output(self) -> Any:
+        with watchdog.deadline("a step"):
+            return self._output.get_output()
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output()
 
 
 class ArcWorker(Worker):
@@ -29,8 +48,12 @@ class ArcWorker(Worker):
     def init_device(self) -> None:
         on = device.current()
         assigned = self.parallel_config.assigned_physical_gpu_ids
-        on.select(assigned[self.local_rank] if assigned else self.local_rank)
+        on.select((assigned or on.in_order_of_preference())[self.local_rank])
         self.device = on.torch_device
+        sizing.check_fit(self.vllm_config, on.card.name, on.total_memory(), on.free_memory())
+        if envs.selftest():
+            gate.admit(self.model_config.dtype, self.model_config.get_head_size())
+            on = device.current()
         logger.info("vllm-arc runs on %s, with the %s kernels", on.card.name, on.manifest.target)
         # A single worker exchanges nothing, so it does not depend on oneCCL starting.
         backend = on.dist_backend if self.parallel_config.world_size > 1 else "gloo"
@@ -51,24 +74,48 @@ class ArcWorker(Worker):
     def determine_available_memory(self) -> int:
         if chosen := self.cache_config.kv_cache_memory_bytes:
             return chosen
-        with set_current_vllm_config(self.vllm_config):
+        on = device.current()
+        with (
+            set_current_vllm_config(self.vllm_config),
+            watchdog.deadline("its largest step", watchdog.START_UP_STEPS),
+        ):
             layers = self.get_kv_cache_layer_configs().values()
-            budget = device.current().kv_cache_budget(
+            budget = on.kv_cache_budget(
                 self.cache_config.resolved_gpu_memory_utilization,
                 sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers),
                 self.model_runner.profile_run,
             )
-        if device.current().is_gpu:
+        if on.is_gpu:
             budget -= replay.memory_estimate(self.vllm_config)
+        if on.largest_allocation:
+            # Layers of different kinds share their allocations, so the rarest kind counts.
+            kinds = Counter(
+                (type(layer), getattr(layer, "sliding_window", None)) for layer in layers
+            )
+            budget = min(budget, on.largest_allocation * min(kinds.values()))
         logger.info("Available KV cache memory: %.2f GiB", budget / 2**30)
         return budget
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        self.model_runner.capture_graphs()
-        # Real steps through the scheduler's interface, so that the first request finds the
-        # runner's and the sampler's kernels built. vLLM's own warm-up would launch Triton.
-        if device.current().is_gpu:
-            warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        with watchdog.deadline("its warm-up", watchdog.START_UP_STEPS):
+            self.model_runner.capture_graphs()
+            # Real steps through the scheduler's interface, so that the first request finds the
+            # runner's and the sampler's kernels built. vLLM's own warm-up would launch Triton.
+            if device.current().is_gpu:
+                warmup_kernels(self.model_runner, super().execute_model, super().sample_tokens)
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         return CompilationTimes(language_model=self.model_runner.fusion_report.seconds, encoder=0.0)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        with watchdog.deadline("a step"):
+            return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with watchdog.deadline("a step"):
+            output = super().sample_tokens(grammar_output)
+        return _Watched(output) if isinstance(output, AsyncModelRunnerOutput) else output
+
+    def shutdown(self) -> None:
+        with watchdog.deadline("its last work"):
+            super().shutdown()

@@ -1,0 +1,91 @@
+"""Ends the process when the device stops answering. A wait inside a driver cannot be interrupted,
+and a process that is stuck in one looks healthy, so only an exit lets a supervisor restart it."""
+
+import contextlib
+import faulthandler
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from vllm_arc import device, envs
+
+EXIT_STATUS = 70
+START_UP_STEPS = 10  # a phase of the start-up also has the driver compile kernels
+_TICK = 0.25
+_GRACE = 5.0
+_GPU_SECONDS, _CPU_SECONDS = 120.0, 3600.0
+
+
+class _Watchdog:
+    """A Python thread watches and explains. In case the stuck call holds the interpreter's lock,
+    faulthandler's own thread ends the process a little later. That one is too dear to restart at
+    every step, so the Python thread keeps moving its deadline."""
+
+    def __init__(self) -> None:
+        # What is being waited for, and the seconds that it has left.
+        self._waits: dict[object, tuple[str, float]] = {}
+        self._lock = threading.Lock()
+        self._busy = threading.Event()
+        threading.Thread(target=self._watch, name="vllm-arc watchdog", daemon=True).start()
+
+    def _back_up(self, seconds: float) -> None:
+        faulthandler.dump_traceback_later(seconds + _GRACE, exit=True, file=2)
+
+    def _watch(self) -> None:
+        while self._busy.wait():
+            time.sleep(_TICK)
+            with self._lock:
+                self._waits = {
+                    key: (what, left - _TICK) for key, (what, left) in self._waits.items()
+                }
+                if not self._waits:
+                    faulthandler.cancel_dump_traceback_later()
+                    self._busy.clear()
+                    continue
+                what, left = min(self._waits.values(), key=lambda wait: wait[1])
+                if left < -_TICK:
+                    self._give_up(what)
+                self._back_up(left)
+
+    def _give_up(self, what: str) -> None:
+        print(
+            f"vllm-arc: the device did not finish {what} in time, so it has hung or been lost. "
+            "Exiting. Look for GPU resets in `dmesg`, and try VLLM_ARC_KERNELS=generic or a newer "
+            "kernel and firmware. If it is merely slow, raise VLLM_ARC_STEP_TIMEOUT.",
+            file=sys.stderr,
+            flush=True,
+        )
+        faulthandler.dump_traceback(file=2)
+        os._exit(EXIT_STATUS)
+
+    @contextlib.contextmanager
+    def watching(self, what: str, seconds: float) -> Iterator[None]:
+        key = object()
+        with self._lock:
+            self._waits[key] = what, seconds
+            if not self._busy.is_set():
+                self._back_up(seconds)
+                self._busy.set()
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._waits[key]
+
+
+@functools.cache
+def _of_process(pid: int) -> _Watchdog:
+    return _Watchdog()
+
+
+def deadline(what: str, steps: int = 1) -> contextlib.AbstractContextManager[None]:
+    """Allows the context the time of so many steps."""
+    seconds = envs.step_timeout()
+    if seconds is None:
+        seconds = _GPU_SECONDS if device.current().is_gpu else _CPU_SECONDS
+    if not seconds:
+        return contextlib.nullcontext()
+    return _of_process(os.getpid()).watching(what, seconds * steps)

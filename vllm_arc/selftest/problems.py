@@ -1,0 +1,248 @@
+"""Small problems for each kind of kernel. Each gives pairs of a result and its reference.
+
+Operands are made on the host and references computed there, so nothing that is being tested has a
+part in its own oracle. Sizes end in the middle of tiles, pages and slabs.
+"""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_arc import device
+from vllm_arc.ops import (
+    activation,
+    attention,
+    int8_linear,
+    linear,
+    norm,
+    quantize,
+    quantized_linear,
+    reference,
+    rotary,
+    sampling,
+)
+from vllm_arc.ops.enter_attention import HeadNorms, Rotation, enter_attention
+from vllm_arc.ops.formats import FP8, MXFP4, Format, Quantized
+
+Pairs = Iterator[tuple[Tensor, Tensor]]
+
+
+def _there(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device.current().torch_device, copy=True)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{f.name: _there(getattr(value, f.name)) for f in fields(value)})
+    return value
+
+
+def _compare(ours: Any, oracle: Any, *operands: object) -> Pairs:
+    actual, expected = ours(*map(_there, operands)), oracle(*operands)
+    yield from (
+        zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
+    )
+
+
+def _random(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape).to(dtype)
+
+
+def _ints(*values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def norms(dtype: torch.dtype, width: int) -> Pairs:
+    x, residual, weight = _random(dtype, 3, width), _random(dtype, 3, width), _random(dtype, width)
+    yield from _compare(norm.rms_norm, reference.rms_norm, x, weight, 1e-5)
+    yield from _compare(norm.add_rms_norm, reference.add_rms_norm, x, residual, weight, 1e-5, 1.0)
+
+
+def norm_to_int8(dtype: torch.dtype) -> Pairs:
+    x = _random(dtype, 3, 1024)
+    codes, scales = norm.rms_norm_to_int8(_there(x), None, None, 1e-5, 0.0, None)
+    yield codes.cpu() * scales.cpu()[:, None], reference.rms_norm(x, None, 1e-5)
+
+
+def activations(dtype: torch.dtype, width: int) -> Pairs:
+    for name in activation.ACTIVATIONS:
+        yield from _compare(
+            activation.gated_activation,
+            reference.gated_activation,
+            _random(dtype, 3, 2 * width),
+            name,
+        )
+
+
+def rotation(dtype: torch.dtype) -> Pairs:
+    q, k, v = _random(dtype, 5, 6, 128), _random(dtype, 5, 2, 128), _random(dtype, 5, 2, 128)
+    by, positions = Rotation(*_random(dtype, 2, 9, 64)), torch.randint(9, (5,))
+    yield from _compare(rotary.rotary, reference.rotary, q, k, by.cos, by.sin, positions)
+
+    head_norms = HeadNorms(_random(dtype, 128), _random(dtype, 128), 1e-5)
+    slots, expected = torch.tensor([31, 0, -1, 16, 7]), torch.ones(2, 2, 16, 256)
+    queries, keys = reference.enter_attention(q, k, by, positions, head_norms)
+    cache, flat = _there(expected.to(dtype)), (x.flatten(1) for x in (q, k, v))
+    yield enter_attention(cache, *map(_there, (*flat, slots, by, positions, head_norms))), queries
+    reference.write_cache(expected, keys, v.float(), slots)
+    yield cache, expected
+    attention.write_cache(cache, _there(k), _there(v), _there(slots))
+    reference.write_cache(expected, k.float(), v.float(), slots)
+    yield cache, expected
+
+
+def paged_attention(dtype: torch.dtype, head_size: int, decode: bool) -> Pairs:
+    """Decode is long enough to be split. Slots past a sequence's end hold NaN."""
+    q_lens, kv_lens = ((1, 1), (290, 17)) if decode else ((21, 2), (37, 17))
+    cache, table = _random(dtype, 40, 1, 16, 2 * head_size), torch.randperm(40).int().view(2, 20)
+    for pages, length in zip(table, kv_lens, strict=True):
+        cache[pages[length // 16], :, length % 16 :] = torch.nan
+    batch = attention.RaggedBatch(
+        _ints(*kv_lens), _ints(0, q_lens[0], sum(q_lens)), table, 2 * decode
+    )
+    scoring = attention.Scoring(head_size**-0.5, sinks=torch.randn(3))
+
+    def ours(queries: Tensor, *rest: Any) -> Tensor:
+        attention.ragged_paged_attention(out := torch.zeros_like(queries), queries, *rest)
+        return out
+
+    yield from _compare(
+        ours,
+        reference.ragged_paged_attention,
+        _random(dtype, sum(q_lens), 3, head_size),
+        cache,
+        batch,
+        scoring,
+    )
+
+
+def _product(ours: Any, packed: object, weight: Tensor, x: Tensor, seen: Tensor) -> Pairs:
+    """`seen` is what the product makes of x."""
+    bias = _random(x.dtype, len(weight))
+    expected = reference.linear(seen, weight, bias)
+    yield ours(_there(x), packed, _there(bias)), expected
+    yield (
+        ours(_there(x), packed, _there(bias), "silu"),
+        reference.gated_activation(expected, "silu"),
+    )
+
+
+def dense(dtype: torch.dtype, rows: int) -> Pairs:
+    x, weight = _random(dtype, rows, 1096), _random(dtype, 68, 1096) / 32
+    yield from _product(linear.linear, _there(weight), weight, x, x)
+
+
+def quantized(dtype: torch.dtype, form: Format, group_size: int, rows: int) -> Pairs:
+    n, k = 128, 384
+    codes, shape = torch.randint(1 << form.bits, (n, k), dtype=torch.uint8), (n, k // group_size)
+    scales, zeros = (torch.rand(shape) + 0.5) / (8 << form.bits), None
+    if form == FP8:
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    elif form == MXFP4:
+        scales = torch.randint(119, 123, shape)
+    else:
+        zeros = torch.randint(1 << form.bits, shape, dtype=torch.uint8)
+    weight = Quantized(form, codes, scales.to(form.scale_dtype or dtype), group_size, zeros)
+    packed, x = quantized_linear.pack(_there(weight), dtype), _random(dtype, rows, k)
+    yield from _product(
+        quantized_linear.quantized_linear, packed, reference.dequantize(weight), x, x
+    )
+
+
+def w8a8(dtype: torch.dtype, rows: int) -> Pairs:
+    values, scales = torch.randint(-128, 128, (128, 392), dtype=torch.int8), torch.rand(128) / 1e3
+    packed, x = (
+        int8_linear.pack(_there(values), _there(scales), None, dtype),
+        _random(dtype, rows, 392),
+    )
+    x[:, 0] = 127 / 16  # an exact scale, so that both sides round alike
+    yield from _product(
+        int8_linear.int8_linear,
+        packed,
+        values * scales[:, None],
+        x,
+        reference.quantize_rows(x, None),
+    )
+
+
+def int4_search(dtype: torch.dtype) -> Pairs:
+    """Weights that int4 holds exactly come back."""
+    levels = torch.randint(-8, 8, (16, 256))
+    levels[:, ::128] = -8
+    weight = (levels / 64).to(dtype)
+    found = quantize.sym_int4(_there(weight))
+    yield (
+        reference.dequantize(replace(found, codes=found.codes.cpu(), scales=found.scales.cpu())),
+        weight.float(),
+    )
+
+
+def sampler(dtype: torch.dtype) -> Pairs:
+    logits, rows = _random(dtype, 3, 9001), torch.arange(3)
+    operands = logits, rows, torch.zeros(3), rows, rows
+    tokens = sampling.sample(*map(_there, operands)).cpu()
+    yield (
+        torch.nn.functional.one_hot(tokens, 9001),
+        torch.nn.functional.one_hot(logits.argmax(-1), 9001),
+    )
+    logits[1, [3, 9000]] = torch.nan
+    yield sampling.count_nans(_there(logits)), torch.tensor([0, 2, 0])
+
+
+def truncation() -> Pairs:
+    logits, top_k, top_p = 3 * torch.randn(2, 5000), _ints(40, 5000), torch.tensor([1.0, 0.6])
+    sampling.top_k_top_p(actual := _there(logits), _there(top_k), _there(top_p))
+    yield actual.cpu().isfinite(), reference.top_k_top_p(logits, top_k.long(), top_p).isfinite()
+
+
+def bookkeeping() -> Pairs:
+    """Positions, and the cache slots that they give through a page table found by its address."""
+    on = device.current()
+    requests, starts = _there(torch.tensor([1, 0])), _there(_ints(0, 1, 4))
+    positions, lengths, slots = (
+        _there(torch.zeros(4).long()),
+        _there(_ints(9, 9, 9)),
+        _there(torch.zeros(5).long()),
+    )
+    shared = {"request_of": requests, "cu_q_lens": starts, "positions": positions, "requests": 2}
+    lanes, table = on.manifest.subgroup_size, _there(_ints([3, 1], [2, 5]))
+    on.kernels["positions"].launch(
+        2, lanes, seq_lens=lengths, computed=_there(_ints(15, 7)), capacity=3, **shared
+    )
+    on.kernels["slot_mappings"].launch(
+        3,
+        lanes,
+        slots=slots,
+        tables=_there(torch.tensor([table.data_ptr()], dtype=torch.uint64)),
+        strides=_there(torch.tensor([2])),
+        page_sizes=_there(_ints(16)),
+        enabled=_there(torch.tensor([True])),
+        slots_stride=5,
+        capacity=5,
+        padding=-1,
+        **shared,
+    )
+    actual = [*positions.tolist(), *lengths.tolist(), *slots.tolist()]
+    same = torch.tensor(actual) == torch.tensor([7, 15, 16, 17, 8, 18, 0, 39, 63, 16, 17, -1])
+    yield same, torch.ones(len(same))
+
+
+def library_product(dtype: torch.dtype) -> Pairs:
+    """Long enough that sums kept in 16 bits would show."""
+    x, weight, bias = _random(dtype, 70, 4096), _random(dtype, 96, 4096), _random(dtype, 96)
+    yield from _compare(device.current().matmul, reference.linear, x, weight, bias)
+
+
+def graph_replay(dtype: torch.dtype) -> Pairs:
+    x, later = _there(_random(dtype, 3, 512)), _random(dtype, 3, 512)
+
+    def step() -> Tensor:
+        return norm.rms_norm(x + 1, None, 1e-5)
+
+    with device.current().capturing() as new_graph:
+        step()
+        result = (graph := new_graph(False)).capture(step)
+    x.copy_(later)
+    graph.replay()
+    yield result, reference.rms_norm(later + 1, None, 1e-5)

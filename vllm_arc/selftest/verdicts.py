@@ -1,0 +1,54 @@
+"""What the self-test has found, for each card, driver and build of the plugin."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from vllm_arc import device, envs, files
+from vllm_arc.selftest.checks import Result
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+
+def identity() -> dict[str, str]:
+    on = device.current()
+    modules = hashlib.sha256()
+    for kernel in on.manifest.kernels.values():
+        modules.update(kernel.path.read_bytes() if kernel.path.exists() else b"")
+    return {
+        "card": on.card.name,
+        "driver": on.driver,
+        "torch": torch.__version__,
+        "vllm-arc": metadata.version("vllm-arc"),
+        "kernels": f"{on.manifest.target} {modules.hexdigest()[:12]}",
+    }
+
+
+def _path() -> Path:
+    digest = hashlib.sha256(json.dumps(identity()).encode()).hexdigest()
+    return envs.cache_directory() / "selftest" / f"{digest[:24]}.json"
+
+
+def load() -> dict[str, Result]:
+    """By the check's name. A damaged file counts as none."""
+    try:
+        results = [Result(**entry) for entry in json.loads(_path().read_text())]
+    except (OSError, ValueError, TypeError):
+        return {}
+    return {result.name: result for result in results}
+
+
+def store(results: Iterable[Result]) -> None:
+    merged = load() | {result.name: result for result in results}
+    try:
+        files.write_whole(_path(), json.dumps([vars(result) for result in merged.values()]))
+    except OSError as error:
+        logger.warning(
+            "The self-test's results could not be kept (%s), so it will run at every start. Set VLLM_CACHE_ROOT to a writable directory.",
+            error,
+        )

@@ -1,0 +1,41 @@
+"""A KV cache in several allocations. vLLM makes one, and an A770 refuses any of 4 GiB or more."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from vllm_arc import device
+
+
+def _extent(view: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    begin = int(view.storage_offset())
+    return begin * view.element_size(), (begin + last + 1) * view.element_size()
+
+
+def materialize(planned: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Real tensors for the layers' views of one buffer on the meta device. Layers that overlap
+    there, as those of different cache groups do, still overlap in the same way."""
+    on = device.current()
+    regions: list[list[int]] = []
+    for begin, end in sorted(map(_extent, planned.values())):
+        if regions and begin < regions[-1][1]:
+            regions[-1][1] = max(regions[-1][1], end)
+        else:
+            regions.append([begin, end])
+    largest = max(end - begin for begin, end in regions)
+    if on.largest_allocation and largest > on.largest_allocation:
+        raise device.DeviceError(
+            f"The KV cache needs {largest / 2**30:.1f} GiB in one piece, but {on.card.name} "
+            "allocates under 4 GiB at once. Lower --kv-cache-memory-bytes, and leave "
+            "VLLM_KV_CACHE_LAYOUT unset."
+        )
+    caches = {}
+    for begin, end in regions:
+        memory = torch.zeros(end - begin, dtype=torch.int8, device=on.torch_device)
+        for name, view in planned.items():
+            if begin <= (start := _extent(view)[0]) < end:
+                offset = (start - begin) // view.element_size()
+                caches[name] = memory.view(view.dtype).as_strided(view.shape, view.stride(), offset)
+    return {name: caches[name] for name in planned}
