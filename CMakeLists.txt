@@ -39,10 +39,20 @@ target_link_libraries(_launcher PRIVATE "${sycl_library}")
 set_target_properties(_launcher PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package_dir}"
                                            SKIP_BUILD_RPATH ON)
 
-add_custom_target(kernels ALL
-  COMMAND "${Python_EXECUTABLE}" -m tools.build_kernels "${package_dir}/_kernels"
-          "${CMAKE_BINARY_DIR}/kernels"
-  WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}" USES_TERMINAL)
+# SPIR-V depends on neither Python nor the host, so a wheel can take that of another build.
+set(PREBUILT_KERNELS "" CACHE PATH "Kernels to ship as they are, in a directory per target")
+if(PREBUILT_KERNELS)
+  set(kernel_dir "${PREBUILT_KERNELS}")
+  if(NOT EXISTS "${kernel_dir}/generic/manifest.json")
+    message(FATAL_ERROR "There are no built kernels in ${kernel_dir}. Run `make setup`.")
+  endif()
+else()
+  set(kernel_dir "${package_dir}/_kernels")
+  add_custom_target(kernels ALL
+    COMMAND "${Python_EXECUTABLE}" -m tools.build_kernels "${kernel_dir}"
+            "${CMAKE_BINARY_DIR}/kernels"
+    WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}" USES_TERMINAL)
+endif()
 
 install(TARGETS _launcher LIBRARY DESTINATION vllm_arc)
-install(DIRECTORY "${package_dir}/_kernels" DESTINATION vllm_arc)
+install(DIRECTORY "${kernel_dir}/" DESTINATION vllm_arc/_kernels)

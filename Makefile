@@ -16,14 +16,14 @@ BUILT := build/.built
 SOURCES := CMakeLists.txt $(wildcard tools/*.py csrc/*/*.[ch]pp csrc/*/*/*.hpp)
 CXX_FILES := $(filter csrc/%,$(SOURCES)) $(wildcard tests/*/*.[ch]pp tests/*/*.cuh)
 
-.PHONY: setup serve test lint format isa bench rehearse clean
+.PHONY: setup serve wheel test test-install lint format isa bench rehearse clean
 
 setup: $(BUILT)
 ifeq ($(DEVICE),cpu)
 	@echo "No Intel GPU is in use: vllm-arc runs on the SYCL CPU device."
 endif
 
-$(INSTALLED): pyproject.toml tools/install
+$(INSTALLED): pyproject.toml tools/install tools/install-package
 	PYTHON="$(PYTHON)" tools/install $(DEVICE)
 	@touch $@
 
@@ -35,9 +35,16 @@ $(BUILT): $(INSTALLED) $(SOURCES)
 serve: setup
 	VLLM_ARC_DEVICE=$(DEVICE) "$(BIN)/vllm" serve $(MODEL) --device $(DEVICE) --host 127.0.0.1 $(ARGS)
 
+wheel: setup
+	"$(BIN)/uv" build --wheel --python "$(BIN)/python" \
+	  -C cmake.define.PREBUILT_KERNELS="$(CURDIR)/vllm_arc/_kernels" $(ARGS)
+
 test: setup lint
 	"$(BIN)/python" -m tests.emulation.build
 	"$(BIN)/pytest" -n 2 --dist loadgroup $(ARGS)
+
+test-install: setup
+	"$(BIN)/pytest" tests/deploy/installations.py $(ARGS)
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check .
@@ -61,4 +68,4 @@ rehearse: $(INSTALLED)
 	"$(BIN)/python" -m tests.rehearsal.run $(ARGS)
 
 clean:
-	rm -rf build vllm_arc/_kernels vllm_arc/_launcher*.so
+	rm -rf build dist vllm_arc/_kernels vllm_arc/_launcher*.so
