@@ -12,39 +12,69 @@ class Card:
     cores: int
     threads_per_core: int  # resident sub-groups
     bandwidth: float | None = None  # rated, in GB/s
+    memory: int | None = None  # rated, in bytes, where the PCI id determines it
 
     @property
     def threads(self) -> int:
         return self.cores * self.threads_per_core
 
 
-def _alchemist(name: str, cores: int, bandwidth: float) -> Card:
-    return Card(name, "xehpg", cores, 16 * _THREADS_PER_ENGINE, bandwidth)
+def _alchemist(name: str, cores: int, bandwidth: float, gib: int | None) -> Card:
+    memory = None if gib is None else gib << 30
+    return Card(name, "xehpg", cores, 16 * _THREADS_PER_ENGINE, bandwidth, memory)
 
 
-def _battlemage(name: str, cores: int, bandwidth: float) -> Card:
-    return Card(name, "xe2", cores, 8 * _THREADS_PER_ENGINE, bandwidth)
+def _battlemage(name: str, cores: int, bandwidth: float, gib: int) -> Card:
+    return Card(name, "xe2", cores, 8 * _THREADS_PER_ENGINE, bandwidth, gib << 30)
 
 
 # By PCI device id, which, unlike the name, does not depend on the driver.
 DISCRETE = {
-    0x56A0: _alchemist("Arc A770", 32, 560),
-    0x56A1: _alchemist("Arc A750", 28, 512),
-    0xE209: _battlemage("Arc B580", 20, 456),
-    0xE20B: _battlemage("Arc B580", 20, 456),
-    0xE20C: _battlemage("Arc B570", 18, 380),
-    0xE211: _battlemage("Arc Pro B60", 20, 456),
-    0xE212: _battlemage("Arc Pro B50", 16, 224),
-    0xE222: _battlemage("Arc Pro B65", 20, 608),
-    0xE223: _battlemage("Arc Pro B70", 32, 608),
+    0x56A0: _alchemist("Arc A770", 32, 560, None),  # sold with 8 GiB and with 16
+    0x56A1: _alchemist("Arc A750", 28, 512, 8),
+    0x56A2: _alchemist("Arc A580", 24, 512, 8),
+    0x56A5: _alchemist("Arc A380", 8, 186, 6),
+    0x56A6: _alchemist("Arc A310", 6, 124, 4),
+    0xE209: _battlemage("Arc B580", 20, 456, 12),
+    0xE20B: _battlemage("Arc B580", 20, 456, 12),
+    0xE20C: _battlemage("Arc B570", 18, 380, 10),
+    0xE211: _battlemage("Arc Pro B60", 20, 456, 24),
+    0xE212: _battlemage("Arc Pro B50", 16, 224, 16),
+    0xE222: _battlemage("Arc Pro B65", 20, 608, 32),
+    0xE223: _battlemage("Arc Pro B70", 32, 608, 32),
 }
 
-# Integrated GPUs come in several sizes under one id, so only their target is listed.
-_INTEGRATED_TARGETS = {
-    **dict.fromkeys((0x7D40, 0x7D45, 0x7D55, 0x7DD5), "generic"),  # Meteor Lake
-    **dict.fromkeys((0x6420, 0x64A0, 0x64B0), "xe2"),  # Lunar Lake
-    **dict.fromkeys((*range(0xB080, 0xB088), 0xB08F, 0xB090, 0xB0A0, 0xB0B0), "xe2"),  # Panther
-}
+
+@dataclass(frozen=True)
+class Family:
+    """What a PCI id tells even of a GPU that comes in several sizes, or is not listed above."""
+
+    name: str
+    target: str | None  # None where only the GPU's own report tells
+    discrete: bool
+    kernel_driver: str
+    linux: tuple[int, int] | None = None  # the oldest kernel for it, where that is a recent one
+
+
+ALCHEMIST = Family("Alchemist", "xehpg", True, "i915")
+# Iris Xe and UHD graphics. torch's xpu build warns that it does not support them.
+XE_LP = Family("Xe-LP", None, False, "i915")
+
+_FAMILIES = {
+    ALCHEMIST: (*range(0x5690, 0x5698), *range(0x56A0, 0x56A7), *range(0x56AF, 0x56B4),
+                *range(0x56BA, 0x56C3)),
+    Family("Battlemage", "xe2", True, "xe", (6, 12)):
+        (0xE202, 0xE209, 0xE20B, 0xE20C, 0xE20D, 0xE210, 0xE211, 0xE212, 0xE215, 0xE216),
+    Family("Battlemage", "xe2", True, "xe", (6, 17)): range(0xE220, 0xE224),
+    Family("Meteor Lake", "generic", False, "i915"): (0x7D40, 0x7D45, 0x7D55, 0x7DD5),
+    Family("Arrow Lake", None, False, "i915"): (0x7D41, 0x7D51, 0x7D67, 0x7DD1),
+    Family("Lunar Lake", "xe2", False, "xe", (6, 12)): (0x6420, 0x64A0, 0x64B0),
+    Family("Panther Lake", "xe2", False, "xe"):
+        (*range(0xB080, 0xB088), 0xB08F, 0xB090, 0xB0A0, 0xB0B0),
+    XE_LP: (*range(0x4626, 0x46D5), *range(0x4C80, 0x4C9B), *range(0x9A40, 0x9A79),
+            *range(0xA720, 0xA7AE)),
+}  # fmt: skip
+FAMILIES = {device_id: family for family, ids in _FAMILIES.items() for device_id in ids}
 
 
 @dataclass(frozen=True)
@@ -70,9 +100,10 @@ def identify(gpu: Capabilities) -> Card:
     elif gpu.has_dpas and gpu.has_2d_block_io:
         reported = "xe2"
     engines_per_core = 16 if narrow else 8
+    family = FAMILIES.get(gpu.device_id)
     return Card(
         gpu.name,
-        _INTEGRATED_TARGETS.get(gpu.device_id, reported),
+        family.target if family and family.target else reported,
         max(gpu.engines // engines_per_core, 1),
         engines_per_core * _THREADS_PER_ENGINE,
     )

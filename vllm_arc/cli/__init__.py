@@ -1,0 +1,42 @@
+"""The `vllm-arc` command.
+
+A subcommand is a module of this package, with `add_arguments(parser)` and `run(arguments)`, which
+returns the exit status. Its docstring is its help, and it is given `--json`. Only the one that is
+named gets imported, so that `doctor` works where torch does not.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from vllm_arc.device.errors import DeviceError
+
+COMMANDS = {
+    "doctor": "check the cards, the driver and the installation, and say how to fix them",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser("vllm-arc", description="Tools for vLLM on Intel Arc GPUs.")
+    parser.add_argument("--version", action="version", version=metadata.version("vllm-arc"))
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    named = next((word for word in argv if not word.startswith("-")), None)
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary)
+        if name == named:
+            module = importlib.import_module(f"{__name__}.{name}")
+            subparser.description = module.__doc__
+            subparser.add_argument("--json", action="store_true", help="print JSON, not text")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except DeviceError as error:
+        print(f"vllm-arc: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

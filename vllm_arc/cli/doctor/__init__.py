@@ -1,0 +1,73 @@
+"""Checks the cards, the driver, the installation and the environment, and gives the fix for each
+problem. It changes nothing. With VLLM_ARC_DEVICE=cpu it checks the CPU device instead of a card.
+The exit status is 1 if there is an error, and 0 if there are at most warnings."""
+
+import argparse
+import math
+
+from vllm_arc import envs
+from vllm_arc.cli.doctor import driver, hardware, packages, probing, report, serving, variables
+from vllm_arc.cli.doctor.findings import Finding
+from vllm_arc.cli.doctor.host import Host
+from vllm_arc.device import sysfs
+
+# With Python's own start, the answer comes within ten seconds.
+DEFAULT_TIMEOUT = 8.0
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="how long to wait for torch and the driver (default: %(default)g)",
+    )
+
+
+def _wants_the_cpu() -> bool:
+    try:
+        return envs.device() == "cpu"
+    except ValueError:
+        return False
+
+
+def examine(host: Host, gpus: list[sysfs.PciGpu], timeout: float) -> list[Finding]:
+    if _wants_the_cpu():
+        (cpu,) = probing.run(["cpu"], host, timeout)
+        return [
+            *hardware.check_unused(gpus),
+            *packages.check(host, on_gpu=False),
+            *variables.check(on_gpu=False),
+            *serving.check_cpu(cpu),
+        ]
+    level_zero, torch = probing.run(["level_zero", "torch"], host, timeout)
+    working = serving.working_ids(torch)
+    has_hardware = bool(gpus or working or host.wsl)
+    failed = torch.ending != "done"
+    return [
+        *hardware.check(host, gpus, working),
+        *(driver.check(host, level_zero, bool(working)) if has_hardware else ()),
+        *packages.check(host, on_gpu=has_hardware),
+        *variables.check(on_gpu=True),
+        *(serving.check_gpu(host, torch, level_zero) if has_hardware or failed else ()),
+    ]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    host = Host()
+    gpus = sysfs.intel_gpus(host.root)
+    findings = examine(host, gpus, arguments.timeout)
+    print(
+        report.as_json(host, gpus, findings) if arguments.json else report.as_text(host, findings)
+    )
+    return 0 if report.passed(findings) else 1

@@ -1,0 +1,121 @@
+"""Intel's user-space GPU driver and the Level Zero loader: their versions, and what they find."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vllm_arc.cli.doctor.findings import Finding, error, ok, warning
+from vllm_arc.cli.doctor.host import Host, numbers
+from vllm_arc.cli.doctor.probing import Outcome
+from vllm_arc.device.sysfs import name_of
+
+_DRIVER, _LOADER = "libze_intel_gpu.so.1", "libze_loader.so.1"
+# The driver's file is named after its build, which is the third number of a release.
+_LEAST_BUILD = 38308
+_LEAST_LOADER = (1, 28, 2)
+
+UPDATE = (
+    "Install Intel's GPU driver (libze-intel-gpu1 and intel-opencl-icd, 26.18 or later) and the "
+    "Level Zero loader (libze1, 1.28.2 or later) together, as docs/install.md shows."
+)
+AFTER_A_HANG = (
+    "Look for a GPU reset in `sudo dmesg`, and reboot. If it recurs, update the kernel and "
+    "linux-firmware."
+)
+
+
+def _version(library: Path) -> str | None:
+    version = library.name.partition(".so.")[2]
+    return version if len(numbers(version)) == 3 else None
+
+
+def versions(host: Host) -> str:
+    """From the files' names, which is safe whatever loading them would do."""
+    parts = []
+    for what, name in (("driver", _DRIVER), ("loader", _LOADER)):
+        found = host.libraries(name)
+        version = (_version(found[0]) or "of unknown version") if found else "not found"
+        parts.append(f"{what} {version}")
+    return f"GPU {', Level Zero '.join(parts)}"
+
+
+def _libraries(host: Host) -> Iterator[Finding]:
+    drivers, loaders = host.libraries(_DRIVER), host.libraries(_LOADER)
+    yield ok("driver", f"{versions(host)}.")
+    driver, loader = (numbers(_version(x[0]) or "") if x else () for x in (drivers, loaders))
+    # A build that was not given its number calls itself 0.
+    if driver and 0 < driver[2] < _LEAST_BUILD:
+        yield warning(
+            "driver",
+            f"The GPU driver is build {driver[2]}, older than release 26.18 ({_LEAST_BUILD}). "
+            "Older ones miss new cards, and some report no free memory on an idle one.",
+            UPDATE,
+        )
+    if loader and loader < _LEAST_LOADER:
+        yield warning(
+            "driver",
+            f"The Level Zero loader {_version(loaders[0])} is older than 1.28.2. With a newer "
+            "driver, it can crash when a card's properties are read.",
+            UPDATE,
+        )
+    for copies in (drivers, loaders):
+        if len(copies) > 1:
+            yield warning(
+                "driver",
+                f"{copies[0]} hides {', '.join(map(str, copies[1:]))}.",
+                "Keep only the copy that was installed together with the rest of the driver.",
+            )
+    if drivers and not any(host.path("/etc/OpenCL/vendors").glob("intel*.icd")):
+        yield warning(
+            "driver",
+            "Intel's OpenCL driver is not registered in /etc/OpenCL/vendors. oneDNN, which does "
+            "torch's matrix products, can need it to build its kernels.",
+            "Install intel-opencl-icd, of the same release as libze-intel-gpu1.",
+        )
+
+
+def _no_gpu(host: Host, probe: Outcome) -> Finding:
+    if probe.ending != "done" and probe.ending != "raised":
+        return probe.failure("Level Zero", UPDATE, AFTER_A_HANG, f"{versions(host)}.")
+    if missing := [name for name in (_LOADER, _DRIVER) if not host.libraries(name)]:
+        return error("Level Zero", f"Not installed: {' and '.join(missing)}.", UPDATE)
+    said = " ".join(filter(None, [probe.detail, probe.last_words]))
+    return error(
+        "Level Zero",
+        f"Level Zero finds no GPU{f': {said}' if said else '.'}",
+        f"Fix what is reported above about the card. Otherwise: {UPDATE}",
+    )
+
+
+def _mask(gpus: list[dict[str, Any]]) -> Iterator[Finding]:
+    mask = os.environ.get("ZE_AFFINITY_MASK", "")
+    if mask in ("", "default"):
+        return
+    setting = f"ZE_AFFINITY_MASK={mask}"
+    best = min(gpus, key=lambda gpu: gpu["integrated"])
+    fix = f"Unset it, or set it to {best['number']} for the {name_of(best['device_id'])}."
+    if not re.fullmatch(r"\s*\d+(\.\d+)*\s*(,\s*\d+(\.\d+)*\s*)*,?", mask):
+        yield error("card choice", f"{setting} is not a list of numbers, such as 0 or 0,1.", fix)
+        return
+    wanted = {numbers(entry.strip())[0] for entry in mask.split(",") if entry}
+    chosen = [gpu for gpu in gpus if gpu["number"] in wanted]
+    if not chosen:
+        yield error("card choice", f"{setting} hides every GPU.", fix)
+    elif absent := wanted - {gpu["number"] for gpu in chosen}:
+        yield warning("card choice", f"{setting} names GPU {min(absent)}, which is not there.", fix)
+    elif all(gpu["integrated"] for gpu in chosen) and not best["integrated"]:
+        yield warning("card choice", f"{setting} selects only the integrated GPU.", fix)
+
+
+def check(host: Host, probe: Outcome, torch_works: bool) -> Iterator[Finding]:
+    yield from _libraries(host)
+    if probe.ending == "done" and probe.gpus:
+        listed = "; ".join(f"{gpu['number']}: {name_of(gpu['device_id'])}" for gpu in probe.gpus)
+        yield ok("Level Zero", f"The GPUs, by their numbers in ZE_AFFINITY_MASK, are {listed}.")
+        yield from _mask(probe.gpus)
+    else:
+        # This probe ignores the mask, so it can trip over a card that serving never touches.
+        finding = _no_gpu(host, probe)
+        yield finding.softened() if torch_works else finding

@@ -1,0 +1,110 @@
+"""Runs the probes of probes.py, each in a process of its own, and tells how far each got."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any, Literal
+
+from vllm_arc.cli.doctor.findings import Finding, error
+from vllm_arc.cli.doctor.host import Host
+
+# Loading files takes as long as the disk makes it, so running out of time there is not a hang.
+_LOADING = ("starting Python", "importing torch", "loading the launcher")
+# Neither is a step that began less than this share of the time before the end.
+_HANG_SHARE = 0.25
+_REAPING_SECONDS = 0.3
+
+
+@dataclass
+class Outcome:
+    ending: Literal["done", "raised", "crashed", "hung", "slow"] = "crashed"
+    step: str = _LOADING[0]  # the last that was begun
+    detail: str = ""  # the exception, the signal, or the time allowed
+    last_words: str = ""  # the last line that it printed
+    facts: dict[str, Any] = field(default_factory=dict)
+    gpus: list[dict[str, Any]] = field(default_factory=list)
+
+    def failure(self, check: str, fix: str, fix_for_hang: str, context: str = "") -> Finding:
+        what = {
+            "raised": f"Failed while {self.step}: {self.detail.rstrip('.')}.",
+            "crashed": f"Crashed ({self.detail}) while {self.step}.",
+            "hung": f"Hung while {self.step}, and was stopped after {self.detail}.",
+            "slow": f"Still {self.step} after {self.detail}, so the check is unfinished.",
+        }[self.ending]
+        if self.ending == "crashed" and self.last_words:
+            what += f" It last printed: {self.last_words}"
+        fixes = {"hung": fix_for_hang, "slow": "Run `vllm-arc doctor --timeout 60`."}
+        return error(check, f"{what} {context}".strip(), fixes.get(self.ending, fix))
+
+
+class _Probe:
+    """It writes to files, because a pipe could fill, or be held open by what a driver started."""
+
+    def __init__(self, name: str, host: Host, records: IO[bytes], output: IO[bytes]) -> None:
+        self._records, self._output = records, output
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.probes", name, str(records.fileno())],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(host.python_path)},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[records.fileno()],
+            start_new_session=True,
+        )
+
+    def stop(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            # A process that is stuck inside a kernel driver outlives even that.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_REAPING_SECONDS)
+
+    def outcome(self, deadline: float, timeout: float) -> Outcome:
+        try:
+            status = self._process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            status = None
+            self.stop()
+        outcome, began = Outcome(), deadline
+        self._output.seek(0)
+        printed = self._output.read().decode(errors="replace").strip()
+        outcome.last_words = printed.rpartition("\n")[2][-300:]
+        self._records.seek(0)
+        for line in self._records.read().split(b"\n")[:-1]:
+            match json.loads(line):
+                case {"step": step, "at": at}:
+                    outcome.step, began = step, at
+                case {"facts": facts}:
+                    outcome.facts.update(facts)
+                case {"gpu": gpu}:
+                    outcome.gpus.append(gpu)
+                case {"ending": ending, "detail": detail}:
+                    outcome.ending, outcome.detail = ending, detail
+                    return outcome
+        if status is None:
+            stuck = outcome.step not in _LOADING and deadline - began > timeout * _HANG_SHARE
+            outcome.ending, outcome.detail = "hung" if stuck else "slow", f"{timeout:g} s"
+        elif -status in list(signal.Signals):
+            outcome.detail = signal.Signals(-status).name
+        else:
+            outcome.detail = f"exit status {status}"
+        return outcome
+
+
+def run(names: Sequence[str], host: Host, timeout: float) -> list[Outcome]:
+    """The probes run side by side, and share the time."""
+    deadline = time.monotonic() + timeout
+    with contextlib.ExitStack() as stack:
+        probes = []
+        for name in names:
+            records, output = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            probes.append(_Probe(name, host, records, output))
+            stack.callback(probes[-1].stop)
+        return [probe.outcome(deadline, timeout) for probe in probes]

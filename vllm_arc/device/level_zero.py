@@ -1,0 +1,67 @@
+"""Lists the GPUs through Level Zero itself, below SYCL and torch. A broken driver can crash or
+hang its caller, and a started one does not survive a fork."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_char, c_uint32, c_uint64, c_void_p
+from typing import NamedTuple
+
+from vllm_arc.device.errors import DeviceError
+
+_INIT_GPU_ONLY = 1
+_STRUCTURE_DEVICE_PROPERTIES = 3
+_TYPE_GPU = 1
+_FLAG_INTEGRATED = 1
+_ERRORS = {
+    0x70000001: "DEVICE_LOST",
+    0x70010000: "INSUFFICIENT_PERMISSIONS",
+    0x70020000: "DEPENDENCY_UNAVAILABLE",
+    0x78000001: "UNINITIALIZED",
+    0x78000002: "UNSUPPORTED_VERSION",
+}
+
+
+class _DeviceProperties(ctypes.Structure):
+    """ze_device_properties_t, with the fields that are not read run together."""
+
+    _fields_ = (
+        ("stype", c_uint32),
+        ("next", c_void_p),
+        ("type", c_uint32),
+        ("vendor_id", c_uint32),
+        ("device_id", c_uint32),
+        ("flags", c_uint32),
+        ("unread", c_uint64 * 10),
+        ("name", c_char * 256),
+    )
+
+
+class Gpu(NamedTuple):
+    number: int  # among its driver's GPUs, as ZE_AFFINITY_MASK counts when it is not set
+    device_id: int
+    integrated: bool
+
+
+def _call(function: Callable[..., int], *arguments: object) -> None:
+    if result := function(*arguments):
+        name = f"ZE_RESULT_ERROR_{_ERRORS[result]}" if result in _ERRORS else hex(result)
+        raise DeviceError(f"{function.__name__} returned {name}.")
+
+
+def _handles(function: Callable[..., int], *owner: c_void_p) -> list[c_void_p]:
+    count = c_uint32()
+    _call(function, *owner, byref(count), None)
+    handles = (c_void_p * count.value)()
+    _call(function, *owner, byref(count), handles)
+    return [c_void_p(handle) for handle in handles[: count.value]]
+
+
+def gpus() -> Iterator[Gpu]:
+    loader = ctypes.CDLL("libze_loader.so.1")
+    _call(loader.zeInit, _INIT_GPU_ONLY)
+    for driver in _handles(loader.zeDriverGet):
+        for number, device in enumerate(_handles(loader.zeDeviceGet, driver)):
+            found = _DeviceProperties(stype=_STRUCTURE_DEVICE_PROPERTIES)
+            _call(loader.zeDeviceGetProperties, device, byref(found))
+            if found.type == _TYPE_GPU:
+                yield Gpu(number, found.device_id, bool(found.flags & _FLAG_INTEGRATED))
