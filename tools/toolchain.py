@@ -1,4 +1,4 @@
-"""Finds Intel's compilers, fetching them into the user's cache the first time."""
+"""Finds Intel's compilers and other tools, fetching them into the user's cache the first time."""
 
 import asyncio
 import os
@@ -9,34 +9,47 @@ from pathlib import Path
 
 # csrc/xe/spirv.hpp names built-ins that differ between releases, so an icpx on PATH is not used.
 DPCPP_VERSION = "2025.3.2"
+CHECKERS = {"docker-compose": "5.5.1", "shellcheck": "0.11.0"}
 
 
 def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-arc"
 
 
-async def _install(prefix: Path) -> None:
+async def _install(prefix: Path, spec: str) -> None:
     import rattler
 
     records = await rattler.solve(
         ["conda-forge"],
-        [f"dpcpp_impl_linux-64=={DPCPP_VERSION}"],
+        [spec],
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     await rattler.install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
 
 
+def _fetched(directory: str, spec: str, what: str) -> Path:
+    prefix = cache_directory() / directory
+    complete = prefix / ".complete"
+    if not complete.exists():
+        print(f"Fetching {what} into {prefix}", flush=True)
+        shutil.rmtree(prefix, ignore_errors=True)
+        asyncio.run(_install(prefix, spec))
+        complete.touch()
+    return prefix
+
+
 def icpx() -> Path:
     if chosen := os.environ.get("ICPX"):
         return Path(chosen)
-    prefix = cache_directory() / f"dpcpp-{DPCPP_VERSION}"
-    complete = prefix / ".complete"
-    if not complete.exists():
-        print(f"Fetching Intel's SYCL compiler (600 MB, once) into {prefix}", flush=True)
-        shutil.rmtree(prefix, ignore_errors=True)
-        asyncio.run(_install(prefix))
-        complete.touch()
+    spec = f"dpcpp_impl_linux-64=={DPCPP_VERSION}"
+    prefix = _fetched(f"dpcpp-{DPCPP_VERSION}", spec, "Intel's SYCL compiler (600 MB, once)")
     return prefix / "bin" / "icpx"
+
+
+def checker(name: str) -> Path:
+    """A program that checks the deployment files."""
+    version = CHECKERS[name]
+    return _fetched(f"{name}-{version}", f"{name}=={version}", name) / "bin" / name
 
 
 def ocloc() -> Path:

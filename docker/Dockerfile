@@ -1,0 +1,64 @@
+# The targets are xpu (the default) and cpu. From the repository's root:
+#   docker build -f docker/Dockerfile --target xpu -t vllm-arc:xpu .
+# Each step is a script, so that tests can run it without Docker.
+
+# Intel builds its driver packages for this release.
+FROM ubuntu:24.04 AS base
+RUN --mount=source=docker/install-system,target=/install-system \
+    /install-system python3 ca-certificates
+
+FROM base AS builder
+RUN --mount=source=docker/install-system,target=/install-system \
+    /install-system curl g++ python3-dev python3-venv
+# The final image's user cannot write bytecode, and would compile it again at every start.
+ENV UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy
+WORKDIR /src
+
+FROM builder AS driver
+COPY docker/fetch-driver docker/driver.sha256 docker/
+RUN docker/fetch-driver docker/driver.sha256 /driver
+
+FROM builder AS wheel
+COPY CMakeLists.txt LICENSE README.md pyproject.toml ./
+COPY csrc csrc
+COPY tools tools
+COPY vllm_arc vllm_arc
+COPY docker/build-wheel docker/
+RUN --mount=type=cache,id=vllm-arc-compiler,target=/root/.cache,sharing=locked \
+    docker/build-wheel /wheel
+
+FROM wheel AS packages-cpu
+RUN --mount=type=cache,id=vllm-arc-packages,target=/root/.cache/uv \
+    UV_TORCH_BACKEND=cpu tools/install-package /opt/venv cpu "$(echo /wheel/*.whl)[cpu]"
+
+FROM wheel AS packages-xpu
+RUN --mount=type=cache,id=vllm-arc-packages,target=/root/.cache/uv \
+    tools/install-package /opt/venv xpu /wheel/*.whl
+
+FROM base AS server
+# A new volume takes the owner of the directory that it covers.
+RUN useradd --uid 10001 --user-group --create-home vllm \
+    && install -d -o vllm -g vllm /home/vllm/.cache /home/vllm/.cache/huggingface
+COPY --chmod=755 docker/entrypoint docker/healthcheck.py /usr/local/bin/
+# Intel's packages put the SYCL runtime into /opt/venv/lib.
+ENV PATH=/opt/venv/bin:$PATH \
+    LD_LIBRARY_PATH=/opt/venv/lib \
+    VLLM_HOST_IP=127.0.0.1 \
+    VLLM_NO_USAGE_STATS=1
+WORKDIR /home/vllm
+EXPOSE 8000
+HEALTHCHECK --interval=30s --timeout=70s --start-period=30m --retries=3 CMD ["healthcheck.py"]
+ENTRYPOINT ["entrypoint"]
+
+FROM server AS cpu
+COPY --from=packages-cpu /opt/venv /opt/venv
+ENV VLLM_ARC_DEVICE=cpu
+USER 10001
+
+FROM server AS xpu
+RUN --mount=source=docker/install-system,target=/install-system \
+    --mount=from=driver,source=/driver,target=/driver \
+    /install-system /driver/*.deb
+COPY --from=packages-xpu /opt/venv /opt/venv
+ENV VLLM_ARC_DEVICE=xpu
+USER 10001
