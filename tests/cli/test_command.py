@@ -85,3 +85,16 @@ def test_the_real_cpu_device_with_no_torch_in_the_doctors_own_process():
     command = [sys.executable, "-c", WITHOUT_TORCH, "doctor", "--json", "--timeout", "120"]
     last = json.loads(subprocess.check_output(command))["findings"][-1]
     assert (last["level"], last["check"]) == ("ok", "CPU device")
+
+
+def test_a_checkout_in_which_nothing_is_installed():
+    result = subprocess.run(
+        [Path(sys.executable).resolve(), "-S", "-m", "vllm_arc.cli", "doctor", "--json"],
+        cwd=Path(cli.__file__).parents[2],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (result.returncode, result.stderr) == (1, "")
+    messages = [finding["message"] for finding in json.loads(result.stdout)["findings"]]
+    assert any("vllm-arc is not installed" in message for message in messages)

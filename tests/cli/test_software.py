@@ -45,6 +45,11 @@ def test_a_missing_package(machine):
     assert "intel-sycl-rt is not installed" in said(problems(installed(machine)))
 
 
+def test_the_cpu_driver_may_be_of_another_release(machine):
+    machine.package("intel-opencl-rt", "2026.2.1")
+    assert not problems(installed(machine))
+
+
 def test_only_a_runtime_that_would_be_loaded_and_differs_clashes(machine):
     ours = machine.root / "venv/lib"
     other = machine.write("oneapi/libur_loader.so.0", "another release")

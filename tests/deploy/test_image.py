@@ -140,7 +140,7 @@ def test_the_entrypoint_explains_and_then_serves(programs, doctor):
     path = programs(**{"vllm-arc": doctor, "vllm": 7})
     result = run("docker/entrypoint", "model", "--seed=1", PATH=path)
     lines = result.stdout.splitlines()
-    assert (lines[0], result.returncode) == ("vllm-arc doctor", 7)
+    assert (lines[0], result.returncode) == ("vllm-arc doctor --timeout 30", 7)
     assert lines[-1] == "vllm serve model --seed=1 --host 0.0.0.0 --port 8000"
     assert "Name a model" in run("docker/entrypoint", PATH=path).stdout
 

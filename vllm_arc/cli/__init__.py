@@ -21,7 +21,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("vllm-arc", description="Tools for vLLM on Intel Arc GPUs.")
-    parser.add_argument("--version", action="version", version=metadata.version("vllm-arc"))
+    version = next((x.version for x in metadata.distributions(name="vllm-arc")), "not installed")
+    parser.add_argument("--version", action="version", version=version)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     named = next((word for word in argv if not word.startswith("-")), None)
     for name, summary in COMMANDS.items():

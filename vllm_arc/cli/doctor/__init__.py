@@ -3,7 +3,6 @@ problem. It changes nothing. With VLLM_ARC_DEVICE=cpu it checks the CPU device i
 The exit status is 1 if there is an error, and 0 if there are at most warnings."""
 
 import argparse
-import math
 
 from vllm_arc import envs
 from vllm_arc.cli.doctor import driver, hardware, packages, probing, report, serving, variables
@@ -17,11 +16,11 @@ DEFAULT_TIMEOUT = 8.0
 
 def _seconds(text: str) -> float:
     try:
-        if 0 < (seconds := float(text)) < math.inf:
+        if 0 < (seconds := float(text)) <= 3600:
             return seconds
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds, up to 3600")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

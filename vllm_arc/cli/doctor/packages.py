@@ -4,10 +4,9 @@ import filecmp
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-from packaging.requirements import Requirement
 
 from vllm_arc import envs
 from vllm_arc.cli.doctor.findings import Finding, error, ok, warning
@@ -25,7 +24,7 @@ _LEFTOVERS = (
     "intel-extension-for-pytorch",
     "oneccl-bind-pt",
 )
-_RUNTIME_PACKAGES = ("intel-sycl-rt", "intel-cmplr-lib-ur", "intel-cmplr-lib-rt", "intel-opencl-rt")
+_RUNTIME_PACKAGES = ("intel-sycl-rt", "intel-cmplr-lib-ur", "intel-cmplr-lib-rt")
 # These call each other's private interfaces, so all must come from one release.
 _RUNTIME_LIBRARIES = (
     "libsycl.so.9",
@@ -38,8 +37,15 @@ _RUNTIME_LIBRARIES = (
 
 def _requirements(host: Host) -> Iterator[Finding]:
     ours = host.package("vllm-arc")
+    if ours is None or host.package("packaging") is None:
+        problem = f"vllm-arc is not installed, with its requirements, for {sys.executable}."
+        yield error("packages", problem, f"{REINSTALL} In a checkout, run `make setup`.")
+        return
+    # Imported late, so that the doctor also runs from a checkout whose set-up failed.
+    from packaging.requirements import Requirement
+
     fine = []
-    for required in map(Requirement, (ours.requires or []) if ours else []):
+    for required in map(Requirement, ours.requires or []):
         if required.marker and not required.marker.evaluate({"extra": ""}):
             continue
         version = host.version(required.name)

@@ -1,4 +1,4 @@
-"""The doctor's child process, which does all that can crash or hang: python -m ... PROBE FD
+"""The doctor's child process, which does all that can crash or hang: python -m ... PROBE FD SECONDS
 
 It announces each step before taking it, in lines of JSON on the descriptor FD.
 """
@@ -6,6 +6,7 @@ It announces each step before taking it, in lines of JSON on the descriptor FD.
 import json
 import os
 import resource
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -69,7 +70,9 @@ def _cpu() -> Iterator[Record]:
     yield {"facts": {"target": device.manifest.target}}
 
 
-def main(name: str, descriptor: str) -> None:
+def main(name: str, descriptor: str, seconds: str) -> None:
+    # The doctor stops a probe that hangs, unless it has itself been killed.
+    signal.alarm(int(float(seconds)) + 5)
     # Dumping the core of a crash would take longer than the doctor has.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 

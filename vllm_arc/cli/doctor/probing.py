@@ -47,10 +47,13 @@ class Outcome:
 class _Probe:
     """It writes to files, because a pipe could fill, or be held open by what a driver started."""
 
-    def __init__(self, name: str, host: Host, records: IO[bytes], output: IO[bytes]) -> None:
-        self._records, self._output = records, output
+    def __init__(
+        self, name: str, host: Host, timeout: float, records: IO[bytes], output: IO[bytes]
+    ) -> None:
+        self._timeout, self._records, self._output = timeout, records, output
+        arguments = [name, str(records.fileno()), str(timeout)]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.probes", name, str(records.fileno())],
+            [sys.executable, "-P", "-m", f"{__package__}.probes", *arguments],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(host.python_path)},
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -66,7 +69,8 @@ class _Probe:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_REAPING_SECONDS)
 
-    def outcome(self, deadline: float, timeout: float) -> Outcome:
+    def outcome(self, deadline: float) -> Outcome:
+        timeout = self._timeout
         try:
             status = self._process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
@@ -105,6 +109,6 @@ def run(names: Sequence[str], host: Host, timeout: float) -> list[Outcome]:
         probes = []
         for name in names:
             records, output = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
-            probes.append(_Probe(name, host, records, output))
+            probes.append(_Probe(name, host, timeout, records, output))
             stack.callback(probes[-1].stop)
-        return [probe.outcome(deadline, timeout) for probe in probes]
+        return [probe.outcome(deadline) for probe in probes]

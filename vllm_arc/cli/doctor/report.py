@@ -38,11 +38,9 @@ def _count(findings: list[Finding], level: str) -> str:
 
 def as_text(host: Host, findings: list[Finding]) -> str:
     where = ", in a container" if host.container else ""
-    lines = [
-        f"vllm-arc {host.version('vllm-arc')}, Python {platform.python_version()}, "
-        f"Linux {host.linux}{where}",
-        "",
-    ]
+    version = host.version("vllm-arc") or "(not installed)"
+    python = platform.python_version()
+    lines = [f"vllm-arc {version}, Python {python}, Linux {host.linux}{where}", ""]
     for finding in findings:
         lines.append(_wrap(f"{finding.level:8}{finding.check:15}", finding.message))
         if finding.fix:
