@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from tests.cli.machine import A770, IRIS_XE, problems, said
+from tests.cli.machine import A770, B70, IRIS_XE, problems, said
 from vllm_arc.cli.doctor import driver, packages, variables
 from vllm_arc.cli.doctor.probing import Outcome
+from vllm_arc.device import sysfs
 from vllm_arc.device.manifest import SHIPPED_KERNELS
 
 
@@ -19,7 +20,8 @@ def listed(machine, *ids):
         {"number": number, "device_id": device_id, "integrated": device_id == IRIS_XE}
         for number, device_id in enumerate(ids or [A770])
     ]
-    return problems(driver.check(machine.host, Outcome("done", gpus=gpus), torch_works=True))
+    cards, probe = sysfs.intel_gpus(machine.root), Outcome("done", gpus=gpus)
+    return problems(driver.check(machine.host, cards, probe, torch_works=True))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +112,17 @@ def test_a_second_loader_and_no_opencl(machine):
     copies, opencl = listed(machine)
     assert f"libze_loader.so.1.32.0 hides {second}" in copies.message
     assert "intel-opencl-icd" in opencl.fix
+
+
+def test_a_card_that_the_driver_passes_over(machine):
+    machine.card(IRIS_XE, "i915")
+    node = machine.card(B70)
+    assert not listed(machine, IRIS_XE, B70)
+    (finding,) = listed(machine, IRIS_XE)
+    assert finding.level == "error" and "does not list the Arc Pro B70" in finding.message
+    assert [finding.level for finding in listed(machine, IRIS_XE, A770)] == ["warning"]
+    node.unlink()  # a container that was not given it
+    assert not listed(machine, IRIS_XE, A770)
 
 
 @pytest.mark.parametrize("order", [(IRIS_XE, A770), (A770, IRIS_XE)])

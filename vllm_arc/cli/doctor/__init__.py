@@ -55,7 +55,7 @@ def examine(host: Host, gpus: list[sysfs.PciGpu], timeout: float) -> list[Findin
     failed = torch.ending != "done"
     return [
         *hardware.check(host, gpus, working),
-        *(driver.check(host, level_zero, bool(working)) if has_hardware else ()),
+        *(driver.check(host, gpus, level_zero, bool(working)) if has_hardware else ()),
         *packages.check(host, on_gpu=has_hardware),
         *variables.check(on_gpu=True),
         *(serving.check_gpu(host, torch, level_zero) if has_hardware or failed else ()),

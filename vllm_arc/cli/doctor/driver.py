@@ -9,7 +9,7 @@ from typing import Any
 from vllm_arc.cli.doctor.findings import Finding, error, ok, warning
 from vllm_arc.cli.doctor.host import Host, numbers
 from vllm_arc.cli.doctor.probing import Outcome
-from vllm_arc.device.sysfs import name_of
+from vllm_arc.device.sysfs import PciGpu, name_of
 
 _DRIVER, _LOADER = "libze_intel_gpu.so.1", "libze_loader.so.1"
 # The driver's file is named after its build, which is the third number of a release.
@@ -20,6 +20,7 @@ UPDATE = (
     "Install Intel's GPU driver (libze-intel-gpu1 and intel-opencl-icd, 26.18 or later) and the "
     "Level Zero loader (libze1, 1.28.2 or later) together, as docs/install.md shows."
 )
+_CARD_OR_UPDATE = f"Fix what is reported above about the card. Otherwise: {UPDATE}"
 AFTER_A_HANG = (
     "Look for a GPU reset in `sudo dmesg`, and reboot. If it recurs, update the kernel and "
     "linux-firmware."
@@ -85,7 +86,7 @@ def _no_gpu(host: Host, probe: Outcome) -> Finding:
     return error(
         "Level Zero",
         f"Level Zero finds no GPU{f': {said}' if said else '.'}",
-        f"Fix what is reported above about the card. Otherwise: {UPDATE}",
+        _CARD_OR_UPDATE,
     )
 
 
@@ -109,11 +110,26 @@ def _mask(gpus: list[dict[str, Any]]) -> Iterator[Finding]:
         yield warning("card choice", f"{setting} selects only the integrated GPU.", fix)
 
 
-def check(host: Host, probe: Outcome, torch_works: bool) -> Iterator[Finding]:
+def _unlisted(host: Host, cards: list[PciGpu], gpus: list[dict[str, Any]]) -> Iterator[Finding]:
+    """Beside an integrated GPU, such a card would otherwise only show as a slow server."""
+    for card in cards:
+        offered = card.discrete and card.render_node and host.has(card.render_node)
+        if offered and all(gpu["device_id"] != card.device_id for gpu in gpus):
+            finding = error(
+                "Level Zero",
+                f"Level Zero does not list the {card.name} at {card.address}, so serving would "
+                "take another GPU.",
+                _CARD_OR_UPDATE,
+            )
+            yield finding if all(gpu["integrated"] for gpu in gpus) else finding.softened()
+
+
+def check(host: Host, cards: list[PciGpu], probe: Outcome, torch_works: bool) -> Iterator[Finding]:
     yield from _libraries(host)
     if probe.ending == "done" and probe.gpus:
         listed = "; ".join(f"{gpu['number']}: {name_of(gpu['device_id'])}" for gpu in probe.gpus)
         yield ok("Level Zero", f"The GPUs, by their numbers in ZE_AFFINITY_MASK, are {listed}.")
+        yield from _unlisted(host, cards, probe.gpus)
         yield from _mask(probe.gpus)
     else:
         # This probe ignores the mask, so it can trip over a card that serving never touches.
