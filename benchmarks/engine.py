@@ -40,7 +40,9 @@ def _step_seconds(engine: Any, streams: int) -> tuple[float, int]:
     )
     for stream in range(streams):
         prompt = list(range(10 + stream, 10 + stream + PROMPT_TOKENS))
-        engine.add_request(f"{streams}-{stream}", {"prompt_token_ids": prompt}, settings)
+        engine.add_request(
+            f"{streams}-{stream}", {"type": "token", "prompt_token_ids": prompt}, settings
+        )
     while len(engine.step()) < streams:
         pass
     rounds = []

@@ -31,14 +31,16 @@ LLAMA_8B = {
 def _describe(name: str, results: dict[str, Any]) -> str:
     result, stock = results[name], results.get("stock", {}).get("streams", {})
     lines = [
-        f"{name}: tracing {result['tracing_seconds']:.1f} s, capture {result['capture_seconds']:.1f} s",
+        f"{name}: tracing {result['tracing_seconds']:.1f} s, "
+        f"capture {result['capture_seconds']:.1f} s",
         *result["problems"],
     ]
     for streams, row in result["streams"].items():
         rate = row["tokens_per_second"]
         ratio = f", {rate / stock[streams]['tokens_per_second']:.2f}x stock" if stock else ""
         lines.append(
-            f"{streams:>2} streams: {rate:.0f} tokens/s, {row['share_of_roofline']:.0%} of the roofline{ratio}"
+            f"{streams:>2} streams: {rate:.0f} tokens/s, "
+            f"{row['share_of_roofline']:.0%} of the roofline{ratio}"
         )
     return "\n  ".join(lines)
 

@@ -44,7 +44,8 @@ def step_timeout() -> float | None:
         seconds = math.nan
     if not 0 <= seconds <= 1e6:
         raise ValueError(
-            f"VLLM_ARC_STEP_TIMEOUT={text!r} is not valid. Use a number of seconds, or 0 for no limit."
+            f"VLLM_ARC_STEP_TIMEOUT={text!r} is not valid. Use a number of seconds, "
+            "or 0 for no limit."
         )
     return seconds
 

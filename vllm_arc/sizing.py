@@ -148,7 +148,7 @@ def check_fit(config: VllmConfig, card: str, total: int, free: int) -> None:
     advice = f"It should fit with: {'; or '.join(ways)}." if ways else "Use a smaller model."
     cache_for = "" if cache.kv_cache_memory_bytes else f" for {length} tokens"
     raise ValueError(
-        f"{model.model} does not fit on {card}: it needs at least {needs.weight_bytes / GIB:.1f} GiB "
-        f"for weights and {kv_bytes / GIB:.1f} GiB for the KV cache{cache_for}, and may use "
-        f"{memory / GIB:.1f} of {total / GIB:.1f} GiB. {advice}"
+        f"{model.model} does not fit on {card}: it needs at least "
+        f"{needs.weight_bytes / GIB:.1f} GiB for weights and {kv_bytes / GIB:.1f} GiB for the KV "
+        f"cache{cache_for}, and may use {memory / GIB:.1f} of {total / GIB:.1f} GiB. {advice}"
     )

@@ -58,9 +58,7 @@ def test_launches(family, quantization, tmp_path, main_device, monkeypatch):
     # On the CPU device, the runner's own arithmetic on the host cannot be told from the device's.
     on_host = () if main_device.is_gpu else ("torch.max", *READS)
     rest = [look_up, last_norm, *(name for name in around if name not in (*COPIES, *on_host))]
-    print(
-        f"{len(rest)} launches and {sum(name in COPIES for name in around)} copies besides the layers"
-    )
+    print(f"{len(rest)} launches and {sum(name in COPIES for name in around)} copies besides")
     assert len(rest) <= 20 and not set(READS) & set(rest)
 
 

@@ -77,6 +77,41 @@ def test_a_cache_full_of_nan_does_not_reach_later_requests(llm):
     assert tokens(llm, prompts, max_tokens=5) == clean
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {
+            "temperature": 1.0,
+            "top_k": 9,
+            "top_p": 0.9,
+            "min_p": 0.1,
+            "repetition_penalty": 1.1,
+            "logprobs": 2,
+            "prompt_logprobs": 1,
+        },
+    ],
+    ids=["greedy", "sampled"],
+)
+def test_nan_logits_fail_their_request_alone(llm, settings):
+    poisoned, healthy = [2, *PROMPT], random_prompts(20, seed=8)[0]
+    clean = tokens(llm, [poisoned, healthy], max_tokens=5)
+    llm.reset_prefix_cache()
+    row = model_runner(llm).model.model.embed_tokens.weight.data[2]
+    saved = row.clone()
+    with torch.inference_mode():
+        row.fill_(torch.nan)
+        try:
+            outputs = generate(llm, [poisoned, healthy], max_tokens=5, **settings)
+        finally:
+            row.copy_(saved)
+    failed, spared = (output.outputs[0] for output in outputs)
+    assert (failed.finish_reason, list(failed.token_ids)) == ("error", [])
+    assert spared.finish_reason == "length"
+    # The same prompt would find its pages of NaN in the prefix cache.
+    assert tokens(llm, [poisoned, healthy], max_tokens=5) == clean
+
+
 def test_seeds(llm):
     def sampled(seed):
         return tokens(llm, max_tokens=12, temperature=1.0, seed=seed)

@@ -93,9 +93,15 @@ def test_on_emulated_xmx(emulation, tmp_path):
         assert {"prefill_f16_64", "gemv_int4_f16_g64_8"} <= set(on.kernels)
 
 
-def test_two_cache_groups_with_large_pages(tmp_path):
-    oracle = tiny_model("gemma3", tmp_path)
-    with engine(tmp_path, dtype="float16", block_size=128) as llm:
+def test_two_cache_groups_with_large_pages_and_an_allocation_cap(
+    tmp_path, main_device, monkeypatch
+):
+    monkeypatch.setattr(type(main_device), "largest_allocation", 8 << 20)
+    kinds = ["sliding_attention", "full_attention"] * 2
+    oracle = tiny_model("gemma3", tmp_path, num_hidden_layers=4, layer_types=kinds)
+    with engine(tmp_path, dtype="float16", block_size=128, kv_cache_memory_bytes=None) as llm:
+        storages = [cache.untyped_storage() for cache in model_runner(llm).kv_caches]
+        assert list({s.data_ptr(): s.nbytes() for s in storages}.values()) == [8 << 20] * 2
         assert max(logprob_errors(llm, oracle, random_prompts(300, 129))) <= FP16_ERROR
 
 

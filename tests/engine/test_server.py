@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
 from tests.support.engines import SMOL
@@ -73,7 +74,7 @@ def server(request, tmp_path_factory):
             base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0
         )
         wait_until_ready(client, process, log)
-        client.log, client.scheme = log, request.param
+        client.log, client.scheme, client.process = log, request.param, process
         yield client
     finally:
         if process.poll() is None:
@@ -141,3 +142,16 @@ def test_tool_call(server):
     (call,) = reply.choices[0].message.tool_calls
     assert call.function.name == "visit"
     assert set(json.loads(call.function.arguments)) == {"city", "large"}
+
+
+def test_the_exit_status_tells_a_dead_engine_from_a_wanted_stop(server):
+    """Last, since it ends the server: the one by a signal, the other by killing its engine."""
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    (engine,) = (child for child in children if "EngineCore" in child.name())
+    if server.scheme == "bf16":
+        engine.parent().terminate()
+        assert server.process.wait(timeout=120) == 0
+    else:
+        engine.kill()
+        assert server.process.wait(timeout=120) != 0
+        assert "The engine has died" in server.log.read_text()

@@ -61,3 +61,16 @@ def test_top_k_top_p(with_k, with_p, ties):
     actual = place(logits)
     sampling.top_k_top_p(actual, top_k, top_p)
     assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("width", [5, 4096, 9003])
+def test_nans_are_counted(width, dtype):
+    logits = place(torch.randn(3, width), dtype)
+    logits[0, 1], logits[1, 0], logits[1, -1], logits[2] = (
+        -torch.inf,
+        torch.nan,
+        torch.nan,
+        torch.nan,
+    )
+    assert sampling.count_nans(logits).tolist() == [0, 2, width]
+    assert sampling.count_nans(logits[:, :-1]).tolist() == [0, 1, width - 1]

@@ -10,6 +10,7 @@ from tests.plugin.stand_in import B580, Xpu
 
 def main(model):
     del os.environ["VLLM_ARC_DEVICE"]
+    os.environ["VLLM_ARC_SELFTEST"] = "off"  # it would allocate
     import torch._dynamo  # asks torch._C about XPUs if torch.xpu has any
 
     xpu = Xpu(B580)._install(setattr)
@@ -25,6 +26,8 @@ def main(model):
     arguments = parser.parse_args(["--model", model, "--device", "xpu", "--skip-tokenizer-init"])
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     assert (current_platform.dispatch_key, current_platform.dist_backend) == ("XPU", "xccl")
+    scheduling = config.scheduler_config
+    assert (scheduling.max_num_batched_tokens, scheduling.max_num_seqs) == (2048, 64)  # of 12 GiB
     assert config.device_config.device.type == "xpu"
 
     current_platform.register_triton_kernel_overrides()

@@ -62,7 +62,7 @@ def test_without_a_card_the_plugin_stays_out(machine):
     ("device_id", "sizes", "dpas", "target"),
     [
         (0x56A0, [8, 16, 32], True, "xehpg"),
-        (0x56A5, [8, 16, 32], True, "xehpg"),  # an Alchemist that is not in the table
+        (0x5690, [8, 16, 32], True, "xehpg"),  # an Alchemist that is not in the table
         (0x7D51, [8, 16, 32], True, "xehpg"),  # Arrow Lake-H
         (0x7D67, [8, 16, 32], False, "generic"),  # Arrow Lake-S
         (0x7D55, [8, 16, 32], False, "generic"),  # Meteor Lake

@@ -39,6 +39,7 @@ def stages():
             "tests/compilation",
             "tests/engine/test_decode_step.py",
         ],
+        "first-start": [*PYTEST, "tests/engine/test_first_start.py"],
         "features": [*PYTEST, "tests/engine/test_features.py"],
         "quantization": [*PYTEST, "tests/engine/test_quantization.py"],
         **{tool: sanitized(tool) for tool in SANITIZERS},

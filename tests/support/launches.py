@@ -37,18 +37,20 @@ def _forget_plans():
 
 
 @contextlib.contextmanager
-def launches():
-    """The names of our kernels, and of torch's operations as "torch.add", in order."""
+def launches(dry=False):
+    """The names of our kernels, and of torch's operations as "torch.add", in order. With
+    `dry`, ours are neither built nor run."""
     names, on = [], device.current()
     real = on.kernels
 
     def launch(name, *args, **kwargs):
         names.append(name)
-        real[name].launch(*args, **kwargs)
+        if not dry:
+            real[name].launch(*args, **kwargs)
 
     class Counted(dict):
         def __missing__(self, name):
-            return Kernel(partial(launch, name), real[name].constants)
+            return Kernel(partial(launch, name), on.manifest.kernels[name].constants)
 
     _forget_plans()
     on.kernels = Counted()

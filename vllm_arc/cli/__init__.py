@@ -1,7 +1,8 @@
 """The `vllm-arc` command.
 
 A subcommand is a module of this package, with `add_arguments(parser)` and `run(arguments)`, which
-returns the exit status. Its docstring is its help, and it is given `--json`. Only the one that is
+returns the exit status. Its docstring is its help, and it is given `--json`. What follows `--` is
+its `options`, if it sets `takes_options`. Only the one that is
 named gets imported, so that `doctor` works where torch does not.
 """
 
@@ -15,6 +16,8 @@ from vllm_arc.device.errors import DeviceError
 
 COMMANDS = {
     "doctor": "check the cards, the driver and the installation, and say how to fix them",
+    "selftest": "run every kernel family against its reference on this device",
+    "bench": "measure a model's latency, speed and memory",
 }
 
 
@@ -33,7 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparser.add_argument("--json", action="store_true", help="print JSON, not text")
             module.add_arguments(subparser)
             subparser.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    end = argv.index("--") if "--" in argv else len(argv)
+    arguments = parser.parse_args(argv[:end])
+    arguments.options = argv[end + 1 :]
+    if arguments.options and not getattr(arguments, "takes_options", False):
+        parser.error(f"{named} takes nothing after --")
     try:
         return arguments.run(arguments)
     except DeviceError as error:

@@ -96,7 +96,7 @@ def _is_token_count(value: object) -> bool:
     return isinstance(value, torch.SymInt) and value.node.expr.is_Symbol and value.node.has_hint()
 
 
-def _hint(size: int | torch.SymInt) -> int:
+def _hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint
 
 
@@ -171,7 +171,7 @@ def to_graph(trace: Trace, module: torch.nn.Module, ops: Mapping[str, LayerOp]) 
     graph, tensors = fx.Graph(), module_tensors(module)
     nodes: list[fx.Node] = []
     for index, entry in enumerate(trace):
-        kind, target, name = entry["kind"], entry.get("target"), f"n{index}"
+        kind, target, name = entry["kind"], entry.get("target", ""), f"n{index}"
         if kind == "tokens":
             node = graph.placeholder("tokens")
             node.meta["example"] = entry["count"]

@@ -38,7 +38,9 @@ def trace_call(
     """Traces module(*args, **kwargs), a step of `tokens` tokens."""
     traces: list[Trace] = []
     inputs = tensor_inputs(args, kwargs)
-    token = _receiver.set(lambda *given: traces.append(record(*given, module, inputs, tokens)))
+    token = _receiver.set(
+        lambda graph, examples: traces.append(record(graph, examples, module, inputs, tokens))
+    )
     try:
         with tracing(ops):
             returned = compat.call_through_dynamo(module, args, kwargs)

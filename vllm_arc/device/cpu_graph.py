@@ -67,7 +67,7 @@ class CpuGraph(Graph):
 
     def _end(self) -> None:
         self._recorder.__exit__(None, None, None)
-        for is_torch, work in groupby(self._recorder.work, callable):
-            self.steps += (
-                work if is_torch else [partial(runtime.launcher().repeat, self._queue, list(work))]
-            )
+        repeat = partial(runtime.launcher().repeat, self._queue)
+        for is_torch, group in groupby(self._recorder.work, callable):
+            work = list(group)
+            self.steps += work if is_torch else [partial(repeat, work)]

@@ -40,7 +40,7 @@ class GpuDevice(Device):
         return list(range(self.api.device_count()))
 
     def select(self, index: int) -> None:
-        if index >= (count := self.api.device_count()):
+        if not 0 <= index < (count := self.api.device_count()):
             raise DeviceError(f"GPU {index} was asked for, but torch sees only {count}.")
         if index != self._index:
             vars(self).pop("card", None)

@@ -51,8 +51,8 @@ class Graph(ABC):
 
 
 def between_pieces(function: Callable[..., None], *tensors: torch.Tensor) -> None:
-    """Calls function(*tensors), whose launches depend on the batch. A piecewise graph ends its piece
-    here instead, and makes the call at each replay."""
+    """Calls function(*tensors), whose launches depend on the batch. A piecewise graph ends its
+    piece here instead, and makes the call at each replay."""
     graph = Graph._capturing
     if graph is None or not graph._piecewise:
         return function(*tensors)

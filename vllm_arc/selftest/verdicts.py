@@ -49,6 +49,7 @@ def store(results: Iterable[Result]) -> None:
         files.write_whole(_path(), json.dumps([vars(result) for result in merged.values()]))
     except OSError as error:
         logger.warning(
-            "The self-test's results could not be kept (%s), so it will run at every start. Set VLLM_CACHE_ROOT to a writable directory.",
+            "The self-test's results could not be kept (%s), so it will run at every start. "
+            "Set VLLM_CACHE_ROOT to a writable directory.",
             error,
         )

@@ -81,14 +81,15 @@ class StepGraphs:
             self._graphs.clear()
             self.problem = str(error).partition("\n")[0].rstrip(".") or repr(error)
             logger.warning(
-                "Graphs cannot be used, so steps run eagerly, which is right but slower: %s. A newer "
-                "GPU driver may help; -cc.cudagraph_mode=NONE skips this attempt.",
+                "Graphs cannot be used, so steps run eagerly, which is right but slower: %s. "
+                "A newer GPU driver may help; -cc.cudagraph_mode=NONE skips this attempt.",
                 self.problem,
             )
             return
         self._sizes, self.seconds = sizes, time.perf_counter() - start
         logger.info(
-            "Graphs captured and checked in %.1f s: whole for %s decoding requests, piecewise for %s tokens",
+            "Graphs captured and checked in %.1f s: whole for %s decoding requests, "
+            "piecewise for %s tokens",
             self.seconds,
             sizes[FULL],
             sizes[PIECEWISE],

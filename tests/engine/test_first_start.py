@@ -1,0 +1,173 @@
+"""The self-test at a first start, and the commands that a user runs next."""
+
+import array
+import csv
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.emulation.build import OUTPUT as EMULATED_KERNELS
+from tests.support import devices
+from tests.support.engines import (
+    engine,
+    logprob_errors,
+    quantized_like_the_engine,
+    random_prompts,
+    tiny_model,
+)
+from vllm_arc import cli, device
+from vllm_arc.device.cpu import CpuDevice
+from vllm_arc.selftest import checks, gate
+
+pytestmark = pytest.mark.usefixtures("main_device")
+on_the_cpu = pytest.mark.skipif(devices.REHEARSING, reason="it needs the SYCL CPU device")
+
+
+@pytest.fixture
+def new_user(tmp_path, monkeypatch):
+    """Nothing has been self-tested yet. Gives the checks that then run, and the logged errors."""
+    ran, errors, run = [], [], checks.run
+    monkeypatch.setattr("vllm_arc.envs.cache_directory", lambda: tmp_path / "cache")
+    monkeypatch.setattr(checks, "run", lambda check: ran.append(check.name) or run(check))
+    monkeypatch.setattr(gate.logger, "error", lambda text, *values: errors.append(text % values))
+    return ran, errors
+
+
+def test_it_runs_once_per_card_driver_and_version(new_user, main_device, monkeypatch):
+    ran, _ = new_user
+    counts = []
+    for change in (None, None, "driver", "version"):
+        if change == "driver":
+            monkeypatch.setattr(type(main_device), "driver", "newer")
+        if change == "version":
+            monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
+        ran.clear()
+        gate.admit(torch.float16, 64)
+        counts.append(len(ran))
+    assert counts[0] == counts[2] == counts[3] > 8 and counts[1] == 0
+
+
+def test_bf16_is_refused_where_torchs_product_is_wrong(new_user, main_device, monkeypatch):
+    def summed_in_16_bits(x, weight, bias, out=None):
+        total = bias.expand(len(x), -1)
+        for column in range(x.shape[1]):
+            total = total + x[:, column, None] * weight[:, column]
+        return total
+
+    matmul = main_device.matmul
+    monkeypatch.setattr(
+        main_device,
+        "matmul",
+        lambda x, *rest: (summed_in_16_bits if x.dtype == torch.bfloat16 else matmul)(x, *rest),
+    )
+    with pytest.raises(
+        device.DeviceError, match=r"in bfloat16.*torch's matrix product.*--dtype float16"
+    ):
+        gate.admit(torch.bfloat16, 64)
+    gate.admit(torch.float16, 64)
+
+
+def doubled_ones(module):
+    """The int4 product sums its inputs by multiplying them with ones."""
+    words, at = array.array("I", module.read_bytes()), 5
+    while at < len(words):
+        if words[at] == 4 << 16 | 43:  # OpConstant, of one word
+            words[at + 3] = {0x3C00: 0x4000, 0x3C003C00: 0x40004000}.get(
+                words[at + 3], words[at + 3]
+            )
+        at += words[at] >> 16
+    assert words.tobytes() != module.read_bytes()
+    return words.tobytes()
+
+
+def another_kernel(module):
+    return module.with_name("positions.spv").read_bytes()
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    ("damage", "reported"),
+    [(doubled_ones, "times the tolerance"), (another_kernel, "could not build")],
+)
+def test_a_wrong_module_among_emulated_xmx_kernels(
+    damage, reported, new_user, tmp_path, monkeypatch, capsys
+):
+    name = "gemv_int4_f16_g128_1"
+    shutil.copytree(EMULATED_KERNELS / "xe2", tmp_path / "kernels" / "xe2")
+    module = tmp_path / "kernels" / "xe2" / f"{name}.spv"
+    module.write_bytes(damage(module))
+    faulty = CpuDevice("xe2", tmp_path / "kernels")
+    faulty.kernels.update(
+        {k: v for k, v in devices.get("xe2-emulated").kernels.items() if k != name}
+    )
+    monkeypatch.setattr(device, "_current", faulty)
+
+    if damage is another_kernel:
+        gate.admit(torch.float16, 64)
+    else:
+        assert cli.main(["selftest", "--quick", "--dtype", "float16"]) == 1
+        assert "| gemm | int4 in groups of 128, 1 rows, f16 |" in capsys.readouterr().out
+        oracle = quantized_like_the_engine(
+            tiny_model("qwen3", tmp_path, hidden_size=256), "sym_int4"
+        )
+        with engine(tmp_path, dtype="float16", quantization="sym_int4", enforce_eager=True) as llm:
+            assert max(logprob_errors(llm, oracle, random_prompts(3), new_tokens=4)) <= 0.02
+    assert device.current().manifest.target == "generic"
+    (message,) = new_user[1]
+    assert "FALLING BACK" in message and "int4 in groups of 128" in message and reported in message
+
+
+def test_the_selftest_command(new_user, capsys):
+    assert cli.main(["selftest", "--quick", "--dtype", "float16", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["passed"] and report["driver"] and report["card"] == device.current().card.name
+    assert {check["family"] for check in report["checks"]} == {
+        "torch",
+        "attention",
+        "gemm",
+        "fused",
+        "runner",
+    }
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(
+    tmp_path, main_device, monkeypatch
+):
+    tiny_model("qwen3", tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"never opened")
+    monkeypatch.setattr(main_device, "free_memory", lambda: 1 << 20)
+    with pytest.raises(ValueError, match="does not fit on"), engine(tmp_path, dtype="float16"):
+        pass
+
+
+def test_the_bench_command(tmp_path, capfd):
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    tiny_model("qwen3", tmp_path)
+    command = ["bench", str(tmp_path), "--pairs", "8-4", "40-6", "--batch", "2", "--rounds", "1"]
+    options = ["--", "--dtype", "float16", "--skip-tokenizer-init"]
+    capfd.readouterr()
+    assert cli.main([*command, "--json", "--csv", str(tmp_path / "table.csv"), *options]) == 0
+    cleanup_dist_env_and_memory()
+    output = capfd.readouterr().out
+    rows = json.loads(output[output.index('{\n  "model"') :])["rows"]
+    assert [(row["input_tokens"], row["output_tokens"]) for row in rows] == [(8, 4), (40, 6)]
+    for row, stored in zip(
+        rows, csv.DictReader((tmp_path / "table.csv").read_text().splitlines()), strict=True
+    ):
+        assert {name: float(stored[name]) for name in row} == row
+        assert row["tokens_per_second"] == pytest.approx(2000 / row["next_token_ms"], rel=0.05)
+        assert row["first_token_ms"] > 0 < row["peak_memory_gib"]
+
+    assert cli.main([*command, *options, "--max-model-len", "16"]) == 1
+    assert "needs --max-model-len 46" in capfd.readouterr().err
+    for wrong in (
+        ["--pairs", "32"],
+        ["--pairs", "8-1"],
+        ["--batch", "0"],
+        ["--csv", str(tmp_path / "a" / "b")],
+    ):
+        with pytest.raises(SystemExit, match="2"):
+            cli.main([*command, *wrong])

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from tests.support.launches import launches
+from vllm_arc.selftest import checks
+
+
+def test_right_kernels_pass(each_device):
+    """All of it on a GPU. Elsewhere, building every variant takes minutes."""
+    chosen = (
+        checks.checks()
+        if each_device.is_gpu
+        else [c for c in checks.checks((torch.float16,), 64) if c.quick]
+    )
+    assert [result for result in map(checks.run, chosen) if result.problem] == []
+
+
+@pytest.mark.usefixtures("gpu_sized_groups")
+def test_the_full_form_reaches_every_kernel_of_the_model(each_device):
+    with launches(dry=True) as names:
+        for check in checks.checks():
+            if check.family != "graphs":
+                checks.run(check)
+    built = {k.name for k in each_device.manifest.kernels.values() if k.family != "runner"}
+    assert built <= set(names)

@@ -1,0 +1,193 @@
+"""Which card is chosen and how much of its memory is planned on, on made-up machines."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from vllm import EngineArgs
+
+from tests.plugin.stand_in import B580, GIB, Xpu
+from vllm_arc import device, sizing
+from vllm_arc.device import host_memory
+from vllm_arc.device.xpu import XpuDevice
+from vllm_arc.worker import kv_memory
+
+ALCHEMIST = {"sub_group_sizes": [8, 16, 32], "has_subgroup_2d_block_io": False}
+A770 = {**B580, **ALCHEMIST, "device_id": 0x56A0, "total_memory": 16 * GIB}
+B70 = {**B580, "device_id": 0xE223, "total_memory": 32 * GIB}
+IGPU = {
+    **A770,
+    "name": "Intel(R) Iris(R) Xe Graphics",
+    "device_id": 0x46A6,
+    "total_memory": 30 * GIB,
+    "is_integrated_gpu": True,
+    "has_subgroup_matrix_multiply_accumulate": False,
+}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    monkeypatch.delenv("ZE_AFFINITY_MASK", raising=False)
+    return lambda *cards: Xpu(*cards)._install(monkeypatch.setattr)
+
+
+@pytest.mark.parametrize(
+    ("cards", "order"),
+    [
+        ((IGPU, A770), [1, 0]),
+        ((A770, IGPU), [0, 1]),
+        ((IGPU, B70, B70), [1, 2, 0]),
+        ((B580, B70), [1, 0]),
+        ((IGPU,), [0]),
+    ],
+)
+def test_discrete_cards_come_first_unless_the_user_lists_others(machine, cards, order, monkeypatch):
+    machine(*cards)
+    assert XpuDevice().in_order_of_preference() == order
+    assert XpuDevice().torch_device.index == order[0]
+    monkeypatch.setenv("ZE_AFFINITY_MASK", "0,1,2")
+    assert XpuDevice().in_order_of_preference() == sorted(order)
+
+
+def test_a_full_card_is_not_taken_for_one_that_cannot_tell(machine, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(
+        "vllm_arc.device.gpu.logger.warning", lambda *a: warnings.append(a[0] % a[1:])
+    )
+    xpu = machine(B580)
+    xpu._free = 40 << 20
+    assert XpuDevice().free_memory() == 40 << 20 and not warnings
+    xpu._free = None
+    assert XpuDevice().free_memory() == 11 * GIB
+    assert "support querying" in warnings[0] and "Assuming 11.0 GiB" in warnings[0]
+
+
+CGROUPS = {
+    "none": {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "max\n"},
+    "v2, on a parent": {
+        "proc/self/cgroup": "0::/a/b\n",
+        "sys/fs/cgroup/a/b/memory.max": "max\n",
+        "sys/fs/cgroup/a/memory.max": f"{16 * GIB}\n",
+        "sys/fs/cgroup/a/memory.current": f"{9 * GIB}\n",
+        "sys/fs/cgroup/a/memory.stat": f"anon 5\ninactive_file {6 * GIB}\n",
+    },
+    "v1, in a container": {
+        "proc/self/cgroup": "5:cpu,cpuacct:/x\n4:memory:/docker/1f\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": f"{16 * GIB}\n",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": f"{3 * GIB}\n",
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "total", "free"),
+    [("none", 30, 22), ("v2, on a parent", 16, 11), ("v1, in a container", 16, 11)],
+)
+def test_an_igpu_shares_the_ram_within_its_cgroup(
+    machine, cgroup, total, free, tmp_path, monkeypatch
+):
+    for name, content in CGROUPS[cgroup].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(host_memory, "ROOT", tmp_path)
+    ram = SimpleNamespace(total=32 * GIB, available=24 * GIB)
+    monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: ram)
+    machine(IGPU)._free = 2 * GIB
+    on = XpuDevice()
+    assert (on.total_memory(), on.free_memory()) == (total * GIB, free * GIB)
+    assert 0.9 * free * GIB < on.kv_cache_budget(0.9, 0, lambda: None) < free * GIB
+
+
+def test_a_cache_of_10_gib_is_allocated_in_pieces_under_4(machine, monkeypatch):
+    machine(A770)
+    sizes = []
+
+    def zeros(size, dtype, device):
+        sizes.append(size)
+        return torch.empty(size, dtype=dtype, device="meta")
+
+    monkeypatch.setattr(device, "_current", XpuDevice())
+    monkeypatch.setattr(torch, "zeros", zeros)
+    layers = torch.empty(4, 40960, 8, 16, 256, dtype=torch.bfloat16, device="meta")
+    caches = kv_memory.materialize({str(i): layer for i, layer in enumerate(layers)})
+    assert sizes == [10 * GIB // 4] * 4 and caches["3"].shape == layers[3].shape
+    interleaved = layers.view(40960, 4, 8, 16, 256).unbind(1)
+    with pytest.raises(device.DeviceError, match="under 4 GiB at once"):
+        kv_memory.materialize({str(i): layer for i, layer in enumerate(interleaved)})
+
+
+def test_only_battlemage_cards_have_no_allocation_cap(machine):
+    for card, capped in ((A770, True), (IGPU, True), (B70, False)):
+        machine(card)
+        assert bool(XpuDevice().largest_allocation) == capped
+
+
+def test_batches_grow_with_the_memory():
+    sizes = [sizing.batch_defaults(gib * GIB) for gib in (8, 16, 24, 32)]
+    assert sizes == sorted(set(sizes))
+
+
+QWEN3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+}
+
+
+@pytest.fixture
+def qwen3_8b(tmp_path):
+    def configure(stored=None, **options):
+        config = transformers.Qwen3Config(
+            **QWEN3_8B, architectures=["Qwen3ForCausalLM"], dtype="bfloat16"
+        )
+        if stored:
+            config.quantization_config = stored
+        config.save_pretrained(tmp_path)
+        return EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options).create_engine_config()
+
+    return configure
+
+
+def test_the_footprint_counts_every_parameter(qwen3_8b):
+    needs = sizing.footprint(qwen3_8b())
+    assert needs.weight_bytes == 2 * 8_190_735_360  # the size of the published model
+    assert needs.kv_bytes(1000) == 1000 * 144 * 1024
+    awq = sizing.footprint(
+        qwen3_8b(
+            {
+                "quant_method": "awq",
+                "bits": 4,
+                "group_size": 128,
+                "zero_point": True,
+                "version": "gemm",
+            }
+        )
+    )
+    assert needs.weight_bytes - awq.weight_bytes == 1.5 * needs.linear
+
+
+def test_a_model_that_cannot_fit_is_refused_with_options_that_do(qwen3_8b):
+    def check(free=12 * GIB, **options):
+        sizing.check_fit(qwen3_8b(**options), "Arc B580", 12 * GIB, free)
+
+    with pytest.raises(
+        ValueError, match=r"15\.3 GiB for weights and 5\.6 GiB .* 40960 tokens"
+    ) as refusal:
+        check()
+    length = int(
+        str(refusal.value).split("--quantization sym_int4 --max-model-len ")[1].split(";")[0]
+    )
+    check(quantization="sym_int4", max_model_len=length)
+    check(quantization="sym_int4", max_model_len=-1)
+    with pytest.raises(ValueError, match="closing the other programs"):
+        check(free=5 * GIB, quantization="sym_int4", max_model_len=length)
+    with pytest.raises(ValueError, match="a smaller --kv-cache-memory-bytes"):
+        check(quantization="sym_int4", kv_cache_memory_bytes=10 * GIB)
+    with pytest.raises(ValueError, match="Use a smaller model"):
+        sizing.check_fit(qwen3_8b(), "Arc A310", 4 * GIB, 4 * GIB)

@@ -1,0 +1,124 @@
+"""Runs the requests of `vllm-arc bench` through an engine in this process."""
+
+import os
+import random
+import statistics
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from vllm_arc import device
+
+
+def _copy_bandwidth() -> float:
+    """In GB/s, of random data, since some cards compress their memory."""
+    on = device.current()
+    source = torch.rand(1 << 25, device=on.torch_device)
+    target, times = torch.empty_like(source), []
+    for _ in range(20):
+        on.synchronize()
+        start = time.perf_counter()
+        target.copy_(source)
+        on.synchronize()
+        times.append(time.perf_counter() - start)
+    return 2 * source.nbytes / min(times) / 1e9
+
+
+def _start(model: str, options: Sequence[str], longest: int, batch: int) -> Any:
+    from vllm import EngineArgs, LLMEngine
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from vllm_arc import sizing
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-arc bench MODEL --"))
+    parser.set_defaults(
+        model=model,
+        max_model_len=longest,
+        max_num_seqs=batch,
+        enable_prefix_caching=False,
+        disable_log_stats=True,
+    )
+    settings = EngineArgs.from_cli_args(parser.parse_args(list(options)))
+    config = settings.create_engine_config(UsageContext.LLM_CLASS)
+    if config.model_config.max_model_len < longest or config.scheduler_config.max_num_seqs < batch:
+        raise ValueError(
+            f"This needs --max-model-len {longest} and --max-num-seqs {batch}, or more."
+        )
+    # A cache that fills the card would make every model's peak the same.
+    needs, cache = sizing.footprint(config), config.cache_config
+    if needs and not cache.kv_cache_memory_bytes:
+        tokens = (
+            config.model_config.max_model_len + 2 * cache.block_size
+        ) * batch + cache.block_size
+        cache.kv_cache_memory_bytes = int(1.25 * tokens * needs.token_bytes * len(needs.windows))
+    return LLMEngine.from_vllm_config(config, disable_log_stats=True), needs
+
+
+def _round(engine: Any, inputs: int, outputs: int, batch: int) -> tuple[float, float]:
+    """The mean over the requests of the seconds to the first token, and between later ones."""
+    from vllm import SamplingParams
+
+    settings = SamplingParams(temperature=0, max_tokens=outputs, ignore_eos=True, detokenize=False)
+    tokens = range(engine.model_config.get_vocab_size())
+    prompts = [random.Random(seed).choices(tokens, k=inputs) for seed in range(batch)]
+    first: dict[str, float] = {}
+    last: dict[str, float] = {}
+    start = time.perf_counter()
+    for prompt in prompts:
+        engine.add_request(
+            uuid.uuid4().hex, {"type": "token", "prompt_token_ids": prompt}, settings
+        )
+    while engine.has_unfinished_requests():
+        for output in engine.step():
+            if output.outputs[0].finish_reason == "error":
+                raise ValueError("A request failed; the cause is in the log above.")
+            last[output.request_id] = time.perf_counter() - start
+            first.setdefault(output.request_id, last[output.request_id])
+    to_first = statistics.mean(first.values())
+    return to_first, (statistics.mean(last.values()) - to_first) / (outputs - 1)
+
+
+def measure(
+    model: str, options: Sequence[str], pairs: Sequence[tuple[int, int]], batch: int, rounds: int
+) -> dict[str, Any]:
+    on = device.current()
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    engine, needs = _start(model, options, max(map(sum, pairs)), batch)
+    try:
+        (weight_bytes,) = engine.collective_rpc(
+            lambda worker: worker.model_runner.kernel_report.weight_bytes
+        )
+        measured = []
+        for inputs, outputs in pairs:
+            _, *times = (_round(engine, inputs, outputs, batch) for _ in range(rounds + 1))
+            first, between = map(statistics.median, zip(*times, strict=True))
+            measured.append((inputs, outputs, first, between, on.peak_memory()))
+    finally:
+        engine.engine_core.shutdown()
+    bandwidth = on.card.bandwidth or _copy_bandwidth()
+    rows = []
+    for inputs, outputs, first, between, peak in measured:
+        step_bytes = weight_bytes + (batch * needs.kv_bytes(inputs + outputs // 2) if needs else 0)
+        rows.append(
+            {
+                "input_tokens": inputs,
+                "output_tokens": outputs,
+                "batch": batch,
+                "first_token_ms": round(1e3 * first, 1),
+                "next_token_ms": round(1e3 * between, 2),
+                "tokens_per_second": round(batch / between, 1),
+                "peak_memory_gib": round(peak / 2**30, 2),
+                "bandwidth_percent": round(100 * step_bytes / between / (bandwidth * 1e9), 1),
+            }
+        )
+    how = "rated" if on.card.bandwidth else "measured by a copy"
+    return {
+        "model": model,
+        "card": on.card.name,
+        "bandwidth": f"{bandwidth:.0f} GB/s {how}",
+        "rows": rows,
+    }
