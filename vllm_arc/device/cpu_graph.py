@@ -45,12 +45,13 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function.namespace != "aten":
+            raise RuntimeError(f"{function} may depend on more than its arguments")
         call = partial(function, *args, **(kwargs or {}))
         result = call()
         if not all(isinstance(leaf, torch.Tensor | None) for leaf in tree_leaves(result)):
             raise RuntimeError(f"{function} reads a value back to the host")
-        # Without a result, it can only be an operation that is run for its effect.
-        if function._schema.is_mutable or result is None:
+        if function._schema.is_mutable:
             self.work.append(call)
         elif function.overloadpacket not in _ALLOCATIONS and _storages(result) - _storages(args):
             self.work.append(partial(_repeat_into, call, tree_leaves(result)))
