@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tools.targets import Target
+from tools.targets import GemvTiling, Target
 
 DTYPES = ("f16", "bf16")
 
@@ -108,13 +108,18 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
     yield Instance(f"search_int4_{dtype}", quantize, "SearchInt4", types, {"candidates": 16})
     yield Instance(f"quantize_rows_{dtype}", quantize, "QuantizeRows", types)
     yield Instance(f"rescale_int32_{dtype}", int8, "RescaleInt32", types)
-    yield from _tiled(f"gemv_w8a8_{dtype}", int8, "Int8Gemv", types, target, bits=8)
+    yield from _tiled(
+        f"gemv_w8a8_{dtype}", int8, "Int8Gemv", types, target.quantized_gemv[8], bits=8
+    )
     for name, (struct, scale, groups, bits) in _FORMATS.items():
         types = {"T": dtype, "Format": struct, "Scale": scale or dtype}
         yield Instance(f"dequantize_{name}_{dtype}", "gemm/repack.hpp", "Dequantize", types)
+        tilings = target.quantized_gemv[8 if name in target.crowded_formats else bits]
         for group in groups:
             family, header = f"gemv_{name}_{dtype}_g{group}", "gemm/quantized_gemv.hpp"
-            yield from _tiled(family, header, "QuantizedGemv", types, target, bits, group=group)
+            yield from _tiled(
+                family, header, "QuantizedGemv", types, tilings, bits=bits, group=group
+            )
 
 
 def _tiled(
@@ -122,11 +127,10 @@ def _tiled(
     header: str,
     struct: str,
     types: Mapping[str, str],
-    target: Target,
-    bits: int,
+    tilings: tuple[GemvTiling, ...],
     **constants: int,
 ) -> Iterator[Instance]:
-    for tiling in target.quantized_gemv[bits]:
+    for tiling in tilings:
         shape = {"rows": tiling.rows, "tiles": tiling.width, "max_splits": tiling.max_splits}
         shape |= {"ahead": int(tiling.ahead), "per_core": tiling.per_core}
         yield Instance(
@@ -134,7 +138,7 @@ def _tiled(
             header,
             struct,
             types,
-            {**shape, **constants, "bits": bits},
+            {**shape, **constants},
             tiling.large_registers,
             uses_tile=True,
         )

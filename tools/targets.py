@@ -42,6 +42,7 @@ class Target:
     dense_gemv: tuple[GemvTiling, ...]
     quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits of a code
     skinny_rows: int  # the most rows for which that beats dequantizing for the library
+    crowded_formats: tuple[str, ...] = ()  # 4-bit ones that spill unless tiled as 8-bit ones are
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
@@ -138,6 +139,7 @@ GENERIC = Target(
         8: (GemvTiling(1, 1, 16, large_registers=True), GemvTiling(4, 1, 16, large_registers=True)),
     },
     skinny_rows=24,
+    crowded_formats=("mxfp4",),
 )
 
 TARGETS = {target.name: target for target in (XE2, XEHPG, GENERIC)}

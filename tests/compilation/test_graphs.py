@@ -40,9 +40,9 @@ def test_a_replay_follows_its_inputs_and_runs_no_python_but_that_between_pieces(
 
 def test_captures_do_not_nest(main_device):
     x = random(8, dtype=torch.float16)
+    with main_device.capturing() as new_graph, pytest.raises(RuntimeError, match="inside another"):
+        new_graph(False).capture(lambda: x * 2 + new_graph(True).capture(x.neg))
     with main_device.capturing() as new_graph:
-        with pytest.raises(RuntimeError, match="inside another"):
-            new_graph(False).capture(lambda: x * 2 + new_graph(True).capture(x.neg))
         graph = new_graph(False)
         result = graph.capture(x.neg)
     graph.replay()

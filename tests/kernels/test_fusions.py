@@ -49,7 +49,10 @@ def check_gated(multiply, weight, rows, activation, dtype, quantized=lambda x: x
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("rows", "n", "k"), [(1, 2, 8), (1, 134, 4104), (3, 64, 600), (20, 8, 64)])
+@pytest.mark.parametrize(
+    ("rows", "n", "k"),
+    [(1, 2, 8), (1, 134, 4104), (3, 64, 600), pytest.param(20, 8, 64, id="by_the_library")],
+)
 def test_dense_with_an_activation(rows, n, k, activation, dtype):
     weight = random(n, k, dtype=dtype, scale=k**-0.5)
     check_gated(lambda x, *rest: linear(x, weight, *rest), weight, rows, activation, dtype)

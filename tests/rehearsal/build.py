@@ -15,7 +15,7 @@ BUILD = HERE.parents[1] / "build"
 OUTPUT = BUILD / "rehearsal"
 LAUNCHER = OUTPUT / f"cuda_launcher{sysconfig.get_config_var('EXT_SUFFIX')}"
 
-# Within Hopper's 227 KB of shared memory. What the benchmarks use is tuned on an H200.
+# Within Hopper's 227 KB of shared memory. What the benchmarks use is tuned on an H100 and an H200.
 CUDA = Target(
     name="cuda",
     header="target.cuh",
@@ -49,13 +49,13 @@ CUDA = Target(
             GemvTiling(40, 2, 8, per_core=8),
         ),
         8: (
-            GemvTiling(1, 2, 16, ahead=True, per_core=32),
+            GemvTiling(1, 2, 16, ahead=True, per_core=16),
             GemvTiling(8, 2, 16, per_core=32),
             GemvTiling(16, 2, 16, per_core=16),
             GemvTiling(32, 2, 8, per_core=8),
         ),
     },
-    skinny_rows=96,
+    skinny_rows=160,
 )
 
 

@@ -122,7 +122,8 @@ class Device(ABC):
     @abstractmethod
     def capturing(self) -> AbstractContextManager[Callable[[bool], Graph]]:
         """Gives a function that makes a graph, piecewise or not, to capture within the context.
-        The graphs share their memory, so a replay overwrites the results of the others."""
+        The graphs share their memory, so a replay overwrites the results of the others. After
+        a capture fails, make no more in that context."""
 
     @abstractmethod
     def _queue_getter(self) -> Callable[[], int]:

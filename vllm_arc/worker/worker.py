@@ -89,10 +89,9 @@ class ArcWorker(Worker):
             budget -= replay.memory_estimate(self.vllm_config)
         if on.largest_allocation:
             # Layers of different kinds share their allocations, so the rarest kind counts.
-            kinds = Counter(
-                (type(layer), getattr(layer, "sliding_window", None)) for layer in layers
-            )
-            budget = min(budget, on.largest_allocation * min(kinds.values()))
+            pieces = min(Counter(layer.manager_config for layer in layers).values())
+            interleaved = not self.cache_config.get_resolved_kv_cache_layout().is_layer_compact
+            budget = min(budget, on.largest_allocation * (1 if interleaved else pieces))
         logger.info("Available KV cache memory: %.2f GiB", budget / 2**30)
         return budget
 
