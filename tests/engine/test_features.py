@@ -1,8 +1,11 @@
 """Scheduling and sampling features, on one engine whose cache is small enough to run out."""
 
+import os
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
 
 from tests.support.engines import (
     engine,
@@ -12,6 +15,7 @@ from tests.support.engines import (
     random_prompts,
     tiny_model,
 )
+from vllm_arc.device import watchdog
 
 PROMPT = random_prompts(40)[0]
 
@@ -110,6 +114,25 @@ def test_nan_logits_fail_their_request_alone(llm, settings):
     assert spared.finish_reason == "length"
     # The same prompt would find its pages of NaN in the prefix cache.
     assert tokens(llm, [poisoned, healthy], max_tokens=5) == clean
+
+
+def test_the_watchdog_covers_each_part_of_a_step(llm, monkeypatch):
+    runner, watched = model_runner(llm), {}
+    dog = watchdog._of_process(os.getpid())
+
+    def spy_on(owner, name):
+        original = getattr(owner, name)
+
+        def spy(*args, **kwargs):
+            watched[name] = watched.get(name, True) and bool(dog._waits)
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, spy)
+
+    for owner, name in ((runner, "execute_model"), (runner, "sample"), (AsyncOutput, "get_output")):
+        spy_on(owner, name)
+    tokens(llm, max_tokens=3)
+    assert watched == {"execute_model": True, "sample": True, "get_output": True} and not dog._waits
 
 
 def test_seeds(llm):

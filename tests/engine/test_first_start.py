@@ -3,7 +3,11 @@
 import array
 import csv
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -171,3 +175,30 @@ def test_the_bench_command(tmp_path, capfd):
     ):
         with pytest.raises(SystemExit, match="2"):
             cli.main([*command, *wrong])
+
+
+@on_the_cpu
+def test_an_unguarded_script_on_stdin_with_two_engines(tmp_path):
+    tiny_model("qwen3", tmp_path)
+    script = f"""
+from vllm import LLM, SamplingParams
+from vllm_arc import device
+device.current().card  # starts the runtime, which would not survive a fork
+for _ in range(2):
+    llm = LLM({str(tmp_path)!r}, skip_tokenizer_init=True, dtype="float16", max_model_len=64)
+    greedy = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+    (output,) = llm.generate({{"prompt_token_ids": [5]}}, greedy)
+    print("REPLY", *output.outputs[0].token_ids)
+"""
+    # What vllm-arc sets by default is left for it to set.
+    environment = {k: v for k, v in os.environ.items() if "MULTIPROC" not in k}
+    result = subprocess.run(
+        [sys.executable, "-"],
+        input=script,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    first, second = re.findall(r"REPLY (\d+ \d+ \d+)", result.stdout)
+    assert first == second

@@ -65,3 +65,15 @@ def test_ops_do_not_import_vllm():
     package = Path(compat.__file__).parent
     for path in (*package.glob("ops/*.py"), *package.glob("device/*.py")):
         assert not re.search(r"^\s*(from|import) vllm\b", path.read_text(), re.MULTILINE), path
+
+
+def test_what_the_start_up_patches_replace():
+    assert "= self.get_batch_defaults(world_size)" in " ".join(
+        source("engine/arg_utils.py").split()
+    )
+    assert "kv_caches = allocate_kv_cache(" in source("v1/worker/gpu/attn_utils.py")
+    assert "server = NoSignalServer(" in source("entrypoints/launchers/launcher.py")
+    assert "if self.do_not_compile or" in source("compilation/decorators.py")
+    assert "request_errors = self.grammar_compile_error_reqs" in source(
+        "v1/core/sched/scheduler.py"
+    )
