@@ -11,6 +11,8 @@ services:
       VLLM_API_KEY: ${VLLM_API_KEY:?copy .env.example to .env and choose a key}
       HF_TOKEN:
       VLLM_ARC_KERNELS:
+      VLLM_ARC_SELFTEST:
+      VLLM_ARC_STEP_TIMEOUT:
     ports:
       - ${BIND_ADDRESS:-127.0.0.1}:${PORT:-8000}:8000
     volumes:
@@ -25,7 +27,6 @@ services:
       retries: 3
       # Time to download a model. It ends with the first token.
       start_period: 30m
-    # Not on-failure: vLLM can exit with 0 after its engine has died.
     restart: unless-stopped
     init: true
     stop_grace_period: 30s
