@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tools.targets import GemvTiling, Target
+from tools.targets import LATENT_SIZE, GemvTiling, Target
 
 DTYPES = ("f16", "bf16")
 
@@ -52,6 +52,7 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
         for head, tiling in tilings.items():
             constants = {
                 "decode": int(phase == "decode"),
+                "latent": int(head == LATENT_SIZE),
                 "head": head,
                 "slice": tiling.slice,
                 "keys": tiling.keys,
@@ -144,6 +145,29 @@ def _tiled(
         )
 
 
+def _moe(target: Target, dtype: str) -> Iterator[Instance]:
+    yield Instance(f"combine_experts_{dtype}", "moe/dispatch.hpp", "CombineExperts", {"T": dtype})
+    for name, (struct, scale, groups, bits) in {
+        **_FORMATS,
+        "plain": ("Plain", None, (128,), 16),
+    }.items():
+        types = {"T": dtype, "Format": struct, "Scale": scale or dtype}
+        for group in groups:
+            family, header = f"experts_{name}_{dtype}_g{group}", "moe/expert_product.hpp"
+            yield from _tiled(
+                family, header, "ExpertProduct", types, target.experts, bits=bits, group=group
+            )
+
+
+def _moe_without_dtype() -> Iterator[Instance]:
+    for dtype in (*DTYPES, "f32"):
+        yield Instance(f"route_{dtype}", "moe/route.hpp", "Route", {"T": dtype}, {"experts": 512})
+    yield Instance("sort_by_expert", "moe/dispatch.hpp", "SortByExpert", constants={"threads": 512})
+    yield Instance("gather_rows", "moe/dispatch.hpp", "GatherRows")
+    yield Instance("admit_experts", "moe/offload.hpp", "AdmitExperts")
+    yield Instance("fetch_experts", "moe/offload.hpp", "FetchExperts")
+
+
 def _runner() -> Iterator[Instance]:
     for header, structs in _RUNNER.items():
         for struct in structs:
@@ -161,8 +185,10 @@ def instances(target: Target) -> list[Instance]:
     found = [
         Instance("pack_4", "gemm/repack.hpp", "PackWeights", {"Format": "Int4"}),
         Instance("pack_8", "gemm/repack.hpp", "PackWeights", {"Format": "Int8"}),
+        Instance("pack_16", "gemm/repack.hpp", "PackPlain"),
         Instance("repack_int8", "gemm/int8_gemv.hpp", "RepackInt8"),
     ]
     for dtype in DTYPES:
         found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(dtype)]
-    return [*found, *_runner()]
+        found += _moe(target, dtype)
+    return [*found, *_moe_without_dtype(), *_runner()]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
+LATENT_SIZE = 576  # among the attention tilings, that of latent attention
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Target:
     decode: Mapping[int, AttentionTiling]
     dense_gemv: tuple[GemvTiling, ...]
     quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits of a code
+    experts: tuple[GemvTiling, ...]  # one row, and then the grouped products
     skinny_rows: int  # the most rows for which that beats dequantizing for the library
     crowded_formats: tuple[str, ...] = ()  # 4-bit ones that spill unless tiled as 8-bit ones are
 
@@ -58,7 +60,7 @@ def _xmx_decode(large_registers: bool) -> dict[int, AttentionTiling]:
             resident=4 if size <= 256 else 2,
             large_registers=large_registers,
         )
-        for size in HEAD_SIZES
+        for size in (*HEAD_SIZES, LATENT_SIZE)
     }
 
 
@@ -72,6 +74,11 @@ def _xmx_quantized_gemv(tiles: int, most_rows: int = 32) -> tuple[GemvTiling, ..
         GemvTiling(16, tiles, 16, large_registers=True),
         *(GemvTiling(rows, 1, 16, large_registers=True) for rows in range(24, most_rows + 1, 8)),
     )
+
+
+def _xmx_experts(most_rows: int) -> tuple[GemvTiling, ...]:
+    grouped = (GemvTiling(rows, 1, 16, large_registers=True) for rows in (8, most_rows))
+    return GemvTiling(1, 1, 32), *grouped
 
 
 # An estimate: dequantizing moves nine times the bytes of an int4 weight, which is about four
@@ -91,10 +98,12 @@ XE2 = Target(
         192: _xmx_prefill(96, 32, 4),
         256: _xmx_prefill(128, 16, 4),
         512: _xmx_prefill(128, 16, 4),
+        LATENT_SIZE: _xmx_prefill(96, 16, 4),
     },
     decode=_xmx_decode(large_registers=False),
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1)},
+    experts=_xmx_experts(32),
     skinny_rows=_XMX_SKINNY_ROWS,
 )
 
@@ -112,17 +121,19 @@ XEHPG = Target(
         192: _xmx_prefill(64, 32, 5),
         256: _xmx_prefill(64, 16, 8),
         512: _xmx_prefill(64, 16, 4),
+        LATENT_SIZE: _xmx_prefill(64, 16, 4),
     },
     decode=_xmx_decode(large_registers=True),
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1, most_rows=24)},
+    experts=_xmx_experts(24),
     skinny_rows=_XMX_SKINNY_ROWS,
 )
 
 
 # Meteor Lake needs two registers for one value of a 16-wide sub-group; a second team spills.
 _GENERIC_ATTENTION = dict.fromkeys(
-    HEAD_SIZES, AttentionTiling(slice=32, keys=16, resident=4, large_registers=True)
+    (*HEAD_SIZES, LATENT_SIZE), AttentionTiling(slice=32, keys=16, resident=4, large_registers=True)
 )
 
 GENERIC = Target(
@@ -138,6 +149,7 @@ GENERIC = Target(
         4: (GemvTiling(1, 2, 16), GemvTiling(4, 1, 16, large_registers=True)),
         8: (GemvTiling(1, 1, 16, large_registers=True), GemvTiling(4, 1, 16, large_registers=True)),
     },
+    experts=tuple(GemvTiling(rows, 1, 16, large_registers=True) for rows in (1, 4)),
     skinny_rows=24,
     crowded_formats=("mxfp4",),
 )

@@ -68,6 +68,13 @@ def set_batch_defaults(choose: Callable[[], tuple[int, int]]) -> None:
     EngineArgs.get_batch_defaults = staticmethod(defaults)
 
 
+def set_experts_method(choose: Callable[..., Any]) -> None:
+    """Unquantized experts have no hook for another method, and some models subclass the layer."""
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    RoutedExperts._get_quant_method = choose
+
+
 def silence_our_scheduler() -> None:
     """vLLM warns the user about any scheduler class but its own."""
     logging.getLogger("vllm.config.scheduler").addFilter(
@@ -169,6 +176,8 @@ def prepare_worker(device: Device) -> None:
     from vllm.utils.math_utils import next_power_of_2
     from vllm.v1.worker.gpu import buffer_utils
 
+    from vllm_arc.attention import latent
+    from vllm_arc.quantization import experts
     from vllm_arc.worker import overrides
 
     for owner, name, replacement in torch_replacements(device):
@@ -180,6 +189,8 @@ def prepare_worker(device: Device) -> None:
     # its compiled extension. This keeps the pinned buffers and copies from them.
     buffer_utils.is_uva_available = lambda: False
     register_kernels(overrides.by_name())
+    set_experts_method(experts.method_for)
+    latent.register()
 
 
 def set_forward(layer: Any, forward: Callable[..., Any]) -> None:

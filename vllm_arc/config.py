@@ -9,6 +9,7 @@ from vllm import envs as vllm_envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from vllm_arc import options
 from vllm_arc.quantization import configs
 
 
@@ -25,15 +26,29 @@ def checking_the_format(arguments: EngineArgs, create: Callable[[], ModelConfig]
         raise configs.refuse(f"{model.quantization} quantization")
     if model.quantization_config is not None:
         raise configs.refuse("--quantization-config")
+    # vLLM would force its Triton attention on Gemma 4, for its two head sizes.
+    if (
+        model.hf_text_config.model_type.startswith("gemma4")
+        and not arguments.attention_config.backend
+    ):
+        arguments.attention_backend = arguments.attention_backend or "CUSTOM"
     return model
 
 
 def _model_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
     model = config.model_config
-    dense = "Use a dense decoder model, such as Llama, Qwen3, Mistral or Gemma 3."
-    yield model.is_moe, "mixture-of-experts models", dense
+    dense = "Use a decoder model such as Llama, Qwen3, Gemma, gpt-oss or DeepSeek-V2."
     yield model.is_hybrid or model.is_attention_free, "recurrent and hybrid models", dense
-    yield model.use_mla, "latent attention", dense
+    yield (
+        model.use_mla and getattr(config.attention_config.backend, "name", "") == "TRITON_ATTN",
+        "latent attention on TRITON_ATTN",
+        "Leave out --attention-backend.",
+    )
+    yield (
+        options.offload(config).layers and not model.is_moe,
+        "expert offload for a model without experts",
+        "Leave out offload_expert_layers.",
+    )
     yield model.is_encoder_decoder, "encoder-decoder models", dense
     yield model.runner_type != "generate", "embedding and reranking models", dense
     yield model.uses_mrope, "multimodal rotary embedding", dense
@@ -42,9 +57,9 @@ def _model_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         "image, audio and video input",
         "Add --language-model-only.",
     )
-    options = config.additional_config if isinstance(config.additional_config, dict) else {}
+    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
     yield (
-        options.get("quantize_lm_head") and not model.quantization,
+        additional.get("quantize_lm_head") and not model.quantization,
         "quantize_lm_head on an unquantized model",
         "Add --quantization sym_int4, sym_int8 or fp8.",
     )
@@ -72,7 +87,7 @@ def _engine_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         "Leave it at auto.",
     )
     offloading = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
-    yield offloading, "weight offloading", "Try --quantization sym_int4."
+    yield offloading, "weight offloading", "Try --quantization sym_int4, or expert offload."
     yield config.lora_config, "LoRA adapters", "Merge the adapter into the checkpoint."
     yield config.speculative_config, "speculative decoding", "Leave out --speculative-config."
     yield config.watermark_config, "watermarking", "Leave out --watermark-config."

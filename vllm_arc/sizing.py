@@ -1,6 +1,7 @@
 """How much memory a model needs, from its config alone, and the defaults that follow a card's."""
 
 import copy
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+
+from vllm_arc import options
+from vllm_arc.device import host_memory
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -20,6 +24,7 @@ _SCHEME_BITS = {"sym_int8": 8.125, "fp8": 8.0, "sym_int4": 4.125}
 # Kept in hand when options are suggested, for activations and graphs.
 _WORKING_BYTES = 3 * GIB // 4
 _USEFUL_LENGTH = 2048
+_OFFLOADED_LENGTH = 16384
 
 
 def batch_defaults(memory: int) -> tuple[int, int]:
@@ -35,15 +40,24 @@ class Footprint:
     other: int
     bits: float  # of a linear weight
     head_bits: float
-    token_bytes: int  # of one layer's KV cache
-    windows: tuple[int | None, ...]  # of each layer
+    caches: tuple[tuple[int, int | None], ...]  # of each layer: a token's bytes, and its window
+    experts: int = 0  # parameters, among the linear ones
+    expert_count: int = 0  # in a layer
+    top_k: int = 0
+    offloaded: float = 0.0  # the share of the layers whose experts are in host memory
+    resident: int = 0  # of each of those layers' experts
+
+    @property
+    def host_bytes(self) -> int:
+        return int(self.experts * self.offloaded * self.bits / 8)
 
     @property
     def weight_bytes(self) -> int:
-        return int((self.linear * self.bits + self.head * self.head_bits) / 8 + 2 * self.other)
+        whole = (self.linear * self.bits + self.head * self.head_bits) / 8 + 2 * self.other
+        return int(whole - self.host_bytes * (1 - self.resident / max(self.expert_count, 1)))
 
     def kv_bytes(self, tokens: int) -> int:
-        return self.token_bytes * sum(min(window or tokens, tokens) for window in self.windows)
+        return sum(size * min(window or tokens, tokens) for size, window in self.caches)
 
     def longest_within(self, memory: float, most: int) -> int:
         """In steps of 256 tokens, or `most` itself."""
@@ -87,22 +101,49 @@ def footprint(config: VllmConfig) -> Footprint | None:
     stored = getattr(model.hf_config, "quantization_config", None) or {}
     default = _SCHEME_BITS.get(model.quantization, 4) if model.quantization else 16
     bits = min(_stored_bits(stored), default=default)
-    options = config.additional_config if isinstance(config.additional_config, dict) else {}
-    small_head = options.get("quantize_lm_head") or stored.get("lm_head")
+    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
+    small_head = additional.get("quantize_lm_head") or stored.get("lm_head")
     layers = text.num_hidden_layers - (getattr(text, "num_kv_shared_layers", 0) or 0)
     kinds = getattr(text, "layer_types", None) or [None] * layers
-    return Footprint(
-        linear,
-        head,
-        sum(p.numel() for p in skeleton.parameters()) - linear - head,
-        bits,
-        bits if small_head else 16,
-        4 * model.get_total_num_kv_heads() * model.get_head_size(),
-        tuple(
-            None if kind == "full_attention" else model.get_sliding_window()
-            for kind in kinds[:layers]
-        ),
+    shapes = (model.model_arch_config[layer] for layer in range(layers))
+    caches = tuple(
+        (
+            2 * shape.head_size
+            if model.use_mla
+            else 4 * shape.total_num_kv_heads * shape.head_size,
+            None if kind == "full_attention" else model.get_sliding_window(),
+        )
+        for shape, kind in zip(shapes, kinds, strict=False)
     )
+    other = sum(p.numel() for p in skeleton.parameters()) - linear - head
+    needs = Footprint(linear, head, other, bits, bits if small_head else 16, caches)
+
+    # Transformers keeps each projection of a layer's experts in one tensor.
+    stacks = {name: p for name, p in skeleton.named_parameters() if p.dim() == 3}
+    if not (model.is_moe and stacks):
+        return needs
+    count, top_k = len(next(iter(stacks.values()))), model.get_num_experts_per_tok()
+    mixtures, offload = len(stacks) // 2, options.offload(config)
+    return replace(
+        needs,
+        experts=sum(p.numel() for p in stacks.values()),
+        expert_count=count,
+        top_k=top_k,
+        offloaded=min(offload.layers / max(mixtures, 1), 1),
+        resident=offload.resident_in(0, count, top_k) or 0,
+    )
+
+
+def _with_offload(needs: Footprint, memory: float, length: int) -> tuple[int, int] | None:
+    """The most resident experts that leave room for a fair context, and that context."""
+    length = min(length, _OFFLOADED_LENGTH)
+    for resident in range(needs.expert_count - 1, needs.top_k - 1, -1):
+        choice = replace(needs, offloaded=1, resident=resident)
+        # A prefill step holds one layer's other experts on the card as well.
+        spare = choice.host_bytes / len(needs.caches)
+        if choice.longest_within(memory - spare, length) == length:
+            return resident, length
+    return None
 
 
 def _ways_to_fit(needs: Footprint, memory: float, length: int) -> Iterator[str]:
@@ -113,6 +154,12 @@ def _ways_to_fit(needs: Footprint, memory: float, length: int) -> Iterator[str]:
             for name in ("sym_int8", "sym_int4")
         }
     flags, smallest = list(choices.items())[-1]
+    offloading = None
+    if needs.experts and (found := _with_offload(smallest, memory, length)):
+        setting = json.dumps({"offload_expert_layers": "all", "resident_experts": found[0]})
+        ram = replace(smallest, offloaded=1).host_bytes / GIB
+        offloading = f"{flags} --max-model-len {found[1]} --additional-config '{setting}'"
+        offloading += f" (slower, and takes {ram:.0f} GiB of RAM)"
     if needs.head and needs.head_bits == 16:
         head = """--additional-config '{"quantize_lm_head": true}'"""
         choices[f"{flags} {head}"] = replace(smallest, head_bits=4.125 if flags else 8.125)
@@ -123,6 +170,8 @@ def _ways_to_fit(needs: Footprint, memory: float, length: int) -> Iterator[str]:
             return
         if longest >= _USEFUL_LENGTH:
             yield f"{flags} --max-model-len {longest}".strip()
+    if offloading:
+        yield offloading.strip()
 
 
 def check_fit(config: VllmConfig, card: str, total: int, free: int) -> None:
@@ -131,6 +180,11 @@ def check_fit(config: VllmConfig, card: str, total: int, free: int) -> None:
     if needs is None:
         return
     model, cache = config.model_config, config.cache_config
+    if needs.host_bytes > (ram := host_memory.available()):
+        raise ValueError(
+            f"The offloaded experts need {needs.host_bytes / GIB:.1f} GiB of RAM, but only "
+            f"{ram / GIB:.1f} GiB is available. Lower offload_expert_layers, or quantize the model."
+        )
     # vLLM shortens an `auto` length to what fits.
     length = 1 if model.original_max_model_len == -1 else model.max_model_len
     share = 1.0 if cache.kv_cache_memory_bytes else cache.resolved_gpu_memory_utilization

@@ -6,6 +6,8 @@
 // local memory. Its sub-groups form a kTeams x kSlices grid: a team takes kTiles tiles of queries,
 // and its members take kSlice of the head's dimensions each, adding their scores up between the
 // two products. That keeps the registers of a sub-group the same at every head size.
+//
+// With kLatent a slot holds one vector, which is both key and value: DeepSeek's latent attention.
 #pragma once
 
 #include "attention/softmax_state.hpp"
@@ -179,9 +181,10 @@ struct Attention {
       const In<T> base =
           head + pages[page] * page_stride + (block - page * page_blocks) * 16 * slot_stride;
       const int live = min(work.end - key - row, 16);
+      const int values = C::kLatent ? 0 : head_size;
       Keys{stage}.fill(row, column, {base, slot_stride, live, 0, head_size});
       Values{stage + Keys::kBytes}.fill(row, column,
-                                        {base, slot_stride, live, head_size, 2 * head_size});
+                                        {base, slot_stride, live, values, values + head_size});
     }
   }
 

@@ -6,14 +6,22 @@
 namespace arc {
 using namespace xe;
 
-// In the order of vllm_arc.ops.activation.ACTIVATIONS.
-enum Activation { kNoActivation = -1, kSilu, kGelu, kGeluTanh };
+// In the order of vllm_arc.ops.activation.ACTIVATIONS. Only experts have the last.
+enum Activation { kNoActivation = -1, kSilu, kGelu, kGeluTanh, kClampedSwiglu };
 
 XE_FN f32 activate(f32 x, int activation) {
   if (activation == kGelu) return 0.5f * x * (1.f + xe::erf(x * 0.70710678f));
   // (1 + tanh(y)) / 2 is the sigmoid of 2y.
   const f32 y = activation == kSilu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
   return x * fast_reciprocal(1.f + fast_exp(-y));
+}
+
+// gpt-oss's form clamps both inputs. The comparisons let NaN through.
+XE_FN f32 gate(f32 x, f32 up, int activation) {
+  if (activation != kClampedSwiglu) return activate(x, activation) * up;
+  x = x > 7.f ? 7.f : x;
+  up = up > 7.f ? 7.f : up < -7.f ? -7.f : up;
+  return x * fast_reciprocal(1.f + fast_exp(-1.702f * x)) * (up + 1.f);
 }
 
 }  // namespace arc

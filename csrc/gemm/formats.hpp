@@ -124,4 +124,30 @@ struct Slab {
   }
 };
 
+// Unquantized weights, for the experts of a mixture. A slab of them would fill the registers, so
+// each step is fetched when it is used.
+template <class W>
+struct Plain {
+  static constexpr int kBits = 16, kPlanes = 1, kOffset = 0;
+};
+
+template <class W>
+struct Slab<Plain<W>> {
+  static constexpr int kStepBlocks = kLanePairs / 4;
+  static constexpr int kWords = kSlabDepth / 16 * kStepBlocks * kBlockWords;
+  In<u32> memory;
+
+  XE_FN void load(In<u32> from) { memory = from; }
+  XE_FN Pairs decode(int step, int) const {
+    Pairs pairs;
+    XE_UNROLL for (int b = 0; b < kStepBlocks; ++b) {
+      const Words words = stream_block(memory + (step * kStepBlocks + b) * kBlockWords);
+      XE_UNROLL for (int i = 0; i < 4; ++i) {
+        pairs.pair[(4 * b + i) / kLaneRows][(4 * b + i) % kLaneRows] = words.word[i];
+      }
+    }
+    return pairs;
+  }
+};
+
 }  // namespace arc

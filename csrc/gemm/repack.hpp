@@ -34,6 +34,33 @@ struct PackWeights {
 };
 
 template <class C>
+struct PackPlain {
+  Out<u32> packed;
+  In<u32> pairs;  // [n, k / 2] of 16-bit values; both padded to whole slabs
+  i32 slabs;      // per tile
+  i32 total_slabs;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    using Layout = Slab<Plain<bf16>>;
+    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / slabs;
+    if (index >= total_slabs) return;
+    for (int step = 0; step < kSlabDepth / 16; ++step) {
+      XE_UNROLL for (int b = 0; b < Layout::kStepBlocks; ++b) {
+        Words words;
+        XE_UNROLL for (int i = 0; i < 4; ++i) {
+          const i64 column = tile * kTileColumns + column_of((4 * b + i) / kLaneRows);
+          const In<u32> row = pairs + (column * slabs + (index - tile * slabs)) * (kSlabDepth / 2);
+          words.word[i] = row[step / 2 * 16 + chunk_pair_of(step % 2, (4 * b + i) % kLaneRows)];
+        }
+        store_block(packed + i64(index) * Layout::kWords + (step * Layout::kStepBlocks + b) * kBlockWords, words);
+      }
+    }
+  }
+};
+
+template <class C>
 struct Dequantize {
   using T = typename C::T;
   using Scale = typename C::Scale;

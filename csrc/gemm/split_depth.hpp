@@ -20,17 +20,20 @@ struct SplitDepth {
   XE_FN int index() const { return subgroup_id() >> gated; }
   XE_FN int count() const { return subgroup_count() >> gated; }
 
-  // One result, from each sub-group's sum at parts[subgroup * pitch]. `complete(weight row, sum)`
-  // applies scales and bias.
+  // The sum of one half, where each sub-group's is at parts[subgroup * pitch].
+  template <class V>
+  XE_FN V total(Local<V> parts, int pitch, int half) const {
+    V sum = 0;
+    for (int s = half; s < subgroup_count(); s += 1 + gated) sum += parts[s * pitch];
+    return sum;
+  }
+
+  // One result. `complete(weight row, sum)` applies scales and bias.
   template <class V, class Complete>
   XE_FN f32 result(Local<V> parts, int pitch, int output, int n, Complete complete) const {
-    const auto total = [&](int half) {
-      V sum = 0;
-      for (int s = half; s < subgroup_count(); s += 1 + gated) sum += parts[s * pitch];
-      return complete(output + half * n, sum);
-    };
-    const f32 first = total(0);
-    return gated ? activate(first, activation) * total(1) : first;
+    const f32 first = complete(output, total<V>(parts, pitch, 0));
+    if (!gated) return first;
+    return activate(first, activation) * complete(output + n, total<V>(parts, pitch, 1));
   }
 };
 

@@ -29,6 +29,14 @@ struct SplitTiles {
     end_row = min(first_row + height, rows);
   }
 
+  // For work that is placed otherwise. The up projection starts `half_tiles` after the gate.
+  XE_FN SplitTiles(SplitDepth split, int block, int half_tiles, int first_row, int end_row)
+      : split(split),
+        first_tile(block * C::kTiles),
+        first_row(first_row),
+        end_row(end_row),
+        weight_tile(first_tile + split.half() * half_tiles) {}
+
   // 32 values from column `depth` of each row of x [rows, k]. Rows past the end repeat a live one.
   template <class T>
   XE_FN void load(Rows<T, kTileRows> (&inputs)[kRowTiles][2], In<T> x, int k, int depth) const {
@@ -41,6 +49,15 @@ struct SplitTiles {
   // Stores the results in out [rows, n]. `complete(row, weight row, sum)` applies scales and bias.
   template <class T, class V, class Complete>
   XE_FN void finish(const Sums<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local, Out<T> out, int n, Complete complete) const {
+    gather(sums, local, n, [&](int row, int output, Local<V> parts) {
+      const auto in_row = [&](int at, V sum) { return complete(row, at, sum); };
+      out[i64(row) * n + output] = from_float<T>(split.result<V>(parts, kPartCount, output, n, in_row));
+    });
+  }
+
+  // Calls visit(row, output, parts) once for each result. Sub-group s's sum is parts[s * kPartCount].
+  template <class V, class Visit>
+  XE_FN void gather(const Sums<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local, int n, Visit visit) const {
     const auto parts = reinterpret_cast<Local<V>>(local);
     const auto mine = parts + subgroup_id() * kPartCount;
     XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
@@ -59,8 +76,7 @@ struct SplitTiles {
         const int row = first_row + 8 * m + i / kOutputs;
         const int output = first_tile * kTileColumns + i % kOutputs;
         if (row >= end_row || output >= n) continue;
-        const auto in_row = [&](int at, V sum) { return complete(row, at, sum); };
-        out[i64(row) * n + output] = from_float<T>(split.result<V>(parts + i, kPartCount, output, n, in_row));
+        visit(row, output, parts + i);
       }
     }
   }

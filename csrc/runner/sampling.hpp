@@ -7,13 +7,6 @@
 namespace arc {
 using namespace xe;
 
-// Floats as integers of the same order, with NaN above everything.
-XE_FN i32 rank_of(f32 x) {
-  const i32 bits = bit_cast<i32>(x + 0.f);
-  return x != x ? 0x7fffffff : bits ^ (bits >> 31 & 0x7fffffff);
-}
-inline constexpr i32 kLowestRank = -0x7fffffff - 1;
-
 // MurmurHash3 (x86, 32-bit, seed 0) of the four words vLLM hashes, so that seeds carry over.
 struct NoiseStream {
   u32 state = 0;

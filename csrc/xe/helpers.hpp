@@ -61,6 +61,13 @@ XE_FN f32 fast_exp(f32 x) { return fast_exp2(x * kLog2E); }
 // Absolute error near 1e-7; saturates without NaN.
 XE_FN f32 fast_tanh(f32 x) { return 1.f - 2.f * fast_reciprocal(1.f + fast_exp(2.f * x)); }
 
+// Floats as integers of the same order, with NaN above everything.
+XE_FN i32 rank_of(f32 x) {
+  const i32 bits = bit_cast<i32>(x + 0.f);
+  return x != x ? 0x7fffffff : bits ^ (bits >> 31 & 0x7fffffff);
+}
+inline constexpr i32 kLowestRank = -0x7fffffff - 1;
+
 // Work-group reductions in a fixed order. Every thread calls them and gets the result. `scratch`
 // is kReduceBytes of local memory and is free again on return.
 inline constexpr int kReduceBytes = kMaxSubgroups * 4;

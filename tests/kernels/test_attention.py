@@ -159,3 +159,9 @@ def test_bad_arguments_are_named():
         replace(good, batch=replace(good.batch, kv_lens=good.batch.kv_lens.long())).run()
     with pytest.raises(ValueError, match="window must be positive"):
         attention.Scoring(1.0, window=0)
+
+
+@pytest.mark.parametrize(("size", "heads"), [(576, 16), (80, 3)])
+def test_latent(size, heads):
+    lengths = [(1, 300), (1, 17), (5, 21)]
+    problem(lengths, torch.float16, size, kv_heads=1, group=heads, latent=True).check()

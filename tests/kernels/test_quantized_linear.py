@@ -24,8 +24,8 @@ WEIGHTS = {
 }
 
 
-def random_weight(dtype, form, n, k, group_size, with_zeros=False):
-    """The packed weight and its exact values. Every code occurs, and scales differ widely."""
+def random_quantized(dtype, form, n, k, group_size, with_zeros=False):
+    """Every code occurs, and scales differ widely."""
     shape = (n, -(-k // group_size))
     codes = torch.randint(1 << form.bits, (n, k), dtype=torch.uint8)
     scales = torch.randn(shape).mul(2).sinh() / (500 if form.bits == 4 else 8000)
@@ -35,7 +35,12 @@ def random_weight(dtype, form, n, k, group_size, with_zeros=False):
         scales = torch.randint(115, 126, shape)
     zeros = torch.randint(1 << form.bits, shape, dtype=torch.uint8) if with_zeros else None
     scales = place(scales, form.scale_dtype or dtype)
-    weight = Quantized(form, place(codes), scales, group_size, place(zeros))
+    return Quantized(form, place(codes), scales, group_size, place(zeros))
+
+
+def random_weight(dtype, *layout, **options):
+    """The packed weight and its exact values."""
+    weight = random_quantized(dtype, *layout, **options)
     return pack(weight, dtype), reference.dequantize(weight)
 
 

@@ -66,7 +66,7 @@ def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
         ({"cpu_offload_gb": 1}, "offloading"),
         ({"use_fp64_gumbel": True}, "--use-fp64-gumbel"),
         ({"runner": "pooling"}, "embedding"),
-        ({"architecture": "Qwen3Moe"}, "mixture-of-experts"),
+        ({"additional_config": {"offload_expert_layers": "all"}}, "without experts"),
         (
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
             "speculative decoding",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools.build_kernels import build
 from tools.entry import CSRC
-from tools.targets import AttentionTiling, GemvTiling, Target
+from tools.targets import LATENT_SIZE, AttentionTiling, GemvTiling, Target
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build"
@@ -29,6 +29,7 @@ CUDA = Target(
         192: AttentionTiling(192, 32, teams=8, stages=2),
         256: AttentionTiling(256, 32, teams=8, stages=2),
         512: AttentionTiling(128, 32, teams=2, stages=2),
+        LATENT_SIZE: AttentionTiling(192, 32, teams=2, stages=2),
     },
     decode={
         64: AttentionTiling(32, 64, stages=2, resident=4),
@@ -37,6 +38,7 @@ CUDA = Target(
         192: AttentionTiling(64, 32, stages=2, resident=3),
         256: AttentionTiling(64, 16, stages=3, resident=4),
         512: AttentionTiling(64, 16, stages=2, resident=3),
+        LATENT_SIZE: AttentionTiling(64, 16, stages=2, resident=2),
     },
     dense_gemv=(GemvTiling(1, 2, 16), GemvTiling(4, 4, 8)),
     quantized_gemv={
@@ -55,6 +57,11 @@ CUDA = Target(
             GemvTiling(32, 2, 8, per_core=8),
         ),
     },
+    experts=(  # not tuned yet
+        GemvTiling(1, 1, 32, per_core=32),
+        GemvTiling(8, 2, 16, per_core=16),
+        GemvTiling(32, 2, 8, per_core=8),
+    ),
     skinny_rows=160,
 )
 

@@ -42,20 +42,21 @@ def problem(
     alibi=False,
     capacity=0,
     value_scale=1.0,
+    latent=False,
     **scoring,
 ):
     """`lengths` holds (q_len, kv_len) pairs. Page 0 is the null page."""
-    heads = kv_heads * group
+    heads, content = kv_heads * group, head_size if latent else 2 * head_size
     counts = [-(-kv_len // page_size) for _, kv_len in lengths]
     free = (torch.randperm(sum(counts) + 2) + 1).tolist()
-    cache = torch.full((len(free) + 1, kv_heads, page_size, 2 * head_size), torch.nan)
+    cache = torch.full((len(free) + 1, kv_heads, page_size, content), torch.nan)
     table = torch.zeros(len(lengths), max(*counts, capacity // page_size, 1), dtype=torch.int32)
     for s, (q_len, kv_len) in enumerate(lengths):
         first_seen = kv_len - q_len - scoring["window"] + 1 if scoring.get("window") else 0
         for index in range(max(first_seen, 0) // page_size, counts[s]):
             table[s, index] = page = free.pop()
             live = min(kv_len - index * page_size, page_size)
-            cache[page, :, :live] = torch.randn(kv_heads, live, 2 * head_size)
+            cache[page, :, :live] = torch.randn(kv_heads, live, content)
     cache[..., head_size:] *= value_scale
     starts = [0, *accumulate(q_len for q_len, _ in lengths)]
     batch = attention.RaggedBatch(

@@ -41,17 +41,106 @@ TINY = {
     ),
 }
 
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}
+_ALTERNATING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+_DEEPSEEK = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 88,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 48,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 40,
+    "head_dim": 32,
+    "rope_parameters": {**_YARN, "mscale": 0.707, "mscale_all_dim": 0.707},
+}
+MIXTURES = {
+    "qwen3-moe": (
+        "Qwen3MoeConfig",
+        {
+            "num_experts": 8,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 128,
+            "norm_topk_prob": True,
+        },
+    ),
+    "gpt-oss": (
+        "GptOssConfig",
+        {
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 160,
+            "rope_parameters": {**_YARN, "truncate": False},
+            **_ALTERNATING,
+        },
+    ),
+    "gemma4": (
+        "Gemma4TextConfig",
+        {
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 704,
+            "global_head_dim": 128,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "hidden_size_per_layer_input": 0,
+            **_ALTERNATING,
+        },
+    ),
+    "deepseek-v2": (
+        "DeepseekV2Config",
+        {**_DEEPSEEK, "q_lora_rank": None, "topk_method": "greedy", "n_group": 1, "topk_group": 1},
+    ),
+    "deepseek-v3": (
+        "DeepseekV3Config",
+        {
+            **_DEEPSEEK,
+            "q_lora_rank": 64,
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 2.5,
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+        },
+    ),
+    "qwen2-moe": (
+        "Qwen2MoeConfig",
+        {
+            "num_experts": 8,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 96,
+            "shared_expert_intermediate_size": 128,
+        },
+    ),
+}
+
 
 def tiny_model(family, directory, **changes):
     """Saves a random checkpoint and returns its model in float32. Norms and biases are perturbed,
     so that ignoring one shows."""
-    name, particulars = TINY[family]
+    name, particulars = (TINY | MIXTURES)[family]
     torch.manual_seed(0)
     config = getattr(transformers, name)(**{**_SIZES, **particulars, **changes})
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
+        scalars = {
+            n: b
+            for n, b in model.named_buffers()
+            if n.endswith(("layer_scalar", "correction_bias"))
+        }
+        for name, parameter in (dict(model.named_parameters()) | scalars).items():
+            if parameter.dim() == 1 or name.endswith("_bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
             parameter.copy_(parameter.bfloat16().half())  # exact in both 16-bit types
     model.save_pretrained(directory)

@@ -2,18 +2,30 @@
 
 import torch
 
-from vllm_arc.layers import activation, attention, embedding, linear, norm, rotary
+from vllm_arc.attention.latent import LatentAttention
+from vllm_arc.layers import activation, attention, embedding, linear, moe, norm, rotary
 from vllm_arc.layers.report import KernelReport
 
 
 def bind_kernels(model: torch.nn.Module, dtype: torch.dtype) -> KernelReport:
     report = KernelReport()
-    binders = (attention.bind, linear.bind, embedding.bind, norm.bind, activation.bind, rotary.bind)
+    binders = (
+        attention.bind,
+        moe.bind,
+        linear.bind,
+        embedding.bind,
+        norm.bind,
+        activation.bind,
+        rotary.bind,
+    )
     for name, layer in model.named_modules():
         if served := next(filter(None, (bind(layer, dtype) for bind in binders)), None):
             report.add(name, served)
         else:
             report.add_unserved(layer)
+    for layer in model.modules():
+        if isinstance(layer, LatentAttention):
+            layer.absorb_weights()
     for served in rotary.bind_transformers(model, dtype):
         report.add("apply_rotary_pos_emb", served)
     return report

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from vllm_arc.attention.backend import ArcAttentionImpl
+from vllm_arc.attention.latent import LatentCache
 from vllm_arc.device.graphs import between_pieces
 from vllm_arc.layers.op import LayerOp
 from vllm_arc.layers.report import Served
@@ -18,7 +19,8 @@ from vllm_arc.ops.attention import kernel_names
 
 @dataclass(eq=False)
 class Attend(LayerOp):
-    """The cache write and attention, of queries, keys and values [tokens, ...]."""
+    """The cache write and attention, of queries, keys and values [tokens, ...]. A layer that
+    shares another's cache may have just the queries."""
 
     layer: Any
 
@@ -39,21 +41,37 @@ class Attend(LayerOp):
     def attend(self, out: Tensor, *inputs: Tensor) -> None:
         batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
         queries = inputs[0].view(-1, layer.num_heads, layer.head_size)
-        keys = inputs[1].view(-1, layer.num_kv_heads, layer.head_size)
-        values = inputs[2].view(-1, layer.num_kv_heads, layer.head_size_v)
-        if slots is not None and self.writes_cache:
-            layer.impl.do_kv_cache_update(layer, keys, values, cache, slots)
+        keys = values = None
+        if len(inputs) == 3:
+            keys = inputs[1].view(-1, layer.num_kv_heads, layer.head_size)
+            values = inputs[2].view(-1, layer.num_kv_heads, layer.head_size_v)
+            if slots is not None and self.writes_cache:
+                layer.impl.do_kv_cache_update(layer, keys, values, cache, slots)
         out = out.view(-1, layer.num_heads, layer.head_size_v)
         layer.impl.forward(layer, queries, keys, values, cache, batch, output=out)
+
+
+class AttendToLatents(Attend):
+    """Of queries [tokens, heads, size] and the tokens' own vectors [tokens, size]."""
+
+    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
+        return [inputs[0].new_empty(inputs[0].shape)]
+
+    def attend(self, out: Tensor, *inputs: Tensor) -> None:
+        batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
+        halves = inputs[1][:, None].chunk(2, dim=-1)
+        if slots is not None:
+            layer.impl.do_kv_cache_update(layer, *halves, cache, slots)
+        layer.impl.forward(layer, inputs[0], *halves, cache, batch, output=out)
 
 
 def _take_over(layer: Any) -> Attend:
     op, original = Attend(layer), layer.forward
 
     def forward(query: Tensor, key: Any, value: Any, *more: Any, **options: Any) -> Tensor:
-        if more or options or key is None or value is None:
+        if more or options:
             return original(query, key, value, *more, **options)
-        return op(query, key, value)
+        return op(query) if key is None or value is None else op(query, key, value)
 
     layer.forward = forward
     return op
@@ -62,6 +80,13 @@ def _take_over(layer: Any) -> Attend:
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     if not isinstance(layer, Attention):
         return None
+    if isinstance(layer, LatentCache):
+        latent = AttendToLatents(layer)
+        layer.forward = lambda queries, latents: latent(queries, latents)
+        names = kernel_names(dtype, layer.head_size, latent=True)
+        return Served(
+            "latent attention", names, "torch's batched product for the absorbed weights", latent
+        )
     op = _take_over(layer) if type(layer).forward is Attention.forward else None
     if isinstance(layer.impl, ArcAttentionImpl):
         return Served("attention", kernel_names(dtype, layer.head_size), op=op)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     ReplicatedLinear,
@@ -62,6 +63,7 @@ _PLAIN_FORWARDS = {
     ReplicatedLinear.forward,
     ColumnParallelLinear.forward,
     RowParallelLinear.forward,
+    GateLinear.forward,  # may widen its result, which our router does by itself
 }
 
 

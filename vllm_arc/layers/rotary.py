@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 from vllm.forward_context import is_forward_context_available
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding import (
+    DeepseekScalingRotaryEmbedding,
+    RotaryEmbedding,
+)
 
 from vllm_arc import compat, device
 from vllm_arc.layers.op import LayerOp
@@ -17,6 +20,7 @@ from vllm_arc.ops.rotary import rotary, rotary_heads_first
 from vllm_arc.ops.tensors import suffix
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+_PLAIN_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
 
 
 @dataclass(eq=False)
@@ -56,7 +60,7 @@ _HEADS_FIRST = HeadsFirstRotary()
 
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     # Scaled variants (Llama 3, YaRN) only compute another table, so they are served too.
-    if getattr(type(layer), "forward_native", None) is not RotaryEmbedding.forward_native:
+    if getattr(type(layer), "forward_native", None) not in _PLAIN_ROTATIONS:
         return None
     cos, sin = layer.cos_sin_cache.to(device.current().torch_device, dtype).chunk(2, dim=-1)
     op = Rotary(Rotation(cos, sin, not layer.is_neox_style), layer.head_size)

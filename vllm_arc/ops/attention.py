@@ -1,7 +1,8 @@
 """Ragged paged attention and the cache write.
 
 T is the number of tokens, S of sequences, D the head size. The cache is
-[pages, kv_heads, page_size, 2 * D] with any strides, K before V.
+[pages, kv_heads, page_size, 2 * D] with any strides, K before V. For latent attention it
+is [pages, 1, page_size, D]: one vector is both key and value.
 """
 
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from vllm_arc.ops.tensors import aligned, is_aligned, suffix
 KERNEL_HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 HEAD_SIZES = range(32, KERNEL_HEAD_SIZES[-1] + 1, 8)
 _KERNEL_HEAD = {d: next(k for k in KERNEL_HEAD_SIZES if k >= d) for d in HEAD_SIZES}
+LATENT_SIZE = 576  # the most
 PAGE_MULTIPLE = 16
 
 
@@ -48,8 +50,8 @@ class Scoring:
                 raise ValueError(f"Attention's {name} must be positive, not {value}.")
 
 
-def kernel_names(dtype: torch.dtype, head_size: int) -> list[str]:
-    kind, head = suffix(dtype), _KERNEL_HEAD[head_size]
+def kernel_names(dtype: torch.dtype, head_size: int, latent: bool = False) -> list[str]:
+    kind, head = suffix(dtype), LATENT_SIZE if latent else _KERNEL_HEAD[head_size]
     tiled = [f"{phase}_{kind}_{head}" for phase in ("prefill", "decode")]
     return [*tiled, f"merge_splits_{kind}", f"write_cache_{kind}"]
 
@@ -109,7 +111,8 @@ def _check(
     scoring: Scoring,
 ) -> None:
     _, heads, head_size = queries.shape
-    check_cache(cache, head_size)
+    latent = cache.shape[3] == head_size <= LATENT_SIZE and head_size % 16 == 0
+    check_cache(cache, head_size // 2 if latent else head_size)
     if heads % cache.shape[1]:
         raise ValueError(f"{heads} query heads cannot share {cache.shape[1]} KV heads evenly.")
     if out.shape != queries.shape or out.stride(1) != head_size or not is_aligned(out):
@@ -141,7 +144,8 @@ def ragged_paged_attention(
     _check(out, queries, cache, batch, scoring)
     on = device.current()
     tokens, heads, head_size = queries.shape
-    _, kv_heads, page_size, _ = cache.shape
+    _, kv_heads, page_size, content = cache.shape
+    head = LATENT_SIZE if content == head_size else _KERNEL_HEAD[head_size]
     sequences, decodes, group = batch.kv_lens.shape[0], batch.decodes, heads // kv_heads
     kind, lanes = suffix(queries.dtype), on.manifest.subgroup_size
     queries = aligned(queries)
@@ -156,7 +160,7 @@ def ragged_paged_attention(
     }
 
     def launch(phase: str, blocks: int, **work: object) -> None:
-        kernel = on.kernels[f"{phase}_{kind}_{_KERNEL_HEAD[head_size]}"]
+        kernel = on.kernels[f"{phase}_{kind}_{head}"]
         kernel.launch(
             blocks * kv_heads,
             plans.attention_subgroups(kernel.constants) * lanes,
@@ -182,7 +186,7 @@ def ragged_paged_attention(
         )
 
     def tiling(phase: str) -> tuple[Mapping[str, int], int]:
-        c = on.kernels[f"{phase}_{kind}_{_KERNEL_HEAD[head_size]}"].constants
+        c = on.kernels[f"{phase}_{kind}_{head}"].constants
         return c, c["teams"] * c["tiles"] * on.manifest.tile_columns
 
     if decodes < sequences:

@@ -77,6 +77,23 @@ def quantized_gemv(
     return _gemv(card, constants, rows, blocks, ceil_div(k, SLAB_DEPTH), 1 + gated)
 
 
+def expert_product(
+    card: Card,
+    constants: Mapping[str, int],
+    tile_columns: int,
+    units: int,
+    n: int,
+    k: int,
+    depth: int,
+    gated: bool,
+) -> GemvGrid:
+    """`units` rows or blocks of rows, each of which adds up the products of `depth` experts."""
+    blocks = units * ceil_div(n, constants["tiles"] * tile_columns)
+    return _gemv(
+        card, constants, 1, max(blocks, 1), depth * ceil_div(k, SLAB_DEPTH), 1 + gated
+    )._replace(groups=blocks)
+
+
 def attention_subgroups(constants: Mapping[str, int]) -> int:
     return constants["teams"] * constants["head"] // constants["slice"]
 

@@ -1,12 +1,15 @@
 """Each operation in plain torch, in float32: its specification and its test oracle. Nothing here
 serves a model."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.nn import functional
 
 from vllm_arc.ops.attention import RaggedBatch, Scoring
 from vllm_arc.ops.enter_attention import HeadNorms, Rotation
 from vllm_arc.ops.formats import FP8, INT4, MXFP4, Quantized
+from vllm_arc.ops.moe.routing import Routing
 
 
 def write_cache(
@@ -49,7 +52,8 @@ def ragged_paged_attention(
             continue
         pages = cache[batch.page_table[s, : -(-kv_len // page_size)].long()]
         kv = pages.transpose(0, 1).flatten(1, 2)[:, :kv_len].float()
-        k, v = kv.repeat_interleave(group, dim=0).chunk(2, dim=-1)
+        kv, size = kv.repeat_interleave(group, dim=0), queries.shape[2]
+        k, v = kv[..., :size], kv[..., -size:]  # the same, for latent attention
         q = queries[starts[s] : starts[s + 1]].transpose(0, 1).float()
         rows.append(_attend(q, k, v, scoring).transpose(0, 1))
     return torch.cat(rows)
@@ -128,6 +132,41 @@ def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     return functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
+
+
+def route(logits: torch.Tensor, by: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = logits.float().sigmoid() if by.sigmoid else logits.float().softmax(-1)
+    keys = logits.float() if by.bias is None else scores + by.bias
+    grouped = keys.unflatten(1, (by.groups, -1))
+    counted = 1 if by.bias is None else min(2, grouped.shape[2])
+    order = grouped.topk(counted).values.sum(-1).argsort(descending=True, stable=True)
+    keys = grouped.masked_fill(order.argsort()[..., None] >= by.top_groups, -torch.inf).flatten(1)
+    choices = keys.argsort(descending=True, stable=True)[:, : by.top_k]
+    weights = scores.gather(1, choices)
+    weights = by.scale * (weights / weights.sum(-1, keepdim=True) if by.renormalize else weights)
+    return choices.int(), weights * (1 if by.expert_scales is None else by.expert_scales[choices])
+
+
+def expert_mlp(
+    x: torch.Tensor,
+    matrices: Sequence[Sequence[torch.Tensor]],
+    activation: str,
+    biases: Sequence[torch.Tensor] | None,
+    choices: torch.Tensor,
+    weights: torch.Tensor,
+) -> torch.Tensor:
+    """`matrices` has each expert's gate, up and down; `biases` is those three, [experts, n]."""
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert, (gate, up, down) in enumerate(matrices):
+        own = [None] * 3 if biases is None else [bias[expert] for bias in biases]
+        gated, linear_part = linear(x, gate, own[0]), linear(x, up, own[1])
+        if activation == "clamped_swiglu":
+            gated = gated.clamp(max=7)
+            hidden = gated * (1.702 * gated).sigmoid() * (linear_part.clamp(-7, 7) + 1)
+        else:
+            hidden = gated_activation(torch.cat([gated, linear_part], dim=-1), activation)
+        out += (weights * (choices == expert)).sum(-1, keepdim=True) * linear(hidden, down, own[2])
+    return out
 
 
 def dequantize(weight: Quantized) -> torch.Tensor:

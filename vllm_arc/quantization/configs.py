@@ -1,10 +1,12 @@
 """Quantization configs, registered under vLLM's own names as well as ours. vLLM's GPTQ, AWQ and
 FP8 configs choose among CUDA kernels before any hook is asked, so they are replaced."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
@@ -92,8 +94,15 @@ class ArcQuantizationConfig(QuantizationConfig):
                 return None
             # Four bits hurt the head most, so in a quantized checkpoint it gets eight.
             scheme = scheme or "sym_int8"
-        quantizer = quantize.SCHEMES[scheme] if scheme else None
+        # A router is tiny, and an error in it picks other experts.
+        quantizer = (
+            quantize.SCHEMES[scheme] if scheme and not isinstance(layer, GateLinear) else None
+        )
         return QuantizedLinearMethod(prefix, packing or Packing(), quantizer)
+
+    def for_experts(self, prefix: str) -> tuple[Packing, Callable[[torch.Tensor], Any] | None]:
+        """`prefix` names one of the projections, each a plain linear layer to a checkpoint."""
+        return self._packing, quantize.SCHEMES[self._scheme] if self._scheme else None
 
 
 def _check_bits(settings: Settings, *keys: str) -> None:
@@ -137,6 +146,25 @@ class Fp8Config(ArcQuantizationConfig):
     @classmethod
     def from_config(cls, config: Settings) -> ArcQuantizationConfig:
         return cls(scheme=None if "quant_method" in config else "fp8")
+
+
+class Mxfp4Config(ArcQuantizationConfig):
+    """gpt-oss's own packing, of its experts only."""
+
+    names = ("gpt_oss_mxfp4",)
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: Settings, user_quant: str | None, hf_config: object = None
+    ) -> str | None:
+        stored = hf_quant_cfg.get("quant_method") in ("mxfp4", *cls.names)
+        return (
+            cls.get_name() if stored and getattr(hf_config, "model_type", "") == "gpt_oss" else None
+        )
+
+    @classmethod
+    def from_config(cls, config: Settings) -> ArcQuantizationConfig:
+        return cls()
 
 
 class GptqConfig(ArcQuantizationConfig):
@@ -245,6 +273,9 @@ class CompressedTensorsConfig(ArcQuantizationConfig):
         if scheme is None:
             return Packing() if isinstance(layer, LinearBase) else None
         return self._packing_from(scheme)
+
+    def for_experts(self, prefix: str) -> tuple[Packing, None]:
+        return self.packing_of(torch.nn.Linear(1, 1, device="meta"), prefix) or Packing(), None
 
 
 def register() -> None:

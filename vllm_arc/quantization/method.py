@@ -20,7 +20,7 @@ from vllm_arc.quantization import readers
 from vllm_arc.quantization.weights import Plain, Weight, multiply, pack_parts
 
 # What a linear layer may have in a checkpoint, and which dimension runs over its outputs.
-_TENSORS = {
+TENSORS = {
     **dict.fromkeys(("weight", "weight_packed", "weight_zero_point"), 0),
     **dict.fromkeys(("weight_scale", "weight_scale_inv"), 0),
     **dict.fromkeys(("qweight", "qzeros", "scales"), 1),
@@ -54,6 +54,14 @@ class Progress:
         cls._waiting -= 1
         if cls._waiting <= 0:
             cls.reset()
+
+    @classmethod
+    def abandon(cls, layer: str, cause: ValueError) -> ValueError:
+        cls.reset()
+        return ValueError(
+            f"vllm-arc cannot load {layer}: {str(cause).rstrip('.')}. If the checkpoint is "
+            "damaged, download it again; a 16-bit one works with --quantization sym_int4."
+        )
 
     @classmethod
     def reset(cls) -> None:
@@ -96,7 +104,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         self._shard_ids = list(getattr(layer, "shard_ids", range(len(self._sizes))))
         # Models hand tensors over either to the layer or to a parameter of the tensor's name.
         layer.load_weights = lambda weights: self._load_named(layer, weights)
-        for name, output_dim in _TENSORS.items():
+        for name, output_dim in TENSORS.items():
             inlet: Any = torch.nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
             inlet.output_dim = output_dim
             inlet.weight_loader = lambda _, *given, name=name: self._receive(name, *given)
@@ -112,11 +120,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         try:
             yield
         except ValueError as error:
-            Progress.reset()
-            raise ValueError(
-                f"vllm-arc cannot load {self._name}: {str(error).rstrip('.')}. If the checkpoint "
-                "is damaged, download it again; a 16-bit one works with --quantization sym_int4."
-            ) from None
+            raise Progress.abandon(self._name, error) from None
 
     def _load_named(self, layer: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
         for name, tensor in weights:
@@ -131,7 +135,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         ids = self._shard_ids if shard is None else shard if isinstance(shard, tuple) else [shard]
         shards = tuple(self._shard_ids.index(one) for one in ids)
         with self._naming_the_layer():
-            if name not in _TENSORS:
+            if name not in TENSORS:
                 raise ValueError(f"it has a tensor '{name}', of a format that is not served")
             if name.endswith("g_idx"):
                 return readers.check_group_order(tensor)

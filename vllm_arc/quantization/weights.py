@@ -47,7 +47,7 @@ def _join(parts: list[Any], name: str) -> Any:
     return tensors[0] if len(tensors) == 1 or tensors[0] is None else torch.cat(tensors)
 
 
-def _check_scales(scales: Tensor, dtype: torch.dtype) -> None:
+def check_scales(scales: Tensor, dtype: torch.dtype) -> None:
     if scales.is_floating_point() and not scales.to(dtype).isfinite().all():
         raise ValueError(f"its scales are not all finite in {dtype}")
 
@@ -58,13 +58,13 @@ def _pack(parts: list[Any], dtype: torch.dtype) -> Weight:
         joined = replace(
             first, **{name: _join(parts, name) for name in ("codes", "scales", "zeros")}
         )
-        _check_scales(joined.scales, joined.format.scale_dtype or dtype)
+        check_scales(joined.scales, joined.format.scale_dtype or dtype)
         packed = quantized_linear.pack(joined, dtype)
         product = quantized_linear.quantized_linear
         return Weight(first.format.name, packed.n, packed, product, packed.kernel_names())
     if isinstance(first, W8A8):
         scales = _join(parts, "scales")
-        _check_scales(scales, torch.float32)
+        check_scales(scales, torch.float32)
         int8 = int8_linear.pack(_join(parts, "values"), scales, first.input_scale, dtype)
         return Weight("W8A8", int8.n, int8, int8_linear.int8_linear, int8.kernel_names())
     # A copy, because a checkpoint's tensor may be a view of a mapped file.

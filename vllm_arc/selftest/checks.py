@@ -17,6 +17,7 @@ DTYPES = (torch.bfloat16, torch.float16)
 # A row's error, relative to its length, may be this many times the dtype's precision. Right kernels
 # stay under 2; a wrong layout or a dropped term is off by tens in bf16 and hundreds in fp16.
 _ROUNDINGS = 4
+_HEAD_SIZES = (*attention.KERNEL_HEAD_SIZES, attention.LATENT_SIZE)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,24 @@ def _products(dtype: torch.dtype) -> Iterator[tuple[str, Callable[..., problems.
     yield "int4 scale search", problems.int4_search, False
 
 
-def _of_dtype(dtype: torch.dtype, served_head: int) -> Iterator[Check]:
+def _mixtures(
+    dtype: torch.dtype, served: bool
+) -> Iterator[tuple[str, Callable[..., problems.Pairs], bool]]:
+    formats = [(form, size) for form in (INT4, INT8, FP8, MXFP4) for size in form.group_sizes]
+    for form, size in ((None, 128), *formats):
+        name = form.name if form else "plain"
+        for rows in _rows(f"experts_{name}_{suffix(dtype)}_g{size}")[:-1]:
+            problem = partial(problems.mixture, form=form, group_size=size, tokens=rows)
+            quick = served and form in (None, INT4) and size == 128 and rows <= 8
+            yield f"{name} experts in groups of {size}, {rows} tokens", problem, quick
+    yield (
+        "offloaded experts",
+        partial(problems.mixture, form=None, group_size=128, tokens=3, resident=2),
+        served,
+    )
+
+
+def _of_dtype(dtype: torch.dtype, served_head: int, experts: bool) -> Iterator[Check]:
     def check(
         family: str,
         what: str,
@@ -75,12 +93,14 @@ def _of_dtype(dtype: torch.dtype, served_head: int) -> Iterator[Check]:
         return Check(family, what, dtype, partial(problem, dtype), quick, allowance)
 
     yield check("torch", "torch's matrix product", problems.library_product, True)
-    for head in attention.KERNEL_HEAD_SIZES:
+    for head in _HEAD_SIZES:
         for phase in ("prefill", "decode"):
             problem = partial(problems.paged_attention, head_size=head, decode=phase == "decode")
             yield check("attention", f"{phase}, heads of {head}", problem, head == served_head)
     for entry in _products(dtype):
         yield check("gemm", *entry)
+    for entry in _mixtures(dtype, experts):
+        yield check("moe", *entry)
     for width in (1160, 77):
         yield check(
             "fused", f"RMSNorm of {width}", partial(problems.norms, width=width), width > 99
@@ -92,11 +112,14 @@ def _of_dtype(dtype: torch.dtype, served_head: int) -> Iterator[Check]:
     yield check("graphs", "graph replay", problems.graph_replay)
 
 
-def checks(dtypes: tuple[torch.dtype, ...] = DTYPES, head_size: int = 128) -> list[Check]:
-    """The quick ones test attention at `head_size`."""
-    head = next((size for size in attention.KERNEL_HEAD_SIZES if size >= head_size), 0)
+def checks(
+    dtypes: tuple[torch.dtype, ...] = DTYPES, head_size: int = 128, experts: bool = False
+) -> list[Check]:
+    """The quick ones test attention at `head_size`, and the experts' kernels if there are any."""
+    head = next((size for size in _HEAD_SIZES if size >= head_size), 0)
     return [
-        *(check for dtype in dtypes for check in _of_dtype(dtype, head)),
+        *(check for dtype in dtypes for check in _of_dtype(dtype, head, experts)),
+        Check("moe", "grouped routing", None, problems.grouped_routing, experts, allowance=1e-4),
         Check("runner", "top-k and top-p", None, problems.truncation),
         Check("runner", "positions and cache slots", None, problems.bookkeeping, quick=True),
     ]

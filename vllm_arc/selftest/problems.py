@@ -26,6 +26,9 @@ from vllm_arc.ops import (
 )
 from vllm_arc.ops.enter_attention import HeadNorms, Rotation, enter_attention
 from vllm_arc.ops.formats import FP8, MXFP4, Format, Quantized
+from vllm_arc.ops.moe import experts
+from vllm_arc.ops.moe.mlp import expert_mlp
+from vllm_arc.ops.moe.routing import Routing, route
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 
@@ -95,7 +98,8 @@ def rotation(dtype: torch.dtype) -> Pairs:
 def paged_attention(dtype: torch.dtype, head_size: int, decode: bool) -> Pairs:
     """Decode is long enough to be split. Slots past a sequence's end hold NaN."""
     q_lens, kv_lens = ((1, 1), (290, 17)) if decode else ((21, 2), (37, 17))
-    cache, table = _random(dtype, 40, 1, 16, 2 * head_size), torch.randperm(40).int().view(2, 20)
+    content = head_size if head_size == attention.LATENT_SIZE else 2 * head_size
+    cache, table = _random(dtype, 40, 1, 16, content), torch.randperm(40).int().view(2, 20)
     for pages, length in zip(table, kv_lens, strict=True):
         cache[pages[length // 16], :, length % 16 :] = torch.nan
     batch = attention.RaggedBatch(
@@ -133,8 +137,9 @@ def dense(dtype: torch.dtype, rows: int) -> Pairs:
     yield from _product(linear.linear, _there(weight), weight, x, x)
 
 
-def quantized(dtype: torch.dtype, form: Format, group_size: int, rows: int) -> Pairs:
-    n, k = 128, 384
+def _quantized_weight(
+    dtype: torch.dtype, form: Format, group_size: int, n: int, k: int
+) -> Quantized:
     codes, shape = torch.randint(1 << form.bits, (n, k), dtype=torch.uint8), (n, k // group_size)
     scales, zeros = (torch.rand(shape) + 0.5) / (8 << form.bits), None
     if form == FP8:
@@ -143,7 +148,45 @@ def quantized(dtype: torch.dtype, form: Format, group_size: int, rows: int) -> P
         scales = torch.randint(119, 123, shape)
     else:
         zeros = torch.randint(1 << form.bits, shape, dtype=torch.uint8)
-    weight = Quantized(form, codes, scales.to(form.scale_dtype or dtype), group_size, zeros)
+    return Quantized(form, codes, scales.to(form.scale_dtype or dtype), group_size, zeros)
+
+
+def mixture(
+    dtype: torch.dtype,
+    form: Format | None,
+    group_size: int,
+    tokens: int,
+    resident: int | None = None,
+) -> Pairs:
+    """Two of four experts. Several tokens take the grouped kernel that holds as many rows."""
+
+    def matrix(n: int, k: int) -> Tensor | Quantized:
+        return (
+            _quantized_weight(dtype, form, group_size, n, k) if form else _random(dtype, n, k) / 16
+        )
+
+    stored = [(matrix(128, 256), matrix(128, 256), matrix(256, 128)) for _ in range(4)]
+    packed: Any = [[experts.pack(_there(m), dtype) for m in three] for three in stored]
+    exact = [
+        [m if isinstance(m, Tensor) else reference.dequantize(m) for m in three] for three in stored
+    ]
+    x, logits, by = _random(dtype, tokens, 256), _random(dtype, tokens, 4), Routing(4, 2)
+    actual = expert_mlp(
+        _there(x), experts.assemble(packed, "silu", None, resident), *route(_there(logits), by)
+    )
+    yield actual, reference.expert_mlp(x, exact, "silu", None, *reference.route(logits, by))
+
+
+def grouped_routing() -> Pairs:
+    logits, by = torch.randn(5, 256), Routing(256, 8, True, True, 8, 4, 2.5, torch.randn(256) / 8)
+    (choices, weights), expected = route(_there(logits), _there(by)), reference.route(logits, by)
+    yield choices, expected[0]
+    yield weights, expected[1]
+
+
+def quantized(dtype: torch.dtype, form: Format, group_size: int, rows: int) -> Pairs:
+    k = 384
+    weight = _quantized_weight(dtype, form, group_size, 128, k)
     packed, x = quantized_linear.pack(_there(weight), dtype), _random(dtype, rows, k)
     yield from _product(
         quantized_linear.quantized_linear, packed, reference.dequantize(weight), x, x

@@ -52,7 +52,8 @@ class ArcWorker(Worker):
         self.device = on.torch_device
         sizing.check_fit(self.vllm_config, on.card.name, on.total_memory(), on.free_memory())
         if envs.selftest():
-            gate.admit(self.model_config.dtype, self.model_config.get_head_size())
+            model = self.model_config
+            gate.admit(model.dtype, model.get_head_size(), model.is_moe)
             on = device.current()
         logger.info("vllm-arc runs on %s, with the %s kernels", on.card.name, on.manifest.target)
         # A single worker exchanges nothing, so it does not depend on oneCCL starting.

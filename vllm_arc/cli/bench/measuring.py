@@ -54,7 +54,7 @@ def _start(model: str, options: Sequence[str], longest: int, batch: int) -> Any:
         tokens = (
             config.model_config.max_model_len + 2 * cache.block_size
         ) * batch + cache.block_size
-        cache.kv_cache_memory_bytes = int(1.25 * tokens * needs.token_bytes * len(needs.windows))
+        cache.kv_cache_memory_bytes = int(1.25 * tokens * needs.kv_bytes(1))
     return LLMEngine.from_vllm_config(config, disable_log_stats=True), needs
 
 

@@ -128,7 +128,7 @@ def _head_norms(query: Norm | None, key: Norm | None) -> HeadNorms | None:
 
 
 def fold_entry(node: fx.Node) -> bool:
-    if not is_op(node, Attend) or not op_of(node).writes_cache:
+    if not is_op(node, Attend) or not op_of(node).writes_cache or len(node.args) != 3:
         return False
     layer, inputs = op_of(node).layer, inputs_of(node)
     q, k = (_follow(inputs[index], index, layer.head_size) for index in range(2))

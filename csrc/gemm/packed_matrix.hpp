@@ -1,0 +1,99 @@
+// A weight in the layout of formats.hpp, decoded in registers straight into the tile's Columns
+// operand.
+#pragma once
+
+#include "gemm/formats.hpp"
+#include "gemm/split_tiles.hpp"
+
+namespace arc {
+
+template <class C>
+struct PackedMatrix {
+  using T = typename C::T;
+  using Scale = typename C::Scale;
+
+  In<u32> packed;  // padding has zero weights or zero scales
+  In<Scale> scales;
+  In<u8> zeros;  // or null
+
+  using W = typename Choose<C::kBits == 16, T, WeightOperand<T>>::Type;
+  using Format = typename C::template Format<W>;
+  using Frame = SplitTiles<C>;
+  using Tile = Sums<Frame::kTileRows>;
+  static constexpr int kRowTiles = Frame::kRowTiles;
+  static constexpr int kSlabGroups = kSlabDepth / C::kGroup;
+  static constexpr bool kScaled = Format::kBits < 16;
+
+  // One slab of each of the work-group's tiles.
+  struct Weights {
+    Slab<Format> codes[C::kTiles];
+    Scale scales[C::kTiles][kSlabGroups][kLaneColumns];
+    u32 zeros[C::kTiles][kSlabGroups][kLaneColumns];
+  };
+
+  XE_FN void load(Weights& weights, int first_tile, int slabs, int slab) const {
+    XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+      const u32 index = (first_tile + t) * slabs + slab;
+      weights.codes[t].load(packed + u64(index) * Slab<Format>::kWords);
+    }
+    XE_UNROLL for (int t = 0; t < (kScaled ? C::kTiles : 0); ++t) {
+      const u32 first = ((first_tile + t) * slabs + slab) * (kSlabGroups * kTileColumns);
+      XE_UNROLL for (int g = 0; g < kSlabGroups; ++g) {
+        XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+          const u64 index = u64(first + column_of(c)) + g * kTileColumns;
+          weights.scales[t][g][c] = scales[index];
+          weights.zeros[t][g][c] = zero_code_of<Format>(zeros, index);
+        }
+      }
+    }
+  }
+
+  static XE_FN Columns<W> ones() {
+    Pairs pairs;
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+      XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+        pairs.pair[c][r] = kSame<W, f16> ? 0x3c003c00 : 0x3f803f80;
+      }
+    }
+    return to_columns<W>(pairs);
+  }
+
+  // Adds `factor` times the product of the slab with the frame's rows of x [rows, k].
+  XE_FN void multiply(Tile (&sums)[kRowTiles][C::kTiles], const Weights& weights,
+                      const Frame& frame, In<T> x, int k, int slab, f32 factor = 1.f) const {
+    XE_UNROLL for (int g = 0; g < kSlabGroups; ++g) {
+      Tile raw[kRowTiles][C::kTiles] = {}, x_sums[kRowTiles] = {};
+      XE_UNROLL for (int chunk = g * C::kGroup / 32; chunk < (g + 1) * C::kGroup / 32; ++chunk) {
+        // Past the end of x the weights count for nothing, so any of its values will do.
+        Rows<T, Frame::kTileRows> inputs[kRowTiles][2];
+        frame.load(inputs, x, k, min(slab * kSlabDepth + 32 * chunk, k - 32));
+        XE_UNROLL for (int half = 0; half < 2; ++half) {
+          XE_UNROLL for (int i = 0; i < C::kTiles * Format::kPlanes; ++i) {
+            const int t = i % C::kTiles, plane = i / C::kTiles;
+            const auto w = to_columns<W>(weights.codes[t].decode(2 * chunk + half, plane));
+            XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
+              multiply_add(raw[m][t], inputs[m][half], w);
+            }
+          }
+          if constexpr (Format::kOffset != 0) {
+            XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
+              multiply_add(x_sums[m], inputs[m][half], ones());
+            }
+          }
+        }
+      }
+      XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+        XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+          const f32 scale = kScaled ? factor * scale_of(weights.scales[t][g][c]) : factor;
+ const f32 zero = kScaled ? Format::kOffset + weights.zeros[t][g][c] : 0;
+          XE_UNROLL for (int i = 0; i < kRowTiles * Tile::kCount; ++i) {
+            const int m = i / Tile::kCount, r = i % Tile::kCount;
+            sums[m][t].value[c][r] += scale * (raw[m][t].value[c][r] - zero * x_sums[m].value[c][r]);
+          }
+        }
+      }
+    }
+  }
+};
+
+}  // namespace arc

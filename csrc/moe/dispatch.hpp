@@ -1,0 +1,93 @@
+// Into and out of the order in which a grouped product wants its rows: by expert, then by token.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+// A work-group an expert. Each counts all pairs itself, so none waits for another.
+template <class C>
+struct SortByExpert {
+  Out<i32> rows;        // [pairs]
+  Out<i32> first_rows;  // [experts + 1]
+  In<i32> choices;      // [pairs]
+  i32 pairs;
+
+  static constexpr int kLocalBytes = kReduceBytes + C::kThreads * 4;
+
+  XE_FN void run(Local<u8> local) const {
+    const int expert = group_id(), span = ceil_div(pairs, thread_count());
+    const int begin = min(thread_id() * span, pairs), end = min(begin + span, pairs);
+    const auto counts = reinterpret_cast<Local<i32>>(local + kReduceBytes);
+    int lower = 0, own = 0;
+    for (int i = begin; i < end; ++i) lower += choices[i] < expert, own += choices[i] == expert;
+    counts[thread_id()] = own;
+    const int first = group_sum(lower, local);  // exact below 2^24 pairs
+    if (thread_id() == 0) {
+      first_rows[expert] = first;
+      if (expert + 1 == group_count()) first_rows[expert + 1] = pairs;
+    }
+    if (own == 0) return;
+    int row = first;
+    for (int thread = 0; thread < thread_id(); ++thread) row += counts[thread];
+    for (int i = begin; i < end; ++i) {
+      if (choices[i] == expert) rows[i] = row++;
+    }
+  }
+};
+
+// A work-group a pair.
+template <class C>
+struct GatherRows {
+  Out<u32> out;  // [pairs, words]
+  In<u32> x;     // [tokens, words]
+  In<i32> rows;
+  i32 top_k;
+  i32 words;  // a multiple of 4
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const In<u32> from = x + i64(u32(group_id()) / top_k) * words;
+    const Out<u32> to = out + i64(rows[group_id()]) * words;
+    for (int i = 4 * thread_id(); i < words; i += 4 * thread_count())
+      store_words(to + i, load_words(from + i));
+  }
+};
+
+// The weighted sum of a token's rows, plus the shared experts' output. A work-group a token.
+template <class C>
+struct CombineExperts {
+  using T = typename C::T;
+
+  Out<T> out;    // [tokens, width]
+  In<T> sorted;  // [pairs, width]
+  In<T> addend;  // [tokens, width] or null
+  In<i32> rows;
+  In<f32> weights;
+  i32 top_k;
+  i32 width;  // a multiple of 8
+  f32 addend_scale;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const i64 start = i64(group_id()) * width;
+    for (int i = 8 * thread_id(); i < width; i += 8 * thread_count()) {
+      f32 sums[8] = {};
+      const auto add = [&](In<T> from, f32 weight) {
+        f32 values[8];
+        load_floats(values, from + i);
+    XE_UNROLL for (int j = 0; j < 8; ++j) sums[j] += weight * values[j];
+      };
+      for (int pair = group_id() * top_k; pair < (group_id() + 1) * top_k; ++pair) {
+        add(sorted + i64(rows[pair]) * width, weights[pair]);
+      }
+      if (addend) add(addend + start, addend_scale);
+      store_floats(out + start + i, sums);
+    }
+  }
+};
+
+}  // namespace arc

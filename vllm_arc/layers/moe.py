@@ -1,0 +1,134 @@
+"""Mixture-of-experts blocks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from vllm_arc import device
+from vllm_arc.layers.op import LayerOp
+from vllm_arc.layers.report import Served
+from vllm_arc.ops.moe.experts import Experts
+from vllm_arc.ops.moe.mlp import expert_mlp
+from vllm_arc.ops.moe.offload import Offloaded
+from vllm_arc.ops.moe.routing import Routing, route
+from vllm_arc.ops.tensors import suffix
+
+
+@dataclass(eq=False)
+class Mixture(LayerOp):
+    """Of x; the router's logits or, without a `routing`, its choices and weights; and optionally
+    the shared experts' output."""
+
+    experts: Experts
+    routing: Routing | None
+    shared_scale: float = 1.0
+
+    def run(self, *inputs: Tensor) -> Tensor:
+        x, *rest = inputs
+        if self.routing:
+            rest[:1] = route(rest[0], self.routing)
+        choices, weights, *shared = rest
+        return expert_mlp(
+            x, self.experts, choices, weights, shared[0] if shared else None, self.shared_scale
+        )
+
+    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
+        return super().empty_outputs(inputs[0])
+
+
+def _refuse(layer: Any, what: str) -> ValueError:
+    return ValueError(f"vllm-arc does not serve mixtures with {what}, as {layer.layer_name} has.")
+
+
+def _floats(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.data.to(device.current().torch_device, torch.float32)
+
+
+def _routing(layer: Any, output_scale: float) -> Routing:
+    settings, expert_scales = layer.routed_experts, None
+    if function := settings.custom_routing_function:
+        if getattr(function, "__qualname__", "") != "Gemma4Router.routing_function":
+            raise _refuse(layer, "a routing function of their own")
+        expert_scales = function.__self__.per_expert_scale
+    if settings.scoring_func not in ("softmax", "sigmoid"):
+        raise _refuse(layer, f"{settings.scoring_func} scores")
+    grouped, bias = settings.use_grouped_topk, settings.e_score_correction_bias
+    # vLLM's plain router has no scale.
+    scale = settings.routed_scaling_factor if grouped or bias is not None else 1.0
+    return Routing(
+        settings.global_num_experts,
+        settings.top_k,
+        settings.renormalize,
+        settings.scoring_func == "sigmoid",
+        settings.num_expert_group if grouped else 1,
+        settings.topk_group if grouped else 1,
+        scale * output_scale,
+        _floats(bias),
+        _floats(expert_scales),
+    )
+
+
+def _take_over(layer: Any, experts: Experts, dtype: torch.dtype) -> Mixture:
+    shared = layer.shared_experts and layer.shared_experts._layer
+    gate, scale = layer.gate, layer.routed_scaling_factor
+    # In fp16 DeepSeek scales all else down, rather than the experts up.
+    guarded = (
+        layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and shared and dtype == torch.float16
+    )
+    op = Mixture(experts, _routing(layer, 1.0 if guarded else scale), 1 / scale if guarded else 1.0)
+
+    def forward(
+        hidden_states: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+    ) -> Tensor:
+        logits = router_logits if gate is None else gate(hidden_states)
+        logits = logits[0] if isinstance(logits, tuple) else logits
+        if shared is None:
+            return op(hidden_states, logits)
+        return op(hidden_states, logits, shared(hidden_states))
+
+    layer.forward = forward
+    return op
+
+
+def _take_over_routed(layer: Any, experts: Experts) -> Mixture:
+    """Transformers' models choose their experts themselves."""
+    op = Mixture(experts, None)
+
+    def forward(
+        hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor, **_: object
+    ) -> Tensor:
+        return op(hidden_states, topk_ids.int(), topk_weights.float())
+
+    layer.forward = forward
+    return op
+
+
+def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+    if not isinstance(layer, MoERunner):
+        return None
+    experts, kind = layer.routed_experts.quant_method.experts, suffix(dtype)
+    extras = (layer.routed_input_transform, layer.routed_output_transform, layer.shared_expert_gate)
+    if any(extra is not None for extra in extras) or "Zero" in type(layer.router).__name__:
+        raise _refuse(layer, "latent inputs, a fused shared gate or zero experts")
+    names, notes = (
+        [*experts.kernel_names(), "sort_by_expert", "gather_rows", f"combine_experts_{kind}"],
+        [],
+    )
+    if type(layer).forward is MoERunner.forward:
+        op = _take_over(layer, experts, dtype)
+        names.append(f"route_{kind}")
+    elif type(layer).__name__ == "TransformersMoERunner":
+        op = _take_over_routed(layer, experts)
+        notes.append("routing on torch's own operations")
+    else:
+        raise _refuse(layer, f"a {type(layer).__name__}")
+    if isinstance(experts.records, Offloaded):
+        names += ["admit_experts", "fetch_experts"]
+        notes.append(
+            f"in host memory, with {len(experts.records.slots)} of {experts.count} resident"
+        )
+    read = layer.routed_experts.top_k * experts.record_bytes
+    return Served(f"{experts.label} experts", names, "; ".join(notes), op, read)

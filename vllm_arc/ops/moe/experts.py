@@ -1,0 +1,143 @@
+"""A layer's experts on the device. All that an expert has is one record of bytes, so that it can be
+found by one address and moved by one copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vllm_arc import device
+from vllm_arc.ops import quantized_linear, slabs
+from vllm_arc.ops.formats import Quantized
+from vllm_arc.ops.moe.offload import Offloaded
+from vllm_arc.ops.tensors import suffix
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "clamped_swiglu")  # see csrc/fused/activations.hpp
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One expert's gate, up or down projection, packed."""
+
+    label: str
+    family: str  # of the kernels
+    n: int
+    k: int
+    words: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    zero_code: int = 0
+
+
+def pack(weight: Tensor | Quantized, dtype: torch.dtype) -> Matrix:
+    if isinstance(weight, Quantized):
+        packed, form = quantized_linear.pack(weight, dtype), weight.format
+        family = f"experts_{form.name}_{suffix(dtype)}_g{packed.group_size}"
+        return Matrix(
+            form.name,
+            family,
+            packed.n,
+            packed.k,
+            packed.words,
+            packed.scales,
+            packed.zeros,
+            form.zero_code,
+        )
+    plain = slabs.padded(weight.to(dtype), 0)
+    words = slabs.empty_words(plain, 16)
+    slabs.launch_per_slab("pack_16", words, pairs=plain.view(torch.int32))
+    return Matrix(
+        "16-bit", f"experts_plain_{suffix(dtype)}_g128", weight.shape[0], weight.shape[1], words
+    )
+
+
+@dataclass(frozen=True)
+class Projection:
+    family: str
+    n: int  # of each half
+    k: int
+    layout: dict[str, int]  # the kernel's arguments that say where its parts are in a record
+    bias: Tensor | None  # [experts, halves * n]
+
+
+@dataclass(frozen=True)
+class Experts:
+    label: str
+    count: int
+    record_bytes: int
+    records: Tensor | Offloaded  # uint8 [count, record_bytes]
+    gate_up: Projection
+    down: Projection
+    activation: str
+
+    def kernel_names(self) -> list[str]:
+        families = dict.fromkeys((self.gate_up.family, self.down.family))
+        return [name for family in families for name in device.current().row_variants(family)]
+
+
+def _parts(halves: Sequence[Matrix], with_zeros: bool) -> dict[str, list[Tensor]]:
+    parts = {"words": [half.words for half in halves]}
+    parts["scales"] = [half.scales for half in halves if half.scales is not None]
+    # pack() leaves out zero points that are all in the middle, which some experts' may be.
+    parts["zeros"] = [
+        torch.full_like(scales, half.zero_code, dtype=torch.uint8)
+        if half.zeros is None
+        else half.zeros
+        for half, scales in zip(halves, parts["scales"], strict=False)
+        if with_zeros
+    ]
+    return parts
+
+
+def _round_up(width: int) -> int:
+    """The products read 32 values at a time. Outputs beyond a matrix's own are zero."""
+    return width + -width % 32
+
+
+def assemble(
+    matrices: Sequence[tuple[Matrix, Matrix, Matrix]],
+    activation: str,
+    biases: tuple[Tensor, Tensor, Tensor] | None = None,
+    resident: int | None = None,
+) -> Experts:
+    """From each expert's gate, up and down projections, and the same three biases [experts, n].
+    With `resident`, the experts go to host memory, and only so many have room on the device."""
+    gate, _, down = matrices[0]
+    kinds = {tuple((m.family, m.n, m.k) for m in three) for three in matrices}
+    if kinds != {(*[(gate.family, gate.n, gate.k)] * 2, (down.family, gate.k, gate.n))}:
+        raise ValueError("its experts, or their gate and up projections, differ in format or size")
+    if gate.k % 32 or activation not in ACTIVATIONS:
+        raise ValueError(
+            f"experts need a hidden size that is a multiple of 32 and one of {ACTIVATIONS}, not {gate.k} and {activation!r}"
+        )
+    pieces: list[list[Tensor]] = [[] for _ in matrices]
+    projections, offset = [], 0
+    for which in (slice(0, 2), slice(2, 3)):
+        with_zeros = any(m.zeros is not None for three in matrices for m in three[which])
+        parts = [_parts(three[which], with_zeros) for three in matrices]
+        first = matrices[0][which][0]
+        layout = {"half_tiles": len(first.words)}
+        for name, tensors in parts[0].items():
+            layout[f"{name}_offset"] = offset if tensors else -1
+            offset += sum(tensor.nbytes for tensor in tensors)  # each a multiple of 64
+        for own, named in zip(pieces, parts, strict=True):
+            own += (t.view(torch.uint8).flatten() for tensors in named.values() for t in tensors)
+        n = _round_up(first.n)
+        bias = (
+            torch.cat([pad(b, (0, n - first.n)) for b in biases[which]], dim=1) if biases else None
+        )
+        projections.append(Projection(first.family, n, _round_up(first.k), layout, bias))
+
+    records: Tensor | Offloaded
+    if resident is None:
+        records = gate.words.new_empty((len(matrices), offset), dtype=torch.uint8)
+        for record, own in zip(records, pieces, strict=True):
+            torch.cat(own, out=record)
+    else:
+        records = Offloaded(map(torch.cat, pieces), len(matrices), offset, resident)
+    label = " + ".join(dict.fromkeys((gate.label, down.label)))
+    return Experts(
+        label, len(matrices), offset, records, projections[0], projections[1], activation
+    )

@@ -1,0 +1,59 @@
+"""Choosing experts."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vllm_arc import device
+from vllm_arc.ops.sampling import logits_suffix
+from vllm_arc.ops.tensors import dense_rows
+
+MOST_EXPERTS = 512
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    top_k: int
+    renormalize: bool = True
+    sigmoid: bool = False  # or else softmax
+    groups: int = 1  # of neighbouring experts; only the best `top_groups` are chosen from
+    top_groups: int = 1
+    scale: float = 1.0
+    bias: Tensor | None = None  # float32 [experts]: counts for the choice, not for the weights
+    expert_scales: Tensor | None = None  # float32 [experts]
+
+    def __post_init__(self) -> None:
+        if not (
+            0 < self.top_groups <= self.groups <= self.experts <= MOST_EXPERTS
+            and self.experts % self.groups == 0
+            and 0 < self.top_k <= self.experts // self.groups * self.top_groups
+            and all(
+                t is None or t.shape == (self.experts,) for t in (self.bias, self.expert_scales)
+            )
+        ):
+            raise ValueError(
+                f"Cannot choose {self.top_k} of {self.experts} experts from {self.top_groups} of "
+                f"{self.groups} groups. At most {MOST_EXPERTS} experts in equal groups are served."
+            )
+
+
+def route(logits: Tensor, by: Routing) -> tuple[Tensor, Tensor]:
+    """Each token's experts (int32) and their weights (float32), both [tokens, top_k], best first."""
+    tokens, experts = logits.shape
+    if experts != by.experts:
+        raise ValueError(f"There are {experts} logits a token, but {by.experts} experts.")
+    on, logits = device.current(), dense_rows(logits)
+    choices = logits.new_empty((tokens, by.top_k), dtype=torch.int32)
+    weights = logits.new_empty((tokens, by.top_k), dtype=torch.float32)
+    on.kernels[f"route_{logits_suffix(logits)}"].launch(
+        tokens,
+        on.manifest.subgroup_size,
+        choices=choices,
+        weights=weights,
+        logits=logits,
+        logits_stride=logits.stride(0),
+        **vars(by),
+    )
+    return choices, weights
