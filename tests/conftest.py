@@ -27,6 +27,16 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("emulated" if second else "main"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def models_are_inspected_in_this_process():
+    """vLLM starts a process for each new architecture, which takes longer than most tests."""
+    from vllm.model_executor.models import registry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+        yield
+
+
 @pytest.fixture(scope="module")
 def main_device():
     with devices.using(devices.MAIN) as on:

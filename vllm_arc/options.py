@@ -25,6 +25,7 @@ def offload(config: Any) -> Offload:
         )
     if resident is not None and not (type(resident) is int and resident > 0 and layers):
         raise ValueError(
-            f"resident_experts must be a positive number, not {resident!r}, and needs offload_expert_layers."
+            f"resident_experts must be a positive number, not {resident!r}, and needs "
+            "offload_expert_layers."
         )
     return Offload(float("inf") if layers == "all" else layers, resident)

@@ -1,5 +1,7 @@
 """Which card is chosen and how much of its memory is planned on, on made-up machines."""
 
+import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -191,3 +193,39 @@ def test_a_model_that_cannot_fit_is_refused_with_options_that_do(qwen3_8b):
         check(quantization="sym_int4", kv_cache_memory_bytes=10 * GIB)
     with pytest.raises(ValueError, match="Use a smaller model"):
         sizing.check_fit(qwen3_8b(), "Arc A310", 4 * GIB, 4 * GIB)
+
+
+def test_offload_is_suggested_for_a_mixture_that_is_too_large(tmp_path, monkeypatch):
+    """35B parameters, of which 3B are active, in int4 on 12 GiB."""
+    shape = {
+        "num_hidden_layers": 40,
+        "num_experts": 256,
+        "moe_intermediate_size": 512,
+        "head_dim": 128,
+    }
+    transformers.Qwen3MoeConfig(
+        **shape, architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16"
+    ).save_pretrained(tmp_path)
+    monkeypatch.setattr(host_memory, "available", lambda: 24 * GIB)
+
+    def check(quantization="sym_int4", **options):
+        arguments = EngineArgs(
+            str(tmp_path), skip_tokenizer_init=True, quantization=quantization, **options
+        )
+        sizing.check_fit(arguments.create_engine_config(), "Arc B580", 12 * GIB, 12 * GIB)
+
+    with pytest.raises(ValueError, match="offload_expert_layers") as refusal:
+        check()
+    length, setting = re.search(
+        r"--max-model-len (\d+) --additional-config '(.*?)'", str(refusal.value)
+    ).groups()
+    check(max_model_len=int(length), additional_config=json.loads(setting))
+    with pytest.raises(ValueError, match=r"need 60\.0 GiB of RAM"):
+        check(None, additional_config=json.loads(setting))
+    for wrong in (
+        {"offload_expert_layers": "some"},
+        {"resident_experts": 4},
+        {"offload_expert_layers": 2, "resident_experts": 0},
+    ):
+        with pytest.raises(ValueError, match="must be a"):
+            check(additional_config=wrong)

@@ -42,6 +42,7 @@ def stages():
             "tests/engine/test_decode_step.py",
         ],
         "first-start": [*PYTEST, "tests/engine/test_first_start.py"],
+        "mixtures": [*PYTEST, "tests/engine/test_mixtures.py"],
         "features": [*PYTEST, "tests/engine/test_features.py"],
         "quantization": [*PYTEST, "tests/engine/test_quantization.py"],
         **{tool: sanitized(tool) for tool in SANITIZERS},

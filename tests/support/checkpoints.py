@@ -153,3 +153,41 @@ def auto_round(model, directory, layout, **settings):
     (directory / "model.safetensors").unlink()
     for path in (*packed.glob("model*"), packed / "config.json"):
         shutil.copy(path, directory)
+
+
+def with_separate_experts(write, model, directory):
+    """Runs a writer on a mixture. Transformers stacks its experts in memory, but the tools want
+    each to be a linear layer, as in the checkpoint. Gives the model that the result stands for."""
+    tree = torch.nn.Module()
+    tree.config = model.config
+    for name, tensor in load_file(directory / "model.safetensors").items():
+        *path, last, attribute = name.split(".")
+        parent = tree
+        for part in path:
+            if not hasattr(parent, part):
+                parent.add_module(part, torch.nn.Module())
+            parent = getattr(parent, part)
+        is_linear = "_proj" in last
+        layer = (
+            torch.nn.Linear(*reversed(tensor.shape), bias=False) if is_linear else torch.nn.Module()
+        )
+        setattr(layer, attribute, torch.nn.Parameter(tensor.clone()))
+        parent.add_module(last, layer)
+    write(tree, directory)
+    return (
+        type(model).from_pretrained(None, config=model.config, state_dict=tree.state_dict()).eval()
+    )
+
+
+def gpt_oss_mxfp4(model, directory):
+    """Random codes, whose meaning Transformers' own decoder gives."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    with editing(directory, quant_method="mxfp4") as tensors:
+        for name, parameter in model.named_parameters():
+            if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+                count, k, n = tensors.pop(name).shape
+                blocks = torch.randint(256, (count, n, k // 32, 16), dtype=torch.uint8)
+                scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
+                tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+                parameter.data = convert_moe_packed_tensors(blocks, scales).float().cpu()

@@ -5,6 +5,7 @@ applied to the queries instead of to the cache, and its value half to the result
 attention with one KV head whose key is also its value, in prefill as in decode.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -52,7 +53,8 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
             v_head_dim,
         )
         self._query_parts = [qk_nope_head_dim, qk_rope_head_dim]
-        for name, part in vars(mla_modules).items():
+        for name in (field.name for field in dataclasses.fields(mla_modules)):
+            part = getattr(mla_modules, name)
             if part is None or isinstance(part, torch.nn.Module):
                 setattr(self, name, part)
         self.mla_attn = LatentCache(

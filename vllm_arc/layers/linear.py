@@ -8,6 +8,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
+    LinearBase,
     ReplicatedLinear,
     RowParallelLinear,
     UnquantizedLinearMethod,
@@ -70,8 +71,15 @@ _PLAIN_FORWARDS = {
 def _shorten(layer: Any, weights: Sequence[Weight]) -> Linear | None:
     """On one card, vLLM's forward only reshapes around the product, which ours does not need and
     which costs as much host time as the launch."""
-    if type(layer).forward not in _PLAIN_FORWARDS or layer.tp_size > 1:
+    if not isinstance(layer, LinearBase):
         return None
+    if type(layer).forward not in _PLAIN_FORWARDS or layer.tp_size > 1:
+        # It keeps its own forward, and the product inside is still one node of a trace.
+        product = Linear(weights, None)
+        layer.quant_method.apply = lambda layer, x, bias=None: (
+            product(x) if bias is None else product(x) + bias
+        )
+        return product
     return_bias = layer.return_bias
     added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
     op = Linear(weights, None if added is None else added.data)

@@ -179,13 +179,15 @@ class ExpertsMethod(FusedMoEMethodBase):
                     if self.moe.has_bias:
                         self._receive(expert, projection, "bias", values[:, 0])
             if not self.experts:
-                expert, projection = next((k for k in keys if k not in self._matrices), (None, 0))
-                if expert is None:
+                lacking = [key for key in keys if key not in self._matrices]
+                if not lacking:
                     raise ValueError("the checkpoint lacks some of its biases")
+                expert, projection = lacking[0]
                 absent = readers.missing(self._tensors.get((expert, projection), {}), self._packing)
                 name = ("gate", "up", "down")[projection]
                 raise ValueError(
-                    f"the checkpoint lacks the {', '.join(absent)} of expert {expert}'s {name} projection"
+                    f"the checkpoint lacks the {', '.join(absent)} of expert {expert}'s "
+                    f"{name} projection"
                 )
 
 

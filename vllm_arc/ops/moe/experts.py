@@ -97,7 +97,7 @@ def _round_up(width: int) -> int:
 
 
 def assemble(
-    matrices: Sequence[tuple[Matrix, Matrix, Matrix]],
+    matrices: Sequence[Sequence[Matrix]],
     activation: str,
     biases: tuple[Tensor, Tensor, Tensor] | None = None,
     resident: int | None = None,
@@ -110,7 +110,8 @@ def assemble(
         raise ValueError("its experts, or their gate and up projections, differ in format or size")
     if gate.k % 32 or activation not in ACTIVATIONS:
         raise ValueError(
-            f"experts need a hidden size that is a multiple of 32 and one of {ACTIVATIONS}, not {gate.k} and {activation!r}"
+            f"experts need a hidden size that is a multiple of 32 and one of {ACTIVATIONS}, "
+            f"not {gate.k} and {activation!r}"
         )
     pieces: list[list[Tensor]] = [[] for _ in matrices]
     projections, offset = [], 0

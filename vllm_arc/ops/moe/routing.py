@@ -40,7 +40,7 @@ class Routing:
 
 
 def route(logits: Tensor, by: Routing) -> tuple[Tensor, Tensor]:
-    """Each token's experts (int32) and their weights (float32), both [tokens, top_k], best first."""
+    """Each token's experts (int32) and their weights (float32): [tokens, top_k], best first."""
     tokens, experts = logits.shape
     if experts != by.experts:
         raise ValueError(f"There are {experts} logits a token, but {by.experts} experts.")
