@@ -18,13 +18,17 @@ os.environ.update(
 device.use(devices.get(devices.MAIN))
 
 
+# Tests on the emulated kernels, and those that do their work in other processes.
+_SECOND_GROUP = ("emulated", "test_server", "tests/cli", "tests/deploy", "stdin", "test_watchdog")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Building kernels and starting engines take most of the time, so tests that share them
     share a process. The two groups take about as long as each other."""
     for item in items:
-        second = "emulated" in item.nodeid
-        item.add_marker(pytest.mark.xdist_group("emulated" if second else "main"))
+        second = any(word in item.nodeid for word in _SECOND_GROUP)
+        item.add_marker(pytest.mark.xdist_group("second" if second else "first"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -107,6 +107,16 @@ def exit_with_an_error_when_the_engine_dies() -> None:
     launcher.NoSignalServer.serve = serve
 
 
+@functools.cache
+def keep_process_groups_while(in_use: Callable[[], bool]) -> None:
+    """An engine that shuts down destroys the process's groups. After `llm = LLM(...)` has run
+    twice, as in a notebook, those are the second engine's too."""
+    from vllm.v1.engine import core
+
+    original = core.cleanup_dist_env_and_memory
+    core.cleanup_dist_env_and_memory = lambda *args: None if in_use() else original(*args)
+
+
 @contextlib.contextmanager
 def kv_cache_made_by(materialize: Callable[[Any], Any]) -> Iterator[None]:
     """vLLM puts all layers' caches into one allocation. Here it lays them out on the meta device,

@@ -72,6 +72,7 @@ def test_what_the_start_up_patches_replace():
         source("engine/arg_utils.py").split()
     )
     assert "kv_caches = allocate_kv_cache(" in source("v1/worker/gpu/attn_utils.py")
+    assert "cleanup_dist_env_and_memory()" in source("v1/engine/core.py")
     assert "server = NoSignalServer(" in source("entrypoints/launchers/launcher.py")
     assert "if self.do_not_compile or" in source("compilation/decorators.py")
     assert "request_errors = self.grammar_compile_error_reqs" in source(

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from unittest import mock
 
 import torch
 import transformers
@@ -173,13 +174,16 @@ def engine(model, **options):
     # On the CPU device the default has no piecewise graphs.
     if not device.current().is_gpu:
         defaults["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [16]}
-    llm = LLM(str(model), **{**defaults, **options})
+    # vLLM collects garbage a dozen times, which would be most of a test's time. Once is enough.
+    with mock.patch("gc.collect"):
+        llm = LLM(str(model), **{**defaults, **options})
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
-        del llm
-        cleanup_dist_env_and_memory()
+        with mock.patch("gc.collect"):
+            llm.llm_engine.engine_core.shutdown()
+            del llm
+            cleanup_dist_env_and_memory()
         gc.collect()
 
 

@@ -1,3 +1,4 @@
+import weakref
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,13 +13,20 @@ from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_arc import device, envs, sizing
+from vllm_arc import compat, device, envs, sizing
 from vllm_arc.device import watchdog
 from vllm_arc.selftest import gate
 from vllm_arc.worker import replay
 from vllm_arc.worker.model_runner import ArcModelRunner
 
 logger = init_logger(f"vllm.{__name__}")
+
+
+_running: "weakref.WeakSet[ArcWorker]" = weakref.WeakSet()
+
+
+def _any_running() -> bool:
+    return bool(_running)
 
 
 class _Watched(AsyncModelRunnerOutput):
@@ -105,6 +113,8 @@ class ArcWorker(Worker):
                 warmup_kernels(self.model_runner, super().execute_model, super().sample_tokens)
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
+        _running.add(self)
+        compat.keep_process_groups_while(_any_running)
         return CompilationTimes(language_model=self.model_runner.fusion_report.seconds, encoder=0.0)
 
     def execute_model(self, scheduler_output: Any) -> Any:
@@ -117,5 +127,6 @@ class ArcWorker(Worker):
         return _Watched(output) if isinstance(output, AsyncModelRunnerOutput) else output
 
     def shutdown(self) -> None:
+        _running.discard(self)
         with watchdog.deadline("its last work"):
             super().shutdown()
