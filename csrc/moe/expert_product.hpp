@@ -67,13 +67,18 @@ struct ExpertProduct {
     const Frame frame(split, block, half_tiles, 0, 1);
     const u32 slabs = ceil_div(k, kSlabDepth), first_pair = row * pairs_per_row;
     Tiles sums = {};
-    for (u32 step = split.index(); step < pairs_per_row * slabs; step += split.count()) {
-      const u32 pair = first_pair + step / slabs, slab = step % slabs;
+    // The pairs' slabs are dealt out as if they were one long row.
+    u32 slab = split.index();
+    for (u32 pair = first_pair; pair < first_pair + pairs_per_row; ++pair, slab -= slabs) {
+      if (slab >= slabs) continue;
       const Matrix matrix = matrix_of(choices[pair]);
-      typename Matrix::Weights loaded;
-      matrix.load(loaded, frame.weight_tile, slabs, slab);
-      matrix.multiply(sums, loaded, frame, x + i64(pair / pairs_per_x) * k, k, slab,
-                      weights ? weights[pair] : 1.f);
+      const In<T> inputs = x + i64(pair / pairs_per_x) * k;
+      const f32 weight = weights ? weights[pair] : 1.f;
+      for (; slab < slabs; slab += split.count()) {
+        typename Matrix::Weights loaded;
+        matrix.load(loaded, frame.weight_tile, slabs, slab);
+        matrix.multiply(sums, loaded, frame, inputs, k, slab, weight);
+      }
     }
     frame.gather(sums, local, n, [&](int, int output, Local<f32> parts) {
       f32 value = result(split, parts, output, [&](int index) {
