@@ -39,6 +39,8 @@ wheel: setup
 	"$(BIN)/uv" build --wheel --python "$(BIN)/python" \
 	  -C cmake.define.PREBUILT_KERNELS="$(CURDIR)/vllm_arc/_kernels" $(ARGS)
 
+# Without bytecode, each process that a test starts would compile torch and vLLM again.
+test: export PYTHONDONTWRITEBYTECODE =
 test: setup lint
 	"$(BIN)/python" -m tests.emulation.build
 	"$(BIN)/pytest" -n 2 --dist loadgroup $(ARGS)

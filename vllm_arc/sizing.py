@@ -139,8 +139,8 @@ def _with_offload(needs: Footprint, memory: float, length: int) -> tuple[int, in
     length = min(length, _OFFLOADED_LENGTH)
     for resident in range(needs.expert_count - 1, needs.top_k - 1, -1):
         choice = replace(needs, offloaded=1, resident=resident)
-        # A prefill step holds one layer's other experts on the card as well.
-        spare = choice.host_bytes / len(needs.caches)
+        # A prefill step holds one layer's other experts on the card as well, and so do the graphs.
+        spare = 2 * choice.host_bytes / len(needs.caches)
         if choice.longest_within(memory - spare, length) == length:
             return resident, length
     return None

@@ -125,10 +125,12 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         notes.append("routing on torch's own operations")
     else:
         raise _refuse(layer, f"a {type(layer).__name__}")
+    scratch = 0
     if isinstance(experts.records, Offloaded):
+        scratch = experts.records.most_spare_bytes
         names += ["admit_experts", "fetch_experts"]
         notes.append(
             f"in host memory, with {len(experts.records.slots)} of {experts.count} resident"
         )
     read = layer.routed_experts.top_k * experts.record_bytes
-    return Served(f"{experts.label} experts", names, "; ".join(notes), op, read)
+    return Served(f"{experts.label} experts", names, "; ".join(notes), op, read, scratch)

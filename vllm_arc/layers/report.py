@@ -16,6 +16,7 @@ class Served:
     note: str = ""
     op: LayerOp | None = None
     weight_bytes: int = 0  # that a decode step reads
+    scratch_bytes: int = 0  # that a small step may allocate, where that is large
 
 
 @dataclass
@@ -24,9 +25,11 @@ class KernelReport:
     on_torch: Counter[str] = field(default_factory=Counter)
     ops: dict[str, LayerOp] = field(default_factory=dict)
     weight_bytes: int = 0
+    scratch_bytes: int = 0
 
     def add(self, name: str, served: Served) -> None:
         self.weight_bytes += served.weight_bytes
+        self.scratch_bytes = max(self.scratch_bytes, served.scratch_bytes)
         if served.op:
             served.op.name = name
             self.ops[name] = served.op

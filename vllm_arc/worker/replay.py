@@ -35,13 +35,13 @@ def buckets(config: VllmConfig) -> dict[CUDAGraphMode, list[int]]:
     }
 
 
-def memory_estimate(config: VllmConfig) -> int:
+def memory_estimate(config: VllmConfig, scratch_bytes: int) -> int:
     """What to keep from the KV cache: the graphs' shared activations, and their command lists."""
     sizes = [size for some in buckets(config).values() for size in some]
     if not sizes:
         return 0
     token_bytes = 64 * config.model_config.get_hidden_size()
-    return 2 * SCRATCH_BYTES + max(sizes) * token_bytes + len(sizes) * (4 << 20)
+    return scratch_bytes + 2 * SCRATCH_BYTES + max(sizes) * token_bytes + len(sizes) * (4 << 20)
 
 
 def _difference(replayed: torch.Tensor, eager: torch.Tensor) -> float:

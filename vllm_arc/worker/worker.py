@@ -95,7 +95,8 @@ class ArcWorker(Worker):
                 self.model_runner.profile_run,
             )
         if on.is_gpu:
-            budget -= replay.memory_estimate(self.vllm_config)
+            scratch = self.model_runner.kernel_report.scratch_bytes
+            budget -= replay.memory_estimate(self.vllm_config, scratch)
         if on.largest_allocation:
             # Layers of different kinds share their allocations, so the rarest kind counts.
             pieces = min(Counter(layer.manager_config for layer in layers).values())

@@ -35,6 +35,10 @@ class Offloaded:
         self._slot_of = torch.cat([self.holder, self.holder.new_full((count - resident,), -1)])
         self._last_used = torch.zeros(count + 1, dtype=torch.int64, device=where)
 
+    @property
+    def most_spare_bytes(self) -> int:
+        return (len(self._on_host) - len(self.slots)) * self.slots.shape[1]
+
     def fetch(self, choices: Tensor) -> tuple[Tensor, Tensor]:
         """Brings the chosen experts to the device. Gives their addresses by expert, and the spare
         room that some of those point into, which must be held for as long as they are used."""
