@@ -80,7 +80,7 @@ def main() -> None:
     from vllm_arc.worker import model_runner
 
     if arguments.name == "stock":
-        model_runner.bind_kernels = lambda model, dtype: KernelReport()
+        model_runner.bind_kernels = lambda model, dtype, draft=None: KernelReport()
     options, stream_counts = ENGINES[arguments.name]
     settings = EngineArgs(
         arguments.model,

@@ -3,7 +3,7 @@ manifest, which the loader and the machine-code check read."""
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from tools.targets import LATENT_SIZE, GemvTiling, Target
 
@@ -21,7 +21,23 @@ _FORMATS = {
 # Kernels without a 16-bit variant, by header.
 _RUNNER = {
     "block_tables": ("ApplyWrites", "GatherBlockTables", "SlotMappings"),
-    "batch": ("PrefillInputs", "Positions", "DecodeInputs", "CountSampled", "FinishStep"),
+    "batch": (
+        "PrefillInputs",
+        "Positions",
+        "AxisPositions",
+        "DecodeInputs",
+        "CountSampled",
+        "FinishStep",
+    ),
+    "speculation": (
+        "ExpandRows",
+        "GatherDrafts",
+        "AcceptDrafts",
+        "LookUpNgrams",
+        "ShiftInputs",
+        "FeedDraft",
+        "LocateStates",
+    ),
     "sampling": ("PickCandidate",),
     "truncation": ("Temperature", "MinP", "TopKTopP"),
     "penalties": ("CountTokens", "Penalties"),
@@ -168,6 +184,30 @@ def _moe_without_dtype() -> Iterator[Instance]:
     yield Instance("fetch_experts", "moe/offload.hpp", "FetchExperts")
 
 
+def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
+    types, on_tile = {"T": dtype}, {"large_registers": True, "uses_tile": True}
+    yield Instance(
+        f"delta_step_{dtype}",
+        "gdn/step.hpp",
+        "DeltaStep",
+        types,
+        {"tokens": 8},
+        target.subgroup_size == 16,
+    )
+    yield Instance(
+        f"prepare_chunks_{dtype}", "gdn/prepare_chunks.hpp", "PrepareChunks", types, {}, **on_tile
+    )
+    yield Instance(
+        f"scan_chunks_{dtype}",
+        "gdn/scan_chunks.hpp",
+        "ScanChunks",
+        types,
+        asdict(target.scan),
+        **on_tile,
+    )
+    yield Instance(f"gate_chunks_{dtype}", "gdn/gate_chunks.hpp", "GateChunks", types)
+
+
 def _runner() -> Iterator[Instance]:
     for header, structs in _RUNNER.items():
         for struct in structs:
@@ -190,5 +230,5 @@ def instances(target: Target) -> list[Instance]:
     ]
     for dtype in DTYPES:
         found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(dtype)]
-        found += _moe(target, dtype)
+        found += [*_moe(target, dtype), *_gated_delta(target, dtype)]
     return [*found, *_moe_without_dtype(), *_runner()]

@@ -29,6 +29,7 @@ CHIPS = {
     "mtl-h": Chip("generic", 64 << 10),
 }
 
+_PRODUCTS = ("gemm", "moe")  # families whose tiled kernels loop over packed weights
 _NOT_ALU = ("send", "dpas", "sync", "nop", "jmpi", "goto", "join", "while")
 _LOAD = re.compile(r"load(_block2d)?\.ugm\.d(\d+)(?:u32)?(?:x(\d+))?(t)?")
 
@@ -74,7 +75,7 @@ def faults(code: MachineCode, kernel: KernelInfo, manifest: Manifest, chip: Chip
     found = [message for failed, message in checks if failed]
     if on_xmx and code.dpas and kernel.family == "attention":
         found += _attention_faults(code, kernel, chip)
-    elif on_xmx and code.dpas:
+    elif on_xmx and code.dpas and kernel.family in _PRODUCTS:
         alu, wide = gemv_loop(code, kernel, manifest.subgroup_size)
         if alu > MAX_ALU_PER_WEIGHT and re.fullmatch(r"gemv_int4_.*_1", kernel.name):
             found.append(f"{alu:.2f} ALU instructions per weight")
@@ -91,7 +92,7 @@ def _check(ocloc: Path, device: str, manifest: Manifest, kernel: KernelInfo) -> 
         return f"{label} FAILED to compile:\n{error}", False
     found = faults(code, kernel, manifest, CHIPS[device])
     alu = ""
-    if code.dpas and kernel.family != "attention":
+    if code.dpas and kernel.family in _PRODUCTS:
         alu = f"{gemv_loop(code, kernel, manifest.subgroup_size)[0]:.2f}"
     figures = (code.simd, code.registers, code.spilled_bytes, code.local_bytes, code.dpas, alu)
     verdict = f"  FAILED: {'; '.join(found)}" if found else ""

@@ -32,6 +32,15 @@ class GemvTiling:
 
 
 @dataclass(frozen=True)
+class ScanTiling:
+    """See csrc/gdn/scan_chunks.hpp."""
+
+    slice: int  # key dimensions per sub-group
+    teams: int
+    stages: int = 1  # chunks held in local memory
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     header: str
@@ -43,6 +52,7 @@ class Target:
     dense_gemv: tuple[GemvTiling, ...]
     quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits of a code
     experts: tuple[GemvTiling, ...]  # one row, and then the grouped products
+    scan: ScanTiling
     skinny_rows: int  # the most rows for which that beats dequantizing for the library
     crowded_formats: tuple[str, ...] = ()  # 4-bit ones that spill unless tiled as 8-bit ones are
 
@@ -104,6 +114,7 @@ XE2 = Target(
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1)},
     experts=_xmx_experts(32),
+    scan=ScanTiling(64, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
 )
 
@@ -127,6 +138,7 @@ XEHPG = Target(
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1, most_rows=24)},
     experts=_xmx_experts(24),
+    scan=ScanTiling(32, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
 )
 
@@ -150,6 +162,7 @@ GENERIC = Target(
         8: (GemvTiling(1, 1, 16, large_registers=True), GemvTiling(4, 1, 16, large_registers=True)),
     },
     experts=tuple(GemvTiling(rows, 1, 16, large_registers=True) for rows in (1, 4)),
+    scan=ScanTiling(32, teams=2),
     skinny_rows=24,
     crowded_formats=("mxfp4",),
 )

@@ -175,6 +175,8 @@ def torch_replacements(device: Device) -> list[tuple[Any, str, Any]]:
         (torch.cuda, "Stream", _Finished),
         (torch.cuda, "current_stream", lambda *args: _Finished()),
         (torch.cuda, "stream", lambda stream: contextlib.nullcontext()),
+        (torch.accelerator, "current_stream", lambda *args: _Finished()),
+        (torch.Tensor, "record_stream", _nothing()),
         *((torch.accelerator, name, _nothing()) for name in idle),
     ]
 
@@ -185,10 +187,12 @@ def prepare_worker(device: Device) -> None:
     from vllm.triton_utils.dispatcher import register_kernels
     from vllm.utils.math_utils import next_power_of_2
     from vllm.v1.worker.gpu import buffer_utils
+    from vllm.v1.worker.gpu.model_states import mamba_hybrid
+    from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 
-    from vllm_arc.attention import latent
+    from vllm_arc.attention import latent, recurrent
     from vllm_arc.quantization import experts
-    from vllm_arc.worker import overrides
+    from vllm_arc.worker import overrides, speculation
 
     for owner, name, replacement in torch_replacements(device):
         setattr(owner, name, replacement)
@@ -199,8 +203,18 @@ def prepare_worker(device: Device) -> None:
     # its compiled extension. This keeps the pinned buffers and copies from them.
     buffer_utils.is_uva_available = lambda: False
     register_kernels(overrides.by_name())
+    # Both classes are looked up by name when an engine starts, and no platform hook chooses them.
+    mamba_hybrid.MambaHybridModelState = recurrent.HybridModelState
+    ngram.NgramGPUSpeculator = speculation.NgramSpeculator
     set_experts_method(experts.method_for)
     latent.register()
+
+
+def interpolate_patch_positions_in_torch() -> None:
+    """Qwen's vision tower does that in Triton wherever Triton is installed."""
+    from vllm.model_executor.models import qwen3_vl
+
+    qwen3_vl.triton_pos_embed_interpolate = qwen3_vl.pos_embed_interpolate_native
 
 
 def set_forward(layer: Any, forward: Callable[..., Any]) -> None:
@@ -245,3 +259,10 @@ def call_through_dynamo(module: Any, args: Sequence[object], kwargs: Mapping[str
     finally:
         module.do_not_compile = True
         torch._dynamo.eval_frame.remove_from_cache(module.original_code_object())
+
+
+def forget_image_features(model: Any, tokens: int) -> None:
+    """Qwen3-VL adds buffers of them to its first layers, and clears those in Python at the end of
+    its forward pass. A replayed step would leave them for the next."""
+    if hasattr(model, "_clear_deepstack_input_embeds"):
+        model._clear_deepstack_input_embeds(tokens)

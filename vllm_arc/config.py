@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from vllm import EngineArgs
@@ -10,7 +11,12 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_arc import options
+from vllm_arc.ops import gated_delta
 from vllm_arc.quantization import configs
+
+Problem = tuple[object, str, str]  # whether it applies, what is not served, and the way out
+_HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_WITH_VISION = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 
 
 def checking_the_format(arguments: EngineArgs, create: Callable[[], ModelConfig]) -> ModelConfig:
@@ -35,10 +41,69 @@ def checking_the_format(arguments: EngineArgs, create: Callable[[], ModelConfig]
     return model
 
 
-def _model_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
+def _hybrid_problems(config: VllmConfig) -> Iterator[Problem]:
+    text, cache = config.model_config.hf_text_config, config.cache_config
+    yield (
+        text.model_type not in _HYBRIDS,
+        "recurrent and hybrid models other than the Qwen3.5 family and Qwen3-Next",
+        "Use one of those, or a model with attention only.",
+    )
+    sizes = text.linear_key_head_dim, text.linear_value_head_dim
+    yield (
+        any(size not in gated_delta.HEAD_SIZES for size in sizes)
+        or text.linear_conv_kernel_dim != gated_delta.TAPS,
+        f"gated delta heads of {sizes} with a convolution of {text.linear_conv_kernel_dim}",
+        "It takes multiples of 8 up to 128, and a convolution of 4.",
+    )
+    own = ("auto", str(config.model_config.dtype).removeprefix("torch."))
+    yield (
+        cache.mamba_cache_dtype not in own or cache.mamba_ssm_cache_dtype not in (*own, "float32"),
+        "this --mamba-cache-dtype or --mamba-ssm-cache-dtype",
+        "Leave out the first, and make the second float32 or the model's dtype.",
+    )
+    yield cache.use_replayssm, "--use-replayssm", "Leave it out."
+    yield vllm_envs.VLLM_SSM_CONV_STATE_LAYOUT == "DS", "VLLM_SSM_CONV_STATE_LAYOUT=DS", "Unset it."
+    most = gated_delta.MOST_SHORT_TOKENS - 1
+    yield (
+        config.num_speculative_tokens > most,
+        f"more than {most} drafts on a hybrid model",
+        "Lower num_speculative_tokens.",
+    )
+    yield (
+        config.num_speculative_tokens and cache.prefix_match_unit,
+        "--prefix-match-unit with speculative decoding on a hybrid model",
+        "Leave one of them out.",
+    )
+
+
+def _speculation_problems(config: VllmConfig) -> Iterator[Problem]:
+    chosen = config.speculative_config
+    if chosen is None:
+        return
+    drafter = (chosen.speculator_config.speculator_class or "").rpartition(".")[2]
+    yield (
+        drafter not in ("MTPSpeculator", "NgramGPUSpeculator"),
+        f"speculative decoding by {chosen.method} ({drafter})",
+        "Use the method mtp, on a model with one MTP layer, or ngram.",
+    )
+    for option, default in (
+        ("rejection_sample_method", "standard"),
+        ("draft_sample_method", "greedy"),
+        ("enable_adaptive_verification", False),
+        ("draft_lm_head_quantization", None),
+        ("parallel_drafting", None),
+        ("prefill_context_kv_only", False),
+    ):
+        value = getattr(chosen, option)
+        yield value and value != default, f"the speculative {option} {value}", "Leave it out."
+
+
+def _model_problems(config: VllmConfig) -> Iterator[Problem]:
     model = config.model_config
+    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
     dense = "Use a decoder model such as Llama, Qwen3, Gemma, gpt-oss or DeepSeek-V2."
-    yield model.is_hybrid or model.is_attention_free, "recurrent and hybrid models", dense
+    if model.is_hybrid or model.is_attention_free or "linear_attention" in kinds:
+        yield from _hybrid_problems(config)
     yield (
         model.use_mla and getattr(config.attention_config.backend, "name", "") == "TRITON_ATTN",
         "latent attention on TRITON_ATTN",
@@ -51,10 +116,9 @@ def _model_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
     )
     yield model.is_encoder_decoder, "encoder-decoder models", dense
     yield model.runner_type != "generate", "embedding and reranking models", dense
-    yield model.uses_mrope, "multimodal rotary embedding", dense
     yield (
-        model.is_multimodal_model and not model.multimodal_config.language_model_only,
-        "image, audio and video input",
+        model.supports_multimodal_inputs and model.hf_config.model_type not in _WITH_VISION,
+        "image, audio and video input for models other than Qwen3.5 and Qwen3-VL",
         "Add --language-model-only.",
     )
     additional = config.additional_config if isinstance(config.additional_config, dict) else {}
@@ -73,7 +137,7 @@ def _model_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         yield getattr(model, option), f"--{option.replace('_', '-')}", "Leave it out."
 
 
-def _engine_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
+def _engine_problems(config: VllmConfig) -> Iterator[Problem]:
     parallel, offload = config.parallel_config, config.offload_config
     yield (
         parallel.world_size > 1 or parallel.data_parallel_size > 1,
@@ -89,7 +153,7 @@ def _engine_problems(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
     offloading = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
     yield offloading, "weight offloading", "Try --quantization sym_int4, or expert offload."
     yield config.lora_config, "LoRA adapters", "Merge the adapter into the checkpoint."
-    yield config.speculative_config, "speculative decoding", "Leave out --speculative-config."
+    yield from _speculation_problems(config)
     yield config.watermark_config, "watermarking", "Leave out --watermark-config."
     yield config.kv_transfer_config, "KV transfer", "Leave out --kv-transfer-config."
     yield vllm_envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it."
@@ -99,6 +163,6 @@ def refuse_unsupported(config: VllmConfig) -> None:
     if config.model_config is None:
         return
     current_platform.check_if_supports_dtype(config.model_config.dtype)
-    for applies, what, way_out in (*_model_problems(config), *_engine_problems(config)):
+    for applies, what, way_out in chain(_model_problems(config), _engine_problems(config)):
         if applies:
             raise ValueError(f"vllm-arc does not serve {what}. {way_out}")

@@ -60,9 +60,10 @@ class ArcPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_arc import compat, config
+        from vllm_arc import compat, config, sizing
 
         config.refuse_unsupported(vllm_config)
+        sizing.fit_defaults(vllm_config, device.current().total_memory())
         compat.exit_with_an_error_when_the_engine_dies()
         scheduling = vllm_config.scheduler_config
         if scheduling.scheduler_cls is None:

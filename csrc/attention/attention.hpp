@@ -26,10 +26,13 @@ struct Attention {
   In<i32> cu_q_lens;     // [sequences + 1]
   In<f32> sinks;         // [heads] or null
   In<f32> alibi_slopes;  // [heads] or null
-  Out<f32> partials;     // decode: [sequences, heads, splits, head_size + 4], see MergeSplits
+  In<T> gates;           // as the queries, or null: the output is times their sigmoid
+  Out<f32> partials;     // decode: see MergeSplits
   i64 out_token_stride;
   i64 query_token_stride;
   i64 query_head_stride;
+  i64 gate_token_stride;
+  i64 gate_head_stride;
   i64 page_stride;
   i64 kv_head_stride;
   i64 table_stride;
@@ -42,7 +45,8 @@ struct Attention {
   i32 group;  // query heads per KV head
   i32 head_size;
   i32 causal;
-  i32 window;  // 0 for none
+  i32 window;         // 0 for none
+  i32 decode_tokens;  // the most of a sequence
   i32 splits;
   i32 wanted_splits;
   f32 scale;
@@ -105,7 +109,7 @@ struct Attention {
     int block;
     if constexpr (C::kDecode) {
       // Splits vary slowest, so that the surplus ones are dispatched last.
-      const u32 blocks = ceil_div(group, kColumns), sequences = end_sequence;
+      const u32 blocks = ceil_div(decode_tokens * group, kColumns), sequences = end_sequence;
       block = index % blocks;
       index /= blocks;
       work.sequence = index % sequences;
@@ -129,10 +133,15 @@ struct Attention {
     work.live_columns = q_len * group;
     if (work.first_column >= work.live_columns || work.kv_len < q_len) return false;
     work.first_position = work.kv_len - q_len;
-    work.begin = first_key(query_at(work, work.first_column).position, window);
-    work.end = visible_end(query_at(work, work.first_column + kColumns - 1).position, work.kv_len);
     work.partial = false;
-    if constexpr (C::kDecode) {
+    if constexpr (!C::kDecode) {
+      work.begin = first_key(query_at(work, work.first_column).position, window);
+      work.end =
+          visible_end(query_at(work, work.first_column + kColumns - 1).position, work.kv_len);
+    } else {
+      // All of a sequence's tokens split its keys alike.
+      work.begin = first_key(work.first_position, window);
+      work.end = work.kv_len;
       const Splits plan(work.end - work.begin, wanted_splits, splits);
       if (work.split >= plan.count) return false;
       work.begin += work.split * plan.span;
@@ -283,12 +292,17 @@ struct Attention {
   }
 
   template <class V>
-  XE_FN void store_column(Out<V> to, const State& state, int c, int first_dim, f32 factor) const {
+  XE_FN void store_column(Out<V> to, const State& state, int c, int first_dim, f32 factor, In<T> gate) const {
     XE_UNROLL for (int d = 0; d < C::kSlice / 8; ++d) {
       if (first_dim + 8 * d >= head_size) break;
       f32 values[kLaneRows];
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
         values[r] = state.weighted[d].value[c][r] * factor;
+      }
+      if (gate) {
+        f32 logits[kLaneRows];
+        load_floats(logits, gate + (first_dim + 8 * d + row_of(0)));
+        XE_UNROLL for (int r = 0; r < kLaneRows; ++r) values[r] *= sigmoid(logits[r]);
       }
       store_floats(to + (first_dim + 8 * d + row_of(0)), values);
     }
@@ -301,16 +315,17 @@ struct Attention {
       if (column >= work.live_columns) continue;
       const Query query = query_at(work, column);
       if (C::kDecode && work.partial) {
-        const i64 row = i64(work.sequence * kv_heads * group + query.head) * splits + work.split;
+        const int slot = work.sequence * decode_tokens + query.token - work.first_token;
+        const i64 row = i64(slot * kv_heads * group + query.head) * splits + work.split;
         const Out<f32> to = partials + row * (head_size + 4);
-        store_column(to, state, c, first_dim, 1.f);
+        store_column(to, state, c, first_dim, 1.f, nullptr);
         if (first_dim == 0 && row_of(0) == 0) {
           to[head_size] = state.peak[c];
           to[head_size + 1] = total;
         }
       } else {
         store_column(out + query.token * out_token_stride + query.head * head_size, state, c,
-                     first_dim, normalizer(state.peak[c], total, sinks, query.head));
+                     first_dim, normalizer(state.peak[c], total, sinks, query.head), gates ? gates + query.token * gate_token_stride + query.head * gate_head_stride : nullptr);
       }
     }
   }

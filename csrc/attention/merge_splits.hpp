@@ -11,14 +11,18 @@ struct MergeSplits {
   using T = typename C::T;
 
   Out<T> out;        // [tokens, heads, head_size]
-  In<f32> partials;  // [sequences, heads, splits, head_size + 4]: weighted sums, peak, total
+  In<f32> partials;  // [sequences, decode_tokens, heads, splits, head_size + 4]: sums, peak, total
   In<i32> kv_lens;
   In<i32> cu_q_lens;
   In<f32> sinks;  // [heads] or null
+  In<T> gates;    // as for Attention
   i64 out_token_stride;
+  i64 gate_token_stride;
+  i64 gate_head_stride;
   i32 heads;
   i32 head_size;
   i32 window;
+  i32 decode_tokens;
   i32 splits;
   i32 wanted_splits;
 
@@ -27,10 +31,14 @@ struct MergeSplits {
   XE_FN void run(Local<u8> local) const {
     const u32 strips = ceil_div(head_size, kSubgroupSize), row = group_id() / strips;
     const int dim = (group_id() - row * strips) * kSubgroupSize + lane();
-    const int sequence = row / heads, head = row - sequence * heads;
-    const int token = cu_q_lens[sequence], kv_len = kv_lens[sequence];
-    if (cu_q_lens[sequence + 1] == token || kv_len == 0) return;
-    const int count = Splits(kv_len - first_key(kv_len - 1, window), wanted_splits, splits).count;
+    const u32 slot = row / heads, sequence = slot / decode_tokens;
+    const int head = row - slot * heads, t = slot - sequence * decode_tokens;
+    const int token = cu_q_lens[sequence] + t,
+              q_len = cu_q_lens[sequence + 1] - cu_q_lens[sequence];
+    const int kv_len = kv_lens[sequence];
+    if (t >= q_len || kv_len < q_len) return;
+    const int count =
+        Splits(kv_len - first_key(kv_len - q_len, window), wanted_splits, splits).count;
     if (count == 1) return;  // Attention stored the output itself
 
     // One pass with a running peak, so that no load waits for another.
@@ -57,6 +65,8 @@ struct MergeSplits {
     if (subgroup_id() != 0 || dim >= head_size) return;
     for (int i = 1; i < subgroup_count(); ++i)
       absorb(shared(i)[0], shared(i)[1], shared(i)[2 + lane()]);
+    if (gates)
+      sum *= sigmoid(to_float(gates[token * gate_token_stride + head * gate_head_stride + dim]));
     out[token * out_token_stride + head * head_size + dim] =
         from_float<T>(sum * normalizer(peak, total, sinks, head));
   }

@@ -13,7 +13,7 @@ XE_FN f32 activate(f32 x, int activation) {
   if (activation == kGelu) return 0.5f * x * (1.f + xe::erf(x * 0.70710678f));
   // (1 + tanh(y)) / 2 is the sigmoid of 2y.
   const f32 y = activation == kSilu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-  return x * fast_reciprocal(1.f + fast_exp(-y));
+  return x * sigmoid(y);
 }
 
 // gpt-oss's form clamps both inputs. The comparisons let NaN through.
@@ -21,7 +21,7 @@ XE_FN f32 gate(f32 x, f32 up, int activation) {
   if (activation != kClampedSwiglu) return activate(x, activation) * up;
   x = x > 7.f ? 7.f : x;
   up = up > 7.f ? 7.f : up < -7.f ? -7.f : up;
-  return x * fast_reciprocal(1.f + fast_exp(-1.702f * x)) * (up + 1.f);
+  return x * sigmoid(1.702f * x) * (up + 1.f);
 }
 
 }  // namespace arc

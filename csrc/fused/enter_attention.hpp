@@ -3,10 +3,9 @@
 // stores the value.
 #pragma once
 
-#include "xe/xe.hpp"
+#include "fused/angles.hpp"
 
 namespace arc {
-using namespace xe;
 
 template <class C>
 struct EnterAttention {
@@ -14,19 +13,22 @@ struct EnterAttention {
 
   Out<T> queries_out;  // [tokens, heads, head_size], contiguous
   Out<T> cache;        // [pages, kv_heads, page_size, 2 * head_size]
-  In<T> queries;       // [tokens, heads, head_size], the last two contiguous
-  In<T> keys;          // [tokens, kv_heads, head_size], likewise
+  In<T> queries;       // [tokens, heads, head_size]
+  In<T> keys;          // [tokens, kv_heads, head_size], the last two contiguous
   In<T> values;        // as keys, and aligned
   In<T> query_weight;  // [head_size]; null for no norms
   In<T> key_weight;
   In<T> cos;  // [positions, pairs]
   In<T> sin;
-  In<i64> positions;  // [tokens], or null when the tables have a row per token
-  In<i64> slots;      // [slot_count]; negative for padding
+  In<i64> positions;  // see angle_index
+  In<i32> axis_of_pair;
+  In<i64> slots;  // [slot_count]; negative for padding
   i64 query_stride;
+  i64 query_head_stride;
   i64 key_stride;
   i64 value_stride;
   i64 table_stride;
+  i64 axis_stride;
   i64 page_stride;
   i64 kv_head_stride;
   i32 slot_stride;
@@ -51,7 +53,7 @@ struct EnterAttention {
     return xe::rsqrt(subgroup_sum(squares) / head_size + epsilon);
   }
 
-  XE_FN void transform(Out<T> to, In<T> from, In<T> weight, i64 table_row) const {
+  XE_FN void transform(Out<T> to, In<T> from, In<T> weight, int token) const {
     const f32 factor = weight ? inverse_rms(from) : 1.f;
     const auto normed = [&](int i) {
       const f32 x = to_float(from[i]);
@@ -59,7 +61,8 @@ struct EnterAttention {
     };
     _Pragma("unroll 2") for (int i = lane(); i < pairs; i += kSubgroupSize) {
       const int first = interleaved ? 2 * i : i, second = first + (interleaved ? 1 : pairs);
-      const f32 c = to_float(cos[table_row + i]), s = to_float(sin[table_row + i]);
+      const i64 angle = angle_index(*this, token, i);
+      const f32 c = to_float(cos[angle]), s = to_float(sin[angle]);
       const f32 a = normed(first), b = normed(second);
       to[first] = from_float<T>(a * c - b * s);
       to[second] = from_float<T>(b * c + a * s);
@@ -73,10 +76,10 @@ struct EnterAttention {
     const u32 index = group_id() * subgroup_count() + subgroup_id(), all = heads + kv_heads;
     const int token = index / all, head = index - token * all, kv_head = head - heads;
     if (token >= tokens) return;
-    const i64 table_row = (positions ? positions[token] : token) * table_stride;
     if (kv_head < 0) {
       return transform(queries_out + (i64(token) * heads + head) * head_size,
-                       queries + token * query_stride + head * head_size, query_weight, table_row);
+                       queries + token * query_stride + head * query_head_stride, query_weight,
+                       token);
     }
     const i64 slot = token < slot_count ? slots[token] : -1;
     if (slot < 0) return;
@@ -86,7 +89,7 @@ struct EnterAttention {
     for (int i = 8 * lane(); i < head_size; i += 8 * kSubgroupSize) {
       store_words(to + head_size + i, load_words(value + i));
     }
-    transform(to, keys + token * key_stride + kv_head * head_size, key_weight, table_row);
+    transform(to, keys + token * key_stride + kv_head * head_size, key_weight, token);
   }
 };
 

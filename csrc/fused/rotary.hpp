@@ -1,10 +1,9 @@
 // Rotary embedding of queries and keys. A sub-group takes one head of one token.
 #pragma once
 
-#include "xe/xe.hpp"
+#include "fused/angles.hpp"
 
 namespace arc {
-using namespace xe;
 
 template <class C>
 struct Rotary {
@@ -16,12 +15,14 @@ struct Rotary {
   In<T> keys;
   In<T> cos;          // [positions, pairs]
   In<T> sin;          // [positions, pairs]
-  In<i64> positions;  // [tokens], or null when the tables have a row per token
+  In<i64> positions;  // see angle_index
+  In<i32> axis_of_pair;
   i64 query_token_stride;
   i64 query_head_stride;
   i64 key_token_stride;
   i64 key_head_stride;
   i64 table_stride;
+  i64 axis_stride;
   i32 tokens;
   i32 query_heads;
   i32 key_heads;
@@ -41,9 +42,9 @@ struct Rotary {
                            : keys + token * key_token_stride + key_head * key_head_stride;
     const Out<T> to = key_head < 0 ? queries_out + i64(token * query_heads + head) * head_size
                                    : keys_out + i64(token * key_heads + key_head) * head_size;
-    const i64 row = (positions ? positions[token] : token) * table_stride;
     const auto rotate = [&](int pair, int first, int second) {
-      const f32 c = to_float(cos[row + pair]), s = to_float(sin[row + pair]);
+      const i64 angle = angle_index(*this, token, pair);
+      const f32 c = to_float(cos[angle]), s = to_float(sin[angle]);
       const f32 a = to_float(from[first]), b = to_float(from[second]);
       to[first] = from_float<T>(a * c - b * s);
       to[second] = from_float<T>(b * c + a * s);

@@ -62,6 +62,37 @@ struct Positions {
   }
 };
 
+// Positions along each axis of multimodal rotary embedding. A prompt's are stored; after it they
+// are the plain ones, shifted. A work-group a row.
+template <class C>
+struct AxisPositions {
+  Out<i64> out;        // [axes, tokens]
+  In<i32> of_prompts;  // [slots, axes, longest]
+  In<i32> shifts;      // [slots]
+  In<i64> request_of;
+  In<i32> cu_q_lens;
+  In<i32> prefill_lens;
+  In<i64> positions;
+  i64 out_stride;
+  i64 longest;
+  i32 axes;
+
+  static constexpr int kLocalBytes = 0;
+
+  XE_FN void run(Local<u8>) const {
+    const i64 request = request_of[group_id()];
+    const int end = cu_q_lens[group_id() + 1];
+    for (int i = cu_q_lens[group_id()] + thread_id(); i < end; i += thread_count()) {
+      const i64 position = positions[i];
+      for (int axis = 0; axis < axes; ++axis) {
+        out[axis * out_stride + i] = position < prefill_lens[request]
+                                         ? of_prompts[(request * axes + axis) * longest + position]
+                                         : position + shifts[request];
+      }
+    }
+  }
+};
+
 // The last sampled token and the drafts of decoding requests, and which tokens need logits.
 // A thread a row.
 template <class C>

@@ -58,6 +58,8 @@ XE_FN void store_floats(Out<T> to, const f32 (&values)[kCount]) {
 
 XE_FN f32 fast_exp(f32 x) { return fast_exp2(x * kLog2E); }
 
+XE_FN f32 sigmoid(f32 x) { return fast_reciprocal(1.f + fast_exp(-x)); }
+
 // Absolute error near 1e-7; saturates without NaN.
 XE_FN f32 fast_tanh(f32 x) { return 1.f - 2.f * fast_reciprocal(1.f + fast_exp(2.f * x)); }
 

@@ -99,6 +99,7 @@ XE_FN void atomic_or(Out<i32> to, i32 x) { __spirv_AtomicOr(to, spirv::kDevice, 
 XE_FN f32 fast_exp2(f32 x) { return __spirv_ocl_native_exp2(x); }
 // Not the native one, which has only 12 bits on the CPU device.
 XE_FN f32 fast_reciprocal(f32 x) { return 1.f / x; }
+XE_FN f32 exp(f32 x) { return __spirv_ocl_exp(x); }
 XE_FN f32 log(f32 x) { return __spirv_ocl_log(x); }
 XE_FN f32 log1p(f32 x) { return __spirv_ocl_log1p(x); }
 XE_FN f32 erf(f32 x) { return __spirv_ocl_erf(x); }

@@ -114,3 +114,17 @@ def test_a_norm_over_all_heads_stays_a_launch_of_its_own(check):
 )
 def test_other_work_after_the_rotation_is_left_alone(check, after):
     assert check(like_vllm(after=after))[0] == {}
+
+
+@pytest.mark.parametrize("gate", [torch.sigmoid, torch.tanh])
+def test_only_a_sigmoid_gate_joins_attention(check, gate):
+    def function(m, qkv, positions):
+        gates = qkv[0, :, 256:]
+        return like_vllm()(m, qkv, positions) * gate(gates)
+
+    fired, launches = check(function)
+    assert (
+        (launches == FUSED_LAUNCHES)
+        == ("attention + output gate" in fired)
+        == (gate is torch.sigmoid)
+    )

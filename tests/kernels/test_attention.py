@@ -1,13 +1,17 @@
 import random
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from tests.support import memory
 from tests.support.attention import problem
 from tests.support.memory import place
 from vllm_arc.ops import attention, reference
+from vllm_arc.ops.encoder_attention import encoder_attention
+from vllm_arc.ops.enter_attention import Rotation
 
 MIXED = [(1, 1), (1, 70), (19, 19), (5, 83), (1, 33)]
 
@@ -61,6 +65,37 @@ def test_scoring_options(options, gpu_sized_groups):
 def test_sinks_with_a_window_in_split_decode(window, gpu_sized_groups):
     lengths = [(1, 127), (1, 128), (1, 129), (1, 2000)]
     problem(lengths, kv_heads=1, group=8, window=window, sinks=True).check()
+
+
+@pytest.mark.parametrize("group", [1, 4, 7])
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 150, "sinks": True}, {"causal": False}], ids=str
+)
+def test_verifying_drafts_in_split_decode(group, options, gpu_sized_groups):
+    """At 257 and 258 keys, the last split holds keys that the first queries do not see."""
+    lengths = [(5, 257), (4, 258), (1, 300), (3, 3), (0, 0), (9, 40)]
+    problem(lengths, kv_heads=1, group=group, decode_tokens=5, **options).check()
+
+
+def test_output_gates(dtype, gpu_sized_groups):
+    problem([(2, 300), (1, 9), (19, 30)], dtype, decode_tokens=2, gated=True).check()
+
+
+@pytest.mark.parametrize("size", [64, 72])
+def test_encoder_attention(size):
+    lengths, dtype = [37, 4, 16, 23], torch.float16
+    q, k, v = memory.random(sum(lengths), 3, 2, size, dtype=dtype).unbind(1)
+    angles = torch.rand(sum(lengths), size // 2) * 6.3
+    rotation = Rotation(place(angles.cos(), dtype), place(angles.sin(), dtype))
+    starts = place([0, *accumulate(lengths)], torch.int32)
+    parts = (
+        x.transpose(0, 1).split(lengths, 1)
+        for x in (*reference.rotary(q, k, rotation.cos, rotation.sin), v.float())
+    )
+    expected = torch.cat(
+        [scaled_dot_product_attention(*three) for three in zip(*parts, strict=True)], 1
+    )
+    memory.assert_matches(encoder_attention(q, k, v, rotation, starts), expected.transpose(0, 1), 8)
 
 
 def test_one_long_sequence_among_short_ones(dtype):

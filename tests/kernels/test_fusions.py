@@ -11,6 +11,7 @@ from vllm_arc.ops.enter_attention import HeadNorms, Rotation, enter_attention
 from vllm_arc.ops.formats import FP8, INT4
 from vllm_arc.ops.linear import linear
 from vllm_arc.ops.quantized_linear import quantized_linear
+from vllm_arc.ops.rotary import rotary
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
@@ -37,6 +38,20 @@ def test_enter_attention(head_size, pairs, offset, interleaved, dtype):
     assert_matches(cache, expected_cache)
     assert torch.equal(cache[..., head_size:].float(), expected_cache[..., head_size:])
     assert (cache != before).any(-1).any(1).sum() == 5
+
+
+def test_positions_along_three_axes_and_strided_query_heads(dtype):
+    q, (k, v) = random(7, 6, 256, dtype=dtype)[..., :128], random(2, 7, 2, 128, dtype=dtype)
+    by = Rotation(
+        *random(2, 50, 16, dtype=dtype), False, place(torch.randint(3, (16,)), torch.int32)
+    )
+    positions, cache = place(torch.randint(50, (3, 9)))[:, :7], random(1, 2, 16, 256, dtype=dtype)
+    expected = reference.enter_attention(q, k, by, positions, None)
+    queries = enter_attention(cache, q, k.flatten(1), v.flatten(1), place(range(7)), by, positions)
+    separate = rotary(q, k, by.cos, by.sin, positions, False, by.axis_of_pair)
+    for actual in (separate, (queries, cache[0, :, :7, :128].transpose(0, 1))):
+        assert_matches(actual[0], expected[0])
+        assert_matches(actual[1], expected[1])
 
 
 def check_gated(multiply, weight, rows, activation, dtype, quantized=lambda x: x):

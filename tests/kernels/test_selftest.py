@@ -10,7 +10,7 @@ def test_right_kernels_pass(each_device):
     chosen = (
         checks.checks()
         if each_device.is_gpu
-        else [c for c in checks.checks((torch.float16,), 64) if c.quick]
+        else [c for c in checks.checks((torch.float16,), 64, hybrid=True) if c.quick]
     )
     assert [result for result in map(checks.run, chosen) if result.problem] == []
 

@@ -78,3 +78,18 @@ def test_what_the_start_up_patches_replace():
     assert "request_errors = self.grammar_compile_error_reqs" in source(
         "v1/core/sched/scheduler.py"
     )
+
+
+def test_what_the_patches_for_hybrids_drafts_and_images_replace():
+    assert "mamba_hybrid import MambaHybridModelState" in " ".join(
+        source("v1/worker/gpu/model_states/__init__.py").replace("(", "").split()
+    )
+    assert "ngram.speculator.NgramGPUSpeculator" in source(
+        "v1/worker/gpu/spec_decode/ngram/config.py"
+    )
+    vision = source("model_executor/models/qwen3_vl.py")
+    assert (
+        "def pos_embed_interpolate_native(" in vision
+        and "triton_pos_embed_interpolate if HAS_TRITON" in vision
+    )
+    assert "self._clear_deepstack_input_embeds(inputs_embeds.size(0))" in vision

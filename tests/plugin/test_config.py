@@ -15,7 +15,7 @@ from vllm_arc.worker import replay
 @pytest.fixture
 def configure(tmp_path):
     def create(architecture="Qwen3", **options):
-        config = getattr(transformers, f"{architecture}Config")(num_hidden_layers=1)
+        config = getattr(transformers, f"{architecture}Config")(num_hidden_layers=4)
         config.architectures = [f"{architecture}ForCausalLM"]
         config.save_pretrained(tmp_path)
         return EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options).create_engine_config()
@@ -23,6 +23,7 @@ def configure(tmp_path):
     return create
 
 
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 GPU_DECODE = [1, 2, 4, 8, 16, 24, 32, 48, 64]
 GPU_MIXED = [16, 32, 48, 64, 96, 128]
 
@@ -68,8 +69,17 @@ def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
         ({"runner": "pooling"}, "embedding"),
         ({"additional_config": {"offload_expert_layers": "all"}}, "without experts"),
         (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "speculative decoding",
+            {"speculative_config": {**NGRAM, "draft_sample_method": "probabilistic"}},
+            "draft_sample_method",
+        ),
+        ({"architecture": "Mamba"}, "recurrent and hybrid models other than"),
+        ({"architecture": "Qwen3Next", "mamba_cache_dtype": "float32"}, "--mamba-cache-dtype"),
+        (
+            {
+                "architecture": "Qwen3Next",
+                "speculative_config": {**NGRAM, "num_speculative_tokens": 8},
+            },
+            "more than 7 drafts",
         ),
     ],
 )

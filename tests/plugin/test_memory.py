@@ -10,6 +10,7 @@ import transformers
 from vllm import EngineArgs
 
 from tests.plugin.stand_in import B580, GIB, Xpu
+from tests.support.images import tiny_processor
 from vllm_arc import device, sizing
 from vllm_arc.device import host_memory
 from vllm_arc.device.xpu import XpuDevice
@@ -143,7 +144,9 @@ QWEN3_8B = {
 
 
 @pytest.fixture
-def qwen3_8b(tmp_path):
+def qwen3_8b(tmp_path, monkeypatch):
+    monkeypatch.setattr(device.current(), "total_memory", lambda: 12 * GIB)
+
     def configure(stored=None, **options):
         config = transformers.Qwen3Config(
             **QWEN3_8B, architectures=["Qwen3ForCausalLM"], dtype="bfloat16"
@@ -207,6 +210,7 @@ def test_offload_is_suggested_for_a_mixture_that_is_too_large(tmp_path, monkeypa
         **shape, architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16"
     ).save_pretrained(tmp_path)
     monkeypatch.setattr(host_memory, "available", lambda: 24 * GIB)
+    monkeypatch.setattr(device.current(), "total_memory", lambda: 12 * GIB)
 
     def check(quantization="sym_int4", **options):
         arguments = EngineArgs(
@@ -229,3 +233,32 @@ def test_offload_is_suggested_for_a_mixture_that_is_too_large(tmp_path, monkeypa
     ):
         with pytest.raises(ValueError, match="must be a"):
             check(additional_config=wrong)
+
+
+def test_qwen3_5_4b_starts_on_a_b580_without_flags(tmp_path, monkeypatch):
+    total, free, published = 12_526_497_792, 10.7e9, 9.32e9  # the last includes the MTP head
+    text = {"hidden_size": 2560, "intermediate_size": 9216, "max_position_embeddings": 262144}
+    tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
+    transformers.Qwen3_5Config(
+        text_config={**text, "tie_word_embeddings": True, "mamba_ssm_dtype": "float32"},
+        vision_config=tower,
+        tie_word_embeddings=True,
+        architectures=["Qwen3_5ForConditionalGeneration"],
+        dtype="bfloat16",
+    ).save_pretrained(tmp_path)
+    tiny_processor().save_pretrained(tmp_path)
+    monkeypatch.setattr(device.current(), "total_memory", lambda: total)
+    config = EngineArgs(str(tmp_path)).create_engine_config()
+    model, needs = config.model_config, sizing.footprint(config)
+    assert 0.97 * published < needs.weight_bytes < published
+    assert needs.kv_bytes(1000) == 1000 * 32 * 1024 + 24 * (2 << 20)
+    sizing.check_fit(config, "Arc B580", total, free)
+    assert model.original_max_model_len == -1 and model.max_model_len < 65536
+    assert model.multimodal_config.mm_processor_kwargs == {"max_pixels": 2048 * 32 * 32}
+    assert (
+        needs.longest_within(free - (published - needs.weight_bytes), model.max_model_len) >= 8192
+    )
+
+    chosen = EngineArgs(str(tmp_path), max_model_len=262144).create_engine_config()
+    with pytest.raises(ValueError, match="--max-model-len"):
+        sizing.check_fit(chosen, "Arc B580", total, free)

@@ -44,7 +44,7 @@ def test_work_groups_fit_their_card():
     for chip in CHIPS.values():
         manifest = Manifest.read(SHIPPED_KERNELS / chip.target)
         for kernel in manifest.kernels.values():
-            if "slice" in kernel.constants:
+            if "head" in kernel.constants:
                 # Large registers halve a core's 128 (Xe-HPG) or 64 (Xe2) threads.
                 limit = 64 if chip.target == "xehpg" else 32
                 assert plans.attention_subgroups(kernel.constants) <= limit

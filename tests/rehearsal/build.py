@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools.build_kernels import build
 from tools.entry import CSRC
-from tools.targets import LATENT_SIZE, AttentionTiling, GemvTiling, Target
+from tools.targets import LATENT_SIZE, AttentionTiling, GemvTiling, ScanTiling, Target
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build"
@@ -62,6 +62,7 @@ CUDA = Target(
         GemvTiling(8, 2, 16, per_core=16),
         GemvTiling(32, 2, 8, per_core=8),
     ),
+    scan=ScanTiling(32, teams=2, stages=4),  # not tuned yet
     skinny_rows=160,
 )
 

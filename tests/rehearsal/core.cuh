@@ -90,6 +90,7 @@ XE_FN f32 fast_reciprocal(f32 x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+XE_FN f32 exp(f32 x) { return expf(x); }
 XE_FN f32 log(f32 x) { return logf(x); }
 XE_FN f32 log1p(f32 x) { return log1pf(x); }
 XE_FN f32 erf(f32 x) { return erff(x); }

@@ -42,7 +42,10 @@ def stages():
             "tests/engine/test_decode_step.py",
         ],
         "first-start": [*PYTEST, "tests/engine/test_first_start.py"],
-        "mixtures": [*PYTEST, "tests/engine/test_mixtures.py"],
+        **{
+            name: [*PYTEST, f"tests/engine/test_{name}.py"]
+            for name in ("mixtures", "hybrids", "speculation", "images")
+        },
         "features": [*PYTEST, "tests/engine/test_features.py"],
         "quantization": [*PYTEST, "tests/engine/test_quantization.py"],
         **{tool: sanitized(tool) for tool in SANITIZERS},

@@ -273,6 +273,31 @@ def prompt_logprob_targets():
     return [targets(b.tokens, b.starts, b.rows, b.computed, b.history)]
 
 
+@case
+def positions_along_three_axes():
+    b, where = batch(), device.current().torch_device
+    state = runner("mm.rope").RopeState(3, SLOTS, 1200, LONGEST, where)
+    state.prefill_positions.gpu.copy_(randint(0, 999, 3 * SLOTS, LONGEST))
+    state.prefill_delta.np[:] = torch.randint(-40, 0, (SLOTS,))
+    state.prefill_delta.copy_to_uva()
+    lengths = b.starts.diff().tolist()
+    positions = torch.cat(
+        [int(b.computed[r]) + torch.arange(n) for r, n in zip(ROWS, lengths, strict=True)]
+    )
+    state.prepare_positions(b.rows, b.starts, b.prefill, on_device(positions))
+    return [state.positions]
+
+
+@case
+def rows_of_drafts():
+    b = batch()
+    owners, depths = runner("input_batch").expand_idx_mapping(b.rows, 6, b.cu_logits, 3)
+    tokens, positions = randint(0, VOCABULARY, 20), randint(0, 200, 20, dtype=torch.int64)
+    gather = runner("spec_decode.rejection_sampler").gather_draft_sampled
+    indices = on_device([0, 3, 4, 5, 9, 19])
+    return [owners, depths, *gather(tokens, positions, indices, owners, depths, b.prefill)]
+
+
 def run(name, seed):
     torch.manual_seed(seed)
     return [tensor.cpu() for tensor in CASES[name]()]

@@ -15,10 +15,13 @@ class Problem:
     cache: torch.Tensor
     batch: attention.RaggedBatch
     scoring: attention.Scoring
+    gates: torch.Tensor | None = None
 
     def run(self):
         out = torch.empty_like(self.queries, memory_format=torch.contiguous_format)
-        attention.ragged_paged_attention(out, self.queries, self.cache, self.batch, self.scoring)
+        attention.ragged_paged_attention(
+            out, self.queries, self.cache, self.batch, self.scoring, self.gates
+        )
         return out
 
     def check(self):
@@ -26,6 +29,8 @@ class Problem:
         expected = reference.ragged_paged_attention(
             self.queries, self.cache, self.batch, self.scoring
         )
+        if self.gates is not None:
+            expected *= self.gates[: len(expected)].float().sigmoid()
         # On XMX the softmax weights are rounded to 16 bits before the second product.
         assert_matches(out[: len(expected)], expected, roundings=5)
         assert out[len(expected) :].isnan().all(), "padding rows were written"
@@ -43,6 +48,8 @@ def problem(
     capacity=0,
     value_scale=1.0,
     latent=False,
+    decode_tokens=1,
+    gated=False,
     **scoring,
 ):
     """`lengths` holds (q_len, kv_len) pairs. Page 0 is the null page."""
@@ -63,7 +70,8 @@ def problem(
         kv_lens=place([kv_len for _, kv_len in lengths], torch.int32),
         cu_q_lens=place(starts, torch.int32),
         page_table=place(table),
-        decodes=len(list(takewhile(lambda pair: pair[0] <= 1, lengths))),
+        decodes=len(list(takewhile(lambda pair: pair[0] <= decode_tokens, lengths))),
+        decode_tokens=decode_tokens,
     )
     # Queries are a slice of a wider projection, and two rows are padding.
     projection = random(starts[-1] + 2, heads + 2, head_size, dtype=dtype, scale=2.0)
@@ -77,4 +85,7 @@ def problem(
             alibi_slopes=place(torch.rand(heads) / 4) if alibi else None,
             **scoring,
         ),
+        random(len(projection), heads, 2 * head_size, dtype=dtype)[..., head_size:]
+        if gated
+        else None,
     )

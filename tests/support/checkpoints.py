@@ -161,18 +161,18 @@ def with_separate_experts(write, model, directory):
     tree = torch.nn.Module()
     tree.config = model.config
     for name, tensor in load_file(directory / "model.safetensors").items():
-        *path, last, attribute = name.split(".")
-        parent = tree
+        *path, attribute = name.split(".")
+        layer = tree
         for part in path:
-            if not hasattr(parent, part):
-                parent.add_module(part, torch.nn.Module())
-            parent = getattr(parent, part)
-        is_linear = "_proj" in last
-        layer = (
-            torch.nn.Linear(*reversed(tensor.shape), bias=False) if is_linear else torch.nn.Module()
-        )
+            if not hasattr(layer, part):
+                layer.add_module(
+                    part,
+                    torch.nn.Linear(1, 1, bias=False) if "_proj" in part else torch.nn.Module(),
+                )
+            layer = getattr(layer, part)
         setattr(layer, attribute, torch.nn.Parameter(tensor.clone()))
-        parent.add_module(last, layer)
+        if isinstance(layer, torch.nn.Linear) and attribute == "weight":
+            layer.out_features, layer.in_features = tensor.shape
     write(tree, directory)
     return (
         type(model).from_pretrained(None, config=model.config, state_dict=tree.state_dict()).eval()

@@ -125,15 +125,46 @@ MIXTURES = {
         },
     ),
 }
+_GATED_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_attention_heads": 4,
+}
+# Where two experts nearly tie, rounding may choose the other, and a recurrent state remembers it.
+# So the last one chosen has little weight: there are four, and the router is sharp.
+_SHARED_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+HYBRIDS = {
+    "qwen3.5": ("Qwen3_5TextConfig", _GATED_DELTA),
+    "qwen3.5-moe": ("Qwen3_5MoeTextConfig", _GATED_DELTA | _SHARED_EXPERTS),
+    "qwen3-next": ("Qwen3NextConfig", _GATED_DELTA | _SHARED_EXPERTS),
+}
+
+
+def tiny_config(family, **changes):
+    name, particulars = (TINY | MIXTURES | HYBRIDS)[family]
+    return getattr(transformers, name)(**{**_SIZES, **particulars, **changes})
 
 
 def tiny_model(family, directory, **changes):
+    return random_model(tiny_config(family, **changes), directory)
+
+
+def random_model(config, directory, kind=transformers.AutoModelForCausalLM):
     """Saves a random checkpoint and returns its model in float32. Norms and biases are perturbed,
     so that ignoring one shows."""
-    name, particulars = (TINY | MIXTURES)[family]
     torch.manual_seed(0)
-    config = getattr(transformers, name)(**{**_SIZES, **particulars, **changes})
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = kind.from_config(config, attn_implementation="eager")
     with torch.no_grad():
         scalars = {
             n: b
@@ -143,6 +174,10 @@ def tiny_model(family, directory, **changes):
         for name, parameter in (dict(model.named_parameters()) | scalars).items():
             if parameter.dim() == 1 or name.endswith("_bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
+            if name.endswith("mlp.gate.weight") and hasattr(config, "linear_key_head_dim"):
+                parameter *= 3
+            if name.endswith("A_log"):  # from a long memory to none
+                parameter.copy_(torch.linspace(-6, 0, len(parameter)))
             parameter.copy_(parameter.bfloat16().half())  # exact in both 16-bit types
     model.save_pretrained(directory)
     return model.eval()
@@ -152,6 +187,8 @@ def quantized_like_the_engine(model, scheme, lm_head=False):
     """The model, with the weights that a load-time scheme leaves of its own in fp16."""
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear) and (lm_head or name != "lm_head"):
+            if name.endswith(("in_proj_a", "in_proj_b", "in_proj_ba")):
+                continue
             weight = layer.weight.data.to(device.current().torch_device, torch.float16)
             restored = reference.dequantize(quantize.SCHEMES[scheme](weight))
             layer.weight = torch.nn.Parameter(restored.cpu())  # unties a head
@@ -202,6 +239,17 @@ def generate(llm, prompts, **settings):
 def random_prompts(*lengths, seed=1):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]
+
+
+def assert_same_tokens(ours, theirs):
+    """Of outputs with two log-probabilities. Batches of other shapes round differently, so two
+    replies may part where the two likeliest tokens are within that error of each other."""
+    for one, other in zip(ours, theirs, strict=True):
+        one, other = one.outputs[0], other.outputs[0]
+        for mine, token, ranks in zip(one.token_ids, other.token_ids, other.logprobs, strict=True):
+            if mine != token:
+                assert ranks[token].logprob - ranks[mine].logprob < 0.02
+                break
 
 
 def logprob_errors(llm, oracle, prompts, new_tokens=16):

@@ -1,6 +1,7 @@
 """The backend, its per-step metadata and its per-layer implementation."""
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -38,15 +39,19 @@ class ArcMetadataBuilder(AttentionMetadataBuilder):
         step = common_attn_metadata
         if not isinstance(step.causal, bool):
             raise ValueError("vllm-arc's attention cannot mix causal and non-causal requests.")
+        # vLLM puts the requests that decode or verify drafts first.
         decodes = requests = step.num_reqs
-        if step.max_query_len > 1:
-            longer = step.query_start_loc_cpu[: requests + 1].diff() > 1
-            decodes = int(longer.int().argmax()) if longer.any() else requests
+        tokens, most = step.max_query_len, 1 + self.vllm_config.num_speculative_tokens
+        if tokens > most:
+            lengths = step.query_start_loc_cpu[: requests + 1].diff().tolist()
+            leading = list(takewhile(lambda length: length <= most, lengths))
+            decodes, tokens = len(leading), max(leading, default=1)
         batch = attention.RaggedBatch(
             kv_lens=step.seq_lens[:requests],
             cu_q_lens=step.query_start_loc[: requests + 1],
             page_table=step.block_table_tensor,
             decodes=decodes,
+            decode_tokens=max(tokens, 1),
         )
         return ArcAttentionMetadata(batch, step.causal)
 
@@ -113,11 +118,14 @@ class ArcAttentionImpl(AttentionImpl):
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
+        gates: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if attn_metadata is None:  # measuring memory, before there is a cache
             return output.zero_()
         scoring = self._scoring if attn_metadata.causal else replace(self._scoring, causal=False)
-        attention.ragged_paged_attention(output, query, kv_cache, attn_metadata.batch, scoring)
+        attention.ragged_paged_attention(
+            output, query, kv_cache, attn_metadata.batch, scoring, gates
+        )
         return output
 
 

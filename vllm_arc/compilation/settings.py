@@ -40,7 +40,7 @@ def _choose_buckets(config: VllmConfig, mode: CUDAGraphMode) -> None:
         decode if mode.has_full_cudagraphs() else (),
         settings.decode_cudagraph_capture_request_sizes,
         settings.max_decode_cudagraph_capture_requests,
-        min(scheduler.max_num_seqs, tokens),
+        min(scheduler.max_num_seqs, tokens // (1 + config.num_speculative_tokens)),
     )
     settings.prefill_cudagraph_capture_token_sizes = _buckets(
         mixed if mode.mixed_mode() != CUDAGraphMode.NONE else (),

@@ -144,6 +144,8 @@ def record(
     for node in graph.nodes:
         value = node.meta.get("example_value")
         if _is_token_count(value):
+            if not node.users:  # such as the stride of an input that is a slice of a buffer
+                continue
             if _hint(value) != tokens:
                 raise UntraceableError("it has a variable size other than the number of tokens")
             indices[node] = 0

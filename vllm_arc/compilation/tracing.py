@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from vllm.sequence import IntermediateTensors
 
 from vllm_arc import compat
 from vllm_arc.compilation.trace import Trace, UntraceableError, record
@@ -25,6 +26,9 @@ def backend(module: fx.GraphModule, examples: Sequence[object], **_: object) -> 
 
 def tensor_inputs(args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Tensor]:
     named = {str(position): value for position, value in enumerate(args)} | dict(kwargs)
+    for name, value in list(named.items()):
+        if isinstance(value, IntermediateTensors):
+            named |= {f"{name}.{key}": tensor for key, tensor in value.items()}
     return {name: value for name, value in named.items() if isinstance(value, Tensor)}
 
 

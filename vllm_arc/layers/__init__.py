@@ -3,14 +3,31 @@
 import torch
 
 from vllm_arc.attention.latent import LatentAttention
-from vllm_arc.layers import activation, attention, embedding, linear, moe, norm, rotary
+from vllm_arc.layers import (
+    activation,
+    attention,
+    embedding,
+    gated_delta,
+    linear,
+    moe,
+    norm,
+    rotary,
+    vision,
+)
 from vllm_arc.layers.report import KernelReport
 
 
-def bind_kernels(model: torch.nn.Module, dtype: torch.dtype) -> KernelReport:
+def bind_kernels(
+    model: torch.nn.Module, dtype: torch.dtype, draft: torch.nn.Module | None = None
+) -> KernelReport:
+    """A `draft` model may share layers with the model."""
+    if draft is not None:
+        model = torch.nn.ModuleDict({"target": model, "draft": draft})
     report = KernelReport()
     binders = (
         attention.bind,
+        gated_delta.bind,
+        vision.bind,
         moe.bind,
         linear.bind,
         embedding.bind,

@@ -38,8 +38,16 @@ class KernelReport:
     def add_unserved(self, layer: torch.nn.Module) -> None:
         """Counts a layer that computes something itself, rather than holding other layers."""
         holds_layers = any(type(child).__name__ != "ApplyRotaryEmb" for child in layer.children())
-        inert = type(layer).__name__ in ("ApplyRotaryEmb", "Dropout", "Identity", "LogitsProcessor")
-        inert |= type(layer).__name__.endswith("RoutedExperts")
+        inert = type(layer).__name__ in (
+            "ApplyRotaryEmb",
+            "Dropout",
+            "Identity",
+            "LogitsProcessor",
+            "ModuleList",
+        )
+        inert |= type(layer).__name__.endswith(
+            ("RoutedExperts", "TopKRouter", "TopKBiasRouter", "RoutingRouter")
+        )
         if not holds_layers and not inert:
             self.on_torch[type(layer).__name__] += 1
 

@@ -8,6 +8,7 @@ import torch
 from vllm.forward_context import is_forward_context_available
 from vllm.model_executor.layers.rotary_embedding import (
     DeepseekScalingRotaryEmbedding,
+    MRotaryEmbedding,
     RotaryEmbedding,
 )
 
@@ -32,11 +33,14 @@ class Rotary(LayerOp):
 
     def run(self, *inputs: torch.Tensor) -> Any:
         query, *key, positions = inputs
-        by, positions = self.rotation, positions.flatten()
-        tokens = query.shape[0] if query.dim() < 4 else len(positions)
+        by = self.rotation
+        positions = positions.flatten() if by.axis_of_pair is None else positions
+        tokens = query.shape[0] if query.dim() < 4 else positions.shape[-1]
         queries = query.reshape(tokens, -1, self.head_size)
         keys = key[0].reshape(tokens, -1, self.head_size) if key else queries[:, :0]
-        queries, keys = rotary(queries, keys, by.cos, by.sin, positions, by.interleaved)
+        queries, keys = rotary(
+            queries, keys, by.cos, by.sin, positions, by.interleaved, by.axis_of_pair
+        )
         query = queries.view(query.shape)
         return (query, keys.view(key[0].shape)) if key else query
 
@@ -58,12 +62,24 @@ class HeadsFirstRotary(LayerOp):
 _HEADS_FIRST = HeadsFirstRotary()
 
 
+def _axis_of_pair(layer: Any) -> torch.Tensor:
+    """Time, height or width: in three runs, or taking turns while the last two have any."""
+    sizes = torch.tensor(layer.mrope_section, device="cpu")
+    axes = torch.repeat_interleave(sizes)
+    if layer.mrope_interleaved:
+        pairs = torch.arange(len(axes), device="cpu")
+        axes = (pairs % 3).where(pairs // 3 < sizes[pairs % 3], 0)
+    return axes.to(device.current().torch_device, torch.int32)
+
+
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     # Scaled variants (Llama 3, YaRN) only compute another table, so they are served too.
-    if getattr(type(layer), "forward_native", None) not in _PLAIN_ROTATIONS:
+    multimodal = type(layer) is MRotaryEmbedding and layer.mrope_section
+    if not multimodal and getattr(type(layer), "forward_native", None) not in _PLAIN_ROTATIONS:
         return None
     cos, sin = layer.cos_sin_cache.to(device.current().torch_device, dtype).chunk(2, dim=-1)
-    op = Rotary(Rotation(cos, sin, not layer.is_neox_style), layer.head_size)
+    axes = _axis_of_pair(layer) if multimodal else None
+    op = Rotary(Rotation(cos, sin, not layer.is_neox_style, axes), layer.head_size)
 
     def forward(
         positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None

@@ -25,12 +25,14 @@ PAGE_MULTIPLE = 16
 
 @dataclass(frozen=True, slots=True)
 class RaggedBatch:
-    """Sequences [0, decodes) have one query each, the rest any number. Padding has none."""
+    """Sequences [0, decodes) have at most `decode_tokens` queries each, the rest any number.
+    Padding has none."""
 
     kv_lens: torch.Tensor  # int32 [S], new tokens included
     cu_q_lens: torch.Tensor  # int32 [S + 1]
     page_table: torch.Tensor  # int32 [S, pages per sequence]
     decodes: int
+    decode_tokens: int = 1  # more to verify drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,26 +137,36 @@ def ragged_paged_attention(
     cache: torch.Tensor,
     batch: RaggedBatch,
     scoring: Scoring,
+    gates: torch.Tensor | None = None,
 ) -> None:
     """Attention of queries [T, heads, D] over a cache that already holds their own keys.
 
     Query t of a sequence has position kv_len - q_len + t. Slots from kv_len on, and pages wholly
     before the window, may hold anything. Rows of `out` that belong to no sequence are left alone.
+    With `gates`, of the queries' shape, the output is multiplied by their sigmoid.
     """
     _check(out, queries, cache, batch, scoring)
+    if gates is not None and gates.shape != queries.shape:
+        raise ValueError(
+            f"Gates of {list(gates.shape)} do not fit queries of {list(queries.shape)}."
+        )
     on = device.current()
     tokens, heads, head_size = queries.shape
     _, kv_heads, page_size, content = cache.shape
     head = LATENT_SIZE if content == head_size else _KERNEL_HEAD[head_size]
     sequences, decodes, group = batch.kv_lens.shape[0], batch.decodes, heads // kv_heads
     kind, lanes = suffix(queries.dtype), on.manifest.subgroup_size
-    queries = aligned(queries)
+    queries, gates = aligned(queries), None if gates is None else aligned(gates)
     shared = {
         "out": out,
         "kv_lens": batch.kv_lens,
         "cu_q_lens": batch.cu_q_lens,
         "sinks": scoring.sinks,
         "out_token_stride": out.stride(0),
+        "gates": gates,
+        "gate_token_stride": 0 if gates is None else gates.stride(0),
+        "gate_head_stride": 0 if gates is None else gates.stride(1),
+        "decode_tokens": batch.decode_tokens,
         "head_size": head_size,
         "window": scoring.window or 0,
     }
@@ -202,21 +214,24 @@ def ragged_paged_attention(
     if decodes == 0:
         return
     constants, columns = tiling("decode")
-    blocks = decodes * ceil_div(group, columns)
+    blocks, slots = (
+        decodes * ceil_div(batch.decode_tokens * group, columns),
+        decodes * batch.decode_tokens,
+    )
     keys = batch.page_table.shape[1] * page_size
     if scoring.window:
-        keys = min(keys, scoring.window + 16)
+        keys = min(keys, scoring.window + 15 + batch.decode_tokens)
     splits, wanted = plans.decode_splits(on.card, constants, blocks * kv_heads, keys)
     partials = None
     if splits > 1:
-        partials = out.new_empty((decodes, heads, splits, head_size + 4), dtype=torch.float32)
+        partials = out.new_empty((slots, heads, splits, head_size + 4), dtype=torch.float32)
     split = {"partials": partials, "splits": splits, "wanted_splits": wanted}
     launch("decode", blocks * splits, first_sequence=0, end_sequence=decodes, **split)
     if splits > 1:
         merge = on.kernels[f"merge_splits_{kind}"]
         subgroups = min(ceil_div(wanted, 4), merge.constants["subgroups"])
         merge.launch(
-            decodes * heads * ceil_div(head_size, lanes),
+            slots * heads * ceil_div(head_size, lanes),
             subgroups * lanes,
             heads=heads,
             **shared,

@@ -7,6 +7,7 @@ import torch
 from vllm_arc import device
 from vllm_arc.ops.attention import check_cache
 from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.rotary import position_arguments
 from vllm_arc.ops.tensors import aligned, dense_rows, suffix
 
 _SUBGROUPS = 4
@@ -19,6 +20,7 @@ class Rotation:
     cos: torch.Tensor
     sin: torch.Tensor
     interleaved: bool = False
+    axis_of_pair: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,16 +42,16 @@ def enter_attention(
     norms: HeadNorms | None = None,
 ) -> torch.Tensor:
     """Takes queries, keys and values [T, heads * D], stores the last two as write_cache() does,
-    and returns the queries [T, heads, D]."""
+    and returns the queries [T, heads, D]. They may be given in that shape too."""
     _, kv_heads, page_size, content = cache.shape
-    (tokens, width), head_size = queries.shape, content // 2
+    tokens, width, head_size = queries.shape[0], queries.shape[1:].numel(), content // 2
     check_cache(cache, head_size)
     cos, sin = rotation.cos, rotation.sin
     weights = (norms.query_weight, norms.key_weight) if norms else (None, None)
     if not (
         keys.shape == values.shape == (tokens, kv_heads * head_size)
         and width % head_size == 0
-        and slots.shape[0] <= tokens <= (cos.shape[0] if positions is None else positions.numel())
+        and slots.shape[0] <= tokens <= (cos.shape[0] if positions is None else positions.shape[-1])
         and cos.shape == sin.shape
         and 2 * cos.shape[1] <= head_size
         and all(w is None or (w.shape, w.stride()) == ((head_size,), (1,)) for w in weights)
@@ -61,6 +63,7 @@ def enter_attention(
     if cos.stride() != sin.stride() or cos.stride(1) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
     on, heads = device.current(), width // head_size
+    queries = queries.reshape(tokens, heads, head_size)
     queries, keys, values = dense_rows(queries), dense_rows(keys), aligned(values)
     out = queries.new_empty((tokens, heads, head_size))
     on.kernels[f"enter_attention_{suffix(cache.dtype)}"].launch(
@@ -75,9 +78,10 @@ def enter_attention(
         key_weight=weights[1],
         cos=cos,
         sin=sin,
-        positions=None if positions is None else positions.contiguous(),
+        **position_arguments(positions, rotation.axis_of_pair, cos.shape[1]),
         slots=slots.contiguous(),
         query_stride=queries.stride(0),
+        query_head_stride=queries.stride(1),
         key_stride=keys.stride(0),
         value_stride=values.stride(0),
         table_stride=cos.stride(0),

@@ -9,6 +9,7 @@ from torch.nn import functional
 from vllm_arc.ops.attention import RaggedBatch, Scoring
 from vllm_arc.ops.enter_attention import HeadNorms, Rotation
 from vllm_arc.ops.formats import FP8, INT4, MXFP4, Quantized
+from vllm_arc.ops.gated_delta import DeltaRule, StateBatch
 from vllm_arc.ops.moe.routing import Routing
 
 
@@ -59,6 +60,63 @@ def ragged_paged_attention(
     return torch.cat(rows)
 
 
+def _delta_inputs(
+    projected: torch.Tensor, gate_inputs: torch.Tensor, rule: DeltaRule
+) -> list[torch.Tensor]:
+    """Queries, keys, values, output gates, and the inputs of beta and the decay, each [T, ...]."""
+    groups, keys = rule.key_heads if rule.grouped else 1, rule.key_heads * rule.key_size
+    widths = [width // groups for width in (keys, keys, rule.width, rule.width)]
+    first, second = (x.float().unflatten(1, (groups, -1)) for x in (projected, gate_inputs))
+    return [part.flatten(1) for part in (*first.split(widths, -1), *second.chunk(2, -1))]
+
+
+def gated_delta(
+    projected: torch.Tensor,
+    gate_inputs: torch.Tensor,
+    windows: torch.Tensor,
+    states: torch.Tensor,
+    batch: StateBatch,
+    rule: DeltaRule,
+) -> torch.Tensor:
+    """Token by token. Gives the rows that belong to a sequence, and changes the pages."""
+    *mixed, z, b, a = _delta_inputs(projected, gate_inputs, rule)
+    inputs, ratio = torch.cat(mixed, -1), rule.value_heads // rule.key_heads
+    decays = (-rule.decay_rates * functional.softplus(a + rule.step_bias)).exp()
+    betas, starts, outputs = rule.beta_scale * b.sigmoid(), batch.cu_q_lens.tolist(), []
+
+    def column(tokens: int) -> int:
+        return (tokens - 1) // batch.page_tokens if batch.page_tokens else 0
+
+    def unit(x: torch.Tensor) -> torch.Tensor:
+        x = x.view(rule.key_heads, -1, 1).repeat_interleave(ratio, 0)
+        return x / (x.square().sum(1, keepdim=True) + 1e-6).sqrt()
+
+    for s, end in enumerate(batch.kv_lens.tolist()):
+        pages, length = batch.page_table[s].tolist(), starts[s + 1] - starts[s]
+        window, state = (
+            torch.zeros_like(windows[0, :3]).float(),
+            torch.zeros_like(states[0]).float(),
+        )
+        if 0 < length < end:
+            page = pages[column(end - length) if batch.sources is None else int(batch.sources[s])]
+            window, state = windows[page, :3].float(), states[page].float()
+        for t, token in enumerate(range(starts[s], starts[s + 1])):
+            seen = torch.cat([window, inputs[token, None]])
+            window, convolved = seen[1:], functional.silu((seen * rule.taps).sum(0))
+            q, k, v = convolved.split([part.shape[1] for part in mixed])
+            state, k = state * decays[token, :, None, None], unit(k)
+            state = state + betas[token, :, None, None] * (v.view(len(k), -1, 1) - state @ k) * k.mT
+            outputs.append((state @ unit(q))[..., 0] * rule.key_size**-0.5)
+            kept, done = [column(end)] * (t == length - 1), end - length + t + 1
+            if t < length - 1 < batch.short_tokens:
+                kept = [column(end) + t + 1, *[column(done)] * (column(done) < column(done + 1))]
+            for page in filter(None, (pages[index] for index in kept)):
+                windows[page, :3], states[page] = window, state
+    z = z[: starts[-1]]
+    normed = rms_norm(torch.stack(outputs), rule.norm_weight, rule.epsilon).flatten(1)
+    return normed * (z.sigmoid() if rule.sigmoid_gate else functional.silu(z))
+
+
 def rms_norm(
     x: torch.Tensor, weight: torch.Tensor | None, epsilon: float, weight_offset: float = 0.0
 ) -> torch.Tensor:
@@ -85,10 +143,12 @@ def rotary(
     sin: torch.Tensor,
     positions: torch.Tensor | None = None,
     interleaved: bool = False,
+    axis_of_pair: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    rows = slice(len(queries)) if positions is None else positions
-    c, s = cos[rows, None].float(), sin[rows, None].float()
     pairs = cos.shape[1]
+    rows = torch.arange(len(queries), device=cos.device) if positions is None else positions
+    rows = rows[:, None].expand(-1, pairs) if rows.dim() == 1 else rows[axis_of_pair].T
+    c, s = cos.gather(0, rows)[:, None].float(), sin.gather(0, rows)[:, None].float()
     first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
 
@@ -120,7 +180,15 @@ def enter_attention(
     if norms:
         queries = rms_norm(queries, norms.query_weight, norms.epsilon, norms.weight_offset)
         keys = rms_norm(keys, norms.key_weight, norms.epsilon, norms.weight_offset)
-    return rotary(queries, keys, rotation.cos, rotation.sin, positions, rotation.interleaved)
+    return rotary(
+        queries,
+        keys,
+        rotation.cos,
+        rotation.sin,
+        positions,
+        rotation.interleaved,
+        rotation.axis_of_pair,
+    )
 
 
 def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:

@@ -16,6 +16,27 @@ def _misfit(queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor) -> Val
     )
 
 
+def position_arguments(
+    positions: torch.Tensor | None, axis_of_pair: torch.Tensor | None, pairs: int
+) -> dict[str, object]:
+    """See csrc/fused/angles.hpp."""
+    if positions is None or positions.numel() == positions.shape[-1]:
+        return {
+            "positions": None if positions is None else positions.contiguous(),
+            "axis_stride": 0,
+        }
+    if axis_of_pair is None or axis_of_pair.shape != (pairs,):
+        raise ValueError(
+            f"Positions along {len(positions)} axes need an axis for each of {pairs} pairs."
+        )
+    positions = dense_rows(positions)
+    return {
+        "positions": positions,
+        "axis_of_pair": axis_of_pair,
+        "axis_stride": positions.stride(0),
+    }
+
+
 def _launch(queries: torch.Tensor, vectors: int, /, **arguments: object) -> None:
     on = device.current()
     on.kernels[f"rotary_{suffix(queries.dtype)}"].launch(
@@ -33,10 +54,12 @@ def rotary(
     sin: torch.Tensor,
     positions: torch.Tensor | None = None,
     interleaved: bool = False,
+    axis_of_pair: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Rotates the first 2 * P dimensions of queries and keys [T, heads, D].
 
     `cos` and `sin` are [rows, P], indexed by `positions` (int64 [T]) or, without those, by token.
+    Multimodal positions are [axes, T], and `axis_of_pair` (int32 [P]) chooses among them.
     Partners are neighbours if `interleaved` (GPT-J), and P apart otherwise (NeoX).
     """
     tokens, query_heads, head_size = queries.shape
@@ -46,7 +69,7 @@ def rotary(
         (key_tokens, key_size) != (tokens, head_size)
         or 2 * pairs > head_size
         or sin.shape != cos.shape
-        or (rows if positions is None else positions.shape[0]) < tokens
+        or (rows if positions is None else positions.shape[-1]) < tokens
     ):
         raise _misfit(queries, keys, cos)
     if cos.stride() != sin.stride() or cos.stride(1) != 1:
@@ -61,7 +84,7 @@ def rotary(
         keys=keys,
         cos=cos,
         sin=sin,
-        positions=None if positions is None else positions.contiguous(),
+        **position_arguments(positions, axis_of_pair, pairs),
         query_token_stride=queries.stride(0),
         query_head_stride=queries.stride(1),
         key_token_stride=keys.stride(0),
@@ -112,6 +135,7 @@ def rotary_heads_first(
         key_token_stride=keys.stride(2),
         key_head_stride=keys.stride(1),
         table_stride=width,
+        axis_stride=0,
         tokens=tokens,
         query_heads=query_heads,
         key_heads=key_heads,

@@ -48,13 +48,14 @@ def top_k_top_p(
 def sample(
     logits: torch.Tensor,
     request_of: torch.Tensor,
-    temperatures: torch.Tensor,
-    seeds: torch.Tensor,
-    positions: torch.Tensor,
+    temperatures: torch.Tensor | None,
+    seeds: torch.Tensor | None,
+    positions: torch.Tensor | None,
     divide: bool = True,
 ) -> torch.Tensor:
     """One token a row: the first largest logit at temperature zero, otherwise a draw that depends
-    only on the seed and the position. `divide` is false if the temperature is already applied."""
+    only on the seed and the position. `divide` is false if the temperature is already applied.
+    A row whose request is negative is greedy, and needs none of the three."""
     on = device.current()
     rows, vocabulary = logits.shape
     parts = max(min(4 * on.card.cores // max(rows, 1), vocabulary // _TOKENS_PER_PART), 1)
@@ -69,7 +70,7 @@ def sample(
         request_of=request_of.contiguous(),
         temperatures=temperatures,
         seeds=seeds,
-        positions=positions.contiguous(),
+        positions=None if positions is None else positions.contiguous(),
         vocabulary=vocabulary,
         parts=parts,
         divide=divide,

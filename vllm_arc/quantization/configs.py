@@ -94,10 +94,10 @@ class ArcQuantizationConfig(QuantizationConfig):
                 return None
             # Four bits hurt the head most, so in a quantized checkpoint it gets eight.
             scheme = scheme or "sym_int8"
-        # A router is tiny, and an error in it picks other experts.
-        quantizer = (
-            quantize.SCHEMES[scheme] if scheme and not isinstance(layer, GateLinear) else None
-        )
+        # Routers and a delta rule's gates are tiny, and an error in them picks other experts or
+        # builds up in the state. A vision tower only ever has large products, which would not gain.
+        exact = isinstance(layer, GateLinear) or {"in_proj_ba", "visual"} & {*prefix.split(".")}
+        quantizer = quantize.SCHEMES[scheme] if scheme and not exact else None
         return QuantizedLinearMethod(prefix, packing or Packing(), quantizer)
 
     def for_experts(self, prefix: str) -> tuple[Packing, Callable[[torch.Tensor], Any] | None]:

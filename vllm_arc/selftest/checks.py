@@ -82,7 +82,7 @@ def _mixtures(
     )
 
 
-def _of_dtype(dtype: torch.dtype, served_head: int, experts: bool) -> Iterator[Check]:
+def _of_dtype(dtype: torch.dtype, served_head: int, experts: bool, hybrid: bool) -> Iterator[Check]:
     def check(
         family: str,
         what: str,
@@ -101,6 +101,8 @@ def _of_dtype(dtype: torch.dtype, served_head: int, experts: bool) -> Iterator[C
         yield check("gemm", *entry)
     for entry in _mixtures(dtype, experts):
         yield check("moe", *entry)
+    for what, chunked in (("gated delta step", False), ("chunked gated delta rule", True)):
+        yield check("gdn", what, partial(problems.delta_rule, chunked=chunked), hybrid)
     for width in (1160, 77):
         yield check(
             "fused", f"RMSNorm of {width}", partial(problems.norms, width=width), width > 99
@@ -113,12 +115,16 @@ def _of_dtype(dtype: torch.dtype, served_head: int, experts: bool) -> Iterator[C
 
 
 def checks(
-    dtypes: tuple[torch.dtype, ...] = DTYPES, head_size: int = 128, experts: bool = False
+    dtypes: tuple[torch.dtype, ...] = DTYPES,
+    head_size: int = 128,
+    experts: bool = False,
+    hybrid: bool = False,
 ) -> list[Check]:
-    """The quick ones test attention at `head_size`, and the experts' kernels if there are any."""
+    """The quick ones test attention at `head_size`, and the kernels of experts and of gated delta
+    layers if there are any."""
     head = next((size for size in _HEAD_SIZES if size >= head_size), 0)
     return [
-        *(check for dtype in dtypes for check in _of_dtype(dtype, head, experts)),
+        *(check for dtype in dtypes for check in _of_dtype(dtype, head, experts, hybrid)),
         Check("moe", "grouped routing", None, problems.grouped_routing, experts, allowance=1e-4),
         Check("runner", "top-k and top-p", None, problems.truncation),
         Check("runner", "positions and cache slots", None, problems.bookkeeping, quick=True),

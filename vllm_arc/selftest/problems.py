@@ -26,6 +26,7 @@ from vllm_arc.ops import (
 )
 from vllm_arc.ops.enter_attention import HeadNorms, Rotation, enter_attention
 from vllm_arc.ops.formats import FP8, MXFP4, Format, Quantized
+from vllm_arc.ops.gated_delta import DeltaRule, StateBatch, gated_delta
 from vllm_arc.ops.moe import experts
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.routing import Routing, route
@@ -97,13 +98,13 @@ def rotation(dtype: torch.dtype) -> Pairs:
 
 def paged_attention(dtype: torch.dtype, head_size: int, decode: bool) -> Pairs:
     """Decode is long enough to be split. Slots past a sequence's end hold NaN."""
-    q_lens, kv_lens = ((1, 1), (290, 17)) if decode else ((21, 2), (37, 17))
+    q_lens, kv_lens = ((2, 1), (290, 17)) if decode else ((21, 2), (37, 17))
     content = head_size if head_size == attention.LATENT_SIZE else 2 * head_size
     cache, table = _random(dtype, 40, 1, 16, content), torch.randperm(40).int().view(2, 20)
     for pages, length in zip(table, kv_lens, strict=True):
         cache[pages[length // 16], :, length % 16 :] = torch.nan
     batch = attention.RaggedBatch(
-        _ints(*kv_lens), _ints(0, q_lens[0], sum(q_lens)), table, 2 * decode
+        _ints(*kv_lens), _ints(0, q_lens[0], sum(q_lens)), table, 2 * decode, 2
     )
     scoring = attention.Scoring(head_size**-0.5, sinks=torch.randn(3))
 
@@ -119,6 +120,38 @@ def paged_attention(dtype: torch.dtype, head_size: int, decode: bool) -> Pairs:
         batch,
         scoring,
     )
+
+
+def delta_rule(dtype: torch.dtype, chunked: bool) -> Pairs:
+    """One sequence goes on from a state, and one starts on a page of NaN."""
+    q_lens = (37, 18) if chunked else (3, 1)
+    rule = DeltaRule(
+        1,
+        128,
+        _random(dtype, 4, 512) / 2,
+        torch.tensor([0.02, 1]),
+        torch.randn(2),
+        _random(dtype, 128),
+        1e-6,
+    )
+    table = torch.arange(1, 7).int().view(2, 3)
+    batch = StateBatch(
+        _ints(q_lens[0] + 5, q_lens[1]),
+        _ints(0, q_lens[0], sum(q_lens)),
+        table,
+        0,
+        3,
+        has_short=not chunked,
+        has_long=chunked,
+    )
+    windows, states = _random(dtype, 7, 3, 512), torch.randn(7, 2, 128, 128) / 16
+    windows[4] = states[4] = torch.nan
+    operands = _random(dtype, sum(q_lens), 768), _random(dtype, sum(q_lens), 4), windows, states
+    out, *moved = map(_there, (torch.zeros(sum(q_lens), 256, dtype=dtype), *operands, batch, rule))
+    gated_delta(out, *moved)
+    yield out, reference.gated_delta(*operands, batch, rule)
+    yield moved[2], windows
+    yield moved[3].flatten(2), states.flatten(2)
 
 
 def _product(ours: Any, packed: object, weight: Tensor, x: Tensor, seen: Tensor) -> Pairs:

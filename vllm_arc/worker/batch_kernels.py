@@ -19,17 +19,13 @@ def launch_groups(name: str, groups: int, /, **arguments: object) -> None:
     on.kernels[name].launch(groups, threads, **arguments)
 
 
-def _launch_per_request(name: str, request_of: Tensor, /, **arguments: object) -> None:
-    """Launches a kernel that gives each request a thread."""
-    on, requests = device.current(), request_of.shape[0]
+def launch_per_request(name: str, rows: Tensor | int, /, **arguments: object) -> None:
+    """Launches a kernel that gives each row a thread. `rows` is their requests, or their number."""
+    on = device.current()
+    if isinstance(rows, Tensor):
+        arguments["request_of"], rows = rows, rows.shape[0]
     threads = on.manifest.subgroup_size
-    on.kernels[name].launch(
-        plans.ceil_div(requests, threads),
-        threads,
-        request_of=request_of,
-        requests=requests,
-        **arguments,
-    )
+    on.kernels[name].launch(plans.ceil_div(rows, threads), threads, requests=rows, **arguments)
 
 
 def apply_writes(
@@ -172,6 +168,37 @@ def positions(
     )
 
 
+def axis_positions(
+    grid: tuple[int],
+    out: Tensor,
+    out_stride: int,
+    of_prompts: Tensor,
+    _request_stride: int,
+    longest: int,
+    shifts: Tensor,
+    request_of: Tensor,
+    cu_q_lens: Tensor,
+    prefill_lens: Tensor,
+    token_positions: Tensor,
+    NUM_DIMS: int,
+    **_: object,
+) -> None:
+    launch_groups(
+        "axis_positions",
+        grid[0],
+        out=out,
+        of_prompts=of_prompts,
+        shifts=shifts,
+        request_of=request_of,
+        cu_q_lens=cu_q_lens,
+        prefill_lens=prefill_lens,
+        positions=token_positions,
+        out_stride=out_stride,
+        longest=longest,
+        axes=NUM_DIMS,
+    )
+
+
 def decode_inputs(
     input_ids: Tensor,
     idx_mapping: Tensor,
@@ -185,7 +212,7 @@ def decode_inputs(
     num_new_sampled_tokens: int = 1,
 ) -> Tensor:
     logits_indices = input_ids.new_empty(num_logits, dtype=torch.int64)
-    _launch_per_request(
+    launch_per_request(
         "decode_inputs",
         idx_mapping,
         input_ids=input_ids,
@@ -210,7 +237,7 @@ def count_sampled(
     prefill_len: Tensor,
 ) -> tuple[Tensor, Tensor]:
     rejected = torch.empty_like(num_sampled)
-    _launch_per_request(
+    launch_per_request(
         "count_sampled",
         idx_mapping,
         sampled=num_sampled,
@@ -237,8 +264,8 @@ def finish_step(
     draft_tokens_out: Tensor | None = None,
 ) -> None:
     if draft_tokens is not None:
-        raise NotImplementedError("vllm-arc does not serve speculative decoding.")
-    _launch_per_request(
+        raise NotImplementedError("vllm-arc does not relay drafts between pipeline stages.")
+    launch_per_request(
         "finish_step",
         idx_mapping,
         computed=num_computed_tokens,
@@ -257,7 +284,7 @@ def finish_step(
 
 
 def advance(idx_mapping: Tensor, num_computed_tokens: Tensor, query_start_loc: Tensor) -> None:
-    _launch_per_request(
+    launch_per_request(
         "finish_step",
         idx_mapping,
         computed=num_computed_tokens,

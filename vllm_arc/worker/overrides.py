@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_arc.ops.sampling import count_nans
 from vllm_arc.worker import batch_kernels as batch
-from vllm_arc.worker import logprobs
+from vllm_arc.worker import logprobs, speculation
 from vllm_arc.worker import sampler_kernels as sampler
 
 
@@ -23,6 +23,7 @@ class WithGrid:
 
 
 def by_name() -> dict[str, Callable[..., Any]]:
+    head = "spec_decode.target_dependent_ar.speculator"
     runner: dict[str, Callable[..., Any]] = {
         "buffer_utils._apply_write_kernel": WithGrid(batch.apply_writes),
         "block_table._gather_block_tables_kernel": WithGrid(batch.gather_block_tables),
@@ -47,6 +48,15 @@ def by_name() -> dict[str, Callable[..., Any]]:
         "sample.logprob._fill_logprob_token_ids_kernel": logprobs.requested_token_ids,
         "sample.prompt_logprob.get_prompt_logprobs_token_ids": logprobs.next_prompt_tokens,
         "metrics.logits.get_num_nans": count_nans,
+        "mm.rope._prepare_rope_positions_kernel": WithGrid(batch.axis_positions),
+        "input_batch.expand_idx_mapping": speculation.expand_rows,
+        "sample.greedy_argmax.greedy_argmax": speculation.likeliest,
+        "spec_decode.rejection_sampler.gather_draft_sampled": speculation.gather_drafts,
+        "spec_decode.rejection_sampler._flatten_sampled_kernel": speculation.flatten_sampled,
+        "spec_decode.rejection_sampler_utils.rejection_sample": speculation.verify,
+        f"{head}.prepare_prefill_inputs": speculation.shift_inputs,
+        f"{head}._prepare_decode_inputs_kernel": speculation.feed_first_draft,
+        f"{head}.update_draft_inputs": speculation.feed_next_draft,
     }
     return {
         **{f"vllm.v1.worker.gpu.{name}": ours for name, ours in runner.items()},

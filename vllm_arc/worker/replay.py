@@ -28,9 +28,10 @@ _TOLERANCE = 0.01
 
 
 def buckets(config: VllmConfig) -> dict[CUDAGraphMode, list[int]]:
-    settings = config.compilation_config
+    """In tokens. With speculation, a decoding request has several."""
+    settings, width = config.compilation_config, 1 + config.num_speculative_tokens
     return {
-        FULL: settings.decode_cudagraph_capture_request_sizes,
+        FULL: [width * requests for requests in settings.decode_cudagraph_capture_request_sizes],
         PIECEWISE: settings.prefill_cudagraph_capture_token_sizes,
     }
 
@@ -54,6 +55,7 @@ class StepGraphs:
     def __init__(self) -> None:
         self._graphs: dict[tuple[CUDAGraphMode, int], tuple[Graph, torch.Tensor]] = {}
         self._sizes: dict[CUDAGraphMode, list[int]] = {FULL: [], PIECEWISE: []}
+        self._width = 1  # tokens of a request in a whole graph
         self.problem: str | None = None  # why steps run eagerly
         self.seconds = 0.0
 
@@ -86,12 +88,13 @@ class StepGraphs:
                 self.problem,
             )
             return
+        self._width = runner.decode_query_len
         self._sizes, self.seconds = sizes, time.perf_counter() - start
         logger.info(
             "Graphs captured and checked in %.1f s: whole for %s decoding requests, "
             "piecewise for %s tokens",
             self.seconds,
-            sizes[FULL],
+            [size // self._width for size in sizes[FULL]],
             sizes[PIECEWISE],
         )
 
@@ -108,9 +111,10 @@ class StepGraphs:
     def _check(self, runner: Any, mode: CUDAGraphMode, size: int) -> None:
         step = TrialStep(runner, size, decode=mode == FULL)
         step.randomize()
-        # The replay comes first, so that it cannot profit from the eager step's cache writes.
         with step.context():
+            step.clear_pages()
             replayed = self._replay(mode, size).clone()
+            step.clear_pages()
             difference = _difference(replayed, step.forward())
         if difference > _TOLERANCE:
             kind = "whole" if mode == FULL else "piecewise"
@@ -128,12 +132,14 @@ class StepGraphs:
     def dispatch(
         self, num_reqs: int, num_tokens: int, uniform_token_count: int | None, **_: object
     ) -> BatchExecutionDescriptor:
-        for mode in (FULL, PIECEWISE) if uniform_token_count == 1 else (PIECEWISE,):
+        for mode in (FULL, PIECEWISE) if uniform_token_count == self._width else (PIECEWISE,):
             sizes = self._sizes[mode]
             if sizes and 0 < num_tokens <= sizes[-1]:
                 size = sizes[bisect_left(sizes, num_tokens)]
                 if mode == FULL:
-                    return BatchExecutionDescriptor(mode, size, size, uniform_token_count=1)
+                    return BatchExecutionDescriptor(
+                        mode, size, size // self._width, uniform_token_count=self._width
+                    )
                 return BatchExecutionDescriptor(mode, size, None)
         return BatchExecutionDescriptor(CUDAGraphMode.NONE, num_tokens, num_reqs)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
 
 from vllm_arc.ops.plans import ceil_div
@@ -17,11 +18,11 @@ class TrialStep:
         """All its rows are padding, which writes nothing to the cache."""
         self._runner, self._tokens, buffers = runner, tokens, runner.input_buffers
         requests = (
-            tokens
+            tokens // runner.decode_query_len
             if decode
             else max(min(2, tokens, runner.max_num_reqs), ceil_div(tokens, runner.max_model_len))
         )
-        self._requests = requests
+        self._requests, self._pages = requests, 0
         self._metadata, self._slots = prepare_inputs_to_capture(
             requests,
             tokens,
@@ -31,13 +32,14 @@ class TrialStep:
             runner.attn_groups,
             runner.kv_cache_config,
             full_cudagraph=decode,
-            max_query_len=1 if decode else None,
+            max_query_len=runner.decode_query_len if decode else None,
         )
         embeddings = (
             runner.model_state.dummy_inputs_embeds(tokens) if runner.uses_inputs_embeds else None
         )
+        takes_ids = embeddings is None or requires_raw_input_tokens(runner.model)
         self._inputs = {
-            "input_ids": buffers.input_ids[:tokens],
+            "input_ids": buffers.input_ids[:tokens] if takes_ids else None,
             "positions": buffers.positions[:tokens],
             "inputs_embeds": embeddings,
             "intermediate_tensors": None,
@@ -61,9 +63,10 @@ class TrialStep:
         that a graph that has kept any of them shows it. The pages are in use by no one yet."""
         runner, generator = self._runner, torch.Generator().manual_seed(self._tokens)
         buffers, tables = runner.input_buffers, runner.block_tables
-        self._inputs["input_ids"].copy_(
-            torch.randint(runner.vocab_size, (self._tokens,), generator=generator)
-        )
+        ids = buffers.input_ids[: self._tokens]
+        ids.copy_(torch.randint(runner.vocab_size, (self._tokens,), generator=generator))
+        if runner.uses_inputs_embeds:
+            runner.model_state.dummy_inputs_embeds(self._tokens, ids)
         starts = buffers.query_start_loc[: self._requests + 1].cpu().long()
         counts = starts.diff()
         context = min(_CONTEXT, runner.max_model_len - int(counts.max()))
@@ -73,8 +76,13 @@ class TrialStep:
         buffers.seq_lens[: self._requests].copy_(counts + context)
 
         # A request that finds no room reads page 0, which stays empty, and writes nothing.
-        widths = [ceil_div(int(counts.max()) + context, size) for size in tables.block_sizes]
+        widths = [
+            ceil_div(int(counts.max()) + context, group.block_size)
+            + (0 if group.uses_slot_mapping else runner.num_speculative_steps)
+            for group in runner.kv_cache_config.kv_cache_groups
+        ]
         live = min(self._requests, (runner.kv_cache_config.num_blocks - 1) // sum(widths))
+        self._pages = 1 + live * sum(widths)
         pages = torch.zeros(self._requests, sum(widths), dtype=torch.int64)
         pages[:live] = 1 + torch.arange(live * sum(widths)).view(live, sum(widths))
         for group, table in enumerate(pages.split(widths, dim=1)):
@@ -82,3 +90,8 @@ class TrialStep:
             tables.input_block_tables[group][: self._requests, : widths[group]].copy_(table)
             slots = table[request, positions // size] * size + positions % size
             tables.slot_mappings[group, : self._tokens].copy_(slots.where(request < live, -1))
+
+    def clear_pages(self) -> None:
+        """So that a run starts from the same cache as the one before, and cannot profit from it."""
+        for cache in self._runner.kv_caches:
+            cache[: self._pages].zero_()

@@ -61,7 +61,7 @@ class ArcWorker(Worker):
         sizing.check_fit(self.vllm_config, on.card.name, on.total_memory(), on.free_memory())
         if envs.selftest():
             model = self.model_config
-            gate.admit(model.dtype, model.get_head_size(), model.is_moe)
+            gate.admit(model.dtype, model.get_head_size(), model.is_moe, model.is_hybrid)
             on = device.current()
         logger.info("vllm-arc runs on %s, with the %s kernels", on.card.name, on.manifest.target)
         # A single worker exchanges nothing, so it does not depend on oneCCL starting.

@@ -20,6 +20,7 @@ def in_order(longest: int) -> dict[str, Pass]:
         "residual add + RMSNorm": norm.fold_add,
         "RMSNorm + int8 quantization": norm.fold_quantization,
         "QK-norm + rotary + cache write": attention.fold_entry,
+        "attention + output gate": attention.fold_gate,
         "rotary angles from a table": partial(angles.tabulate, longest=longest, tables={}),
     }
 

@@ -1,11 +1,13 @@
-"""The per-head norms, rotary embedding and cache write before attention, as one launch.
+"""The per-head norms, rotary embedding and cache write before attention, as one launch; and a
+gate after it, as its epilogue.
 
 Models reach the same thing through many different views. Instead of matching those, the pass sends
 a tensor of indices through them, and looks at where the indices end up.
 """
 
 import math
-from dataclasses import dataclass
+import operator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,11 +16,13 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from vllm_arc.attention.backend import ArcAttentionImpl
 from vllm_arc.compilation.passes.nodes import (
+    alike,
     erase_unused,
     inputs_of,
     is_op,
     op_of,
     result_of,
+    substitute,
     undisturbed,
 )
 from vllm_arc.compilation.program import function_of
@@ -35,10 +39,11 @@ _PERMUTATIONS = ("transpose", "permute")
 @dataclass(eq=False)
 class EnterAndAttend(Attend):
     """Of projected queries, keys and values, and then the positions; or, without a `rotation`,
-    Transformers' cosines and sines of each token."""
+    Transformers' cosines and sines of each token. If `gated`, the output gates come last."""
 
     rotation: Rotation | None
     norms: HeadNorms | None
+    gated: bool = False
 
     def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
         return super().empty_outputs(inputs[2])
@@ -48,14 +53,16 @@ class EnterAndAttend(Attend):
         if batch is None or slots is None:  # measuring memory, before there is a cache
             out.zero_()
             return
-        q, k, v = (x.reshape(len(out), -1) for x in inputs[:3])
+        heads = len(out), -1, layer.head_size
+        q, k, v = inputs[0].reshape(heads), *(x.reshape(len(out), -1) for x in inputs[1:3])
+        gates = inputs[-1].reshape(heads) if self.gated else None
         if self.rotation:
             rotation, positions = self.rotation, inputs[3]
         else:
-            cos, sin = (table[0, :, : table.shape[2] // 2] for table in inputs[3:])
+            cos, sin = (table[0, :, : table.shape[2] // 2] for table in inputs[3:5])
             rotation, positions = Rotation(cos, sin), None
         q = enter_attention(cache, q, k, v, slots, rotation, positions, self.norms)
-        layer.impl.forward(layer, q, k, v, cache, batch, output=out.view(q.shape))
+        layer.impl.forward(layer, q, k, v, cache, batch, output=out.view(q.shape), gates=gates)
 
 
 @dataclass
@@ -145,4 +152,29 @@ def fold_entry(node: fx.Node) -> bool:
     node.target = EnterAndAttend(layer, getattr(rotary, "rotation", None), norms)
     node.args = (q.source, k.source, inputs[2], *q.rotary.args[2:])
     erase_unused(inputs[:2])
+    return True
+
+
+def fold_gate(node: fx.Node) -> bool:
+    """attention * sigmoid(gates)"""
+    if node.target not in (operator.mul, torch.mul) or len(node.args) != 2 or node.kwargs:
+        return False
+    attention, sigmoid = inputs_of(node)
+    if not (
+        is_op(attention, EnterAndAttend)
+        and not op_of(attention).gated
+        and len(attention.users) == 1
+        and getattr(sigmoid, "target", None) in (torch.sigmoid, "sigmoid")
+        and alike(node, attention, sigmoid, *sigmoid.args)
+    ):
+        return False
+    # A reshape of strided gates would be a copy.
+    (gates,) = sigmoid.args
+    while gates.target in ("reshape", "view") and gates.args[0].meta["dtype"] == node.meta["dtype"]:
+        gates = gates.args[0]
+    if not (undisturbed(gates, attention) and undisturbed(attention, node)):
+        return False
+    attention.target = replace(op_of(attention), gated=True)
+    attention.args = (*attention.args, gates)
+    substitute(node, attention)
     return True

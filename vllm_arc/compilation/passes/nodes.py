@@ -85,7 +85,7 @@ def may_mutate(node: fx.Node) -> bool:
 def undisturbed(first: fx.Node, last: fx.Node) -> bool:
     """Whether nothing between the two can change a tensor, so that work may move between them."""
     node = first.next
-    while node is not last and not may_mutate(node):
+    while node is not last and node.op != "output" and not may_mutate(node):
         node = node.next
     return node is last
 

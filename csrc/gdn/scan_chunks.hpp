@@ -1,0 +1,215 @@
+// The sequential part of the chunked delta rule (see prepare_chunks.hpp), on the tile.
+//
+// The tile's columns are dimensions of the value, which never mix, and the state stays in fp32
+// registers from the first chunk to the last. As in attention, sub-groups form a kTeams x kSlices
+// grid: a team takes one tile of columns, and its members kSlice of the key's dimensions each.
+#pragma once
+
+#include "gdn/sequence.hpp"
+
+namespace arc {
+
+template <class C>
+struct ScanChunks {
+  using T = typename C::T;
+
+  Out<T> out;        // [tokens, value heads, value_size], not yet normed
+  Out<void> states;  // as for DeltaStep
+  In<T> vectors;     // the four results of PrepareChunks
+  In<T> values;
+  In<T> matrices;
+  In<f32> gates;
+  In<i32> page_table;
+  In<i32> kv_lens;
+  In<i32> cu_q_lens;
+  In<i32> sources;
+  i64 out_stride;
+  i64 state_page_bytes;
+  i64 table_stride;
+  i32 page_tokens;
+  i32 short_tokens;
+  i32 key_heads;
+  i32 ratio;
+  i32 key_size;
+  i32 value_size;
+  i32 wide_states;
+
+  static constexpr int kSlices = kHead / C::kSlice;
+  static constexpr int kSubgroups = C::kTeams * kSlices;
+  static constexpr int kTile = 8 * kTileColumns;
+  static_assert(kSlices >= 2, "two members share a chunk's outputs");
+
+  using Vectors = Panel<T, kChunk, 2 * kHead, false>;
+  using KeysTransposed = Panel<T, kChunk, kHead, true>;
+  using Matrices = Panel<T, kChunk, 2 * kChunk, false>;
+  using State = Sums<8>[C::kSlice / 8];
+
+  static constexpr int kMatricesAt = Vectors::kBytes + KeysTransposed::kBytes;
+  static constexpr int kStageBytes = kMatricesAt + Matrices::kBytes;
+  static constexpr int kLocalBytes = C::kStages * kStageBytes + kSubgroups * 4 * kTile * 4;
+
+  // What a lane needs of a chunk besides the panels. With stages, it is fetched a chunk ahead.
+  struct Own {
+    Sums<8> value[2];
+    f32 decay[2][kLaneRows], last_decay;
+  };
+
+  XE_FN void fill(Local<u8> stage, i64 key_head, i64 value_head) const {
+    constexpr int first = 2 * kHead / Vectors::kFillWidth;
+    constexpr int second = first + kHead / KeysTransposed::kFillWidth;
+    constexpr int all = second + 2 * kChunk / Matrices::kFillWidth;
+    const In<T> from = vectors + key_head * kChunk * 2 * kHead;
+    for (int unit = subgroup_id(); unit < all; unit += kSubgroups) {
+      if (unit < first) {
+        Vectors{stage}.fill(0, unit * Vectors::kFillWidth, {from, 2 * kHead, kChunk, 0, 2 * kHead});
+      } else if (unit < second) {
+        KeysTransposed{stage + Vectors::kBytes}.fill(0, (unit - first) * KeysTransposed::kFillWidth,
+                                                     {from, 2 * kHead, kChunk, kHead, 2 * kHead});
+      } else {
+        Matrices{stage + kMatricesAt}.fill(
+            0, (unit - second) * Matrices::kFillWidth,
+            {matrices + value_head * 2 * kChunk * kChunk, 2 * kChunk, kChunk, 0, 2 * kChunk});
+      }
+    }
+  }
+
+  // Columns past the value's end repeat its last one and are not stored.
+  XE_FN int value_dim(int column, int c) const {
+    return min(column + column_of(c), value_size - 1);
+  }
+
+  XE_FN void fetch(Own& own, i64 value_head, int column) const {
+    const In<f32> decays = gates + value_head * 3 * kChunk;
+    own.last_decay = decays[kChunk - 1];
+    XE_UNROLL for (int half = 0; half < 2; ++half) {
+      load_floats(own.decay[half], decays + 8 * half + row_of(0));
+      XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+        load_floats(own.value[half].value[c], values + (value_head * value_size + value_dim(column, c)) * kChunk + 8 * half + row_of(0));
+      }
+    }
+  }
+
+  // Leaves this member's terms of Q S and K S, two tiles each, in `mine`.
+  static XE_FN void recall(Local<f32> mine, const State& state, Vectors panel, int first_dim) {
+    Sums<8> terms[4] = {};
+    XE_UNROLL for (int d = 0; d < C::kSlice / 8; d += 2) {
+      const Columns<T> columns = to_columns<T>(state[d], state[d + 1]);
+      XE_UNROLL for (int which = 0; which < 2; ++which) {
+        typename Vectors::Operand halves[2];
+        panel.read(halves, 0, which * kHead + first_dim + 8 * d);
+        multiply_add(terms[2 * which], halves[0], columns);
+        multiply_add(terms[2 * which + 1], halves[1], columns);
+      }
+    }
+    XE_UNROLL for (int i = 0; i < 4; ++i) store_sums(mine + i * kTile, terms[i]);
+  }
+
+  static XE_FN Sums<8> team_sum(Local<f32> team, int tile) {
+    Sums<8> sums = load_sums(team + tile * kTile);
+    XE_UNROLL for (int s = 1; s < kSlices; ++s) sums.add(load_sums(team + (4 * s + tile) * kTile));
+    return sums;
+  }
+
+  template <class Visit>
+  static XE_FN void for_each(Sums<8>& sums, Visit visit) {
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+      XE_UNROLL for (int r = 0; r < kLaneRows; ++r) visit(sums.value[c][r], c, r);
+    }
+  }
+
+  static XE_FN void update(State& state, Local<u8> stage, const Columns<T>& residual, f32 decay, int first_dim) {
+    typename Matrices::Operand write[2];
+    Matrices{stage + kMatricesAt}.read(write, 0, 0);
+    Sums<8> written[2] = {};
+    XE_UNROLL for (int half = 0; half < 2; ++half) multiply_add(written[half], write[half], residual);
+    const Columns<T> columns = to_columns<T>(written[0], written[1]);
+    XE_UNROLL for (int d = 0; d < C::kSlice / 8; d += 2) {
+      typename KeysTransposed::Operand halves[2];
+      KeysTransposed{stage + Vectors::kBytes}.read(halves, 0, first_dim + 8 * d);
+      XE_UNROLL for (int half = 0; half < 2; ++half) {
+        for_each(state[d + half], [&](f32& s, int, int) { s *= decay; });
+        multiply_add(state[d + half], halves[half], columns);
+      }
+    }
+  }
+
+  XE_FN void run(Local<u8> local) const {
+    const u32 blocks = ceil_div(value_size, C::kTeams * kTileColumns), heads = key_heads * ratio;
+    const u32 index = group_id() / blocks, row = index / heads, head = index - row * heads;
+    const Sequence sequence(*this, row);
+    if (sequence.length <= short_tokens) return;
+    const int team = u32(subgroup_id()) / kSlices, slice = u32(subgroup_id()) % kSlices;
+    const int column = ((group_id() - index * blocks) * C::kTeams + team) * kTileColumns;
+    const int first_dim = slice * C::kSlice, chunks = ceil_div(sequence.length, kChunk);
+    const int key_head = head / ratio;
+    const i64 first = first_chunk(cu_q_lens, row);
+    const auto stage = [&](u32 chunk) { return local + chunk % C::kStages * kStageBytes; };
+    const auto fill_chunk = [&](int chunk) {
+      if (chunk < chunks) fill(stage(chunk), (first + chunk) * key_heads + key_head, (first + chunk) * heads + head);
+      commit_fills();
+    };
+    XE_UNROLL for (int chunk = 0; chunk < C::kStages - 1; ++chunk) fill_chunk(chunk);
+
+    State state = {};
+    const auto each_run = [&](auto visit) {
+      XE_UNROLL for (int d = 0; d < C::kSlice / 8; ++d) {
+        XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+          const int dim = column + column_of(c), at = first_dim + 8 * d + row_of(0);
+          if (dim < value_size && at < key_size) visit(state[d].value[c], (head * value_size + dim) * key_size + at);
+        }
+      }
+    };
+    if (sequence.source >= 0) {
+      const StatePage<T> from(*this, sequence.source);
+      each_run([&](f32 (&run)[kLaneRows], int at) { from.load(run, at); });
+    }
+
+    const auto exchange = reinterpret_cast<Local<f32>>(local + C::kStages * kStageBytes) + team * kSlices * 4 * kTile;
+    Own next;
+    if constexpr (C::kStages > 1) fetch(next, first * heads + head, column);
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      await_fills<xe::max(C::kStages - 2, 0)>();
+      barrier();
+      fill_chunk(chunk + C::kStages - 1);
+      if constexpr (C::kStages == 1) {
+        await_fills<0>();
+        barrier();
+      }
+      recall(exchange + slice * 4 * kTile, state, Vectors{stage(chunk)}, first_dim);
+      Own own;
+      if constexpr (C::kStages > 1) {
+        own = next;
+        fetch(next, (first + min(chunk + 1, chunks - 1)) * heads + head, column);
+      } else {
+        fetch(own, (first + chunk) * heads + head, column);
+      }
+      barrier();
+      XE_UNROLL for (int half = 0; half < 2; ++half) {
+        const Sums<8> recalled = team_sum(exchange, 2 + half);
+        for_each(own.value[half], [&](f32& v, int c, int r) { v -= own.decay[half][r] * recalled.value[c][r]; });
+      }
+      const Columns<T> residual = to_columns<T>(own.value[0], own.value[1]);
+      update(state, stage(chunk), residual, own.last_decay, first_dim);
+
+      typename Matrices::Operand read[2];
+      Matrices{stage(chunk) + kMatricesAt}.read(read, 0, kChunk);
+      XE_UNROLL for (int half = 0; half < 2; ++half) {
+        if (slice != half) continue;
+        Sums<8> outputs = team_sum(exchange, half);
+        for_each(outputs, [&](f32& o, int, int r) { o *= own.decay[half][r]; });
+        multiply_add(outputs, read[half], residual);
+        for_each(outputs, [&](f32& o, int c, int r) {
+          const int t = chunk * kChunk + 8 * half + row_of(r), dim = column + column_of(c);
+          if (t < sequence.length && dim < value_size) {
+            out[(sequence.first_token + t) * out_stride + head * value_size + dim] = from_float<T>(o);
+          }
+        });
+      }
+    }
+    if (sequence.pages[0] <= 0) return;
+    const StatePage<T> to(*this, sequence.pages[0]);
+    each_run([&](f32 (&run)[kLaneRows], int at) { to.store(at, run); });
+  }
+};
+
+}  // namespace arc

@@ -1,0 +1,101 @@
+// Where a sequence's tokens and recurrent states are. Helpers here take the kernel itself, and read
+// the arguments that all gated delta kernels name alike.
+//
+// The state after a step's last token goes to the step's own column of the page table, and that
+// after each earlier token of a short step to the columns behind it. Rejecting drafts is then only
+// a matter of which column the next step reads, and no state is ever copied.
+#pragma once
+
+#include "xe/xe.hpp"
+
+namespace arc {
+using namespace xe;
+
+inline constexpr int kHead = 128;  // the most dimensions of a key or a value
+inline constexpr int kChunk = 16;  // tokens
+
+// The column for the state after `tokens` tokens. Without prefix caching there is only one.
+XE_FN int state_column(int tokens, int page_tokens) {
+  return page_tokens > 0 && tokens > 0 ? u32(tokens - 1) / u32(page_tokens) : 0;
+}
+
+struct Sequence {
+  In<i32> pages;  // from the step's own column
+  int first_token, length;
+  int source;    // the page of the state so far; negative at the start of a sequence
+  int boundary;  // the token that completes the previous column's block; negative for none
+
+  template <class Kernel>
+  XE_FN Sequence(const Kernel& k, int row) {
+    first_token = k.cu_q_lens[row];
+    length = k.cu_q_lens[row + 1] - first_token;
+    const int end = k.kv_lens[row], known = end - length;
+    const int column = state_column(end, k.page_tokens);
+    const In<i32> table = k.page_table + row * k.table_stride;
+    if (known < 0) length = 0;
+    pages = table + column;
+    boundary = column * k.page_tokens - known - 1;
+    source = known <= 0 || length == 0
+                 ? -1
+                 : table[k.sources ? k.sources[row] : state_column(known, k.page_tokens)];
+  }
+
+  // Calls store(page) for each page that keeps the state after token t. Page 0 is nobody's.
+  template <class Store>
+  XE_FN void keep(int t, Store store) const {
+    const int page = pages[t == length - 1 ? 0 : t + 1];
+    if (page > 0) store(page);
+    if (t == boundary && pages[-1] > 0) store(pages[-1]);
+  }
+};
+
+// Chunks are numbered so that a binary search finds their sequence: each sequence starts one spare
+// chunk after where a dense packing would put it.
+XE_FN int first_chunk(In<i32> cu_q_lens, int row) { return u32(cu_q_lens[row]) / kChunk + row; }
+
+XE_FN int row_of_chunk(In<i32> cu_q_lens, int rows, int chunk) {
+  int low = 0, high = rows;
+  while (high - low > 1) {
+    const int middle = (low + high) >> 1;
+    if (first_chunk(cu_q_lens, middle) <= chunk) low = middle;
+    else high = middle;
+  }
+  return low;
+}
+
+// One page of states, [value heads, value_size, key_size], in fp32 or in T. Accesses are aligned
+// to their own size, or to 16 bytes.
+template <class T>
+struct StatePage {
+  Out<u8> base;
+  bool wide;
+
+  template <class Kernel>
+  XE_FN StatePage(const Kernel& k, int page)
+      : base(static_cast<Out<u8>>(k.states) + page * k.state_page_bytes), wide(k.wide_states) {}
+
+  template <int kCount>
+  XE_FN void load(f32 (&values)[kCount], int at) const {
+    if (!wide) return load_floats(values, reinterpret_cast<In<T>>(base) + at);
+    const In<f32> from = reinterpret_cast<In<f32>>(base) + at;
+    if constexpr (kCount % 4) load_floats(values, from);
+    XE_UNROLL for (int i = 0; i < (kCount % 4 ? 0 : kCount); i += 4) {
+      const Words words = load_words(from + i);
+      XE_UNROLL for (int j = 0; j < 4; ++j) values[i + j] = bit_cast<f32>(words.word[j]);
+    }
+  }
+
+  template <int kCount>
+  XE_FN void store(int at, const f32 (&values)[kCount]) const {
+    if (!wide) return store_floats(reinterpret_cast<Out<T>>(base) + at, values);
+    const Out<f32> to = reinterpret_cast<Out<f32>>(base) + at;
+    if constexpr (kCount % 4) store_floats(to, values);
+    XE_UNROLL for (int i = 0; i < (kCount % 4 ? 0 : kCount); i += 4) {
+      Words words;
+      XE_UNROLL for (int j = 0; j < 4; ++j) words.word[j] = bit_cast<u32>(values[i + j]);
+      store_words(to + i, words);
+    }
+  }
+};
+
+}  // namespace arc

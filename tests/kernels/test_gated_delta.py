@@ -1,0 +1,251 @@
+"""The gated delta kernels against the token-by-token reference. Unused pages are NaN."""
+
+import random
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import pytest
+import torch
+
+from tests.support import memory
+from tests.support.memory import assert_matches, place
+from vllm_arc.ops import reference
+from vllm_arc.ops.gated_delta import DeltaRule, StateBatch, gated_delta
+
+pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
+
+# The step is all fp32. The chunked kernels round eight operands of the tile to 16 bits, so an
+# output that nearly cancels has the error of a typical one, which a tiny epsilon would magnify.
+CHUNKED_ROUNDINGS, EPSILON = 4, 1e-4
+
+
+@dataclass
+class Problem:
+    projected: torch.Tensor
+    gate_inputs: torch.Tensor
+    windows: torch.Tensor
+    states: torch.Tensor
+    batch: StateBatch
+    rule: DeltaRule
+
+    def run(self):
+        out = self.projected.new_empty(len(self.projected), self.rule.width)
+        gated_delta(
+            out, self.projected, self.gate_inputs, self.windows, self.states, self.batch, self.rule
+        )
+        return out
+
+    def check(self):
+        windows, states = self.windows.clone(), self.states.clone()
+        expected = reference.gated_delta(
+            self.projected, self.gate_inputs, windows, states, self.batch, self.rule
+        )
+        out = self.run()
+        chunked = int(self.batch.cu_q_lens.diff().max()) > self.batch.short_tokens
+        if chunked:
+            errors, sizes = (x.norm(dim=-1) for x in (out[: len(expected)] - expected, expected))
+            assert (
+                errors
+                <= CHUNKED_ROUNDINGS * torch.finfo(out.dtype).eps * sizes.clamp(min=sizes.mean())
+            ).all()
+        else:
+            # A 16-bit state is rounded after each token.
+            narrow = states.dtype != torch.float32 and self.batch.short_tokens > 1
+            assert_matches(out[: len(expected)], expected, 5 if narrow else 1)
+        assert out[len(expected) :].isnan().all(), "padding rows were written"
+        torch.testing.assert_close(self.windows, windows, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(self.states.isnan(), states.isnan())
+        ours, theirs = (x.float().nan_to_num().flatten(2) for x in (self.states, states))
+        precision = torch.finfo(out.dtype).eps if chunked or states.dtype == out.dtype else 1e-5
+        assert ((ours - theirs).norm(dim=-1) <= 2 * precision * theirs.norm(dim=-1)).all()
+
+
+def problem(
+    lengths,
+    dtype=torch.float16,
+    heads=(1, 2),
+    sizes=(128, 128),
+    wide=True,
+    page_tokens=0,
+    short_tokens=1,
+    **options,
+):
+    """`lengths` holds (q_len, kv_len) pairs; `heads` and `sizes` those of keys and of values."""
+    channels = 2 * heads[0] * sizes[0] + heads[1] * sizes[1]
+    rule = DeltaRule(
+        heads[0],
+        sizes[0],
+        memory.random(4, channels, dtype=dtype, scale=0.5),
+        place(torch.logspace(-2.5, 1, heads[1])),  # from remembering all to forgetting at once
+        memory.random(heads[1], dtype=torch.float32),
+        memory.random(sizes[1], dtype=dtype),
+        EPSILON,
+        **options,
+    )
+    columns = short_tokens + (
+        max(kv_len for _, kv_len in lengths) // page_tokens if page_tokens else 0
+    )
+    table = (torch.randperm(len(lengths) * columns) + 1).view(-1, columns).int()
+    # As in vLLM, a page holds a window with spare rows, then the states, then padding.
+    window_bytes, state_dtype = 2 * 4 * channels, torch.float32 if wide else dtype
+    state_bytes = heads[1] * sizes[0] * sizes[1] * state_dtype.itemsize
+    pages = place(
+        torch.full((table.numel() + 1, window_bytes + state_bytes + 48), 255), torch.uint8
+    )
+    windows = pages[:, :window_bytes].view(dtype).unflatten(1, (4, channels))
+    states = pages[:, window_bytes:-48].view(state_dtype).unflatten(1, (heads[1], *sizes[::-1]))
+    for row, (q_len, kv_len) in zip(table, lengths, strict=True):
+        if kv_len > q_len:
+            page = row[(kv_len - q_len - 1) // page_tokens if page_tokens else 0]
+            windows[page, :3], states[page] = (
+                torch.randn(3, channels),
+                torch.randn(states.shape[1:]) / 16,
+            )
+    starts = [0, *accumulate(q_len for q_len, _ in lengths)]
+    kv_lens = place([kv_len for _, kv_len in lengths], torch.int32)
+    batch = StateBatch(kv_lens, place(starts, torch.int32), place(table), page_tokens, short_tokens)
+    # Both are slices of a wider projection, and two rows are padding.
+    both = memory.random(starts[-1] + 2, channels + rule.width + 2 * heads[1], dtype=dtype)
+    return Problem(
+        *both.split([channels + rule.width, 2 * heads[1]], 1), windows, states, batch, rule
+    )
+
+
+@pytest.mark.parametrize("wide", [True, False], ids=["f32-state", "16-bit-state"])
+@pytest.mark.parametrize(
+    "lengths",
+    [[(1, 1), (1, 9), (0, 0)], [(1, 5), (37, 37), (2, 2), (18, 30)]],
+    ids=["decode", "mixed"],
+)
+def test_batches(lengths, wide, dtype):
+    problem(lengths, dtype, wide=wide).check()
+
+
+@pytest.mark.parametrize("heads", [(2, 6), (4, 12), (2, 2), (1, 7)])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_any_ratio_of_heads(heads, grouped):
+    problem([(1, 4), (16, 16)], heads=heads, grouped=grouped).check()
+
+
+@pytest.mark.parametrize("sizes", [(32, 64), (72, 8), (128, 104)])
+def test_head_sizes(sizes):
+    problem([(3, 7), (21, 25)], heads=(2, 4), sizes=sizes, short_tokens=3).check()
+
+
+def test_a_sigmoid_gate_and_negative_eigenvalues():
+    problem([(1, 4), (20, 25)], sigmoid_gate=True, beta_scale=2.0).check()
+
+
+def test_identical_keys_without_decay():
+    """The triangular system is then as far from the identity as it gets."""
+    hard = problem([(48, 48)])
+    hard.projected[:, :256] = hard.projected[0, :256].clone()
+    hard.gate_inputs.copy_(place([6, 6, -30, -30]))
+    hard.check()
+
+
+def test_every_length_up_to_200(each_device):
+    emulated = each_device.manifest.target in ("xe2", "xehpg")
+    lengths = (2, 15, 16, 17, 69) if emulated else range(1, 201)
+    problem([(n, n) for n in lengths], heads=(1, 1), sizes=(32, 32), sigmoid_gate=True).check()
+
+
+def test_8192_tokens(each_device):
+    tokens = 256 if each_device.manifest.target in ("xe2", "xehpg") else 8192
+    problem([(tokens, tokens)], sizes=(128, 32)).check()
+
+
+def test_eight_steps_with_a_16_bit_state():
+    steps = problem([(1, 3), (1, 1)], wide=False)
+    for _ in range(8):
+        steps.check()
+        steps.batch.kv_lens.add_(1)
+        steps.projected.normal_()
+
+
+@pytest.mark.parametrize("accepted", range(5))
+@pytest.mark.parametrize("known", [7, 13, 11, 16])
+def test_rejected_drafts_leave_no_trace(accepted, known):
+    """A step verifies four drafts beside a decode and a prefill, at and across a block's end. The
+    next step must be exactly what it is after the accepted tokens alone, one by one."""
+    mixed = problem(
+        [(5, known + 5), (1, 4), (70, 75)], sizes=(32, 32), page_tokens=16, short_tokens=5
+    )
+    plain = replace(mixed, windows=mixed.windows.clone(), states=mixed.states.clone())
+    mixed.check()
+
+    def decode(within, token, end, source=None):
+        batch = replace(
+            within.batch,
+            kv_lens=place([end], torch.int32),
+            cu_q_lens=place([0, 1], torch.int32),
+            sources=place(source, torch.int32),
+        )
+        rows = slice(token, token + 1)
+        return replace(
+            within,
+            projected=within.projected[rows],
+            gate_inputs=within.gate_inputs[rows],
+            batch=batch,
+        ).run()
+
+    for t in range(1 + accepted):
+        decode(plain, t, known + t + 1)
+    source, end = (known + 4) // 16 + (1 + accepted) % 5, known + accepted + 2
+    assert torch.equal(decode(mixed, 40, end, [source]), decode(plain, 40, end))
+    if known < 16 < end:  # the finished block's page is what prefix caching hands to others
+        page = mixed.batch.page_table[0, 0]
+        assert torch.equal(mixed.states[page], plain.states[page])
+        assert torch.equal(mixed.windows[page, :3], plain.windows[page, :3])
+
+
+def test_the_null_page_is_not_written():
+    nobody = problem([(1, 1), (20, 20)])
+    nobody.batch.page_table.zero_()
+    nobody.check()
+    assert nobody.states.isnan().all() and nobody.windows.isnan().all()
+
+
+def test_pages_beyond_four_gibibytes():
+    near = problem([(1, 3), (17, 20)], sizes=(32, 32))
+    first, far = 2**31 // near.states[0].numel() + 7, {}
+    for name in ("windows", "states"):  # only reserved: nothing touches the pages in between
+        pages = getattr(near, name)
+        far[name] = pages.new_empty(first + len(pages), *pages.shape[1:])
+        far[name][first:] = pages
+    batch = replace(near.batch, page_table=near.batch.page_table + first)
+    assert torch.equal(replace(near, batch=batch, **far).run()[:-2], near.run()[:-2])
+    assert torch.equal(far["states"][first + 1 :], near.states[1:])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_batches(seed, dtype):
+    draw = random.Random(seed)
+    q_lens = [
+        draw.choice([1, draw.randint(1, 8), draw.randint(1, 50)]) for _ in range(draw.randint(1, 4))
+    ]
+    key_heads = draw.randint(1, 2)
+    problem(
+        [(q, q + draw.choice([0, draw.randrange(60)])) for q in q_lens],
+        dtype,
+        heads=(key_heads, key_heads * draw.randint(1, 4)),
+        sizes=(draw.choice([48, 128]), draw.choice([24, 64])),
+        wide=draw.random() < 0.7,
+        page_tokens=draw.choice([0, 16, 48]),
+        short_tokens=draw.randint(1, 8),
+        grouped=draw.random() < 0.5,
+    ).check()
+
+
+def test_bad_arguments_are_named():
+    good = problem([(1, 3)])
+    with pytest.raises(ValueError, match="multiples of 8 up to 128"):
+        replace(good.rule, key_size=256)
+    with pytest.raises(ValueError, match="cannot share 3 key heads"):
+        replace(good.rule, key_heads=3)
+    with pytest.raises(ValueError, match="must have rows of"):
+        replace(good, projected=good.projected[:, 1:]).run()
+    with pytest.raises(ValueError, match="are not this layer's"):
+        replace(good, states=good.states.mT).run()
+    with pytest.raises(ValueError, match="one batch"):
+        replace(good, batch=replace(good.batch, short_tokens=2)).run()

@@ -1,0 +1,83 @@
+"""The per-step metadata of gated delta net layers, on vLLM's hybrid cache."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+from vllm_arc.ops.gated_delta import StateBatch
+from vllm_arc.worker.batch_kernels import launch_per_request
+
+
+def _page_tokens(config: VllmConfig) -> int:
+    cache = config.cache_config
+    return cache.mamba_block_size if cache.enable_prefix_caching else 0
+
+
+class StateBatchBuilder(AttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> StateBatch:
+        step, short = common_attn_metadata, 1 + self.vllm_config.num_speculative_tokens
+        has_long = step.max_query_len > short
+        return StateBatch(
+            kv_lens=step.seq_lens[: step.num_reqs],
+            cu_q_lens=step.query_start_loc[: step.num_reqs + 1],
+            page_table=step.block_table_tensor,
+            page_tokens=_page_tokens(self.vllm_config),
+            short_tokens=short,
+            has_short=not has_long or int(step.query_start_loc_cpu.diff().min()) <= short,
+            has_long=has_long,
+        )
+
+
+class GatedDeltaBackend(GDNAttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[StateBatchBuilder]:
+        return StateBatchBuilder
+
+
+class HybridModelState(DefaultModelState):
+    """In place of vLLM's, which copies states between pages before and after each step. Our kernels
+    read one page and write another, so all that is left is to follow rejected drafts."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._speculates = self.vllm_config.num_speculative_tokens > 0
+        self._sources = torch.zeros(self.max_num_reqs, dtype=torch.int32, device=self.device)
+        self._last_steps = self._sources.new_zeros((self.max_num_reqs, 2))
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        super().add_request(req_index, new_req_data)
+        if self._speculates:
+            self._last_steps[req_index].zero_()
+
+    def preprocess_state(self, input_batch: Any, *args: Any, **kwargs: Any) -> None:
+        if self._speculates:
+            launch_per_request(
+                "locate_states",
+                input_batch.idx_mapping,
+                sources=self._sources,
+                last_steps=self._last_steps,
+                cu_q_lens=input_batch.query_start_loc,
+                seq_lens=input_batch.seq_lens,
+                page_tokens=_page_tokens(self.vllm_config),
+            )
+
+    def prepare_attn(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        batches = super().prepare_attn(*args, **kwargs)
+        if not self._speculates:
+            return batches
+        shared = {id(batch): batch for batch in batches.values() if isinstance(batch, StateBatch)}
+        located = {key: replace(batch, sources=self._sources) for key, batch in shared.items()}
+        return {name: located.get(id(batch), batch) for name, batch in batches.items()}

@@ -1,0 +1,38 @@
+"""Attention in the vision towers of Qwen3.5 and Qwen3-VL."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_arc import compat
+from vllm_arc.layers.report import Served
+from vllm_arc.ops.attention import kernel_names
+from vllm_arc.ops.encoder_attention import encoder_attention
+from vllm_arc.ops.enter_attention import Rotation
+from vllm_arc.ops.tensors import suffix
+
+
+def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+    if type(layer).__name__ != "Qwen2_5_VisionAttention":
+        return None
+    compat.interpolate_patch_positions_in_torch()
+    size = layer.hidden_size_per_attention_head
+    del layer.attn, layer.apply_rotary_emb
+
+    def forward(
+        x: Tensor,  # [tokens, 1, width]
+        cu_seqlens: Tensor,
+        rotary_pos_emb_cos: Tensor,
+        rotary_pos_emb_sin: Tensor,
+        **_: object,
+    ) -> Tensor:
+        queries, keys, values = layer.qkv(x)[0].view(len(x), 3, -1, size).unbind(1)
+        rotation = Rotation(rotary_pos_emb_cos.to(dtype), rotary_pos_emb_sin.to(dtype))
+        out = encoder_attention(queries, keys, values, rotation, cu_seqlens)
+        return layer.proj(out.view(len(x), 1, -1))[0]
+
+    layer.forward = forward
+    return Served(
+        "vision attention", [f"enter_attention_{suffix(dtype)}", kernel_names(dtype, size)[0]]
+    )

@@ -1,0 +1,241 @@
+"""A gated delta net layer between its projections: causal convolution, the delta rule and the gated
+RMSNorm, over a ragged batch whose states are in pages.
+
+For each value head, with unit keys k, queries q of length key_size ** -0.5, and values v:
+
+    S = decay * S;  S += beta * (v - S k) k^T;  output = S q
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vllm_arc import device
+from vllm_arc.ops import plans
+from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.tensors import dense_rows, suffix
+
+HEAD_SIZES = range(8, 129, 8)
+TAPS = 4
+MOST_SHORT_TOKENS = 8
+_CHUNK, _HEAD = 16, HEAD_SIZES[-1]  # see csrc/gdn/sequence.hpp
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """A token has two projections. The first is its queries, keys, values and output gates; the
+    second is its inputs to beta and to the decay. If `grouped`, each has those parts for the first
+    key head and its value heads, then for the second, and so on."""
+
+    key_heads: int
+    key_size: int
+    taps: Tensor  # [4, channels], of the queries, keys and values; the last is the newest token's
+    decay_rates: Tensor  # float32 [value heads]: log decay = -rate * softplus(input + bias)
+    step_bias: Tensor  # float32 [value heads]
+    norm_weight: Tensor  # [value_size]
+    epsilon: float
+    grouped: bool = False
+    sigmoid_gate: bool = False  # rather than SiLU
+    beta_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.key_size not in HEAD_SIZES or self.value_size not in HEAD_SIZES:
+            raise ValueError(
+                f"Gated delta heads of {self.key_size} and {self.value_size} are not multiples of "
+                "8 up to 128."
+            )
+        if self.value_heads % self.key_heads or self.step_bias.shape != self.decay_rates.shape:
+            raise ValueError(
+                f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly."
+            )
+        if self.taps.shape != (TAPS, self.channels) or not self.taps.is_contiguous():
+            raise ValueError(
+                f"The convolution must be [{TAPS}, {self.channels}], not {list(self.taps.shape)}."
+            )
+
+    @property
+    def value_heads(self) -> int:
+        return self.decay_rates.shape[0]
+
+    @property
+    def value_size(self) -> int:
+        return self.norm_weight.shape[0]
+
+    @property
+    def width(self) -> int:
+        """Of the output."""
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.width
+
+
+@dataclass(frozen=True, slots=True)
+class StateBatch:
+    """A sequence's column of the page table is (kv_len - 1) // page_tokens, or 0 without
+    `page_tokens`. The state after its last token goes there. A short sequence also leaves the state
+    after token t in the column t + 1 further on, and after the last token of the previous column's
+    block in that column. Page 0 is never written."""
+
+    kv_lens: Tensor  # int32 [S], new tokens included
+    cu_q_lens: Tensor  # int32 [S + 1]
+    page_table: Tensor  # int32 [S, columns]
+    page_tokens: int = 0
+    short_tokens: int = 1
+    sources: Tensor | None = None  # int32 [S]: the state so far, if not in its own tokens' column
+    has_short: bool = True  # these two only save launches
+    has_long: bool = True
+
+
+def kernel_names(dtype: torch.dtype) -> list[str]:
+    stages = ("delta_step", "prepare_chunks", "scan_chunks", "gate_chunks")
+    return [f"{stage}_{suffix(dtype)}" for stage in stages]
+
+
+def chunk_scratch(out: Tensor, rule: DeltaRule, sequences: int) -> dict[str, Tensor]:
+    """What passes between the chunked kernels: about as large as the first projection."""
+    chunks = out.shape[0] // _CHUNK + sequences
+    members = chunks * rule.value_heads
+    return {
+        "vectors": out.new_empty((chunks * rule.key_heads, _CHUNK, 2 * _HEAD)),
+        "values": out.new_empty((members, rule.value_size, _CHUNK)),
+        "matrices": out.new_empty((members, _CHUNK, 2 * _CHUNK)),
+        "gates": out.new_empty((members, 3, _CHUNK), dtype=torch.float32),
+    }
+
+
+def _check(
+    out: Tensor,
+    projected: Tensor,
+    gate_inputs: Tensor,
+    windows: Tensor,
+    states: Tensor,
+    batch: StateBatch,
+    rule: DeltaRule,
+) -> None:
+    tokens, sequences = out.shape[0], batch.kv_lens.shape[0]
+    widths = rule.width, rule.channels + rule.width, 2 * rule.value_heads
+    shapes = out.shape, projected.shape, gate_inputs.shape
+    if shapes != tuple((tokens, width) for width in widths) or out.stride(1) != 1:
+        raise ValueError(
+            f"The output and the projections must have rows of {widths}, not {shapes}."
+        )
+    size = rule.key_size
+    if not (
+        states.shape[1:] == (rule.value_heads, rule.value_size, size)
+        and states.stride()[1:] == (rule.value_size * size, size, 1)
+        and states.dtype in (torch.float32, out.dtype)
+        and (states.data_ptr() | states.stride(0) * states.element_size()) % 16 == 0
+        and windows.shape[1] >= TAPS - 1
+        and (windows.shape[2], *windows.stride()[1:]) == (rule.channels, rule.channels, 1)
+    ):
+        raise ValueError(
+            f"States of {list(states.shape)} in {states.dtype} and windows of "
+            f"{list(windows.shape)} are not this layer's, in dense, aligned pages."
+        )
+    if not (
+        batch.cu_q_lens.shape[0] == sequences + 1
+        and batch.page_table.shape[0] >= sequences
+        and (batch.sources is None or batch.sources.shape[0] >= sequences)
+        and batch.page_table.stride(1) == batch.kv_lens.stride(0) == batch.cu_q_lens.stride(0) == 1
+        and 1 <= batch.short_tokens <= min(MOST_SHORT_TOKENS, batch.page_table.shape[1])
+    ):
+        raise ValueError(
+            "kv_lens, cu_q_lens, page_table and short_tokens do not describe one batch."
+        )
+
+
+def gated_delta(
+    out: Tensor,
+    projected: Tensor,
+    gate_inputs: Tensor,
+    windows: Tensor,
+    states: Tensor,
+    batch: StateBatch,
+    rule: DeltaRule,
+) -> None:
+    """Fills out [T, value heads * value_size], and advances the convolution's `windows`
+    [pages, at least 3, channels] and the `states` [pages, value heads, value_size, key_size].
+
+    A sequence without earlier tokens starts from zero, whatever its pages hold. Rows of `out` that
+    belong to no sequence are left alone.
+    """
+    _check(out, projected, gate_inputs, windows, states, batch, rule)
+    on, sequences = device.current(), batch.kv_lens.shape[0]
+    lanes, ratio = on.manifest.subgroup_size, rule.value_heads // rule.key_heads
+    projected, gate_inputs = dense_rows(projected), dense_rows(gate_inputs)
+    step, prepare, scan, gate = kernel_names(out.dtype)
+    shape = {
+        "cu_q_lens": batch.cu_q_lens,
+        "short_tokens": batch.short_tokens,
+        "key_heads": rule.key_heads,
+        "ratio": ratio,
+        "key_size": rule.key_size,
+        "value_size": rule.value_size,
+    }
+    pages = {
+        "page_table": batch.page_table,
+        "table_stride": batch.page_table.stride(0),
+        "page_tokens": batch.page_tokens,
+        "kv_lens": batch.kv_lens,
+        "sources": batch.sources,
+    }
+    inputs = {
+        "projected": projected,
+        "projected_stride": projected.stride(0),
+        "grouped": rule.grouped,
+    }
+    before = {
+        "windows": windows,
+        "window_page_stride": windows.stride(0),
+        "taps": rule.taps,
+        "gate_inputs": gate_inputs,
+        "gate_stride": gate_inputs.stride(0),
+        "decay_rates": rule.decay_rates,
+        "step_bias": rule.step_bias,
+        "beta_scale": rule.beta_scale,
+    }
+    state = {
+        "states": states,
+        "state_page_bytes": states.stride(0) * states.element_size(),
+        "wide_states": states.dtype == torch.float32,
+    }
+    after = {
+        "norm_weight": rule.norm_weight,
+        "epsilon": rule.epsilon,
+        "sigmoid_gate": rule.sigmoid_gate,
+    }
+    shape_and_out = {**shape, "out": out, "out_stride": out.stride(0)}
+
+    if batch.has_short:
+        threads = plans.group_threads(on.card, lanes, (2 + ratio) * _HEAD)
+        on.kernels[step].launch(
+            sequences * rule.key_heads,
+            threads,
+            **shape_and_out,
+            **pages,
+            **inputs,
+            **before,
+            **state,
+            **after,
+        )
+    if not batch.has_long:
+        return
+    scratch = chunk_scratch(out, rule, sequences)
+    per_chunk = scratch["vectors"].shape[0], plans.group_threads(on.card, lanes, 16 * lanes)
+    on.kernels[prepare].launch(
+        *per_chunk, sequences=sequences, **scratch, **shape, **pages, **inputs, **before
+    )
+    tiling = on.kernels[scan].constants
+    blocks = ceil_div(rule.value_size, tiling["teams"] * on.manifest.tile_columns)
+    on.kernels[scan].launch(
+        sequences * rule.value_heads * blocks,
+        tiling["teams"] * _HEAD // tiling["slice"] * lanes,
+        **scratch,
+        **shape_and_out,
+        **pages,
+        **state,
+    )
+    on.kernels[gate].launch(*per_chunk, sequences=sequences, **shape_and_out, **inputs, **after)
