@@ -191,20 +191,21 @@ struct ScanChunks {
       const Columns<T> residual = to_columns<T>(own.value[0], own.value[1]);
       update(state, stage(chunk), residual, own.last_decay, first_dim);
 
+      // The first two members finish eight tokens each.
+      if (slice >= 2) continue;
       typename Matrices::Operand read[2];
       Matrices{stage(chunk) + kMatricesAt}.read(read, 0, kChunk);
-      XE_UNROLL for (int half = 0; half < 2; ++half) {
-        if (slice != half) continue;
-        Sums<8> outputs = team_sum(exchange, half);
-        for_each(outputs, [&](f32& o, int, int r) { o *= own.decay[half][r]; });
-        multiply_add(outputs, read[half], residual);
-        for_each(outputs, [&](f32& o, int c, int r) {
-          const int t = chunk * kChunk + 8 * half + row_of(r), dim = column + column_of(c);
-          if (t < sequence.length && dim < value_size) {
-            out[(sequence.first_token + t) * out_stride + head * value_size + dim] = from_float<T>(o);
-          }
-        });
-      }
+      Sums<8> own_terms[2] = {};
+      XE_UNROLL for (int half = 0; half < 2; ++half) multiply_add(own_terms[half], read[half], residual);
+      Sums<8> outputs = team_sum(exchange, slice);
+      const f32 second = slice, first_half = 1.f - second;  // a select would index the arrays
+      for_each(outputs, [&](f32& o, int c, int r) {
+        o = first_half * (o * own.decay[0][r] + own_terms[0].value[c][r]) + second * (o * own.decay[1][r] + own_terms[1].value[c][r]);
+        const int t = chunk * kChunk + 8 * slice + row_of(r), dim = column + column_of(c);
+        if (t < sequence.length && dim < value_size) {
+          out[(sequence.first_token + t) * out_stride + head * value_size + dim] = from_float<T>(o);
+        }
+      });
     }
     if (sequence.pages[0] <= 0) return;
     const StatePage<T> to(*this, sequence.pages[0]);
