@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from benchmarks import attention, cliffs, gated_delta, launch, linear, moe, report
+from benchmarks import attention, cliffs, gated_delta, launch, linear, moe, packed_attention, report
 from benchmarks.cases import measure, measure_ceilings
 from benchmarks.devices import choose_device
 from vllm_arc import device
@@ -17,7 +17,8 @@ def main() -> None:
     parser.add_argument("--no-build", action="store_true", help="the NVIDIA kernels are built")
     arguments = parser.parse_args()
     choose_device(not arguments.no_build)
-    every = (*linear.cases(), *attention.cases(), *moe.cases(), *gated_delta.cases())
+    families = linear, attention, moe, gated_delta, packed_attention
+    every = (case for family in families for case in family.cases())
     cases = [c for c in every if re.search(arguments.cases, c.name)]
     sweep, host = (re.search(arguments.cases, name) for name in ("cliffs", "launch"))
     if not (cases or sweep or host):

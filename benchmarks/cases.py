@@ -24,6 +24,7 @@ class Case:
     work: float  # in bytes or in operations
     ours: Contender
     peers: Mapping[str, Contender] = field(default_factory=dict)
+    error: float = 0.02  # by which a peer's result may differ
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def measure(case: Case, ceilings: Mapping[str, float]) -> Row:
         except (ImportError, AttributeError, RuntimeError, TypeError) as reason:
             print(f"{case.name}: {name} is left out: {reason}")
             continue
-        if not error < 0.02:
+        if not error < case.error:
             raise SystemExit(f"{case.name}: our result and that of {name} differ by {error:.3f}.")
         speedups[name] = median_seconds(calls) / seconds
     rate = case.work / seconds / (1e9 if case.unit == "GB/s" else 1e12)

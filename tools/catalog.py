@@ -64,10 +64,12 @@ class Instance:
 
 def _attention(target: Target, dtype: str) -> Iterator[Instance]:
     types = {"T": dtype}
-    for phase, tilings in (("prefill", target.prefill), ("decode", target.decode)):
-        for head, tiling in tilings.items():
+    for phase in ("prefill", "decode", "packed_prefill", "packed_decode"):
+        for head, tiling in getattr(target, phase).items():
             constants = {
-                "decode": int(phase == "decode"),
+                "decode": int(phase.endswith("decode")),
+                "packed": int(phase.startswith("packed")),
+                "ahead": int(tiling.ahead),
                 "latent": int(head == LATENT_SIZE),
                 "head": head,
                 "slice": tiling.slice,
@@ -99,7 +101,14 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
 def _fused(dtype: str) -> Iterator[Instance]:
     types = {"T": dtype}
     yield Instance(f"rotary_{dtype}", "fused/rotary.hpp", "Rotary", types)
-    yield Instance(f"enter_attention_{dtype}", "fused/enter_attention.hpp", "EnterAttention", types)
+    for packed, name in enumerate(("enter_attention", "packed_enter_attention")):
+        yield Instance(
+            f"{name}_{dtype}",
+            "fused/enter_attention.hpp",
+            "EnterAttention",
+            types,
+            {"packed": packed},
+        )
     norm, activation = "fused/rms_norm.hpp", "fused/gated_activation.hpp"
     yield Instance(f"rms_norm_int8_{dtype}", norm, "RmsNorm", types, {"run": 8, "quantize": 1})
     for run in (1, 8):  # values per access; 8 needs 16-byte alignment

@@ -57,7 +57,8 @@ def _attention_faults(code: MachineCode, kernel: KernelInfo, chip: Chip) -> list
     found = []
     if code.dpas < 2 * per_product:
         found.append(f"{code.dpas} dpas, but both products take {2 * per_product}")
-    if chip.target == "xe2" and not any("load_block2d" in i.text for i in code.instructions):
+    block_loads = any("load_block2d" in i.text for i in code.instructions)
+    if chip.target == "xe2" and not (block_loads or c["packed"]):
         found.append("no 2D block loads")
     return found
 

@@ -2,9 +2,10 @@
 through the manifest, so this table is the only place that states them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
+PACKED_HEAD_SIZES = (64, 128, 256, 512)  # for quantized caches
 LATENT_SIZE = 576  # among the attention tilings, that of latent attention
 
 
@@ -19,6 +20,7 @@ class AttentionTiling:
     stages: int = 1  # steps held in local memory
     resident: int = 1  # decode: work-groups that a core holds at once
     large_registers: bool = False
+    ahead: bool = False  # a quantized cache: load the next step's codes before this one's products
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Target:
     xmx: bool
     prefill: Mapping[int, AttentionTiling]
     decode: Mapping[int, AttentionTiling]
+    packed_prefill: Mapping[int, AttentionTiling]
+    packed_decode: Mapping[int, AttentionTiling]
     dense_gemv: tuple[GemvTiling, ...]
     quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits of a code
     experts: tuple[GemvTiling, ...]  # one row, and then the grouped products
@@ -72,6 +76,11 @@ def _xmx_decode(large_registers: bool) -> dict[int, AttentionTiling]:
         )
         for size in (*HEAD_SIZES, LATENT_SIZE)
     }
+
+
+def _xmx_packed_decode(ahead: bool) -> dict[int, AttentionTiling]:
+    plain = _xmx_decode(large_registers=True)
+    return {size: replace(plain[size], ahead=ahead) for size in PACKED_HEAD_SIZES}
 
 
 _XMX_DENSE_GEMV = (GemvTiling(1, 4, 16), GemvTiling(4, 4, 16))
@@ -111,6 +120,13 @@ XE2 = Target(
         LATENT_SIZE: _xmx_prefill(96, 16, 4),
     },
     decode=_xmx_decode(large_registers=False),
+    packed_prefill={
+        64: _xmx_prefill(64, 64, 8),
+        128: _xmx_prefill(64, 32, 8),
+        256: _xmx_prefill(64, 32, 4),
+        512: _xmx_prefill(64, 16, 4),
+    },
+    packed_decode=_xmx_packed_decode(ahead=True),
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1)},
     experts=_xmx_experts(32),
@@ -135,6 +151,13 @@ XEHPG = Target(
         LATENT_SIZE: _xmx_prefill(64, 16, 4),
     },
     decode=_xmx_decode(large_registers=True),
+    packed_prefill={
+        64: _xmx_prefill(64, 32, 16),
+        128: _xmx_prefill(64, 32, 8),
+        256: _xmx_prefill(64, 16, 8),
+        512: _xmx_prefill(64, 16, 4),
+    },
+    packed_decode=_xmx_packed_decode(ahead=False),
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1, most_rows=24)},
     experts=_xmx_experts(24),
@@ -147,6 +170,10 @@ XEHPG = Target(
 _GENERIC_ATTENTION = dict.fromkeys(
     (*HEAD_SIZES, LATENT_SIZE), AttentionTiling(slice=32, keys=16, resident=4, large_registers=True)
 )
+_GENERIC_PACKED = {
+    size: replace(_GENERIC_ATTENTION[size], slice=16 if size < 512 else 32)
+    for size in PACKED_HEAD_SIZES
+}
 
 GENERIC = Target(
     name="generic",
@@ -156,6 +183,8 @@ GENERIC = Target(
     xmx=False,
     prefill=_GENERIC_ATTENTION,
     decode=_GENERIC_ATTENTION,
+    packed_prefill=_GENERIC_PACKED,
+    packed_decode=_GENERIC_PACKED,
     dense_gemv=(GemvTiling(1, 4, 16), GemvTiling(4, 4, 16, large_registers=True)),
     quantized_gemv={
         4: (GemvTiling(1, 2, 16), GemvTiling(4, 1, 16, large_registers=True)),

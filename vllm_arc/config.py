@@ -11,7 +11,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_arc import options
-from vllm_arc.ops import gated_delta
+from vllm_arc.ops import cache_formats, gated_delta
 from vllm_arc.quantization import configs
 
 Problem = tuple[object, str, str]  # whether it applies, what is not served, and the way out
@@ -98,6 +98,27 @@ def _speculation_problems(config: VllmConfig) -> Iterator[Problem]:
         yield value and value != default, f"the speculative {option} {value}", "Leave it out."
 
 
+def _cache_problems(config: VllmConfig) -> Iterator[Problem]:
+    model, name = config.model_config, config.cache_config.cache_dtype
+    if name == "auto" or f"torch.{name}" == str(model.dtype):
+        return
+    option = f"--kv-cache-dtype {name}"
+    yield (
+        name not in cache_formats.FORMATS,
+        option,
+        f"Use auto, {', '.join(cache_formats.FORMATS)}.",
+    )
+    yield model.use_mla, f"{option} with latent attention", "Leave it at auto."
+    stored = getattr(model.hf_config, "quantization_config", None) or {}
+    yield (
+        name in ("fp8", "fp8_e4m3")
+        and (stored.get("kv_cache_scheme") or {}).get("strategy") == "attn_head",
+        f"{option} with a checkpoint's scales for each head",
+        "Use int8_per_token_head.",
+    )
+    cache_formats.Packing(name, model.get_head_size())  # refuses a head size
+
+
 def _model_problems(config: VllmConfig) -> Iterator[Problem]:
     model = config.model_config
     kinds = getattr(model.hf_text_config, "layer_types", None) or ()
@@ -144,12 +165,7 @@ def _engine_problems(config: VllmConfig) -> Iterator[Problem]:
         "tensor, pipeline or data parallelism",
         "Start one server per card, with ZE_AFFINITY_MASK.",
     )
-    yield (
-        config.cache_config.cache_dtype != "auto"
-        and f"torch.{config.cache_config.cache_dtype}" != str(config.model_config.dtype),
-        f"--kv-cache-dtype {config.cache_config.cache_dtype}",
-        "Leave it at auto.",
-    )
+    yield from _cache_problems(config)
     offloading = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
     yield offloading, "weight offloading", "Try --quantization sym_int4, or expert offload."
     yield config.lora_config, "LoRA adapters", "Merge the adapter into the checkpoint."

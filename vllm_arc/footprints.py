@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
 from vllm_arc import options
+from vllm_arc.ops.cache_formats import FORMATS, slot_bytes
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -72,6 +73,10 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
     model, text = config.model_config, config.model_config.hf_text_config
     layers = text.num_hidden_layers - (getattr(text, "num_kv_shared_layers", 0) or 0)
     kinds = getattr(text, "layer_types", None) or [None] * layers
+    packed, skipped = (
+        config.cache_config.cache_dtype,
+        {*config.cache_config.kv_cache_dtype_skip_layers},
+    )
     for layer, kind in enumerate(kinds[:layers]):
         shape = model.model_arch_config[layer]
         window = None if kind == "full_attention" else model.get_sliding_window()
@@ -82,6 +87,8 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
             yield state * (4 if config.cache_config.mamba_ssm_cache_dtype == "float32" else 2), 1
         elif model.use_mla:
             yield 2 * shape.head_size, window
+        elif packed in FORMATS and not skipped & {str(layer), "sliding_window" if window else ""}:
+            yield shape.total_num_kv_heads * slot_bytes(packed, shape.head_size), window
         else:
             yield 4 * shape.total_num_kv_heads * shape.head_size, window
 

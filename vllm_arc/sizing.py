@@ -42,7 +42,7 @@ def fit_defaults(config: VllmConfig, total: int) -> None:
         if longest < model.max_model_len:
             logger.warning(
                 "The model's context of %d tokens does not fit, so it is at most %d. For more, try "
-                "--quantization sym_int4.",
+                "--kv-cache-dtype fp8 or --quantization sym_int4.",
                 model.max_model_len,
                 longest,
             )

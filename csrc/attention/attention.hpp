@@ -8,8 +8,10 @@
 // two products. That keeps the registers of a sub-group the same at every head size.
 //
 // With kLatent a slot holds one vector, which is both key and value: DeepSeek's latent attention.
+// With kPacked the cache is quantized, and is decoded on its way to local memory.
 #pragma once
 
+#include "attention/packed_block.hpp"
 #include "attention/softmax_state.hpp"
 
 namespace arc {
@@ -21,6 +23,8 @@ struct Attention {
   Out<T> out;            // [tokens, heads, head_size], the last two contiguous
   In<T> queries;         // [tokens, heads, head_size]
   In<T> cache;           // [pages, kv_heads, page_size, 2 * head_size], K then V
+  In<void> packed;       // in its place: pages of packed blocks, with strides in bytes
+  In<f32> centroids;     // [16], for keys that have them
   In<i32> page_table;    // [sequences, pages per sequence]
   In<i32> kv_lens;       // [sequences], new tokens included
   In<i32> cu_q_lens;     // [sequences + 1]
@@ -39,6 +43,10 @@ struct Attention {
   i32 slot_stride;
   i32 page_blocks;      // page_size / 16
   u32 page_reciprocal;  // ceil(2^31 / page_blocks)
+  i32 key_coding;
+  i32 value_coding;
+  i32 first_group;  // long work takes several launches
+  i32 all_groups;
   i32 first_sequence;
   i32 end_sequence;
   i32 kv_heads;
@@ -50,6 +58,7 @@ struct Attention {
   i32 splits;
   i32 wanted_splits;
   f32 scale;
+  f32 value_scale;
   f32 soft_cap;  // 0 for none
 
   static constexpr int kSlices = C::kHead / C::kSlice;
@@ -66,8 +75,9 @@ struct Attention {
 
   static constexpr int kStageBytes = Keys::kBytes + Values::kBytes;
   static constexpr int kScoreCount = kTeamColumns * C::kKeys;
-  static constexpr int kLocalBytes =
+  static constexpr int kCentroidsAt =
       C::kStages * kStageBytes + (kSlices > 1 ? kSubgroups * kScoreCount * 4 : 0);
+  static constexpr int kLocalBytes = kCentroidsAt + (C::kPacked ? 64 : 0);
 
   struct Work {
     int sequence, kv_head, split;
@@ -103,8 +113,8 @@ struct Attention {
   }
 
   XE_FN bool find_work(Work& work) const {
-    u32 index = u32(group_id()) / u32(kv_heads);
-    work.kv_head = group_id() - index * kv_heads;
+    u32 index = u32(first_group + group_id()) / u32(kv_heads);
+    work.kv_head = first_group + group_id() - index * kv_heads;
     work.split = 0;
     int block;
     if constexpr (C::kDecode) {
@@ -116,7 +126,7 @@ struct Attention {
       work.split = index / sequences;
     } else {
       // Late queries see the most keys, so they start first.
-      const int wanted = u32(group_count()) / u32(kv_heads) - 1 - index;
+      const int wanted = u32(all_groups) / u32(kv_heads) - 1 - index;
       int low = first_sequence, high = end_sequence;
       while (high - low > 1) {
         const int middle = (low + high) >> 1;
@@ -174,26 +184,65 @@ struct Attention {
     }
   }
 
+  // Of the sixteen slots from `key`, or of the last live ones.
+  XE_FN i64 block_offset(const Work& work, int key) const {
+    const u32 block = u32(min(key, work.end - 1)) / 16;
+    const u32 page = multiply_high(2 * block, page_reciprocal);
+    return work.kv_head * kv_head_stride + (page_table + work.sequence * table_stride)[page] * page_stride +
+           (block - page * page_blocks) * 16 * slot_stride;
+  }
+
   // Slots from work.end on are never read: they may hold NaN, which a zero weight would not hide.
   XE_FN void fill(Local<u8> stage, const Work& work, int key) const {
     constexpr int strips = C::kHead / Keys::kFillWidth, units = C::kKeys / 16 * strips;
-    const In<i32> pages = page_table + work.sequence * table_stride;
-    const In<T> head = cache + work.kv_head * kv_head_stride;
     // Fills that pass through registers would spill if they overlapped.
     constexpr int overlap = kAsynchronousFills ? units : 1;
     _Pragma("unroll overlap") for (int first = 0; first < units; first += kSubgroups) {
       const u32 unit = first + subgroup_id();
       if (units % kSubgroups != 0 && unit >= units) break;
       const int row = unit / strips * 16, column = unit % strips * Keys::kFillWidth;
-      const u32 block = u32(min(key + row, work.end - 1)) / 16;
-      const u32 page = multiply_high(2 * block, page_reciprocal);
-      const In<T> base =
-          head + pages[page] * page_stride + (block - page * page_blocks) * 16 * slot_stride;
+      const In<T> base = cache + block_offset(work, key + row);
       const int live = min(work.end - key - row, 16);
       const int values = C::kLatent ? 0 : head_size;
       Keys{stage}.fill(row, column, {base, slot_stride, live, 0, head_size});
       Values{stage + Keys::kBytes}.fill(row, column,
                                         {base, slot_stride, live, values, values + head_size});
+    }
+  }
+
+  static constexpr int kPackedStrips = C::kHead / kPutWidth;
+  static constexpr int kPackedUnits = C::kKeys / 16 * kPackedStrips;
+  static constexpr int kRounds = (kPackedUnits + kSubgroups - 1) / kSubgroups;
+
+  // What a sub-group moves in one round. With kAhead, it holds all of the next step's.
+  struct Codes {
+    PackedUnit<T, false> keys;
+    PackedUnit<T, true> values;
+  };
+  using HeldCodes = Codes[C::kAhead ? kRounds : 1];
+
+  template <bool kLoad, bool kPut>
+  XE_FN void move_codes(HeldCodes& held, Local<u8> local, const Work& work, int key) const {
+    constexpr int overlap = C::kAhead ? kRounds : 1;
+    _Pragma("unroll overlap") for (int round = 0; round < kRounds; ++round) {
+      const u32 unit = round * kSubgroups + subgroup_id();
+      if (kPackedUnits % kSubgroups != 0 && unit >= kPackedUnits) break;
+      const int row = unit / kPackedStrips * 16, column = unit % kPackedStrips * kPutWidth;
+      Codes& codes = held[C::kAhead ? round : 0];
+      const In<u8> block = kLoad ? static_cast<In<u8>>(packed) + block_offset(work, key + row) : nullptr;
+      const auto load = [&](auto& half, bool values) {
+        if constexpr (kLoad) half.load(block, PackedPart(*this, values), column, head_size);
+      };
+      const auto put = [&](const auto& half, auto panel, int coding) {
+        const auto table = reinterpret_cast<Local<f32>>(local + kCentroidsAt);
+        if constexpr (kPut) half.put(panel, coding, row, column, work.end - key - row, head_size, table);
+      };
+      // The largest heads have no registers for both loads at once.
+      load(codes.keys, false);
+      if (C::kHead < 512) load(codes.values, true);
+      put(codes.keys, Keys{local}, key_coding);
+      if (C::kHead == 512) load(codes.values, true);
+      put(codes.values, Values{local + Keys::kBytes}, value_coding);
     }
   }
 
@@ -297,7 +346,7 @@ struct Attention {
       if (first_dim + 8 * d >= head_size) break;
       f32 values[kLaneRows];
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-        values[r] = state.weighted[d].value[c][r] * factor;
+        values[r] = state.weighted[d].value[c][r] * (C::kPacked ? factor * value_scale : factor);
       }
       if (gate) {
         f32 logits[kLaneRows];
@@ -336,11 +385,22 @@ struct Attention {
     const int column = work.first_column + u32(subgroup_id()) / kSlices * kTeamColumns;
     const int first_dim = u32(subgroup_id()) % kSlices * C::kSlice;
     const auto stage = [&](u32 step) { return local + step % C::kStages * kStageBytes; };
+    [[maybe_unused]] HeldCodes held;
     const auto fill_step = [&](int step) {
       const int key = work.begin + step * C::kKeys;
-      if (key < work.end) fill(stage(step), work, key);
-      commit_fills();
+      if constexpr (C::kPacked) {
+        move_codes<!C::kAhead, true>(held, local, work, key);
+        if (C::kAhead && key + C::kKeys < work.end) move_codes<true, false>(held, local, work, key + C::kKeys);
+      } else {
+        if (key < work.end) fill(stage(step), work, key);
+        commit_fills();
+      }
     };
+    if constexpr (C::kPacked) {
+      static_assert(!C::kPacked || C::kStages == 1);
+      if (C::kAhead) move_codes<true, false>(held, local, work, work.begin);
+      if (centroids && thread_id() < 16) reinterpret_cast<Local<f32>>(local + kCentroidsAt)[thread_id()] = centroids[thread_id()];
+    }
     XE_UNROLL for (int step = 0; step < C::kStages - 1; ++step) fill_step(step);
 
     // All of the team's queries see the keys in [clear_begin, clear_end); none sees team_end.

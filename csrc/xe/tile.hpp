@@ -9,6 +9,11 @@
 //   kLaneRows, row_of(r)       its rows among eight; consecutive
 //   pair_of(r)                 its pairs of values among the 16 of a column's depth
 //   chunk_pair_of(step, r)     the same within the 32 values that load_rows() fetches
+//
+// Panel::put() takes eight values of each of a lane's rows. Four calls fill 16 x kPutWidth values:
+//
+//   kPutRows, put_row(i)       the rows of this lane
+//   put_column()               the first of its 32 columns
 #pragma once
 
 #include "xe/types.hpp"

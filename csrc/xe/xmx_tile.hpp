@@ -66,7 +66,7 @@ XE_FN Sums<8> load_sums(Local<f32> from) {
 
 // A panel in local memory is a grid of 16 x 16 blocks, each stored as its two Rows operands in
 // register order, so that reading an operand is one block load. The target fills it.
-template <class T, int kHeight, int kWidth>
+template <class T, int kHeight, int kWidth, bool kTransposed>
 struct OperandGrid {
   using Operand = Rows<T, 8>;
   static constexpr int kBytes = kHeight * kWidth * 2;
@@ -75,6 +75,24 @@ struct OperandGrid {
   XE_FN Local<RowElement> operand(int row, int column, int half) const {
     return reinterpret_cast<Local<RowElement>>(memory + row * (2 * kWidth) + column * 32 +
                                                half * 256);
+  }
+
+  XE_FN void put(int row, int column, const Words (&words)[kPutRows]) const {
+    if constexpr (kTransposed) {
+      RowElement elements[8];
+      XE_UNROLL for (int i = 0; i < 8; ++i) {
+        const auto value = [&](int r) { return bit_cast<Vector<u16, 2>>(words[r].word[i / 2])[i % 2]; };
+        if constexpr (kPutRows == 1) elements[i] = value(0);
+        else elements[i] = bit_cast<u32>(Vector<u16, 2>{value(0), value(kPutRows - 1)});
+      }
+      xmx::write_local(operand(row, column & ~15, column >> 3 & 1), elements);
+    } else {
+      const auto block = reinterpret_cast<Local<Vector<u32, 4>>>(operand(row, column & ~15, 0));
+      XE_UNROLL for (int i = 0; i < kPutRows; ++i) {
+        const u32(&w)[4] = words[i].word;
+        block[2 * put_row(i) + (column >> 3 & 1)] = Vector<u32, 4>{w[0], w[1], w[2], w[3]};
+      }
+    }
   }
 
   XE_FN void read(Operand (&halves)[2], int row, int column) const {

@@ -58,7 +58,9 @@ def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
     ("options", "named"),
     [
         ({"dtype": "float32"}, "float32"),
-        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"kv_cache_dtype": "int4_per_token_head"}, "--kv-cache-dtype int4_per_token_head"),
+        ({"architecture": "DeepseekV2", "kv_cache_dtype": "fp8"}, "fp8 with latent attention"),
+        ({"architecture": "Phi3", "kv_cache_dtype": "turboquant_4bit_nc"}, "heads of 96"),
         ({"quantization": "modelopt"}, "modelopt quantization.*sym_int4"),
         ({"quantization": "bitsandbytes"}, "bitsandbytes quantization.*sym_int4"),
         ({"additional_config": {"quantize_lm_head": True}}, "quantize_lm_head"),

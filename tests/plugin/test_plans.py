@@ -3,7 +3,7 @@
 import pytest
 
 from tools.isa import CHIPS
-from vllm_arc.device.cards import DISCRETE
+from vllm_arc.device.cards import DISCRETE, Card
 from vllm_arc.device.manifest import SHIPPED_KERNELS, Manifest
 from vllm_arc.ops import plans
 
@@ -48,3 +48,15 @@ def test_work_groups_fit_their_card():
                 # Large registers halve a core's 128 (Xe-HPG) or 64 (Xe2) threads.
                 limit = 64 if chip.target == "xehpg" else 32
                 assert plans.attention_subgroups(kernel.constants) <= limit
+
+
+def test_no_attention_launch_nears_the_job_timeout_at_256k():
+    """By the planner's estimate of a core's rate."""
+    for card in (*DISCRETE.values(), Card("an integrated GPU", "generic", 4, 128)):
+        for target in {card.target, "generic"}:
+            manifest = Manifest.read(SHIPPED_KERNELS / target)
+            for c in (k.constants for k in manifest.kernels.values() if "head" in k.constants):
+                operations = 4 * c["teams"] * c["tiles"] * manifest.tile_columns * c["head"] << 18
+                groups = plans.groups_per_launch(card, target, operations)
+                assert groups >= card.cores
+                assert groups * operations / (card.cores * plans.CORE_OPERATIONS[target]) <= 1

@@ -40,6 +40,18 @@ CUDA = Target(
         512: AttentionTiling(64, 16, stages=2, resident=3),
         LATENT_SIZE: AttentionTiling(64, 16, stages=2, resident=2),
     },
+    packed_prefill={  # not tuned yet
+        64: AttentionTiling(64, 64, teams=8, ahead=True),
+        128: AttentionTiling(128, 64, teams=8, ahead=True),
+        256: AttentionTiling(128, 32, teams=4, ahead=True),
+        512: AttentionTiling(128, 16, teams=2, ahead=True),
+    },
+    packed_decode={  # not tuned yet
+        64: AttentionTiling(32, 64, resident=8, ahead=True),
+        128: AttentionTiling(64, 32, resident=6, ahead=True),
+        256: AttentionTiling(64, 32, resident=3, ahead=True),
+        512: AttentionTiling(64, 16, resident=2, ahead=True),
+    },
     dense_gemv=(GemvTiling(1, 2, 16), GemvTiling(4, 4, 8)),
     quantized_gemv={
         4: (

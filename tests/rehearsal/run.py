@@ -44,7 +44,7 @@ def stages():
         "first-start": [*PYTEST, "tests/engine/test_first_start.py"],
         **{
             name: [*PYTEST, f"tests/engine/test_{name}.py"]
-            for name in ("mixtures", "hybrids", "speculation", "images")
+            for name in ("mixtures", "hybrids", "speculation", "images", "cache_formats")
         },
         "features": [*PYTEST, "tests/engine/test_features.py"],
         "quantization": [*PYTEST, "tests/engine/test_quantization.py"],

@@ -16,6 +16,9 @@ XE_FN int row_of(int r) { return threadIdx.x % 4 * 2 + r; }
 XE_FN int pair_of(int r) { return threadIdx.x % 4 + 4 * r; }
 // The order of the depth is free, so let a lane's share of a chunk be one 16-byte load.
 XE_FN int chunk_pair_of(int step, int r) { return threadIdx.x % 4 * 4 + 2 * step + r; }
+inline constexpr int kPutRows = 1, kPutWidth = 64;
+XE_FN int put_row(int) { return threadIdx.x % 16; }
+XE_FN int put_column() { return threadIdx.x % 32 / 16 * 32; }
 XE_FN f32 column_max(f32 x) { return max_of_lanes<4>(x); }
 XE_FN f32 column_sum(f32 x) { return sum_of_lanes<4>(x); }
 
@@ -116,6 +119,10 @@ struct Panel {
                    "l"(source + u32(r * from.pitch)), "r"(first + r < live_rows ? 16 : 0)
                    : "memory");
     }
+  }
+
+  XE_FN void put(int row, int column, const Words (&words)[1]) const {
+    store_words(memory + (row + put_row(0)) * kPitch + 2 * column, words[0]);
   }
 
   XE_FN void read(Operand (&halves)[2], int row, int column) const {

@@ -11,12 +11,15 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from benchmarks.turboquant import vllm_decode
 from vllm_arc import compat, device
+from vllm_arc.ops.cache_formats import FORMATS
 
 SLOTS, LONGEST, VOCABULARY = 8, 1400, 2500
 ROWS = [5, 0, 7, 2]  # the request slot of each row of the batch
 SEEDS = range(3)
 CASES = {}
+TURBOQUANT = [name for name in FORMATS if name.startswith("turboquant")]
 
 
 def case(function):
@@ -298,6 +301,17 @@ def rows_of_drafts():
     return [owners, depths, *gather(tokens, positions, indices, owners, depths, b.prefill)]
 
 
+def turboquant_problem():
+    """Queries, keys, values, slots, the page table and the length."""
+    torch.manual_seed(0)
+    # Exact in FP8, to which Triton's interpreter does not round as a GPU does.
+    values = (
+        torch.randn(n, heads, 64).to(torch.float8_e4m3fn) for n, heads in ((1, 2), (32, 1), (32, 1))
+    )
+    tensors = (on_device(x.half()) for x in values)
+    return *tensors, on_device(torch.arange(32)), ints([[0, 1]]), ints([29])
+
+
 def run(name, seed):
     torch.manual_seed(seed)
     return [tensor.cpu() for tensor in CASES[name]()]
@@ -306,4 +320,6 @@ def run(name, seed):
 if __name__ == "__main__":
     for owner, attribute, replacement in compat.torch_replacements(device.current()):
         setattr(owner, attribute, replacement)
-    torch.save({(name, seed): run(name, seed) for name in CASES for seed in SEEDS}, sys.argv[1])
+    results = {(name, seed): run(name, seed) for name in CASES for seed in SEEDS}
+    results |= {name: vllm_decode(name, *turboquant_problem())().cpu() for name in TURBOQUANT}
+    torch.save(results, sys.argv[1])

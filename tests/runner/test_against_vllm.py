@@ -9,6 +9,10 @@ from tests.runner import cases
 from tests.support.memory import GuardedMemory
 from vllm_arc import compat
 from vllm_arc.device.cards import DISCRETE
+from vllm_arc.ops import reference
+from vllm_arc.ops.attention import RaggedBatch, Scoring, ragged_paged_attention
+from vllm_arc.ops.cache_formats import Packing, slot_bytes
+from vllm_arc.ops.enter_attention import transform_queries, write_packed
 
 
 @pytest.fixture(scope="module")
@@ -39,3 +43,23 @@ def test_nans_are_counted(main_device):
     values = cases.logits()
     values[2, :7] = torch.nan
     assert cases.runner("metrics.logits").get_num_nans(values).tolist() == [0, 0, 7, 0]
+
+
+@pytest.mark.parametrize("name", cases.TURBOQUANT)
+def test_turboquant_agrees_with_vllms(name, upstream, main_device):
+    from vllm.model_executor.layers.quantization.turboquant.config import TurboQuantConfig
+
+    queries, keys, values, slots, table, lengths = cases.turboquant_problem()
+    packing, size = Packing(name, 64), slot_bytes(name, 64)
+    assert size == TurboQuantConfig.from_cache_dtype(name, 64).slot_size_aligned
+    cache, ours = keys.new_empty((2, 1, 16, size), dtype=torch.uint8), torch.empty_like(queries)
+    batch, scoring = RaggedBatch(lengths, cases.ints([0, 1]), table, 1), Scoring(1 / 8)
+    write_packed(cache, keys, values, slots, packing)
+    ragged_paged_attention(
+        ours, transform_queries(cache, queries, packing), cache, batch, scoring, None, packing
+    )
+    exact = reference.ragged_paged_attention(
+        queries, torch.cat([keys, values], -1).view(2, 1, 16, 128), batch, scoring
+    )
+    difference, error = ((x.cpu().float() - upstream[name]).norm() for x in (ours, exact))
+    assert difference < error / 4

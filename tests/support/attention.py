@@ -6,7 +6,10 @@ from itertools import accumulate, takewhile
 import torch
 
 from tests.support.memory import assert_matches, place, random
+from tests.support.packed import unpack
 from vllm_arc.ops import attention, reference
+from vllm_arc.ops.cache_formats import Packing, slot_bytes
+from vllm_arc.ops.enter_attention import transform_queries, write_packed
 
 
 @dataclass
@@ -16,11 +19,28 @@ class Problem:
     batch: attention.RaggedBatch
     scoring: attention.Scoring
     gates: torch.Tensor | None = None
+    packing: Packing | None = None
+    packed: torch.Tensor | None = None  # `cache` is then what it stands for
+
+    def pack(self, packing):
+        """Unused slots keep bytes of 255, which are NaN as codes and as scales."""
+        pages, kv_heads, page_size, _ = self.cache.shape
+        shape = (pages, kv_heads, page_size, slot_bytes(packing.name, packing.head_size))
+        rows = self.cache.transpose(1, 2).flatten(0, 1)
+        slots = place(torch.arange(len(rows))).where(~rows[:, 0, 0].isnan(), -1)
+        self.packing, self.packed = packing, place(torch.full(shape, 255), torch.uint8)
+        write_packed(self.packed, *rows.chunk(2, -1), slots, packing)
+        self.cache = unpack(self.packed, packing)
+        if not packing.name.startswith("fp8"):  # the tile's operands are 16-bit
+            self.cache = self.cache.to(self.queries.dtype)
+        self.queries = transform_queries(self.packed, self.queries, packing)
+        return self
 
     def run(self):
+        cache = self.packed if self.packing else self.cache
         out = torch.empty_like(self.queries, memory_format=torch.contiguous_format)
         attention.ragged_paged_attention(
-            out, self.queries, self.cache, self.batch, self.scoring, self.gates
+            out, self.queries, cache, self.batch, self.scoring, self.gates, self.packing
         )
         return out
 

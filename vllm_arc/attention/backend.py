@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm.v1.attention.backend import (
@@ -16,7 +16,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_arc import device
-from vllm_arc.ops import attention
+from vllm_arc.ops import attention, cache_formats
+from vllm_arc.ops.enter_attention import transform_queries, write_packed
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class ArcMetadataBuilder(AttentionMetadataBuilder):
             page_table=step.block_table_tensor,
             decodes=decodes,
             decode_tokens=max(tokens, 1),
+            longest=step.max_seq_len,
         )
         return ArcAttentionMetadata(batch, step.causal)
 
@@ -82,6 +84,9 @@ class ArcAttentionImpl(AttentionImpl):
         self.scale = float(scale)
         self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = kv_cache_dtype
+        self.packing = None
+        if kv_cache_dtype in cache_formats.FORMATS:
+            self.packing = cache_formats.Packing(kv_cache_dtype, head_size)
         self.sinks = sinks
         self._alibi_slopes = alibi_slopes
         self._scoring = attention.Scoring(
@@ -105,7 +110,10 @@ class ArcAttentionImpl(AttentionImpl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        attention.write_cache(kv_cache, key, value, slot_mapping)
+        if self.packing:
+            write_packed(kv_cache, key, value, slot_mapping, self.packing)
+        else:
+            attention.write_cache(kv_cache, key, value, slot_mapping)
 
     def forward(
         self,
@@ -118,19 +126,38 @@ class ArcAttentionImpl(AttentionImpl):
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
-        gates: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if attn_metadata is None:  # measuring memory, before there is a cache
             return output.zero_()
-        scoring = self._scoring if attn_metadata.causal else replace(self._scoring, causal=False)
-        attention.ragged_paged_attention(
-            output, query, kv_cache, attn_metadata.batch, scoring, gates
-        )
+        if self.packing:
+            query = transform_queries(kv_cache, query, self.packing)
+        self.attend(output, query, kv_cache, attn_metadata)
         return output
+
+    def attend(
+        self,
+        out: torch.Tensor,
+        queries: torch.Tensor,
+        cache: torch.Tensor,
+        step: ArcAttentionMetadata,
+        gates: torch.Tensor | None = None,
+    ) -> None:
+        scoring = self._scoring if step.causal else replace(self._scoring, causal=False)
+        attention.ragged_paged_attention(
+            out, queries, cache, step.batch, scoring, gates, self.packing
+        )
 
 
 class ArcAttentionBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *cache_formats.FORMATS]
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        name = spec.kv_quant_mode.name.lower()
+        if name not in cache_formats.FORMATS:  # FP8 has no bytes besides its codes
+            return spec
+        return replace(spec, state_content_bytes=cache_formats.slot_bytes(name, spec.head_size))
 
     @staticmethod
     def get_name() -> str:

@@ -1,7 +1,7 @@
 """Attention layers. They get their backend when they are made; here they become the place where a
 piecewise graph is split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -89,5 +89,11 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         )
     op = _take_over(layer) if type(layer).forward is Attention.forward else None
     if isinstance(layer.impl, ArcAttentionImpl):
-        return Served("attention", kernel_names(dtype, layer.head_size), op=op)
+        packing, note = layer.impl.packing, ""
+        if packing and packing.name.startswith("fp8"):
+            scales = {"key_scale": layer._k_scale_float, "value_scale": layer._v_scale_float}
+            layer.impl.packing = replace(packing, **scales)
+            note = "scales of 1" if layer.impl.packing == packing else "the checkpoint's scales"
+        what = f"attention over {packing.name}" if packing else "attention"
+        return Served(what, kernel_names(dtype, layer.head_size, packing=packing), note, op)
     return Served("attention", [], f"vLLM's {layer.attn_backend.get_name()}", op)

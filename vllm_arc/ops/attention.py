@@ -2,7 +2,8 @@
 
 T is the number of tokens, S of sequences, D the head size. The cache is
 [pages, kv_heads, page_size, 2 * D] with any strides, K before V. For latent attention it
-is [pages, 1, page_size, D]: one vector is both key and value.
+is [pages, 1, page_size, D]: one vector is both key and value. For a quantized one,
+see cache_formats.py.
 """
 
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import torch
 
 from vllm_arc import device
 from vllm_arc.ops import plans
+from vllm_arc.ops.cache_formats import Packing, plain_arguments
 from vllm_arc.ops.plans import ceil_div
 from vllm_arc.ops.tensors import aligned, is_aligned, suffix
 
@@ -33,6 +35,7 @@ class RaggedBatch:
     page_table: torch.Tensor  # int32 [S, pages per sequence]
     decodes: int
     decode_tokens: int = 1  # more to verify drafts
+    longest: int | None = None  # no kv_len exceeds it; it only saves launches in prefill
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +55,19 @@ class Scoring:
                 raise ValueError(f"Attention's {name} must be positive, not {value}.")
 
 
-def kernel_names(dtype: torch.dtype, head_size: int, latent: bool = False) -> list[str]:
-    kind, head = suffix(dtype), LATENT_SIZE if latent else _KERNEL_HEAD[head_size]
-    tiled = [f"{phase}_{kind}_{head}" for phase in ("prefill", "decode")]
-    return [*tiled, f"merge_splits_{kind}", f"write_cache_{kind}"]
+def _variant(dtype: torch.dtype, head_size: int, latent: bool, packing: Packing | None) -> str:
+    """The name of a kernel, with a gap for its phase."""
+    if packing:
+        return f"packed_{{}}_{suffix(dtype)}_{packing.kernel_head}"
+    return f"{{}}_{suffix(dtype)}_{LATENT_SIZE if latent else _KERNEL_HEAD[head_size]}"
+
+
+def kernel_names(
+    dtype: torch.dtype, head_size: int, latent: bool = False, packing: Packing | None = None
+) -> list[str]:
+    tiled = map(_variant(dtype, head_size, latent, packing).format, ("prefill", "decode"))
+    writer = "packed_enter_attention" if packing else "write_cache"
+    return [*tiled, f"merge_splits_{suffix(dtype)}", f"{writer}_{suffix(dtype)}"]
 
 
 def check_cache(cache: torch.Tensor, head_size: int) -> None:
@@ -111,10 +123,14 @@ def _check(
     cache: torch.Tensor,
     batch: RaggedBatch,
     scoring: Scoring,
+    packing: Packing | None,
 ) -> None:
     _, heads, head_size = queries.shape
     latent = cache.shape[3] == head_size <= LATENT_SIZE and head_size % 16 == 0
-    check_cache(cache, head_size // 2 if latent else head_size)
+    if packing is None:
+        check_cache(cache, head_size // 2 if latent else head_size)
+    elif packing.head_size != head_size:
+        raise ValueError(f"Queries of {head_size} do not fit keys of {packing.head_size}.")
     if heads % cache.shape[1]:
         raise ValueError(f"{heads} query heads cannot share {cache.shape[1]} KV heads evenly.")
     if out.shape != queries.shape or out.stride(1) != head_size or not is_aligned(out):
@@ -138,14 +154,16 @@ def ragged_paged_attention(
     batch: RaggedBatch,
     scoring: Scoring,
     gates: torch.Tensor | None = None,
+    packing: Packing | None = None,
 ) -> None:
     """Attention of queries [T, heads, D] over a cache that already holds their own keys.
 
     Query t of a sequence has position kv_len - q_len + t. Slots from kv_len on, and pages wholly
     before the window, may hold anything. Rows of `out` that belong to no sequence are left alone.
-    With `gates`, of the queries' shape, the output is multiplied by their sigmoid.
+    With `gates`, of the queries' shape, the output is multiplied by their sigmoid. With a
+    `packing`, the queries are those of enter_attention() or transform_queries().
     """
-    _check(out, queries, cache, batch, scoring)
+    _check(out, queries, cache, batch, scoring, packing)
     if gates is not None and gates.shape != queries.shape:
         raise ValueError(
             f"Gates of {list(gates.shape)} do not fit queries of {list(queries.shape)}."
@@ -153,7 +171,8 @@ def ragged_paged_attention(
     on = device.current()
     tokens, heads, head_size = queries.shape
     _, kv_heads, page_size, content = cache.shape
-    head = LATENT_SIZE if content == head_size else _KERNEL_HEAD[head_size]
+    variant = _variant(queries.dtype, head_size, content == head_size, packing)
+    stored = packing.arguments(cache) if packing else plain_arguments(cache)
     sequences, decodes, group = batch.kv_lens.shape[0], batch.decodes, heads // kv_heads
     kind, lanes = suffix(queries.dtype), on.manifest.subgroup_size
     queries, gates = aligned(queries), None if gates is None else aligned(gates)
@@ -171,41 +190,49 @@ def ragged_paged_attention(
         "window": scoring.window or 0,
     }
 
-    def launch(phase: str, blocks: int, **work: object) -> None:
-        kernel = on.kernels[f"{phase}_{kind}_{head}"]
-        kernel.launch(
-            blocks * kv_heads,
-            plans.attention_subgroups(kernel.constants) * lanes,
-            queries=queries,
-            cache=cache,
-            page_table=batch.page_table,
-            alibi_slopes=scoring.alibi_slopes,
-            query_token_stride=queries.stride(0),
-            query_head_stride=queries.stride(1),
-            page_stride=cache.stride(0),
-            kv_head_stride=cache.stride(1),
-            table_stride=batch.page_table.stride(0),
-            slot_stride=cache.stride(2),
-            page_blocks=page_size // 16,
-            page_reciprocal=ceil_div(1 << 31, page_size // 16),
-            kv_heads=kv_heads,
-            group=group,
-            causal=scoring.causal,
-            scale=scoring.scale,
-            soft_cap=scoring.soft_cap or 0.0,
-            **shared,
-            **work,
-        )
+    def launch(phase: str, blocks: int, keys: int, **work: object) -> None:
+        """A work-group sees at most `keys` keys."""
+        kernel, groups = on.kernels[variant.format(phase)], blocks * kv_heads
+        operations = 4 * tiling(phase)[1] * keys * kernel.constants["head"]
+        most = plans.groups_per_launch(on.card, on.manifest.target, operations)
+        for first in range(0, groups, most):
+            kernel.launch(
+                min(groups - first, most),
+                plans.attention_subgroups(kernel.constants) * lanes,
+                first_group=first,
+                all_groups=groups,
+                queries=queries,
+                page_table=batch.page_table,
+                alibi_slopes=scoring.alibi_slopes,
+                query_token_stride=queries.stride(0),
+                query_head_stride=queries.stride(1),
+                page_stride=cache.stride(0),
+                kv_head_stride=cache.stride(1),
+                table_stride=batch.page_table.stride(0),
+                slot_stride=cache.stride(2),
+                page_blocks=page_size // 16,
+                page_reciprocal=ceil_div(1 << 31, page_size // 16),
+                kv_heads=kv_heads,
+                group=group,
+                causal=scoring.causal,
+                scale=scoring.scale * (packing.key_scale if packing else 1),
+                soft_cap=scoring.soft_cap or 0.0,
+                **stored,
+                **shared,
+                **work,
+            )
 
     def tiling(phase: str) -> tuple[Mapping[str, int], int]:
-        c = on.kernels[f"{phase}_{kind}_{head}"].constants
+        c = on.kernels[variant.format(phase)].constants
         return c, c["teams"] * c["tiles"] * on.manifest.tile_columns
 
+    keys = batch.page_table.shape[1] * page_size
     if decodes < sequences:
         _, columns = tiling("prefill")
         launch(
             "prefill",
             tokens * group // columns + sequences - decodes,
+            min(batch.longest or keys, 2 * (scoring.window or keys) + columns),
             first_sequence=decodes,
             end_sequence=sequences,
             splits=1,
@@ -218,7 +245,6 @@ def ragged_paged_attention(
         decodes * ceil_div(batch.decode_tokens * group, columns),
         decodes * batch.decode_tokens,
     )
-    keys = batch.page_table.shape[1] * page_size
     if scoring.window:
         keys = min(keys, scoring.window + 15 + batch.decode_tokens)
     splits, wanted = plans.decode_splits(on.card, constants, blocks * kv_heads, keys)
@@ -226,7 +252,14 @@ def ragged_paged_attention(
     if splits > 1:
         partials = out.new_empty((slots, heads, splits, head_size + 4), dtype=torch.float32)
     split = {"partials": partials, "splits": splits, "wanted_splits": wanted}
-    launch("decode", blocks * splits, first_sequence=0, end_sequence=decodes, **split)
+    launch(
+        "decode",
+        blocks * splits,
+        ceil_div(keys, splits),
+        first_sequence=0,
+        end_sequence=decodes,
+        **split,
+    )
     if splits > 1:
         merge = on.kernels[f"merge_splits_{kind}"]
         subgroups = min(ceil_div(wanted, 4), merge.constants["subgroups"])

@@ -6,6 +6,7 @@ import torch
 
 from vllm_arc import device
 from vllm_arc.ops.attention import check_cache
+from vllm_arc.ops.cache_formats import Packing, plain_arguments
 from vllm_arc.ops.plans import ceil_div
 from vllm_arc.ops.rotary import position_arguments
 from vllm_arc.ops.tensors import aligned, dense_rows, suffix
@@ -40,12 +41,19 @@ def enter_attention(
     rotation: Rotation,
     positions: torch.Tensor | None = None,
     norms: HeadNorms | None = None,
+    packing: Packing | None = None,
 ) -> torch.Tensor:
     """Takes queries, keys and values [T, heads * D], stores the last two as write_cache() does,
     and returns the queries [T, heads, D]. They may be given in that shape too."""
     _, kv_heads, page_size, content = cache.shape
     tokens, width, head_size = queries.shape[0], queries.shape[1:].numel(), content // 2
-    check_cache(cache, head_size)
+    if packing:
+        head_size, name, subgroups = packing.head_size, "packed_enter_attention", 1
+        stored = {**packing.arguments(cache), "key_scale": packing.key_scale}
+    else:
+        check_cache(cache, head_size)
+        name, subgroups = "enter_attention", _SUBGROUPS
+        stored = {**plain_arguments(cache), "key_scale": 1.0}
     cos, sin = rotation.cos, rotation.sin
     weights = (norms.query_weight, norms.key_weight) if norms else (None, None)
     if not (
@@ -66,11 +74,11 @@ def enter_attention(
     queries = queries.reshape(tokens, heads, head_size)
     queries, keys, values = dense_rows(queries), dense_rows(keys), aligned(values)
     out = queries.new_empty((tokens, heads, head_size))
-    on.kernels[f"enter_attention_{suffix(cache.dtype)}"].launch(
-        ceil_div(tokens * (heads + kv_heads), _SUBGROUPS),
-        _SUBGROUPS * on.manifest.subgroup_size,
+    on.kernels[f"{name}_{suffix(queries.dtype)}"].launch(
+        ceil_div(tokens * (heads + kv_heads), subgroups),
+        subgroups * on.manifest.subgroup_size,
         queries_out=out,
-        cache=cache,
+        **stored,
         queries=queries,
         keys=keys,
         values=values,
@@ -100,3 +108,30 @@ def enter_attention(
         weight_offset=norms.weight_offset if norms else 0.0,
     )
     return out
+
+
+def _unrotated(like: torch.Tensor) -> Rotation:
+    return Rotation(*like.new_empty((2, len(like), 0)))
+
+
+def write_packed(
+    cache: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    slots: torch.Tensor,
+    packing: Packing,
+) -> None:
+    """write_cache() for a quantized cache."""
+    flat = keys.flatten(1), values.flatten(1)
+    enter_attention(cache, keys[:, :0], *flat, slots, _unrotated(keys), packing=packing)
+
+
+def transform_queries(cache: torch.Tensor, queries: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """Gives queries [T, heads, D] the transform that the cache's keys have, if any."""
+    if not packing.transforms:
+        return queries
+    unused = queries[:, : cache.shape[1]].flatten(1)
+    nowhere = queries.new_empty(0, dtype=torch.int64)
+    return enter_attention(
+        cache, queries, unused, unused, nowhere, _unrotated(queries), packing=packing
+    )

@@ -12,6 +12,9 @@ _MAX_SPLITS = 256
 # The span limits of csrc/attention/splits.hpp.
 _SHORTEST_SPLIT, _LONGEST_SPLIT = 128, 4096
 _BALANCING_SPLITS = 16
+# The Xe driver ends a job after 5 s. These are estimates of what one core does in a second of
+# attention, on the low side: a tenth of XMX's rate at 1.5 GHz, and 5% of the vector units' at 1.2.
+CORE_OPERATIONS = {"xe2": 300e9, "xehpg": 300e9, "generic": 15e9}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -96,6 +99,12 @@ def expert_product(
 
 def attention_subgroups(constants: Mapping[str, int]) -> int:
     return constants["teams"] * constants["head"] // constants["slice"]
+
+
+def groups_per_launch(card: Card, target: str, operations: int) -> int:
+    """How many work-groups of that much arithmetic take about a second."""
+    per_core = CORE_OPERATIONS.get(target, 1e15) / max(operations, 1)
+    return card.cores * max(int(per_core), 1)
 
 
 class DecodeSplits(NamedTuple):

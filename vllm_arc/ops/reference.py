@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from vllm_arc.ops.attention import RaggedBatch, Scoring
+from vllm_arc.ops.cache_formats import FORMATS, Coding, Packing, centroids
 from vllm_arc.ops.enter_attention import HeadNorms, Rotation
 from vllm_arc.ops.formats import FP8, INT4, MXFP4, Quantized
 from vllm_arc.ops.gated_delta import DeltaRule, StateBatch
@@ -20,6 +21,43 @@ def write_cache(
         if slot >= 0:
             page, offset = divmod(slot, cache.shape[2])
             cache[page, :, offset] = torch.cat([keys[token], values[token]], dim=-1)
+
+
+def hadamard(x: torch.Tensor) -> torch.Tensor:
+    matrix = x.new_ones((1, 1), dtype=torch.float32)
+    while len(matrix) < x.shape[-1]:
+        matrix = torch.kron(matrix.new_tensor([[1, 1], [1, -1]]) * 0.5**0.5, matrix)
+    return x.float() @ matrix
+
+
+def _coded(x: torch.Tensor, coding: Coding, scale: float) -> torch.Tensor:
+    if coding <= Coding.E5M2:
+        kind = (torch.float8_e4m3fn, torch.float8_e5m2)[coding]
+        return (x / scale).clamp(-torch.finfo(kind).max, torch.finfo(kind).max).to(
+            kind
+        ).float() * scale
+    if coding == Coding.SIGNED8:
+        step = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-6)
+        return (x / step + x.sign() / 2).trunc() * step
+    if coding < Coding.CENTROIDS4:
+        least, most = x.aminmax(dim=-1, keepdim=True)
+        step = ((most - least) / (2**coding.bits - 1)).clamp(min=1e-8)
+        return ((x - least) / step + 0.5).floor() * step.half() + least.half()
+    levels, length = (
+        centroids(coding.bits, x.device)[: 2**coding.bits],
+        x.norm(dim=-1, keepdim=True),
+    )
+    unit = hadamard(x) * x.shape[-1] ** 0.5 / (length + 1e-15)
+    nearest = levels[torch.bucketize(unit, (levels[1:] + levels[:-1]) / 2, right=True)]
+    return hadamard(nearest * (length / nearest.norm(dim=-1, keepdim=True)).half())
+
+
+def as_cached(keys: torch.Tensor, values: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """What a quantized cache keeps of keys and values [..., D], as [..., 2 * D]."""
+    parts = zip(
+        (keys, values), FORMATS[packing.name], (packing.key_scale, packing.value_scale), strict=True
+    )
+    return torch.cat([_coded(x.float(), coding, scale) for x, coding, scale in parts], -1)
 
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring) -> torch.Tensor:

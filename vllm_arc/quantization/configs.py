@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_arc.ops import quantize
@@ -85,7 +86,9 @@ class ArcQuantizationConfig(QuantizationConfig):
         """None for an LM head that the checkpoint keeps in 16 bits."""
         return self._packing if isinstance(layer, LinearBase) or self._lm_head else None
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizedLinearMethod | None:
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if getattr(layer, "kv_cache_dtype", None) in ("fp8", "fp8_e4m3"):
+            return BaseKVCacheMethod(self)  # it loads the cache's scales, if there are any
         if not isinstance(layer, LinearBase | ParallelLMHead):
             return None
         packing, scheme = self.packing_of(layer, prefix), self._scheme

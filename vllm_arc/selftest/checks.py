@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import torch
 
 from vllm_arc import device
 from vllm_arc.device import watchdog
-from vllm_arc.ops import attention
+from vllm_arc.ops import attention, cache_formats
 from vllm_arc.ops.formats import FP8, INT4, INT8, MXFP4
 from vllm_arc.ops.tensors import suffix
 from vllm_arc.selftest import problems
@@ -82,7 +83,9 @@ def _mixtures(
     )
 
 
-def _of_dtype(dtype: torch.dtype, served_head: int, experts: bool, hybrid: bool) -> Iterator[Check]:
+def _of_dtype(
+    dtype: torch.dtype, served_head: int, experts: bool, hybrid: bool, cache: str
+) -> Iterator[Check]:
     def check(
         family: str,
         what: str,
@@ -97,6 +100,17 @@ def _of_dtype(dtype: torch.dtype, served_head: int, experts: bool, hybrid: bool)
         for phase in ("prefill", "decode"):
             problem = partial(problems.paged_attention, head_size=head, decode=phase == "decode")
             yield check("attention", f"{phase}, heads of {head}", problem, head == served_head)
+    packed_head = next((size for size in cache_formats.KERNEL_HEAD_SIZES if size >= served_head), 0)
+    for head, name, phase in product(
+        cache_formats.KERNEL_HEAD_SIZES, cache_formats.FORMATS, ("prefill", "decode")
+    ):
+        problem = partial(
+            problems.paged_attention, head_size=head, decode=phase == "decode", stored_as=name
+        )
+        quick, what = (head, name) == (packed_head, cache), f"{phase}, {name} heads of {head}"
+        # A value at the border between two codes may get the other one.
+        if quick or name == "turboquant_4bit_nc" or head == 128:
+            yield check("attention", what, problem, quick, allowance=0.03)
     for entry in _products(dtype):
         yield check("gemm", *entry)
     for entry in _mixtures(dtype, experts):
@@ -119,12 +133,13 @@ def checks(
     head_size: int = 128,
     experts: bool = False,
     hybrid: bool = False,
+    cache: str = "auto",
 ) -> list[Check]:
-    """The quick ones test attention at `head_size`, and the kernels of experts and of gated delta
-    layers if there are any."""
+    """The quick ones test attention at `head_size`, over that `cache`, and the kernels of experts
+    and of gated delta layers if there are any."""
     head = next((size for size in _HEAD_SIZES if size >= head_size), 0)
     return [
-        *(check for dtype in dtypes for check in _of_dtype(dtype, head, experts, hybrid)),
+        *(check for dtype in dtypes for check in _of_dtype(dtype, head, experts, hybrid, cache)),
         Check("moe", "grouped routing", None, problems.grouped_routing, experts, allowance=1e-4),
         Check("runner", "top-k and top-p", None, problems.truncation),
         Check("runner", "positions and cache slots", None, problems.bookkeeping, quick=True),

@@ -12,14 +12,16 @@ from vllm_arc.selftest.checks import Result
 logger = logging.getLogger(f"vllm.{__name__}")
 
 
-def _failures(dtype: torch.dtype, head_size: int, experts: bool, hybrid: bool) -> list[Result]:
+def _failures(
+    dtype: torch.dtype, head_size: int, experts: bool, hybrid: bool, cache: str
+) -> list[Result]:
     """Runs the quick checks that have not passed before. Failures that the full self-test found
     count too. A failure may be a passing one, such as a lack of memory, so each is tried again."""
     known = verdicts.load()
     # Graphs have a check of their own, at every start.
     due = [
         check
-        for check in checks.checks((dtype,), head_size, experts, hybrid)
+        for check in checks.checks((dtype,), head_size, experts, hybrid, cache)
         if check.family != "graphs"
         and (known[check.name].problem if check.name in known else check.quick)
     ]
@@ -36,9 +38,15 @@ def _listed(failures: Sequence[Result]) -> str:
     return "; ".join(f"{failure.name}: {failure.problem}" for failure in failures[:4])
 
 
-def admit(dtype: torch.dtype, head_size: int, experts: bool = False, hybrid: bool = False) -> None:
+def admit(
+    dtype: torch.dtype,
+    head_size: int,
+    experts: bool = False,
+    hybrid: bool = False,
+    cache: str = "auto",
+) -> None:
     """Leaves a device in use that gives right answers in `dtype`, or raises."""
-    on, failures = device.current(), _failures(dtype, head_size, experts, hybrid)
+    on, failures = device.current(), _failures(dtype, head_size, experts, hybrid, cache)
     if failures and on.manifest.has_fallback and all(f.family != "torch" for f in failures):
         logger.error(
             "\n%s\nThe %s (XMX) kernels FAILED their self-test on %s (%s).\nFALLING BACK to the "
@@ -51,7 +59,7 @@ def admit(dtype: torch.dtype, head_size: int, experts: bool = False, hybrid: boo
             "!" * 80,
         )
         device.use(on.with_generic_kernels())
-        failures = _failures(dtype, head_size, experts, hybrid)
+        failures = _failures(dtype, head_size, experts, hybrid, cache)
     if failures:
         other = "float16" if dtype == torch.bfloat16 else "bfloat16"
         raise device.DeviceError(

@@ -24,7 +24,14 @@ from vllm_arc.ops import (
     rotary,
     sampling,
 )
-from vllm_arc.ops.enter_attention import HeadNorms, Rotation, enter_attention
+from vllm_arc.ops.cache_formats import Packing, slot_bytes
+from vllm_arc.ops.enter_attention import (
+    HeadNorms,
+    Rotation,
+    enter_attention,
+    transform_queries,
+    write_packed,
+)
 from vllm_arc.ops.formats import FP8, MXFP4, Format, Quantized
 from vllm_arc.ops.gated_delta import DeltaRule, StateBatch, gated_delta
 from vllm_arc.ops.moe import experts
@@ -96,7 +103,9 @@ def rotation(dtype: torch.dtype) -> Pairs:
     yield cache, expected
 
 
-def paged_attention(dtype: torch.dtype, head_size: int, decode: bool) -> Pairs:
+def paged_attention(
+    dtype: torch.dtype, head_size: int, decode: bool, stored_as: str | None = None
+) -> Pairs:
     """Decode is long enough to be split. Slots past a sequence's end hold NaN."""
     q_lens, kv_lens = ((2, 1), (290, 17)) if decode else ((21, 2), (37, 17))
     content = head_size if head_size == attention.LATENT_SIZE else 2 * head_size
@@ -108,18 +117,19 @@ def paged_attention(dtype: torch.dtype, head_size: int, decode: bool) -> Pairs:
     )
     scoring = attention.Scoring(head_size**-0.5, sinks=torch.randn(3))
 
-    def ours(queries: Tensor, *rest: Any) -> Tensor:
-        attention.ragged_paged_attention(out := torch.zeros_like(queries), queries, *rest)
-        return out
-
-    yield from _compare(
-        ours,
-        reference.ragged_paged_attention,
-        _random(dtype, sum(q_lens), 3, head_size),
-        cache,
-        batch,
-        scoring,
+    queries = _random(dtype, sum(q_lens), 3, head_size)
+    there, inputs, packing = _there(cache), _there(queries), None
+    if stored_as:
+        packing, halves = Packing(stored_as, head_size), there.flatten(0, 2)[:, None].chunk(2, -1)
+        there = there.new_empty((40, 1, 16, slot_bytes(stored_as, head_size)), dtype=torch.uint8)
+        write_packed(there, halves[0], halves[1], _there(torch.arange(640)), packing)
+        inputs = transform_queries(there, inputs, packing)
+        cache = reference.as_cached(cache[..., :head_size], cache[..., head_size:], packing)
+    out = torch.zeros_like(inputs)
+    attention.ragged_paged_attention(
+        out, inputs, there, _there(batch), _there(scoring), None, packing
     )
+    yield out, reference.ragged_paged_attention(queries, cache, batch, scoring)
 
 
 def delta_rule(dtype: torch.dtype, chunked: bool) -> Pairs:

@@ -61,7 +61,13 @@ class ArcWorker(Worker):
         sizing.check_fit(self.vllm_config, on.card.name, on.total_memory(), on.free_memory())
         if envs.selftest():
             model = self.model_config
-            gate.admit(model.dtype, model.get_head_size(), model.is_moe, model.is_hybrid)
+            gate.admit(
+                model.dtype,
+                model.get_head_size(),
+                model.is_moe,
+                model.is_hybrid,
+                self.cache_config.cache_dtype,
+            )
             on = device.current()
         logger.info("vllm-arc runs on %s, with the %s kernels", on.card.name, on.manifest.target)
         # A single worker exchanges nothing, so it does not depend on oneCCL starting.

@@ -139,8 +139,14 @@ struct Panel {
         value = T(__spirv_SubgroupBlockReadINTEL<u16>(
             reinterpret_cast<In<u16>>(from.base + (r * from.pitch + start))));
       }
-      if (start == x) put(cell(row + r, column) + lane(), value);
-      else put(cell(row + r, column) + to, live ? value : T{});
+      if (start == x) set(cell(row + r, column) + lane(), value);
+      else set(cell(row + r, column) + to, live ? value : T{});
+    }
+  }
+
+  XE_FN void put(int row, int column, const Words (&words)[1]) const {
+    XE_UNROLL for (int i = 0; i < 8; ++i) {
+      set(cell(row + lane(), column + i), T(words[0].word[i / 2] >> i % 2 * 16));
     }
   }
 
@@ -149,7 +155,7 @@ struct Panel {
     halves[1].corner = kTransposed ? cell(row, column + 8) : cell(row + 8, column);
   }
 
-  static XE_FN void put(Local<Cell> to, T value) {
+  static XE_FN void set(Local<Cell> to, T value) {
     if constexpr (kSame<Cell, T>) *to = value;
     else *to = to_float(value);
   }

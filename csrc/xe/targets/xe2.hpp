@@ -22,7 +22,7 @@ XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live
 // A [kHeight, kWidth] matrix staged in local memory. read() gives a 16 x 16 block as two operands:
 // its upper and lower eight rows, or those of its transpose.
 template <class T, int kHeight, int kWidth, bool kTransposed>
-struct Panel : OperandGrid<T, kHeight, kWidth> {
+struct Panel : OperandGrid<T, kHeight, kWidth, kTransposed> {
   static constexpr int kFillWidth = 32;
 
   // One sub-group copies 16 x kFillWidth values, from `column` of the block to (row, column).

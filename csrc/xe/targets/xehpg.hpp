@@ -22,7 +22,7 @@ XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live
 }
 
 template <class T, int kHeight, int kWidth, bool kTransposed>
-struct Panel : OperandGrid<T, kHeight, kWidth> {
+struct Panel : OperandGrid<T, kHeight, kWidth, kTransposed> {
   static constexpr int kFillWidth = 16;
 
   XE_FN void fill(int row, int column, const RowBlock<T>& from) const {
@@ -39,13 +39,7 @@ struct Panel : OperandGrid<T, kHeight, kWidth> {
     }
     XE_UNROLL for (int part = 0; part < 2; ++part) {
       if constexpr (kTransposed) {
-        u32 operand[8];
-        XE_UNROLL for (int i = 0; i < 8; ++i) {
-          operand[i] = bit_cast<u32>(
-              Vector<u16, 2>{bit_cast<Vector<u16, 2>>(words[0][part].word[i / 2])[i % 2],
-                             bit_cast<Vector<u16, 2>>(words[1][part].word[i / 2])[i % 2]});
-        }
-        xmx::write_local(this->operand(row, column, part), operand);
+        this->put(row, column + 8 * part, {words[0][part], words[1][part]});
       } else {
         XE_UNROLL for (int half = 0; half < 2; ++half) {
           const u32(&w)[4] = words[half][part].word;

@@ -61,8 +61,10 @@ class EnterAndAttend(Attend):
         else:
             cos, sin = (table[0, :, : table.shape[2] // 2] for table in inputs[3:5])
             rotation, positions = Rotation(cos, sin), None
-        q = enter_attention(cache, q, k, v, slots, rotation, positions, self.norms)
-        layer.impl.forward(layer, q, k, v, cache, batch, output=out.view(q.shape), gates=gates)
+        q = enter_attention(
+            cache, q, k, v, slots, rotation, positions, self.norms, layer.impl.packing
+        )
+        layer.impl.attend(out.view(q.shape), q, cache, batch, gates)
 
 
 @dataclass

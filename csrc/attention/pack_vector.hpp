@@ -1,0 +1,108 @@
+// Quantizes a key or a value into its slot of a packed block. A work-group of one sub-group does
+// it, on the vector in local memory, which it overwrites.
+#pragma once
+
+#include "attention/packed_block.hpp"
+
+namespace arc {
+
+// The orthonormal Walsh-Hadamard transform, in Sylvester's order. `size` is a power of two.
+XE_FN void hadamard(Local<f32> vector, int size) {
+  for (int gap = 1; gap < size; gap *= 2) {
+    const f32 factor = gap == 1 ? xe::rsqrt(size) : 1.f;
+    for (int i = lane(); i < size / 2; i += kSubgroupSize) {
+      const int low = 2 * i - (i & (gap - 1));
+      const f32 a = vector[low], b = vector[low + gap];
+      vector[low] = (a + b) * factor;
+      vector[low + gap] = (a - b) * factor;
+    }
+    barrier();
+  }
+}
+
+// To nearest, ties to even, saturating.
+XE_FN u32 fp8_code(f32 x, int coding) {
+  const int mantissa = 3 - coding, bias = coding == kE4m3 ? 7 : 15, dropped = 23 - mantissa;
+  const f32 size =
+      min(coding == kE4m3 ? 448.f : 57344.f, bit_cast<f32>(bit_cast<u32>(x) & 0x7fffffff));
+  const u32 bits = bit_cast<u32>(size), sign = bit_cast<u32>(x) >> 31 << 7;
+  if (bits < u32(128 - bias) << 23) {  // subnormal: an addition rounds it
+    const u32 magic = (128 - bias + dropped) << 23;
+    return sign | (bit_cast<u32>(size + bit_cast<f32>(magic)) - magic);
+  }
+  const u32 rounded = (bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+  return sign | (rounded - ((127 - bias) << mantissa));
+}
+
+struct VectorPacker {
+  Local<f32> vector;
+  int size;
+
+  template <class Visit>
+  XE_FN void each(Visit visit) const {
+    for (int i = lane(); i < size; i += kSubgroupSize) visit(vector[i]);
+  }
+
+  // These three replace the values with their codes, and return the scale's bits.
+  XE_FN u32 to_signed() const {
+    f32 most = 0.f;
+    each([&](f32 x) { most = xe::fmax(most, xe::fmax(x, -x)); });
+    const f32 step = xe::fmax(subgroup_max(most) / 127.f, 1e-6f);
+    each([&](auto& x) { x = 128 + i32(x / step + (x < 0.f ? -0.5f : 0.5f)); });
+    return bit_cast<u32>(step);
+  }
+
+  XE_FN u32 to_levels(int top) const {
+    f32 most = -kInfinity, negated = -kInfinity;
+    each([&](f32 x) { most = xe::fmax(most, x), negated = xe::fmax(negated, -x); });
+    const f32 least = -subgroup_max(negated);
+    const f32 step = xe::fmax((subgroup_max(most) - least) / top, 1e-8f);
+    each([&](auto& x) { x = i32((x - least) / step + 0.5f); });
+    return pack_pair<f16>(step, least);
+  }
+
+  // The stored length makes the decoded vector as long as this one.
+  XE_FN u32 to_centroids(In<f32> centroids, int top) const {
+    f32 squares = 0.f, decoded = 0.f;
+    each([&](f32 x) { squares += x * x; });
+    squares = subgroup_sum(squares);
+    const f32 factor = xe::rsqrt(squares / size + 1e-30f);
+    each([&](auto& x) {
+      int code = 0;
+      for (int i = 0; i < top; ++i) code += 2.f * factor * x >= centroids[i] + centroids[i + 1];
+      decoded += centroids[code] * centroids[code];
+      x = code;
+    });
+    const f32 ratio = squares / subgroup_sum(decoded);
+    return pack_pair<f16>(ratio * xe::rsqrt(ratio + 1e-30f), 0.f);
+  }
+
+  // `fp8_scale` is the layer's.
+  XE_FN void store(Out<u8> block, const PackedPart& part, int slot, f32 fp8_scale,
+                   In<f32> centroids) const {
+    const int coding = part.coding, bits = bits_of(coding), top = (1 << bits) - 1;
+    const Out<u8> scale = block + part.scales + slot * scale_bytes(coding);
+    if (coding <= kE5m2) {
+      each([&](auto& x) { x = fp8_code(x / fp8_scale, coding); });
+    } else if (coding < kCentroids4) {
+      const u32 word = coding == kSigned8 ? to_signed() : to_levels(top);
+      if (lane() == 0) *reinterpret_cast<Out<u32>>(scale) = word;
+    } else {
+      const u32 word = to_centroids(centroids, top);
+      if (lane() == 0) *reinterpret_cast<Out<u16>>(scale) = word;
+    }
+    barrier();
+    for (u32 index = lane(); index < size / kStrip * bits; index += kSubgroupSize) {
+      u32 word = 0;
+      for (u32 i = 32 * index / bits; i * bits < 32 * index + 32; ++i) {
+        const u32 swapped = (i & ~3) | (i & 1) << 1 | (i >> 1 & 1);
+        const int at = i * bits - 32 * index,
+                  code = i32(vector[coding <= kE5m2 ? swapped : i]) & top;
+        word |= at < 0 ? u32(code) >> -at : u32(code) << at;
+      }
+      *reinterpret_cast<Out<u32>>(block + part.word_at(slot, index / bits, index % bits)) = word;
+    }
+  }
+};
+
+}  // namespace arc
