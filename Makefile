@@ -16,7 +16,7 @@ BUILT := build/.built
 SOURCES := CMakeLists.txt $(wildcard tools/*.py csrc/*/*.[ch]pp csrc/*/*/*.hpp)
 CXX_FILES := $(filter csrc/%,$(SOURCES)) $(wildcard tests/*/*.[ch]pp tests/*/*.cuh)
 
-.PHONY: setup serve wheel test test-install lint format isa bench rehearse clean
+.PHONY: setup serve wheel test test-install test-parallel lint format isa bench rehearse clean
 
 setup: $(BUILT)
 ifeq ($(DEVICE),cpu)
@@ -47,6 +47,10 @@ test: setup lint
 
 test-install: setup
 	"$(BIN)/pytest" tests/deploy/installations.py $(ARGS)
+
+test-parallel: export PYTHONDONTWRITEBYTECODE =
+test-parallel: setup
+	"$(BIN)/pytest" tests/parallel -m "" $(ARGS)
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check .

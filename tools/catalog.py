@@ -132,6 +132,9 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
     types = {"T": dtype}
     quantize, int8 = "gemm/quantize.hpp", "gemm/int8_gemv.hpp"
     yield Instance(f"search_int4_{dtype}", quantize, "SearchInt4", types, {"candidates": 16})
+    yield Instance(
+        f"low_rank_{dtype}", "gemm/low_rank.hpp", "LowRank", types, {"rank": 512, "outputs": 1024}
+    )
     yield Instance(f"quantize_rows_{dtype}", quantize, "QuantizeRows", types)
     yield Instance(f"rescale_int32_{dtype}", int8, "RescaleInt32", types)
     yield from _tiled(

@@ -21,11 +21,13 @@ def register_components() -> None:
 
     if type(current_platform).__module__ == "vllm_arc.platform":
         from vllm_arc import config, device, sizing
+        from vllm_arc.parallel import patches
         from vllm_arc.quantization import configs
 
         configs.register()
         compat.around_model_config(config.checking_the_format)
         compat.set_batch_defaults(lambda: sizing.batch_defaults(device.current().total_memory()))
         compat.silence_our_scheduler()
+        patches.apply()
     else:
         compat.add_device_flag_to(current_platform)

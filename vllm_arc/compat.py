@@ -1,5 +1,5 @@
-"""Every patch of vLLM, Transformers or torch, each with its reason. tests/plugin/test_compat.py
-checks that the patched names are still what is assumed here."""
+"""Every patch of vLLM, Transformers or torch but those of parallel/, each with its reason.
+tests/plugin/test_compat.py checks that the patched names are still what is assumed here."""
 
 import argparse
 import contextlib
@@ -186,11 +186,12 @@ def prepare_worker(device: Device) -> None:
     from vllm.triton_utils import triton
     from vllm.triton_utils.dispatcher import register_kernels
     from vllm.utils.math_utils import next_power_of_2
-    from vllm.v1.worker.gpu import buffer_utils
+    from vllm.v1.worker.gpu import buffer_utils, model_runner
     from vllm.v1.worker.gpu.model_states import mamba_hybrid
     from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 
     from vllm_arc.attention import latent, recurrent
+    from vllm_arc.parallel import pipeline
     from vllm_arc.quantization import experts
     from vllm_arc.worker import overrides, speculation
 
@@ -203,9 +204,10 @@ def prepare_worker(device: Device) -> None:
     # its compiled extension. This keeps the pinned buffers and copies from them.
     buffer_utils.is_uva_available = lambda: False
     register_kernels(overrides.by_name())
-    # Both classes are looked up by name when an engine starts, and no platform hook chooses them.
+    # These classes are looked up by name when an engine starts, and no platform hook chooses them.
     mamba_hybrid.MambaHybridModelState = recurrent.HybridModelState
     ngram.NgramGPUSpeculator = speculation.NgramSpeculator
+    model_runner.PPHandler = pipeline.SampledTokens
     set_experts_method(experts.method_for)
     latent.register()
 

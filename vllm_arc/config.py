@@ -17,9 +17,51 @@ from vllm_arc.quantization import configs
 Problem = tuple[object, str, str]  # whether it applies, what is not served, and the way out
 _HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _WITH_VISION = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
+# Those of vLLM's that need its own CUDA or Triton code. docs/options.md lists them.
+UNSERVED_OPTIONS = (
+    "all2all_backend",
+    "decode_context_parallel_size",
+    "diffusion_config",
+    "ec_transfer_config",
+    "enable_batch_sharded_sampling",
+    "enable_cumem_allocator",
+    "enable_dbo",
+    "enable_elastic_ep",
+    "enable_eplb",
+    "enable_extensible_kv_cache",
+    "enable_fault_tolerance",
+    "enable_hc_sp",
+    "enable_layerwise_nvtx_tracing",
+    "enable_mamba_cache_stochastic_rounding",
+    "enable_prompt_embeds",
+    "enable_return_routed_experts",
+    "enable_sleep_mode",
+    "enable_tower_connector_lora",
+    "enable_trace_replay",
+    "expert_placement_strategy",
+    "fully_sharded_loras",
+    "kv_offloading_size",
+    "kv_sharing_fast_prefill",
+    "kv_transfer_config",
+    "linear_backend",
+    "mm_encoder_attn_backend",
+    "mm_encoder_attn_dtype",
+    "mm_encoder_only",
+    "moe_backend",
+    "monokernel",
+    "prefill_context_parallel_size",
+    "return_sampling_mask",
+    "ubatch_size",
+    "use_fp64_gumbel",
+    "use_replayssm",
+    "video_pruning_rate",
+    "watermark_config",
+    "weight_transfer_config",
+)
 
 
 def checking_the_format(arguments: EngineArgs, create: Callable[[], ModelConfig]) -> ModelConfig:
+    refuse_options(arguments)
     try:
         model = create()
     except (ValueError, OSError) as error:
@@ -61,7 +103,6 @@ def _hybrid_problems(config: VllmConfig) -> Iterator[Problem]:
         "this --mamba-cache-dtype or --mamba-ssm-cache-dtype",
         "Leave out the first, and make the second float32 or the model's dtype.",
     )
-    yield cache.use_replayssm, "--use-replayssm", "Leave it out."
     yield vllm_envs.VLLM_SSM_CONV_STATE_LAYOUT == "DS", "VLLM_SSM_CONV_STATE_LAYOUT=DS", "Unset it."
     most = gated_delta.MOST_SHORT_TOKENS - 1
     yield (
@@ -136,7 +177,6 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
         "Leave out offload_expert_layers.",
     )
     yield model.is_encoder_decoder, "encoder-decoder models", dense
-    yield model.runner_type != "generate", "embedding and reranking models", dense
     yield (
         model.supports_multimodal_inputs and model.hf_config.model_type not in _WITH_VISION,
         "image, audio and video input for models other than Qwen3.5 and Qwen3-VL",
@@ -148,37 +188,64 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
         "quantize_lm_head on an unquantized model",
         "Add --quantization sym_int4, sym_int8 or fp8.",
     )
-    for option in (
-        "enable_sleep_mode",
-        "enable_prompt_embeds",
-        "enable_trace_replay",
-        "return_sampling_mask",
-        "use_fp64_gumbel",
-    ):
-        yield getattr(model, option), f"--{option.replace('_', '-')}", "Leave it out."
+
+
+def _parallel_problems(config: VllmConfig) -> Iterator[Problem]:
+    parallel = config.parallel_config
+    yield (
+        parallel.pipeline_parallel_size > 1 and config.speculative_config,
+        "speculative decoding with pipeline parallelism",
+        "Use --tensor-parallel-size.",
+    )
+    yield (
+        parallel.enable_expert_parallel and options.offload(config).layers,
+        "expert offload with --enable-expert-parallel",
+        "Leave one of them out.",
+    )
+    yield (
+        parallel.distributed_executor_backend == "external_launcher",
+        "--distributed-executor-backend external_launcher",
+        "Use mp or ray.",
+    )
 
 
 def _engine_problems(config: VllmConfig) -> Iterator[Problem]:
-    parallel, offload = config.parallel_config, config.offload_config
-    yield (
-        parallel.world_size > 1 or parallel.data_parallel_size > 1,
-        "tensor, pipeline or data parallelism",
-        "Start one server per card, with ZE_AFFINITY_MASK.",
-    )
-    yield from _cache_problems(config)
+    offload = config.offload_config
     offloading = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
     yield offloading, "weight offloading", "Try --quantization sym_int4, or expert offload."
-    yield config.lora_config, "LoRA adapters", "Merge the adapter into the checkpoint."
-    yield from _speculation_problems(config)
-    yield config.watermark_config, "watermarking", "Leave out --watermark-config."
-    yield config.kv_transfer_config, "KV transfer", "Leave out --kv-transfer-config."
+    yield (
+        config.lora_config
+        and (config.model_config.is_moe or config.model_config.runner_type == "pooling"),
+        "LoRA adapters on a mixture of experts, or on an embedding or reranking model",
+        "Merge the adapter into the checkpoint.",
+    )
+    yield (
+        config.lora_config and config.speculative_config,
+        "LoRA adapters with speculative decoding",
+        "Leave one of them out.",
+    )
     yield vllm_envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it."
+
+
+def refuse_options(arguments: EngineArgs) -> None:
+    """By the arguments themselves, before vLLM acts on any of them."""
+    for name in UNSERVED_OPTIONS:
+        value, default = getattr(arguments, name), getattr(EngineArgs, name, None)
+        if value and value != default:
+            raise ValueError(f"vllm-arc does not serve --{name.replace('_', '-')}. Leave it out.")
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
     if config.model_config is None:
         return
     current_platform.check_if_supports_dtype(config.model_config.dtype)
-    for applies, what, way_out in chain(_model_problems(config), _engine_problems(config)):
+    kinds = (
+        _model_problems,
+        _cache_problems,
+        _speculation_problems,
+        _parallel_problems,
+        _engine_problems,
+    )
+    for applies, what, way_out in chain.from_iterable(kind(config) for kind in kinds):
         if applies:
             raise ValueError(f"vllm-arc does not serve {what}. {way_out}")

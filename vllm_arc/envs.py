@@ -7,6 +7,7 @@ from pathlib import Path
 
 DEVICES = ("auto", "xpu", "cpu")
 KERNELS = ("auto", "xe2", "xehpg", "generic")
+_NO_LIMIT = 1e6  # seconds
 
 
 def _choice(name: str, allowed: tuple[str, ...]) -> str:
@@ -34,20 +35,33 @@ def selftest() -> bool:
     return _choice("VLLM_ARC_SELFTEST", ("auto", "off")) == "auto"
 
 
-def step_timeout() -> float | None:
-    """Seconds; 0 for no limit, None for the device's default."""
-    if not (text := os.environ.get("VLLM_ARC_STEP_TIMEOUT", "").strip()):
+def collectives() -> str:
+    return _choice("VLLM_ARC_COLLECTIVES", ("auto", "host"))
+
+
+def _seconds(name: str) -> float | None:
+    if not (text := os.environ.get(name, "").strip()):
         return None
     try:
         seconds = float(text)
     except ValueError:
         seconds = math.nan
-    if not 0 <= seconds <= 1e6:
+    if not 0 <= seconds <= _NO_LIMIT:
         raise ValueError(
-            f"VLLM_ARC_STEP_TIMEOUT={text!r} is not valid. Use a number of seconds, "
-            "or 0 for no limit."
+            f"{name}={text!r} is not valid. Use a number of seconds, or 0 for no limit."
         )
     return seconds
+
+
+def step_timeout() -> float | None:
+    """0 for no limit, None for the device's default."""
+    return _seconds("VLLM_ARC_STEP_TIMEOUT")
+
+
+def rank_timeout() -> float:
+    """For the other ranks to start, and for the check of a link."""
+    seconds = _seconds("VLLM_ARC_RANK_TIMEOUT")
+    return 120.0 if seconds is None else seconds or _NO_LIMIT
 
 
 def cache_directory() -> Path:
@@ -62,4 +76,6 @@ VARIABLES: dict[str, Callable[[], object]] = {
     "VLLM_ARC_KERNEL_DIR": kernel_directory,
     "VLLM_ARC_SELFTEST": selftest,
     "VLLM_ARC_STEP_TIMEOUT": step_timeout,
+    "VLLM_ARC_RANK_TIMEOUT": rank_timeout,
+    "VLLM_ARC_COLLECTIVES": collectives,
 }

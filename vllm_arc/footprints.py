@@ -93,8 +93,7 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
             yield 4 * shape.total_num_kv_heads * shape.head_size, window
 
 
-def footprint(config: VllmConfig) -> Footprint | None:
-    """None for a model that Transformers cannot build."""
+def _whole(config: VllmConfig) -> Footprint | None:
     from transformers import AutoModel, AutoModelForCausalLM
 
     model, text = config.model_config, config.model_config.hf_text_config
@@ -141,4 +140,21 @@ def footprint(config: VllmConfig) -> Footprint | None:
         top_k=top_k,
         offloaded=min(offload.layers / max(mixtures, 1), 1),
         resident=offload.resident_in(0, count, top_k) or 0,
+    )
+
+
+def footprint(config: VllmConfig) -> Footprint | None:
+    """Of one rank. None for an encoder, or a model that Transformers cannot build."""
+    parallel = config.parallel_config
+    if config.model_config.attn_type == "encoder_only" or (whole := _whole(config)) is None:
+        return None
+    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    experts = whole.experts // ranks // parallel.data_parallel_size
+    return replace(
+        whole,
+        linear=(whole.linear - whole.experts) // ranks + experts,
+        experts=experts,
+        head=whole.head // ranks,
+        other=whole.other // ranks,
+        caches=tuple((size // ranks, window) for size, window in whole.caches),
     )

@@ -8,6 +8,7 @@ from vllm import envs as vllm_envs
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_arc import device, envs, flags
+from vllm_arc.parallel import cards, ray_cluster
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
@@ -24,8 +25,9 @@ class ArcPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = _device.torch_type
     dispatch_key = _device.torch_type.upper()
-    dist_backend = _device.dist_backend
-    device_control_env_var = "ZE_AFFINITY_MASK"
+    dist_backend = "gloo"  # see parallel/communicator.py
+    device_control_env_var = cards.MASK
+    ray_device_key = "GPU"
     # vLLM decorates a few helpers with torch.compile. Inductor would need a C compiler.
     simple_compile_backend = "eager"
 
@@ -64,6 +66,9 @@ class ArcPlatform(Platform):
 
         config.refuse_unsupported(vllm_config)
         sizing.fit_defaults(vllm_config, device.current().total_memory())
+        parallel = vllm_config.parallel_config
+        if parallel.use_ray:
+            ray_cluster.prepare(parallel)
         compat.exit_with_an_error_when_the_engine_dies()
         scheduling = vllm_config.scheduler_config
         if scheduling.scheduler_cls is None:
@@ -83,6 +88,18 @@ class ArcPlatform(Platform):
         from vllm_arc.attention import selection
 
         return selection.backend_path(selected_backend, attn_selector_config)
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_arc.parallel.communicator.ArcCommunicator"
+
+    @classmethod
+    def device_id_to_physical_device_id(cls, device_id: int) -> int:
+        return int(cards.card_number(device_id))
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_arc.layers.lora.Adapters"
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

@@ -28,6 +28,9 @@ struct SortByExpert {
       first_rows[expert] = first;
       if (expert + 1 == group_count()) first_rows[expert + 1] = pairs;
     }
+    for (int i = begin; i < end && expert == 0; ++i) {
+      if (choices[i] < 0) rows[i] = -1;  // another rank's
+    }
     if (own == 0) return;
     int row = first;
     for (int thread = 0; thread < thread_id(); ++thread) row += counts[thread];
@@ -49,6 +52,7 @@ struct GatherRows {
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
+    if (rows[group_id()] < 0) return;
     const In<u32> from = x + i64(u32(group_id()) / top_k) * words;
     const Out<u32> to = out + i64(rows[group_id()]) * words;
     for (int i = 4 * thread_id(); i < words; i += 4 * thread_count())
@@ -82,7 +86,7 @@ struct CombineExperts {
     XE_UNROLL for (int j = 0; j < 8; ++j) sums[j] += weight * values[j];
       };
       for (int pair = group_id() * top_k; pair < (group_id() + 1) * top_k; ++pair) {
-        add(sorted + i64(rows[pair]) * width, weights[pair]);
+        if (rows[pair] >= 0) add(sorted + i64(rows[pair]) * width, weights[pair]);
       }
       if (addend) add(addend + start, addend_scale);
       store_floats(out + start + i, sums);

@@ -71,6 +71,10 @@ struct ExpertProduct {
     u32 slab = split.index();
     for (u32 pair = first_pair; pair < first_pair + pairs_per_row; ++pair, slab -= slabs) {
       if (slab >= slabs) continue;
+      if (choices[pair] < 0) {  // another rank's
+        slab += slabs;
+        continue;
+      }
       const Matrix matrix = matrix_of(choices[pair]);
       const In<T> inputs = x + i64(pair / pairs_per_x) * k;
       const f32 weight = weights ? weights[pair] : 1.f;
@@ -84,7 +88,8 @@ struct ExpertProduct {
       f32 value = result(split, parts, output, [&](int index) {
         f32 sum = 0.f;
         for (u32 pair = first_pair; pair < first_pair + pairs_per_row; ++pair) {
-          sum += (weights ? weights[pair] : 1.f) * bias_at(split, choices[pair], index);
+          if (choices[pair] >= 0)
+            sum += (weights ? weights[pair] : 1.f) * bias_at(split, choices[pair], index);
         }
         return sum;
       });

@@ -14,6 +14,8 @@ import openai
 import psutil
 import pytest
 
+from benchmarks.load import mix
+from benchmarks.load.server import Server
 from tests.support.engines import SMOL
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -58,7 +60,7 @@ def server(request, tmp_path_factory):
         port = probe.getsockname()[1]
     arguments = f"--port {port} --enable-auto-tool-choice --tool-call-parser hermes"
     if request.param == "sym_int4":
-        arguments += " --quantization sym_int4"
+        arguments += " --quantization sym_int4 --max-model-len 384 --num-gpu-blocks-override 26"
     log = directory / "log"
     with log.open("w") as output:
         process = subprocess.Popen(
@@ -95,6 +97,13 @@ def test_the_log_says_what_serves_the_model(server):
     log = server.log.read_text()
     assert "vllm-arc runs on" in log and "decode_bf16_64" in log and "http://127.0.0.1:" in log
     assert ("gemv_int4_bf16_g64_1" in log) == (server.scheme == "sym_int4")
+
+
+def test_a_short_load(server):
+    if server.scheme != "sym_int4":
+        pytest.skip("the other server has the small cache")
+    result = mix.run(Server(server.base_url.port, server.process.pid), 40, 16, seed=1, rounds=1)
+    assert result["faults"] == {} and set(result["requests"]) == set(mix.KINDS)
 
 
 def test_streaming(server):

@@ -106,6 +106,19 @@ class Layer:
         )
 
 
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_another_ranks_experts_add_nothing(tokens):
+    layer = Layer(BF16, biased=True)
+    x, choices, weights = layer.inputs(tokens, top_k=3)
+    remote = (choices == 0) | (choices == 4)
+    expected = reference.expert_mlp(
+        x, layer.exact, "silu", layer.biases, choices, weights * ~remote
+    )
+    assert_matches(
+        expert_mlp(x, layer.assemble(), choices.where(~remote, -1), weights), expected, 10
+    )
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 3, 70])
 def test_sixteen_bit_experts(tokens):
     Layer(F16).check(tokens)

@@ -93,3 +93,14 @@ def test_what_the_patches_for_hybrids_drafts_and_images_replace():
         and "triton_pos_embed_interpolate if HAS_TRITON" in vision
     )
     assert "self._clear_deepstack_input_embeds(inputs_embeds.size(0))" in vision
+
+
+def test_what_the_patches_for_several_cards_replace():
+    for module in ("v1/executor/multiproc_executor.py", "v1/engine/utils.py"):
+        assert "with numa_utils.configure_subprocess(" in source(module)
+    assert "WorkerProc.wait_for_ready(unready_workers)" in source(
+        "v1/executor/multiproc_executor.py"
+    )
+    assert "self.pp_handler = PPHandler(" in source("v1/worker/gpu/model_runner.py")
+    assert "self._pp_transport.send(output.tensors" in source("v1/worker/gpu_worker.py")
+    assert "def use_sequence_parallel_moe(" in source("config/parallel.py")

@@ -1,5 +1,7 @@
 """Settings that are not served are refused by name, before any weight is read."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -9,6 +11,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_arc.attention.selection import backend_path
 from vllm_arc.compilation import settings
+from vllm_arc.config import UNSERVED_OPTIONS
 from vllm_arc.worker import replay
 
 
@@ -64,11 +67,12 @@ def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
         ({"quantization": "modelopt"}, "modelopt quantization.*sym_int4"),
         ({"quantization": "bitsandbytes"}, "bitsandbytes quantization.*sym_int4"),
         ({"additional_config": {"quantize_lm_head": True}}, "quantize_lm_head"),
-        ({"enable_lora": True}, "LoRA"),
-        ({"tensor_parallel_size": 2}, "parallelism"),
+        ({"architecture": "Qwen3Moe", "enable_lora": True}, "LoRA adapters on a mixture"),
+        ({"pipeline_parallel_size": 2, "speculative_config": NGRAM}, "with pipeline parallelism"),
+        ({"decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
+        ({"moe_backend": "triton"}, "--moe-backend"),
         ({"cpu_offload_gb": 1}, "offloading"),
         ({"use_fp64_gumbel": True}, "--use-fp64-gumbel"),
-        ({"runner": "pooling"}, "embedding"),
         ({"additional_config": {"offload_expert_layers": "all"}}, "without experts"),
         (
             {"speculative_config": {**NGRAM, "draft_sample_method": "probabilistic"}},
@@ -88,6 +92,16 @@ def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
 def test_refusals(configure, options, named):
     with pytest.raises(ValueError, match=f"vllm-arc does not serve .*{named}"):
         configure(**options)
+
+
+@pytest.mark.parametrize("name", UNSERVED_OPTIONS)
+def test_an_unserved_option_is_vllms_and_is_documented(name):
+    arguments, flag = EngineArgs(), f"--{name.replace('_', '-')}"
+    assert hasattr(arguments, name)
+    setattr(arguments, name, 3)
+    with pytest.raises(ValueError, match=f"does not serve {flag}\\."):
+        arguments.create_engine_config()
+    assert f"`{flag}`" in (Path(__file__).parents[2] / "docs" / "options.md").read_text()
 
 
 @pytest.mark.parametrize(

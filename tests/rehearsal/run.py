@@ -44,7 +44,15 @@ def stages():
         "first-start": [*PYTEST, "tests/engine/test_first_start.py"],
         **{
             name: [*PYTEST, f"tests/engine/test_{name}.py"]
-            for name in ("mixtures", "hybrids", "speculation", "images", "cache_formats")
+            for name in (
+                "mixtures",
+                "hybrids",
+                "speculation",
+                "images",
+                "cache_formats",
+                "adapters_and_pooling",
+                "load",
+            )
         },
         "features": [*PYTEST, "tests/engine/test_features.py"],
         "quantization": [*PYTEST, "tests/engine/test_quantization.py"],

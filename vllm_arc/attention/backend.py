@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_arc import device
 from vllm_arc.ops import attention, cache_formats
+from vllm_arc.ops.encoder_attention import encoder_attention
 from vllm_arc.ops.enter_attention import transform_queries, write_packed
 
 
@@ -88,6 +89,7 @@ class ArcAttentionImpl(AttentionImpl):
         if kv_cache_dtype in cache_formats.FORMATS:
             self.packing = cache_formats.Packing(kv_cache_dtype, head_size)
         self.sinks = sinks
+        self.is_encoder = attn_type == AttentionType.ENCODER_ONLY
         self._alibi_slopes = alibi_slopes
         self._scoring = attention.Scoring(
             self.scale, window=sliding_window, soft_cap=logits_soft_cap or None
@@ -110,6 +112,8 @@ class ArcAttentionImpl(AttentionImpl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
+        if self.is_encoder:
+            return
         if self.packing:
             write_packed(kv_cache, key, value, slot_mapping, self.packing)
         else:
@@ -129,6 +133,9 @@ class ArcAttentionImpl(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # measuring memory, before there is a cache
             return output.zero_()
+        if self.is_encoder:
+            starts, scoring = attn_metadata.batch.cu_q_lens, replace(self._scoring, causal=False)
+            return output.copy_(encoder_attention(query, key, value, None, starts, scoring))
         if self.packing:
             query = transform_queries(kv_cache, query, self.packing)
         self.attend(output, query, kv_cache, attn_metadata)
@@ -195,3 +202,7 @@ class ArcAttentionBackend(AttentionBackend):
     @classmethod
     def supports_non_causal(cls) -> bool:
         return True
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY)

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.sequence import IntermediateTensors
 
 from vllm_arc import compat
 from vllm_arc.compilation import cache, passes
@@ -39,10 +40,14 @@ def as_forward(graph: fx.Graph) -> Callable[..., Any]:
     program = Program(graph.nodes, [tokens, *inputs], graph.output_node().args)
     names = [node.meta["input"] for node in inputs]
     name, dim = next((n.meta["input"], dim) for n in inputs for dim in n.meta["token_dims"])
+    handed_on = graph.output_node().meta.get("names")
 
     def forward(*args: object, **kwargs: object) -> Any:
         given = tensor_inputs(args, kwargs)
-        return program(given[name].shape[dim], *map(given.__getitem__, names))[0]
+        result = program(given[name].shape[dim], *map(given.__getitem__, names))[0]
+        return (
+            IntermediateTensors(dict(zip(handed_on, result, strict=True))) if handed_on else result
+        )
 
     return forward
 

@@ -53,7 +53,12 @@ def _choose_buckets(config: VllmConfig, mode: CUDAGraphMode) -> None:
 def apply(config: VllmConfig) -> None:
     """vLLM may call this again on the result, which then changes nothing."""
     settings, model = config.compilation_config, config.model_config
-    plain = model is None or config.optimization_level == OptimizationLevel.O0
+    # An embedding model has no decode steps, which are what fusion and graphs are for.
+    plain = (
+        model is None
+        or model.runner_type == "pooling"
+        or config.optimization_level == OptimizationLevel.O0
+    )
     ours = current_platform.get_compile_backend()
     if settings.backend not in (ours, "eager"):
         logger.warning("vllm-arc has its own compile backend; %r is ignored.", settings.backend)
@@ -62,7 +67,7 @@ def apply(config: VllmConfig) -> None:
     settings.backend = ours
 
     mode = settings.cudagraph_mode
-    if model is None or model.enforce_eager:
+    if model is None or model.enforce_eager or model.runner_type == "pooling":
         settings.decode_cudagraph_capture_request_sizes = []
         settings.prefill_cudagraph_capture_token_sizes = []
     elif mode is None:

@@ -193,6 +193,8 @@ def to_graph(trace: Trace, module: torch.nn.Module, ops: Mapping[str, LayerOp]) 
             node = graph.create_node(
                 kind, target, tuple(_decode(entry["args"], nodes)), kwargs, name
             )
+        if entry.get("names"):
+            node.meta["names"] = entry["names"]
         if "shape" in entry:
             node.meta |= {"shape": tuple(entry["shape"]), "dtype": _resolve(entry["dtype"])}
         nodes.append(node)

@@ -50,6 +50,8 @@ def trace_call(
             returned = compat.call_through_dynamo(module, args, kwargs)
     finally:
         _receiver.reset(token)
+    names = list(returned.tensors) if isinstance(returned, IntermediateTensors) else None
+    returned = tuple(returned.tensors.values()) if names else returned
     results = returned if type(returned) is tuple else (returned,)
     if len(traces) != 1 or not all(isinstance(r, Tensor) and r.dim() == 0 for r in results):
         raise UntraceableError("it does not return just tensors, from one graph")
@@ -59,4 +61,5 @@ def trace_call(
         raise UntraceableError("it keeps results elsewhere than in its return value")
     ordered = [computed[int(position)] for position in results]
     output["args"] = [{"tuple": ordered} if type(returned) is tuple else ordered[0]]
+    output["names"] = names  # of what a pipeline stage hands on
     return traces[0]

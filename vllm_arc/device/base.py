@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -82,6 +82,10 @@ class Device(ABC):
     def in_order_of_preference(self) -> list[int]:
         """The indices that select() takes."""
         return [0]
+
+    def on_a_side_stream(self) -> AbstractContextManager[object]:
+        """For a new thread, whose work then cannot hold up the main stream."""
+        return nullcontext()
 
     def with_generic_kernels(self) -> "Device":
         """Another object, so that no plan that is cached for this one applies to it."""

@@ -47,6 +47,10 @@ class GpuDevice(Device):
         self._index = index
         self.api.set_device(index)
 
+    def on_a_side_stream(self) -> contextlib.AbstractContextManager[object]:
+        self.api.set_device(self._index)
+        return self.api.stream(self.api.Stream())
+
     def synchronize(self) -> None:
         self.api.synchronize(self._index)
 

@@ -50,12 +50,20 @@ class Graph(ABC):
             step()
 
 
-def between_pieces(function: Callable[..., None], *tensors: torch.Tensor) -> None:
-    """Calls function(*tensors), whose launches depend on the batch. A piecewise graph ends its
-    piece here instead, and makes the call at each replay."""
+def outside_graphs(function: Callable[..., None], *tensors: torch.Tensor) -> None:
+    """Calls function(*tensors), which cannot be captured. A graph ends its piece here instead, and
+    makes the call at each replay."""
     graph = Graph._capturing
-    if graph is None or not graph._piecewise:
+    if graph is None:
         return function(*tensors)
     graph._set_open(False)
     graph.steps.append(partial(function, *map(graph._alias, tensors)))
     graph._set_open(True)
+
+
+def between_pieces(function: Callable[..., None], *tensors: torch.Tensor) -> None:
+    """The same for launches that depend on the batch, which only a whole graph captures."""
+    graph = Graph._capturing
+    if graph is None or not graph._piecewise:
+        return function(*tensors)
+    outside_graphs(function, *tensors)

@@ -6,9 +6,11 @@ from vllm_arc.attention.latent import LatentAttention
 from vllm_arc.layers import (
     activation,
     attention,
+    collectives,
     embedding,
     gated_delta,
     linear,
+    lora,
     moe,
     norm,
     rotary,
@@ -28,6 +30,7 @@ def bind_kernels(
         attention.bind,
         gated_delta.bind,
         vision.bind,
+        lora.bind,
         moe.bind,
         linear.bind,
         embedding.bind,
@@ -45,4 +48,6 @@ def bind_kernels(
             layer.absorb_weights()
     for served in rotary.bind_transformers(model, dtype):
         report.add("apply_rotary_pos_emb", served)
+    for served in collectives.bind_group():
+        report.add(served.what, served)
     return report

@@ -15,6 +15,7 @@ from vllm_arc.device.graphs import between_pieces
 from vllm_arc.layers.op import LayerOp
 from vllm_arc.layers.report import Served
 from vllm_arc.ops.attention import kernel_names
+from vllm_arc.ops.tensors import suffix
 
 
 @dataclass(eq=False)
@@ -89,6 +90,9 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         )
     op = _take_over(layer) if type(layer).forward is Attention.forward else None
     if isinstance(layer.impl, ArcAttentionImpl):
+        if layer.impl.is_encoder:
+            names = [f"enter_attention_{suffix(dtype)}", kernel_names(dtype, layer.head_size)[0]]
+            return Served("encoder attention", names, op=op)
         packing, note = layer.impl.packing, ""
         if packing and packing.name.startswith("fp8"):
             scales = {"key_scale": layer._k_scale_float, "value_scale": layer._v_scale_float}

@@ -1,10 +1,14 @@
 """Mixture-of-experts blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from vllm.distributed import get_dp_group, get_tp_group, tensor_model_parallel_all_reduce
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_arc import device
@@ -25,15 +29,28 @@ class Mixture(LayerOp):
     experts: Experts
     routing: Routing | None
     shared_scale: float = 1.0
+    local_of: Tensor | None = None  # int32: this rank's number for each expert, or -1
+    across: Any = None  # the data parallel ranks, if they share the experts
 
     def run(self, *inputs: Tensor) -> Tensor:
         x, *rest = inputs
         if self.routing:
             rest[:1] = route(rest[0], self.routing)
         choices, weights, *shared = rest
-        return expert_mlp(
-            x, self.experts, choices, weights, shared[0] if shared else None, self.shared_scale
-        )
+        if self.across is None:
+            return self._own_experts(x, choices, weights, *shared)
+        most = int(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.max())
+        padding, start = (0, 0, 0, most - len(x)), most * self.across.rank_in_group
+        everyones = (self.across.all_gather(pad(own, padding), 0) for own in (x, choices, weights))
+        out = self.across.all_reduce(self._own_experts(*everyones))[start : start + len(x)]
+        return out.add(shared[0], alpha=self.shared_scale) if shared else out
+
+    def _own_experts(
+        self, x: Tensor, choices: Tensor, weights: Tensor, shared: Tensor | None = None
+    ) -> Tensor:
+        if self.local_of is not None:
+            choices = self.local_of[choices]
+        return expert_mlp(x, self.experts, choices, weights, shared, self.shared_scale)
 
     def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
         return super().empty_outputs(inputs[0])
@@ -71,6 +88,16 @@ def _routing(layer: Any, output_scale: float) -> Routing:
     )
 
 
+def _spread(layer: Any, op: Mixture) -> Callable[[Tensor], Tensor]:
+    """Tells `op` of the other ranks, and gives what completes its result."""
+    op.local_of, ranks = layer.routed_experts.expert_map, get_tp_group()
+    if layer.moe_config.dp_size > 1:
+        op.across = get_dp_group().device_communicator
+    if ranks.world_size == 1 or layer.moe_config.skip_final_all_reduce:
+        return lambda out: out
+    return tensor_model_parallel_all_reduce
+
+
 def _take_over(layer: Any, experts: Experts, dtype: torch.dtype) -> Mixture:
     shared = layer.shared_experts and layer.shared_experts._layer
     gate, scale = layer.gate, layer.routed_scaling_factor
@@ -79,6 +106,7 @@ def _take_over(layer: Any, experts: Experts, dtype: torch.dtype) -> Mixture:
         layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and shared and dtype == torch.float16
     )
     op = Mixture(experts, _routing(layer, 1.0 if guarded else scale), 1 / scale if guarded else 1.0)
+    complete = _spread(layer, op)
 
     def forward(
         hidden_states: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
@@ -86,8 +114,8 @@ def _take_over(layer: Any, experts: Experts, dtype: torch.dtype) -> Mixture:
         logits = router_logits if gate is None else gate(hidden_states)
         logits = logits[0] if isinstance(logits, tuple) else logits
         if shared is None:
-            return op(hidden_states, logits)
-        return op(hidden_states, logits, shared(hidden_states))
+            return complete(op(hidden_states, logits))
+        return complete(op(hidden_states, logits, shared(hidden_states)))
 
     layer.forward = forward
     return op
@@ -96,11 +124,12 @@ def _take_over(layer: Any, experts: Experts, dtype: torch.dtype) -> Mixture:
 def _take_over_routed(layer: Any, experts: Experts) -> Mixture:
     """Transformers' models choose their experts themselves."""
     op = Mixture(experts, None)
+    complete = _spread(layer, op)
 
     def forward(
         hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor, **_: object
     ) -> Tensor:
-        return op(hidden_states, topk_ids.int(), topk_weights.float())
+        return complete(op(hidden_states, topk_ids.int(), topk_weights.float()))
 
     layer.forward = forward
     return op

@@ -45,6 +45,7 @@ class KernelReport:
             "LogitsProcessor",
             "ModuleList",
         )
+        inert |= type(layer).__name__ in ("PPMissingLayer", "StageMissingLayer")
         inert |= type(layer).__name__.endswith(
             ("RoutedExperts", "TopKRouter", "TopKBiasRouter", "RoutingRouter")
         )

@@ -110,7 +110,7 @@ def enter_attention(
     return out
 
 
-def _unrotated(like: torch.Tensor) -> Rotation:
+def unrotated(like: torch.Tensor) -> Rotation:
     return Rotation(*like.new_empty((2, len(like), 0)))
 
 
@@ -123,7 +123,7 @@ def write_packed(
 ) -> None:
     """write_cache() for a quantized cache."""
     flat = keys.flatten(1), values.flatten(1)
-    enter_attention(cache, keys[:, :0], *flat, slots, _unrotated(keys), packing=packing)
+    enter_attention(cache, keys[:, :0], *flat, slots, unrotated(keys), packing=packing)
 
 
 def transform_queries(cache: torch.Tensor, queries: torch.Tensor, packing: Packing) -> torch.Tensor:
@@ -133,5 +133,5 @@ def transform_queries(cache: torch.Tensor, queries: torch.Tensor, packing: Packi
     unused = queries[:, : cache.shape[1]].flatten(1)
     nowhere = queries.new_empty(0, dtype=torch.int64)
     return enter_attention(
-        cache, queries, unused, unused, nowhere, _unrotated(queries), packing=packing
+        cache, queries, unused, unused, nowhere, unrotated(queries), packing=packing
     )

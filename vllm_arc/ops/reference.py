@@ -320,3 +320,14 @@ def top_k_top_p(
         cut = (logits < ordered.gather(1, short)) & (top_p[:, None] < 1)
         logits = logits.masked_fill(cut, -torch.inf)
     return logits
+
+
+def add_adapters(
+    y: torch.Tensor,
+    x: torch.Tensor,
+    a: torch.Tensor | None,
+    b: torch.Tensor,
+    adapter_of: torch.Tensor,
+) -> torch.Tensor:
+    inner = x.float()[..., None] if a is None else a[adapter_of].float() @ x.float()[..., None]
+    return y.float() + (b[adapter_of].float() @ inner)[..., 0] * (adapter_of >= 0)[:, None]

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm_arc import device, options
 from vllm_arc.ops.formats import INT8, Quantized
 from vllm_arc.ops.moe import experts
-from vllm_arc.quantization import readers
+from vllm_arc.quantization import readers, shards
 from vllm_arc.quantization.method import TENSORS, Progress
 from vllm_arc.quantization.weights import check_scales
 
@@ -76,7 +76,12 @@ class ExpertsMethod(FusedMoEMethodBase):
     ) -> None:
         if what := _unserved(layer):
             raise ValueError(f"vllm-arc does not serve experts with {what}, as {self._name} has.")
-        width = intermediate_size_per_partition
+        parallel = self.moe.moe_parallel_config
+        width = intermediate_size_per_partition * parallel.tp_size
+        self._span: tuple[int, int] | None = shards.expert_span(
+            width, parallel.tp_rank, parallel.tp_size
+        )
+        self._local = layer._map_global_expert_id_to_local_expert_id
         self._shapes = (width, hidden_size), (width, hidden_size), (hidden_size, width)
         self._count, self._dtype = num_experts, params_dtype
         self._activation = _ACTIVATIONS[layer.activation.value]
@@ -112,11 +117,16 @@ class ExpertsMethod(FusedMoEMethodBase):
             self._load_all(part, name, loaded_weight)
         else:
             with self._naming_the_layer():
-                self._receive(expert_id, _SHARDS.index(shard_id), name, loaded_weight)
+                if not 0 <= expert_id < (count := self.moe.num_experts):
+                    raise ValueError(f"it has an expert {expert_id}, but the config has {count}")
+                if (local := self._local(expert_id)) >= 0:
+                    self._receive(local, _SHARDS.index(shard_id), name, loaded_weight)
         return True
 
     def _load_all(self, part: str, name: str, tensors: Tensor) -> None:
-        """gpt-oss has one tensor for all experts, in which gate and up rows alternate."""
+        """gpt-oss has one tensor for all experts, in which gate and up rows alternate. It
+        hands over only this rank's part."""
+        self._span = None
         if tensors.dtype == torch.uint8 and name == "weight":
             name = "weight_packed"
         with self._naming_the_layer():
@@ -127,32 +137,48 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     def _receive(self, expert: int, projection: int, name: str, tensor: Tensor) -> None:
         key = expert, projection
-        if not 0 <= expert < self._count:
-            raise ValueError(f"it has an expert {expert}, but the config has {self._count}")
         if name.endswith("g_idx"):
             return readers.check_group_order(tensor)
         if self.experts:
             return  # one that is not needed, such as weight_shape
         if name == "bias":
+            if self._span and projection < 2:
+                tensor = tensor[slice(*self._span)]
+            elif self._span and self._span[0]:  # the first rank adds it
+                tensor = torch.zeros_like(tensor)
             self._biases[key] = tensor.to(device.current().torch_device, self._dtype, copy=True)
         elif key not in self._matrices:
             tensors = self._tensors.setdefault(key, {})
             tensors[name] = tensor
             if not readers.missing(tensors, self._packing):
-                self._matrices[key] = self._pack(self._tensors.pop(key), *self._shapes[projection])
+                self._matrices[key] = self._pack(self._tensors.pop(key), projection)
         if (
             len(self._matrices) == 3 * self._count
             and len(self._biases) == 3 * self._count * self.moe.has_bias
         ):
             self._assemble()
 
-    def _pack(self, tensors: dict[str, Tensor], n: int, k: int) -> experts.Matrix:
-        where = device.current().torch_device
-        part = readers.read({name: t.to(where) for name, t in tensors.items()}, self._packing, n, k)
+    def _pack(self, tensors: dict[str, Tensor], projection: int) -> experts.Matrix:
+        where, (n, k) = device.current().torch_device, self._shapes[projection]
+        if self._span is None:
+            packed = "weight_packed" in tensors
+            n, k = tensors["weight_packed" if packed else "weight"].shape
+            k *= 1 + packed
+        part: Any = readers.read(
+            {name: t.to(where) for name, t in tensors.items()}, self._packing, n, k
+        )
         if isinstance(part, readers.W8A8):  # the experts' activations stay in 16 bits
             part = Quantized(INT8, part.values.view(torch.uint8) ^ 128, part.scales[:, None], k)
+        if self._span and projection < 2:
+            part = shards.rows(part, slice(*self._span))
         if isinstance(part, Tensor) and self._quantizer:
             part = self._quantizer(part.to(self._dtype))
+        if self._span and projection == 2 and self._span != (0, k):
+            if shards.first_column(part, self._span[0]) != self._span[0]:
+                raise ValueError(
+                    "its experts are too narrow for so many ranks; add --enable-expert-parallel"
+                )
+            part = shards.columns(part, *self._span)
         if isinstance(part, Quantized):
             check_scales(part.scales, part.format.scale_dtype or self._dtype)
         return experts.pack(part, self._dtype)

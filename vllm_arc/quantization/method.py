@@ -6,6 +6,7 @@ them all. So loading peaks at the final weights plus one layer, on the host and 
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
@@ -16,8 +17,8 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_arc import device
 from vllm_arc.ops.formats import Quantized
-from vllm_arc.quantization import readers
-from vllm_arc.quantization.weights import Plain, Weight, multiply, pack_parts
+from vllm_arc.quantization import readers, shards
+from vllm_arc.quantization.weights import Plain, Weight, after_zeros, multiply, pack_parts
 
 # What a linear layer may have in a checkpoint, and which dimension runs over its outputs.
 TENSORS = {
@@ -97,10 +98,24 @@ class QuantizedLinearMethod(LinearMethodBase):
     ) -> None:
         if type(layer).weight_loader.__qualname__.split(".")[0] not in _LAYERS_WITH_PLAIN_SHARDS:
             raise ValueError(f"vllm-arc cannot quantize {self._name}, a {type(layer).__name__}.")
-        self._k, self._dtype = input_size_per_partition, params_dtype
-        # An LM head is padded, but its checkpoint is not, and the spare logits are never used.
-        vocabulary = getattr(layer, "org_vocab_size", None)
-        self._sizes = [vocabulary] if vocabulary else output_partition_sizes
+        self._dtype, self._k, rank = params_dtype, input_size, layer.tp_rank
+        start = rank * input_size_per_partition % input_size
+        self._columns, self._lead = (start, start + input_size_per_partition), 0
+        # Each shard's rows in the checkpoint; and the first and the number of this rank's.
+        if vocabulary := getattr(layer, "org_vocab_size", None):
+            # An LM head is padded, but its checkpoint is not, and the spare logits are never used.
+            first, own = layer.shard_indices.padded_org_vocab_start_index, output_partition_sizes[0]
+            self._sizes, self._rows = (
+                [vocabulary],
+                [(first, own if layer.tp_size > 1 else vocabulary)],
+            )
+        else:
+            ranks = output_size // sum(output_partition_sizes)
+            # Where there are fewer KV heads than ranks, several ranks have the same.
+            copies = [1, *[getattr(layer, "num_kv_head_replicas", 1)] * len(output_partition_sizes)]
+            shares = list(zip(output_partition_sizes, copies, strict=False))
+            self._sizes = [size * ranks // alike for size, alike in shares]
+            self._rows = [(rank % ranks // alike * size, size) for size, alike in shares]
         self._shard_ids = list(getattr(layer, "shard_ids", range(len(self._sizes))))
         # Models hand tensors over either to the layer or to a parameter of the tensor's name.
         layer.load_weights = lambda weights: self._load_named(layer, weights)
@@ -133,37 +148,56 @@ class QuantizedLinearMethod(LinearMethodBase):
 
     def _receive(self, name: str, tensor: Tensor, shard: Any = None) -> None:
         ids = self._shard_ids if shard is None else shard if isinstance(shard, tuple) else [shard]
-        shards = tuple(self._shard_ids.index(one) for one in ids)
+        held = tuple(self._shard_ids.index(one) for one in ids)
         with self._naming_the_layer():
             if name not in TENSORS:
                 raise ValueError(f"it has a tensor '{name}', of a format that is not served")
             if name.endswith("g_idx"):
                 return readers.check_group_order(tensor)
-            if self.weights or shards in self._parts:
+            if self.weights or held in self._parts:
                 return  # one that is not needed, such as weight_shape
-            tensors = self._tensors.setdefault(shards, {})
+            tensors = self._tensors.setdefault(held, {})
             tensors[name] = tensor
             if not readers.missing(tensors, self._packing):
-                self._convert(shards)
+                self._convert(held)
 
-    def _convert(self, shards: tuple[int, ...]) -> None:
-        where, n = device.current().torch_device, sum(self._sizes[i] for i in shards)
-        tensors = {name: tensor.to(where) for name, tensor in self._tensors.pop(shards).items()}
-        part = readers.read(tensors, self._packing, n, self._k)
+    def _own_rows(self, part: Plain, held: tuple[int, ...], where: torch.device) -> Plain:
+        if all(self._rows[i] == (0, self._sizes[i]) for i in held):
+            return part
+        offsets = accumulate((self._sizes[i] for i in held), initial=0)
+        spans = [
+            offset
+            + (self._rows[i][0] + torch.arange(self._rows[i][1])).clamp(max=self._sizes[i] - 1)
+            for i, offset in zip(held, offsets, strict=False)
+        ]
+        return shards.rows(part, torch.cat(spans).to(where))
+
+    def _convert(self, held: tuple[int, ...]) -> None:
+        where, n = device.current().torch_device, sum(self._sizes[i] for i in held)
+        tensors = {name: tensor.to(where) for name, tensor in self._tensors.pop(held).items()}
+        part = self._own_rows(readers.read(tensors, self._packing, n, self._k), held, where)
         if isinstance(part, Tensor):
             part = part.to(self._dtype)
             part = self._quantizer(part) if self._quantizer else part
-        self._parts[shards] = part
+        if self._columns != (0, self._k):  # after quantizing, so that it is that of one card
+            start, end = self._columns
+            self._lead = start - shards.first_column(part, start)
+            part = shards.columns(part, start - self._lead, end)
+        self._parts[held] = part
         if sum(map(len, self._parts)) == len(self._sizes):
             parts = [self._parts.pop(key) for key in sorted(self._parts)]
-            self.weights = pack_parts(parts, self._dtype)
+            self.weights = [
+                after_zeros(weight, self._lead) for weight in pack_parts(parts, self._dtype)
+            ]
             Progress.advance(self._load_config.use_tqdm_on_load)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.weights:
             return
         if self._tied is not None:
-            self._receive("weight", self._tied.data[: self._sizes[0]])
+            own = self._rows[0][1]  # the embedding is this rank's part already
+            self._sizes, self._rows = [own], [(0, own)]
+            self._receive("weight", self._tied.data[:own])
         elif self._load_config.load_format == "dummy":
             self._receive(
                 "weight", torch.randn(sum(self._sizes), self._k, device=layer.weight.device) / 1e3

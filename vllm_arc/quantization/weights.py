@@ -76,6 +76,15 @@ def dense_weight(dense: Tensor) -> Weight:
     return Weight("16-bit", len(dense), dense, linear.linear, names)
 
 
+def after_zeros(weight: Weight, count: int) -> Weight:
+    """For a weight whose first `count` columns are another rank's."""
+
+    def product(x: Tensor, *rest: Any) -> Tensor:
+        return weight.multiply(torch.nn.functional.pad(x, (count, 0)), *rest)
+
+    return replace(weight, multiply=product) if count else weight
+
+
 def multiply(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tensor:
     if len(weights) == 1:
         return weights[0].multiply(x, weights[0].stored, bias)

@@ -63,6 +63,7 @@ def _products(dtype: torch.dtype) -> Iterator[tuple[str, Callable[..., problems.
                 yield f"{form.name} in groups of {size}, {rows} rows", problem, quick
     for rows in _rows(f"gemv_w8a8_{kind}"):
         yield f"W8A8, {rows} rows", partial(problems.w8a8, rows=rows), rows == 1
+    yield "LoRA adapters", problems.adapters, False
     yield "int4 scale search", problems.int4_search, False
 
 

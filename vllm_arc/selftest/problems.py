@@ -34,6 +34,7 @@ from vllm_arc.ops.enter_attention import (
 )
 from vllm_arc.ops.formats import FP8, MXFP4, Format, Quantized
 from vllm_arc.ops.gated_delta import DeltaRule, StateBatch, gated_delta
+from vllm_arc.ops.low_rank import add_adapters
 from vllm_arc.ops.moe import experts
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.routing import Routing, route
@@ -130,6 +131,15 @@ def paged_attention(
         out, inputs, there, _there(batch), _there(scoring), None, packing
     )
     yield out, reference.ragged_paged_attention(queries, cache, batch, scoring)
+
+
+def adapters(dtype: torch.dtype) -> Pairs:
+    y, x, a, b = (
+        _random(dtype, *shape) for shape in ((3, 1100), (3, 200), (2, 8, 200), (2, 1100, 8))
+    )
+    chosen = torch.tensor([1, -1, 0])
+    add_adapters(ours := _there(y), *map(_there, (x, a, b, chosen)))
+    yield ours, reference.add_adapters(y, x, a, b, chosen)
 
 
 def delta_rule(dtype: torch.dtype, chunked: bool) -> Pairs:

@@ -28,7 +28,8 @@ class ArcModelRunner(GPUModelRunner):
         with naming_damaged_files(self.vllm_config):
             super().load_model(*args, **kwargs)
         on = device.current()
-        self.sampler.compute_nans = True  # see vllm_arc.scheduler
+        if self.sampler is not None:
+            self.sampler.compute_nans = True  # see vllm_arc.scheduler
         model, draft = self.get_model(), getattr(self.speculator, "model", None)
         self.kernel_report = bind_kernels(model, self.model_config.dtype, draft)
         names = sorted(self.kernel_report.kernel_names())

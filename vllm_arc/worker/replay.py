@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm_arc import device
 from vllm_arc.device.graphs import Graph
 from vllm_arc.ops.slabs import SCRATCH_BYTES
+from vllm_arc.parallel.communicator import ArcCommunicator, first_problem
 from vllm_arc.worker.trial_step import TrialStep
 
 logger = init_logger(f"vllm.{__name__}")
@@ -45,6 +46,11 @@ def memory_estimate(config: VllmConfig, scratch_bytes: int) -> int:
     return scratch_bytes + 2 * SCRATCH_BYTES + max(sizes) * token_bytes + len(sizes) * (4 << 20)
 
 
+def _rows(output: Any) -> torch.Tensor:
+    """A copy of the hidden states, or of what a pipeline stage hands on."""
+    return torch.cat(list(getattr(output, "tensors", {"": output}).values()), -1)
+
+
 def _difference(replayed: torch.Tensor, eager: torch.Tensor) -> float:
     """Of the worst row, relative to its length. NaN in one of the two counts as all."""
     replayed, eager = (x.cpu().float().nan_to_num(1e9, 1e9, -1e9) for x in (replayed, eager))
@@ -68,20 +74,10 @@ class StepGraphs:
         )
         if not wanted:
             return
-        try:
-            with device.current().capturing() as new_graph:
-                for bucket in tqdm(
-                    wanted, "Capturing graphs", disable=not runner.load_config.use_tqdm_on_load
-                ):
-                    self._capture(runner, new_graph, *bucket)
-            for bucket in wanted:
-                self._check(runner, *bucket)
-        except (
-            Exception
-        ) as error:  # drivers and torch raise many kinds, and eager steps need none of this
-            logger.debug("Graph capture failed", exc_info=True)
+        with ArcCommunicator.alone():
+            self.problem = first_problem(self._capture_and_check(runner, wanted))
+        if self.problem:
             self._graphs.clear()
-            self.problem = str(error).partition("\n")[0].rstrip(".") or repr(error)
             logger.warning(
                 "Graphs cannot be used, so steps run eagerly, which is right but slower: %s. "
                 "A newer GPU driver may help; -cc.cudagraph_mode=NONE skips this attempt.",
@@ -98,6 +94,24 @@ class StepGraphs:
             sizes[PIECEWISE],
         )
 
+    def _capture_and_check(
+        self, runner: Any, wanted: list[tuple[CUDAGraphMode, int]]
+    ) -> str | None:
+        try:
+            with device.current().capturing() as new_graph:
+                for bucket in tqdm(
+                    wanted, "Capturing graphs", disable=not runner.load_config.use_tqdm_on_load
+                ):
+                    self._capture(runner, new_graph, *bucket)
+            for bucket in wanted:
+                self._check(runner, *bucket)
+        except (
+            Exception
+        ) as error:  # drivers and torch raise many kinds, and eager steps need none of this
+            logger.debug("Graph capture failed", exc_info=True)
+            return str(error).partition("\n")[0].rstrip(".") or repr(error)
+        return None
+
     def _capture(
         self, runner: Any, new_graph: Callable[[bool], Graph], mode: CUDAGraphMode, size: int
     ) -> None:
@@ -113,9 +127,9 @@ class StepGraphs:
         step.randomize()
         with step.context():
             step.clear_pages()
-            replayed = self._replay(mode, size).clone()
+            replayed = _rows(self._replay(mode, size))
             step.clear_pages()
-            difference = _difference(replayed, step.forward())
+            difference = _difference(replayed, _rows(step.forward()))
         if difference > _TOLERANCE:
             kind = "whole" if mode == FULL else "piecewise"
             raise RuntimeError(

@@ -34,15 +34,17 @@ class TrialStep:
             full_cudagraph=decode,
             max_query_len=runner.decode_query_len if decode else None,
         )
-        embeddings = (
-            runner.model_state.dummy_inputs_embeds(tokens) if runner.uses_inputs_embeds else None
+        self._embeds = runner.uses_inputs_embeds and runner.is_first_pp_rank
+        self._handed = None if runner.is_first_pp_rank else runner.intermediate_tensors[:tokens]
+        embeddings = runner.model_state.dummy_inputs_embeds(tokens) if self._embeds else None
+        takes_ids = (embeddings is None and runner.is_first_pp_rank) or requires_raw_input_tokens(
+            runner.model
         )
-        takes_ids = embeddings is None or requires_raw_input_tokens(runner.model)
         self._inputs = {
             "input_ids": buffers.input_ids[:tokens] if takes_ids else None,
             "positions": buffers.positions[:tokens],
             "inputs_embeds": embeddings,
-            "intermediate_tensors": None,
+            "intermediate_tensors": self._handed,
             **runner.model_state.prepare_dummy_inputs(requests, tokens),
         }
 
@@ -51,6 +53,9 @@ class TrialStep:
             self._metadata if with_attention else None,
             self._runner.vllm_config,
             num_tokens=self._tokens,
+            num_tokens_across_dp=torch.full(
+                (self._runner.dp_size,), self._tokens, dtype=torch.int32
+            ),
             slot_mapping=self._slots if with_attention else None,
             is_padding=self._runner.input_buffers.is_padding[: self._tokens],
         )
@@ -65,7 +70,9 @@ class TrialStep:
         buffers, tables = runner.input_buffers, runner.block_tables
         ids = buffers.input_ids[: self._tokens]
         ids.copy_(torch.randint(runner.vocab_size, (self._tokens,), generator=generator))
-        if runner.uses_inputs_embeds:
+        for tensor in self._handed.tensors.values() if self._handed else ():
+            tensor.copy_(torch.randn(tensor.shape, generator=generator))
+        if self._embeds:
             runner.model_state.dummy_inputs_embeds(self._tokens, ids)
         starts = buffers.query_start_loc[: self._requests + 1].cpu().long()
         counts = starts.diff()

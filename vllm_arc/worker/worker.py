@@ -15,6 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_arc import compat, device, envs, sizing
 from vllm_arc.device import watchdog
+from vllm_arc.parallel import cards, communicator, pipeline, roll_call
 from vllm_arc.selftest import gate
 from vllm_arc.worker import replay
 from vllm_arc.worker.model_runner import ArcModelRunner
@@ -55,8 +56,8 @@ class ArcWorker(Worker):
 
     def init_device(self) -> None:
         on = device.current()
-        assigned = self.parallel_config.assigned_physical_gpu_ids
-        on.select((assigned or on.in_order_of_preference())[self.local_rank])
+        on.select(cards.own_index(self.parallel_config, self.local_rank))
+        roll_call.await_workers(self.parallel_config, self.rank, self.distributed_init_method)
         self.device = on.torch_device
         sizing.check_fit(self.vllm_config, on.card.name, on.total_memory(), on.free_memory())
         if envs.selftest():
@@ -70,11 +71,13 @@ class ArcWorker(Worker):
             )
             on = device.current()
         logger.info("vllm-arc runs on %s, with the %s kernels", on.card.name, on.manifest.target)
-        # A single worker exchanges nothing, so it does not depend on oneCCL starting.
-        backend = on.dist_backend if self.parallel_config.world_size > 1 else "gloo"
-        init_worker_distributed_environment(
-            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, backend
-        )
+        with watchdog.deadline("joining the other ranks", watchdog.START_UP_STEPS):
+            init_worker_distributed_environment(
+                self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+            )
+        communicator.connect_groups()
+        if self.parallel_config.pipeline_parallel_size > 1:
+            self._pp_transport = pipeline.Activations()
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
 
@@ -103,7 +106,7 @@ class ArcWorker(Worker):
         if on.is_gpu:
             scratch = self.model_runner.kernel_report.scratch_bytes
             budget -= replay.memory_estimate(self.vllm_config, scratch)
-        if on.largest_allocation:
+        if on.largest_allocation and layers:
             # Layers of different kinds share their allocations, so the rarest kind counts.
             pieces = min(Counter(layer.manager_config for layer in layers).values())
             interleaved = not self.cache_config.get_resolved_kv_cache_layout().is_layer_compact

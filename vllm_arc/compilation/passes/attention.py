@@ -143,6 +143,8 @@ def fold_entry(node: fx.Node) -> bool:
     q, k = (_follow(inputs[index], index, layer.head_size) for index in range(2))
     if not (q and k and q.rotary is k.rotary and isinstance(layer.impl, ArcAttentionImpl)):
         return False
+    if layer.impl.is_encoder:
+        return False
     norms, rotary = _head_norms(q.norm, k.norm), op_of(q.rotary)
     if not (
         (norms or not (q.norm or k.norm))

@@ -126,7 +126,8 @@ def expert_mlp(
     addend: Tensor | None = None,
     addend_scale: float = 1.0,
 ) -> Tensor:
-    """For x [tokens, hidden] and what route() gives. `addend` is the shared experts' output."""
+    """For x [tokens, hidden] and what route() gives. `addend` is the shared experts' output.
+    A choice of -1 is another rank's, and adds nothing."""
     if not (
         x.shape == (choices.shape[0], experts.gate_up.k)
         and choices.shape == weights.shape

@@ -1,0 +1,1 @@
+"""Sustained mixed load, and whether a server stays right and its memory flat."""

@@ -1,0 +1,128 @@
+"""LoRA against PEFT, and embedding and reranking against sentence-transformers."""
+
+import copy
+
+import pytest
+import torch
+
+from tests.engine.test_parity import FP16_ERROR
+from tests.support.engines import (
+    engine,
+    model_runner,
+    quantized_like_the_engine,
+    random_prompts,
+    tiny_model,
+)
+
+pytestmark = pytest.mark.usefixtures("main_device")
+
+TEXTS = [
+    "A dog runs.",
+    "Rivers carry water to the sea. " * 12,
+    "Paris is the capital of France.",
+    "a",
+]
+
+
+def adapter(model, directory, rank, targets):
+    """Saves a random adapter, and returns the model with it."""
+    import peft
+
+    torch.manual_seed(rank)
+    settings = peft.LoraConfig(
+        r=rank, lora_alpha=rank // 2, target_modules=targets, init_lora_weights=False
+    )
+    adapted = peft.get_peft_model(copy.deepcopy(model), settings)
+    adapted.save_pretrained(directory, save_embedding_layers=False)
+    return adapted.eval()
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"), [("llama", "sym_int4"), ("qwen3", None), ("qwen3.5", None)]
+)
+def test_several_adapters_in_one_batch(family, quantization, tmp_path):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    base, embeddings = tiny_model(family, tmp_path), family == "qwen3"
+    base = quantized_like_the_engine(base, quantization) if quantization else base
+    targets = [
+        "all-linear",
+        ["q_proj", "v_proj"],
+        ["down_proj", *["embed_tokens", "lm_head"] * embeddings],
+    ]
+    oracles = [
+        base,
+        *(adapter(base, tmp_path / str(i), 4 * i, t) for i, t in enumerate(targets, 1)),
+    ]
+    adapters = [None, *(LoRARequest(str(i), i, str(tmp_path / str(i))) for i in (1, 2, 3))]
+    prompts = [{"prompt_token_ids": prompt} for prompt in random_prompts(5, 70, 9, 3)]
+    # Three adapters take turns in two slots.
+    with engine(
+        tmp_path,
+        dtype="float16",
+        quantization=quantization,
+        enable_lora=True,
+        max_loras=2,
+        enable_lora_embedding_modules=embeddings,
+    ) as llm:
+        runner = model_runner(llm)
+        assert runner.fusion_report.problem is None and runner.cudagraph_manager.problem is None
+        outputs = llm.generate(
+            prompts,
+            SamplingParams(temperature=0, max_tokens=8, logprobs=5, ignore_eos=True),
+            lora_request=adapters,
+        )
+    for oracle, output in zip(oracles, outputs, strict=True):
+        reply = output.outputs[0]
+
+        def error(model, reply=reply, prompt=output.prompt_token_ids):
+            with torch.no_grad():
+                truth = (
+                    model(torch.tensor([[*prompt, *reply.token_ids]]))
+                    .logits[0, -9:-1]
+                    .log_softmax(-1)
+                )
+            return (
+                torch.tensor(
+                    [
+                        v.logprob - row[t]
+                        for row, ranks in zip(truth, reply.logprobs, strict=True)
+                        for t, v in ranks.items()
+                    ]
+                )
+                .abs()
+                .mean()
+            )
+
+        assert error(oracle) <= FP16_ERROR
+        assert oracle is base or error(base) > 2 * FP16_ERROR
+
+
+def test_embeddings():
+    from sentence_transformers import SentenceTransformer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    with engine(
+        name, skip_tokenizer_init=False, max_model_len=None, kv_cache_memory_bytes=None
+    ) as llm:
+        assert any(
+            line.startswith("encoder attention x6")
+            for line in model_runner(llm).kernel_report.lines()
+        )
+        ours = torch.tensor([output.outputs.embedding for output in llm.embed(TEXTS)])
+    theirs = SentenceTransformer(name, device="cpu").encode(TEXTS, convert_to_tensor=True)
+    assert ((ours - theirs).norm(dim=1) < 0.005).all()
+
+
+def test_reranking():
+    from sentence_transformers import CrossEncoder
+
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
+    with engine(name, skip_tokenizer_init=False) as llm:
+        ours = torch.tensor([output.outputs.score for output in llm.score(query, TEXTS)])
+    theirs = torch.tensor(
+        CrossEncoder(name, device="cpu").predict([(query, text) for text in TEXTS])
+    )
+    assert ours.argmax() == 2
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0.03)

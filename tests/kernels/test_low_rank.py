@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from tests.support.memory import assert_matches, place, random
+from vllm_arc.ops import reference
+from vllm_arc.ops.low_rank import add_adapters
+
+pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "rank"),
+    [
+        (1, 2100, 264, 16),
+        (7, 33, 8, 1),
+        (5, 96, 136, 320),
+        (9, 50, None, 8),
+        (65, 40, 64, 8),
+        (70, 40, None, 8),
+    ],
+    ids=lambda value: "by_the_library" if value in (65, 70) else None,
+)
+def test_each_row_gets_its_own_adapter(rows, n, k, rank, dtype):
+    wide, x = random(rows, n + 16, dtype=dtype), random(rows, k or rank, dtype=dtype)
+    a, b = (
+        k and random(3, rank, k, dtype=dtype, scale=k**-0.5),
+        random(3, n, rank, dtype=dtype, scale=rank**-0.5),
+    )
+    adapter_of, before = place((torch.arange(rows) + 2) % 4 - 1), wide.clone()
+    expected = reference.add_adapters(wide[:, 8:-8], x, a, b, adapter_of)
+    add_adapters(wide[:, 8:-8], x, a, b, adapter_of)
+    assert_matches(wide[:, 8:-8], expected, roundings=1 if rows <= 64 else 8)
+    assert torch.equal(wide[:, :8], before[:, :8]) and torch.equal(wide[:, -8:], before[:, -8:])
+    assert torch.equal(wide[adapter_of < 0], before[adapter_of < 0])
+
+
+def test_bad_shapes_are_named():
+    y, x, b = (random(*shape, dtype=torch.float16) for shape in ((1, 8), (1, 16), (1, 8, 4)))
+    with pytest.raises(ValueError, match="do not fit adapters"):
+        add_adapters(y, x, None, b, place([0]))

@@ -1,0 +1,38 @@
+"""The ranks' parts of a quantized weight add up to the whole."""
+
+import pytest
+import torch
+
+from tests.support.memory import place, random
+from vllm_arc.ops import reference
+from vllm_arc.ops.formats import FP8, INT4, INT8, Quantized
+from vllm_arc.quantization import shards
+from vllm_arc.quantization.weights import after_zeros, multiply, pack_parts
+
+F16 = torch.float16
+
+
+@pytest.mark.parametrize(("width", "ranks"), [(768, 4), (640, 2), (704, 1), (704, 2), (704, 4)])
+@pytest.mark.parametrize(
+    ("form", "group"), [(INT4, 32), (INT4, 64), (INT4, 128), (INT8, None), (FP8, 128)]
+)
+def test_a_boundary_inside_a_group(width, ranks, form, group, main_device):
+    groups = -(-width // (group or width))
+    codes, zeros = (
+        place(torch.randint(2 ** min(form.bits, 6), (48, n)), torch.uint8) for n in (width, groups)
+    )
+    scales = place(torch.rand(48, groups) / 8, F16)
+    weight = Quantized(form, codes, scales, group or width, None if form is FP8 else zeros)
+    x = random(1, width, dtype=F16)
+    expected = x.float() @ reference.dequantize(weight).T
+
+    def product(start, end):
+        first = shards.first_column(weight, start)
+        (packed,) = pack_parts([shards.columns(weight, first, end)], F16)
+        return multiply(x[:, start:end], [after_zeros(packed, start - first)], None).float()
+
+    even = [(rank * width // ranks, (rank + 1) * width // ranks) for rank in range(ranks)]
+    of_experts = [shards.expert_span(width, rank, ranks) for rank in range(ranks)]
+    assert all(start % 128 == 0 and start < end for start, end in of_experts)
+    for spans in (even, of_experts):
+        assert (sum(product(*span) for span in spans) - expected).norm() < 2e-3 * expected.norm()

@@ -1,0 +1,201 @@
+"""Two ranks give what one process gives. `make test-parallel` adds the slow combinations."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.parallel.conftest import MODELS
+from tests.support.engines import engine, generate, random_prompts
+from tests.support.servers import ROOT, free_port, serving
+
+PROMPTS = random_prompts(3, 12, 90, 30)
+SPLITS = {
+    "tp": {"tensor_parallel_size": 2},
+    "pp": {"pipeline_parallel_size": 2},
+    "ep": {"tensor_parallel_size": 2, "enable_expert_parallel": True},
+}
+SERVER = [
+    "--dtype=float16",
+    "--max-model-len=256",
+    "--max-num-seqs=4",
+    "--kv-cache-memory-bytes=64M",
+]
+MIXTURES = ("moe", "int4-hybrid-moe", "mxfp4")
+BASIC = ("dense", "int4", "moe", "hybrid", "int4-hybrid-moe")
+
+
+def cases(every, usual):
+    return [pytest.param(*case, marks=() if case in usual else pytest.mark.slow) for case in every]
+
+
+def replies_and_reports(checkpoint, worker="Reporting", **options):
+    with engine(
+        checkpoint,
+        dtype="float16",
+        max_num_batched_tokens=64,
+        worker_cls=f"tests.parallel.workers.{worker}",
+        **options,
+    ) as llm:
+        outputs, reports = (
+            generate(llm, PROMPTS, max_tokens=10, logprobs=0),
+            llm.collective_rpc("report"),
+        )
+    assert [report["problems"] for report in reports] == [(None, None)] * 2
+    replies = [(o.prompt_token_ids, o.outputs[0].token_ids, o.outputs[0].logprobs) for o in outputs]
+    return [
+        (p, tokens, [r[t].logprob for t, r in zip(tokens, ranks, strict=True)])
+        for p, tokens, ranks in replies
+    ], reports
+
+
+@pytest.mark.parametrize(
+    ("split", "checkpoint"),
+    cases(
+        [*(("tp", m) for m in MODELS), *(("pp", m) for m in BASIC), *(("ep", m) for m in MIXTURES)],
+        usual=[("pp", "int4-hybrid-moe")],
+    ),
+    indirect=["checkpoint"],
+)
+def test_one_machine(split, checkpoint, assert_as_one_process):
+    replies, reports = replies_and_reports(checkpoint, **SPLITS[split])
+    assert [report["mask"] for report in reports] == ["2", "3"]
+    assert ("all-reduce x1: gloo" in reports[0]["kernels"]) == (split != "pp")
+    assert_as_one_process(replies)
+
+
+@pytest.mark.parametrize("checkpoint", ["int4-hybrid-moe"], indirect=True)
+def test_a_flipped_byte_means_host_staging(checkpoint, assert_as_one_process, capfd):
+    replies, reports = replies_and_reports(checkpoint, "FlipsAByte", **SPLITS["tp"])
+    assert all("host staging through shared memory" in report["kernels"] for report in reports)
+    assert "on its rank 1 it gives wrong bytes in an all-reduce of 1 MiB" in "".join(
+        capfd.readouterr()
+    )
+    assert_as_one_process(replies)
+
+
+@pytest.mark.parametrize(
+    ("split", "checkpoint"),
+    cases(
+        [*(("dp", m) for m in BASIC), ("dp+ep", "int4-hybrid-moe")],
+        usual=[("dp+ep", "int4-hybrid-moe")],
+    ),
+    indirect=["checkpoint"],
+)
+def test_data_parallel_servers(split, checkpoint, assert_as_one_process):
+    options = [
+        "--data-parallel-size=2",
+        "--api-server-count=1",
+        *["--enable-expert-parallel"] * ("ep" in split),
+    ]
+    with serving(checkpoint, checkpoint / "log", *SERVER, *options) as server:
+        client = openai.OpenAI(
+            base_url=f"{server.await_health().url}/v1", api_key="none", max_retries=0
+        )
+
+        def ask(rank, prompt):
+            (choice,) = client.completions.create(
+                model=str(checkpoint),
+                prompt=prompt,
+                max_tokens=10,
+                temperature=0,
+                logprobs=0,
+                extra_body={"ignore_eos": True, "return_token_ids": True},
+                extra_headers={"X-data-parallel-rank": str(rank)},
+            ).choices
+            return prompt, choice.token_ids, choice.logprobs.token_logprobs
+
+        with ThreadPoolExecutor() as pool:
+            replies = list(pool.map(ask, [0, 1, 0, 1], PROMPTS))
+        replies.append(ask(1, PROMPTS[0]))  # while the other rank is idle
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        engines = sorted(
+            (p for p in children if "EngineCore" in p.cmdline()[0]), key=lambda p: p.pid
+        )
+        engines[1].kill()
+        assert server.process.wait(120) != 0 and not server.survivors()
+        assert "EngineCore_DP1 died" in server.log.read_text()
+    assert_as_one_process(replies)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
+def test_a_rank_that_dies_ends_the_server(checkpoint):
+    with serving(checkpoint, checkpoint / "log", *SERVER, "--tensor-parallel-size=2") as server:
+        children = psutil.Process(server.await_health().process.pid).children(recursive=True)
+        next(p for p in children if "Worker_TP1" in p.cmdline()[0]).kill()
+        assert server.process.wait(120) != 0 and not server.survivors()
+    assert "VllmWorker-1 died" in server.log.read_text()
+
+
+@pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
+def test_a_rank_that_never_joins_ends_the_server(checkpoint):
+    options = "--tensor-parallel-size=2", "--worker-cls=tests.parallel.workers.NeverJoins"
+    with serving(
+        checkpoint, checkpoint / "log", *SERVER, *options, VLLM_ARC_RANK_TIMEOUT="3"
+    ) as server:
+        assert server.process.wait(300) != 0 and not server.survivors()
+    assert "Rank 1 did not reach the start within 3 s" in server.log.read_text()
+
+
+@pytest.fixture
+def two_nodes(monkeypatch):
+    """Each has one card, as its mask says."""
+    port, nodes = free_port(), []
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{port}")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray to loopback
+    start = [
+        sys.executable,
+        "-m",
+        "ray.scripts.scripts",
+        "start",
+        "--block",
+        "--num-cpus=1",
+        "--num-gpus=1",
+    ]
+    start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+    with tempfile.TemporaryDirectory(
+        prefix="ray", ignore_cleanup_errors=True
+    ) as short:  # for its sockets' names
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={short}"]
+        try:
+            for card, role in (("2", head), ("3", [f"--address=127.0.0.1:{port}"])):
+                variables = {
+                    **os.environ,
+                    "ZE_AFFINITY_MASK": card,
+                    "PYTHONPATH": str(ROOT),
+                    "PYTHONUNBUFFERED": "1",
+                }
+                nodes.append(
+                    subprocess.Popen(
+                        [*start, *role], env=variables, stdout=subprocess.PIPE, text=True
+                    )
+                )
+                assert any("Ray runtime started" in line for line in nodes[-1].stdout)
+            yield
+        finally:
+            import ray
+
+            ray.shutdown()
+            for node in (psutil.Process(node.pid) for node in nodes):
+                for process in (*node.children(recursive=True), node):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+
+@pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
+def test_two_ray_nodes(checkpoint, two_nodes, assert_as_one_process):
+    replies, reports = replies_and_reports(
+        checkpoint, distributed_executor_backend="ray", **SPLITS["tp"]
+    )
+    assert sorted(report["mask"] for report in reports) == ["2", "3"]
+    assert_as_one_process(replies)

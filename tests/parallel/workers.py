@@ -1,0 +1,39 @@
+"""Workers with a fault, for --worker-cls, and what tests ask of any worker."""
+
+import os
+import time
+
+import torch
+
+from vllm_arc.parallel import links
+from vllm_arc.worker.worker import ArcWorker
+
+MASK_AT_IMPORT = os.environ.get("ZE_AFFINITY_MASK")
+
+
+class Reporting(ArcWorker):
+    def report(self):
+        runner = self.model_runner
+        problems = runner.fusion_report.problem, runner.cudagraph_manager.problem
+        return {
+            "mask": MASK_AT_IMPORT,
+            "problems": problems,
+            "kernels": "\n".join(runner.kernel_report.lines()),
+        }
+
+
+class FlipsAByte(Reporting):
+    def init_device(self):
+        def all_reduce(link, out, x, right=links.Peer.all_reduce):
+            right(link, out, x)
+            if self.rank == 1 and out.nbytes > 4096:
+                out.view(-1).view(torch.uint8)[-5] ^= 1
+
+        links.Peer.all_reduce = all_reduce
+        super().init_device()
+
+
+class NeverJoins(ArcWorker):
+    def init_device(self):
+        time.sleep(3600 * self.rank)
+        super().init_device()

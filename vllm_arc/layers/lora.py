@@ -1,0 +1,89 @@
+"""LoRA. vLLM loads the adapters and wraps the layers; this computes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.model_executor.layers.linear import LinearBase
+
+from vllm_arc.layers.op import LayerOp
+from vllm_arc.layers.report import Served
+from vllm_arc.ops.low_rank import KERNEL_ROWS, add_adapters, kernel_name
+
+
+class Adapters(PunicaWrapperBase):
+    """It reads whole buffers, of which a graph's padding rows may see a stale part."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._token_lora_indices.fill_(-1)
+        self._sampler_indices.fill_(-1)
+        self._embeddings_indices.zero_()
+
+    def update_metadata(self, *mapping: Any, **_: object) -> None:
+        self._update_base_metadata(*mapping[:4])
+
+    def add_lora_linear(
+        self,
+        y: Tensor,
+        x: Tensor,
+        a: Sequence[Tensor],
+        b: Sequence[Tensor],
+        scale: float,
+        widths: Sequence[int],
+        **_: object,
+    ) -> None:
+        """vLLM has folded the scale into `b`."""
+        for part, own_a, own_b in zip(y.split(list(widths), -1), a, b, strict=True):
+            add_adapters(part, x, own_a[:, 0], own_b[:, 0], self._token_lora_indices)
+
+    def add_lora_embedding(self, y: Tensor, x: Tensor, b: Tensor, **_: object) -> None:
+        add_adapters(y, x, None, b[:, 0], self._token_lora_indices)
+
+    def add_lora_logits(
+        self, y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float, **_: object
+    ) -> None:
+        add_adapters(y[:, : b.shape[2]], x, a[:, 0], b[:, 0], self._sampler_indices)
+
+    def add_shrink(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("vllm-arc does not serve fully sharded LoRA layers or classifier heads.")
+
+    add_expand = apply_lora_full_linear = add_shrink
+
+
+@dataclass(eq=False)
+class Adapted(LayerOp):
+    """A layer's product and its adapters."""
+
+    apply: Callable[[Tensor], Tensor]
+    width: int
+    dtype: torch.dtype
+
+    def run(self, *inputs: Tensor) -> Tensor:
+        return self.apply(inputs[0])
+
+    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
+        rows = inputs[0].shape[:-1] if inputs[0].is_floating_point() else inputs[0].shape
+        return [inputs[0].new_empty((*rows, self.width), dtype=self.dtype)]
+
+
+def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+    if not isinstance(layer, BaseLayerWithLoRA):
+        return None
+    op = None
+    if isinstance(layer.base_layer, LinearBase):
+        product = Adapted(layer.apply, sum(layer.output_slices), dtype)
+        layer.apply, op = (
+            lambda x, bias=None: product(x) if bias is None else product(x) + bias,
+            product,
+        )
+    elif hasattr(layer.base_layer, "embedding_dim"):
+        look_up = Adapted(layer.forward, layer.base_layer.embedding_dim, dtype)
+        layer.forward, op = lambda ids: look_up(ids), look_up
+    return Served(
+        "LoRA", [kernel_name(dtype)], f"torch's matrix product above {KERNEL_ROWS} rows", op
+    )

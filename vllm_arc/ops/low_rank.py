@@ -1,0 +1,57 @@
+"""LoRA adapters, a different one for each row. Nothing is read back to the host."""
+
+import torch
+from torch import Tensor
+
+from vllm_arc import device
+from vllm_arc.ops import plans
+from vllm_arc.ops.tensors import aligned, suffix
+
+KERNEL_ROWS = 64  # above it, torch's products run every adapter on every row
+
+
+def kernel_name(dtype: torch.dtype) -> str:
+    return f"low_rank_{suffix(dtype)}"
+
+
+def add_adapters(y: Tensor, x: Tensor, a: Tensor | None, b: Tensor, adapter_of: Tensor) -> None:
+    """y [rows, n] += b[i] @ a[i] @ x [rows, k], where i is the row's adapter and is not negative.
+    `a` is [adapters, rank, k], or None for the identity, and `b` is [adapters, n, rank]."""
+    on, (adapters, n, rank), (rows, k) = device.current(), b.shape, x.shape
+    kernel = on.kernels[kernel_name(y.dtype)]
+    if not (
+        y.shape == (rows, n)
+        and (k == rank if a is None else a.shape == (adapters, rank, k))
+        and rank <= kernel.constants["rank"]
+        and rows <= len(adapter_of)
+        and y.stride(1) == 1
+    ):
+        raise ValueError(
+            f"y {list(y.shape)} and x {list(x.shape)} do not fit adapters of {list(b.shape)}."
+        )
+    if rows > KERNEL_ROWS or k % 8:
+        inner = (
+            x[:, None]
+            if a is None
+            else on.matmul(x, a.flatten(0, 1), None).view(rows, adapters, rank)
+        )
+        chosen = adapter_of[:rows, None] == torch.arange(adapters, device=x.device)
+        y += on.matmul(
+            inner.where(chosen[..., None], 0).flatten(1), b.transpose(0, 1).flatten(1), None
+        )
+        return
+    x, outputs = aligned(x), kernel.constants["outputs"]
+    kernel.launch(
+        rows * plans.ceil_div(n, outputs),
+        plans.group_threads(on.card, on.manifest.subgroup_size, outputs),
+        y=y,
+        x=x,
+        a=None if a is None else a.contiguous(),
+        b=b.contiguous(),
+        adapter_of=adapter_of,
+        y_stride=y.stride(0),
+        x_stride=x.stride(0),
+        n=n,
+        k=k,
+        rank=rank,
+    )

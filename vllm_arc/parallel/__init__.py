@@ -1,0 +1,1 @@
+"""Several cards: which one a process gets, and how they exchange tensors."""

@@ -1,0 +1,103 @@
+"""vLLM's collectives, on a checked link. vLLM's own process groups are all gloo, so none of them
+depends on oneCCL."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import partial
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from torch import Tensor
+from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.logger import init_logger
+
+from vllm_arc import device, envs
+from vllm_arc.device.graphs import outside_graphs
+from vllm_arc.parallel import check, links
+from vllm_arc.parallel.roll_call import roll_call
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+def ask_everyone(step: str, rank: int, ranks: list[int], answer: Any, limits: int = 2) -> list[Any]:
+    """By default there is time for a rank that spends one limit on a hung link."""
+    return roll_call(dist.distributed_c10d._get_default_store(), step, rank, ranks, answer, limits)
+
+
+class ArcCommunicator(DeviceCommunicatorBase):
+    link: links.Link
+    _alone: ClassVar[bool] = False
+
+    @classmethod
+    @contextlib.contextmanager
+    def alone(cls) -> Iterator[None]:
+        """Every rank stands in for the others, so that one may fail without stalling them."""
+        cls._alone = True
+        try:
+            yield
+        finally:
+            cls._alone = False
+
+    def connect(self) -> None:
+        kind = self.unique_name.partition(":")[0]
+
+        def exchange(step: str, answer: Any) -> list[Any]:
+            return ask_everyone(f"{step} ({kind})", self.global_rank, self.ranks, answer)
+
+        together = parallel_state.in_the_same_node_as(self.cpu_group)
+
+        def peer() -> links.Link:
+            # oneCCL would look for an MPI launcher, and it counts the ranks of a machine by these.
+            os.environ.setdefault("CCL_ATL_TRANSPORT", "ofi")
+            os.environ.setdefault("LOCAL_WORLD_SIZE", str(sum(together)))
+            os.environ.setdefault("LOCAL_RANK", str(sum(together[: self.rank_in_group])))
+            backend, limit = (
+                device.current().dist_backend,
+                timedelta(seconds=30 * envs.rank_timeout()),
+            )
+            return links.Peer(
+                dist.new_group(self.ranks, limit, backend, use_local_synchronization=True)
+            )
+
+        staged: Any = partial(links.OverNetwork, self.cpu_group)
+        if all(exchange("the count of machines", all(together))):
+            staged = partial(links.SharedMemory, self.rank_in_group, self.world_size, exchange)
+        self.link = check.choose(self.rank_in_group, peer, staged, exchange)
+        logger.info("The ranks %s (%s) exchange tensors by %s", self.ranks, kind, self.link.name)
+
+    def _collect(self, name: str, out: Tensor, x: Tensor) -> None:
+        out.copy_(x) if self._alone else getattr(self.link, name)(out, x)
+
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        out = input_.new_empty(input_.shape)
+        outside_graphs(partial(self._collect, "all_reduce"), out, input_.contiguous())
+        return out
+
+    def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
+        out, dim = input_.new_empty((self.world_size, *input_.shape)), dim % input_.dim()
+        outside_graphs(partial(self._collect, "all_gather"), out, input_.contiguous())
+        return out.movedim(0, dim).flatten(dim, dim + 1)
+
+    def gather(self, input_: Tensor, dst: int = 0, dim: int = -1) -> Tensor | None:
+        gathered = self.all_gather(input_, dim)
+        return gathered if dst == self.rank_in_group else None
+
+
+def connect_groups() -> None:
+    """vLLM makes a group of data parallel ranks only for a mixture, whose experts they share."""
+    for group in (parallel_state.get_tp_group(), parallel_state.get_dp_group()):
+        if group.world_size > 1:
+            group.device_communicator.connect()
+
+
+def first_problem(own: str | None) -> str | None:
+    """Of any rank, so that all decide alike."""
+    world = parallel_state.get_world_group()
+    if world.world_size == 1:
+        return own
+    problems: list[str | None] = [None] * world.world_size
+    dist.all_gather_object(problems, own, world.cpu_group)
+    return next((f"on rank {rank}, {p}" for rank, p in enumerate(problems) if p), None)

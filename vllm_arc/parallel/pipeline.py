@@ -1,0 +1,71 @@
+"""What passes between pipeline stages: a step's activations forward, and its tokens back. Both are
+small and go through the host, so a pipeline needs neither peer access nor oneCCL."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from vllm.sequence import IntermediateTensors
+from vllm.v1.worker.gpu.pp_utils import PendingRecv, PPHandler, compute_need_sampled_mask
+
+
+class Activations:
+    def __init__(self) -> None:
+        self._sending: list[Any] = []
+
+    def send(self, tensors: dict[str, Tensor], group: Any) -> None:
+        # Copies, since the next replay of a graph overwrites its results.
+        on_host = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        for handle in self._sending:
+            handle.wait()
+        group._pending_isends.clear()  # gloo never tells that they are complete
+        self._sending = group.isend_tensor_dict(on_host)
+
+    def recv(self, group: Any) -> IntermediateTensors:
+        return IntermediateTensors(group.recv_tensor_dict())
+
+
+class SampledTokens(PPHandler):
+    """A row of the message is a request's token, and how many were sampled and rejected."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.main_stream = self  # the events in the queue are gloo's
+
+    def wait_event(self, arrival: Any) -> None:
+        arrival.wait()
+
+    def broadcast(
+        self, sampled_token_ids: Tensor, num_sampled: Tensor, num_rejected: Tensor, input_batch: Any
+    ) -> None:
+        if compute_need_sampled_mask(input_batch) is not None:
+            message = torch.stack([sampled_token_ids[:, 0], num_sampled, num_rejected], 1).cpu()
+            dist.broadcast(message, self.last_rank, self.broadcast_group)
+
+    def receive(self, input_batch: Any, recv_drafts: bool) -> bool:
+        if (wanted := compute_need_sampled_mask(input_batch)) is None:
+            return False
+        message = torch.empty((input_batch.num_reqs, 3), dtype=torch.int64, device="cpu")
+        arrival = dist.broadcast(message, self.last_rank, self.broadcast_group, async_op=True)
+        rows = input_batch.idx_mapping, input_batch.idx_mapping_np
+        self.queue[-1] = PendingRecv(
+            arrival,
+            message[:, :1],
+            message[:, 1],
+            message[:, 2],
+            *rows,
+            wanted,
+            self.req_idx_gen_np[rows[1]],
+        )
+        return bool(wanted.all())
+
+    def get_prev_sampled_outputs(self) -> dict[str, Any] | None:
+        if outputs := super().get_prev_sampled_outputs():
+            for name, dtype in (
+                ("sampled_tokens", torch.int64),
+                ("num_sampled", torch.int32),
+                ("num_rejected", torch.int32),
+            ):
+                outputs[name] = outputs[name].to(self.device, dtype).contiguous()
+        return outputs
