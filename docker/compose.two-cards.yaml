@@ -1,4 +1,4 @@
-# A server on each of two cards. A model is not split between them.
+# A server on each of two cards. To split one model, see docs/several-cards.md.
 #   docker compose -f compose.yaml -f compose.two-cards.yaml up -d
 # Each server sees one card: the driver mirrors the memory of a process with two in host RAM.
 services:

@@ -13,6 +13,8 @@ services:
       VLLM_ARC_KERNELS:
       VLLM_ARC_SELFTEST:
       VLLM_ARC_STEP_TIMEOUT:
+      VLLM_ARC_COLLECTIVES:
+      VLLM_ARC_RANK_TIMEOUT:
     ports:
       - ${BIND_ADDRESS:-127.0.0.1}:${PORT:-8000}:8000
     volumes:

@@ -19,7 +19,15 @@ device.use(devices.get(devices.MAIN))
 
 
 # Tests on the emulated kernels, and those that do their work in other processes.
-_SECOND_GROUP = ("emulated", "test_server", "tests/cli", "tests/deploy", "stdin", "test_watchdog")
+_SECOND_GROUP = (
+    "emulated",
+    "test_server",
+    "tests/cli",
+    "tests/deploy",
+    "stdin",
+    "test_watchdog",
+    "tests/parallel",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

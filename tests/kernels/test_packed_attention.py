@@ -148,7 +148,7 @@ def test_long_work_is_split_into_launches(name, monkeypatch, each_device):
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ValueError, match="turboquant_4bit_nc with heads of 96.*powers of two"):
+    with pytest.raises(ValueError, match=r"turboquant_4bit_nc with heads of 96.*powers of two"):
         Packing("turboquant_4bit_nc", 96)
     with pytest.raises(ValueError, match="multiples of 32"):
         Packing("fp8", 80)

@@ -147,12 +147,13 @@ def test_a_rank_that_never_joins_ends_the_server(checkpoint):
 
 @pytest.fixture
 def two_nodes(monkeypatch):
-    """Each has one card, as its mask says."""
+    """Each has one card, as its mask says. Ray would trade 127.0.0.1 for an outer address."""
+    import ray
+
     port, nodes = free_port(), []
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{port}")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray to loopback
+    monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.2:{port}")
     start = [
         sys.executable,
         "-m",
@@ -162,13 +163,13 @@ def two_nodes(monkeypatch):
         "--num-cpus=1",
         "--num-gpus=1",
     ]
-    start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+    start += ["--object-store-memory=100000000"]
     with tempfile.TemporaryDirectory(
         prefix="ray", ignore_cleanup_errors=True
     ) as short:  # for its sockets' names
         head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={short}"]
         try:
-            for card, role in (("2", head), ("3", [f"--address=127.0.0.1:{port}"])):
+            for card, role in (("2", head), ("3", [f"--address=127.0.0.2:{port}"])):
                 variables = {
                     **os.environ,
                     "ZE_AFFINITY_MASK": card,
@@ -177,14 +178,16 @@ def two_nodes(monkeypatch):
                 }
                 nodes.append(
                     subprocess.Popen(
-                        [*start, *role], env=variables, stdout=subprocess.PIPE, text=True
+                        [*start, *role, f"--node-ip-address=127.0.0.{card}"],
+                        env=variables,
+                        stdout=subprocess.PIPE,
+                        text=True,
                     )
                 )
                 assert any("Ray runtime started" in line for line in nodes[-1].stdout)
+            ray.init(_node_ip_address="127.0.0.2")
             yield
         finally:
-            import ray
-
             ray.shutdown()
             for node in (psutil.Process(node.pid) for node in nodes):
                 for process in (*node.children(recursive=True), node):

@@ -101,6 +101,7 @@ def test_what_the_patches_for_several_cards_replace():
     assert "WorkerProc.wait_for_ready(unready_workers)" in source(
         "v1/executor/multiproc_executor.py"
     )
+    assert "self.failed_proc_name = proc.name" in source("v1/engine/utils.py")
     assert "self.pp_handler = PPHandler(" in source("v1/worker/gpu/model_runner.py")
     assert "self._pp_transport.send(output.tensors" in source("v1/worker/gpu_worker.py")
     assert "def use_sequence_parallel_moe(" in source("config/parallel.py")

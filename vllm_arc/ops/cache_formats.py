@@ -100,8 +100,8 @@ class Packing:
             and (cache.shape[2] | cache.data_ptr() | cache.stride(0) | cache.stride(1)) % 16 == 0
         ):
             raise ValueError(
-                f"A {self.name} cache must be bytes of [pages, kv_heads, a multiple of 16, {size}], "
-                f"with each head's page dense and aligned, not {list(cache.shape)}."
+                f"A {self.name} cache must be bytes of [pages, kv_heads, a multiple of 16, "
+                f"{size}], dense and aligned in each head's page, not {list(cache.shape)}."
             )
         return {
             "packed": cache,

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch.distributed as dist
@@ -30,6 +31,11 @@ def ask_everyone(step: str, rank: int, ranks: list[int], answer: Any, limits: in
 class ArcCommunicator(DeviceCommunicatorBase):
     link: links.Link
     _alone: ClassVar[bool] = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Our mixtures exchange their own tokens. The runner still asks this of vLLM's manager.
+        self.all2all_manager = SimpleNamespace(support_fault_tolerance=False)
 
     @classmethod
     @contextlib.contextmanager
@@ -58,9 +64,8 @@ class ArcCommunicator(DeviceCommunicatorBase):
                 device.current().dist_backend,
                 timedelta(seconds=30 * envs.rank_timeout()),
             )
-            return links.Peer(
-                dist.new_group(self.ranks, limit, backend, use_local_synchronization=True)
-            )
+            group: Any = dist.new_group(self.ranks, limit, backend, use_local_synchronization=True)
+            return links.Peer(group)
 
         staged: Any = partial(links.OverNetwork, self.cpu_group)
         if all(exchange("the count of machines", all(together))):

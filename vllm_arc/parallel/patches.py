@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import ParallelConfig
+from vllm.logger import init_logger
 from vllm.utils import numa_utils
 
 from vllm_arc.parallel import cards
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 def _mask_new_processes() -> None:
@@ -56,8 +59,23 @@ def _name_workers_that_die_while_starting() -> None:
     WorkerProc.wait_for_ready = staticmethod(wait_for_ready)
 
 
+def _name_engines_that_die() -> None:
+    """vLLM does so only when there are several API servers."""
+    from vllm.v1.engine.utils import CoreEngineProcManager
+
+    original = CoreEngineProcManager.shutdown
+
+    def shutdown(manager: Any, *args: Any, **kwargs: Any) -> None:
+        if manager.failed_proc_name and not manager.manager_stopped.is_set():
+            logger.error("%s died, so the server stops.", manager.failed_proc_name)
+        original(manager, *args, **kwargs)
+
+    CoreEngineProcManager.shutdown = shutdown
+
+
 def apply() -> None:
     _mask_new_processes()
     _name_workers_that_die_while_starting()
+    _name_engines_that_die()
     # Models would deal a step's tokens out to the tensor parallel ranks before their experts.
     ParallelConfig.use_sequence_parallel_moe = False

@@ -54,7 +54,10 @@ def _start(model: str, options: Sequence[str], longest: int, batch: int) -> Any:
         tokens = (
             config.model_config.max_model_len + 2 * cache.block_size
         ) * batch + cache.block_size
-        cache.kv_cache_memory_bytes = int(1.25 * tokens * needs.kv_bytes(1))
+        # A hybrid's request holds two recurrent states, and its pages are as large as one.
+        state = sum(size for size, window in needs.caches if window == 1)
+        least = tokens * (needs.kv_bytes(1) - state) + 4 * (batch + 1) * state
+        cache.kv_cache_memory_bytes = int(1.25 * least)
     return LLMEngine.from_vllm_config(config, disable_log_stats=True), needs
 
 
