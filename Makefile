@@ -16,7 +16,7 @@ BUILT := build/.built
 SOURCES := CMakeLists.txt $(wildcard tools/*.py csrc/*/*.[ch]pp csrc/*/*/*.hpp)
 CXX_FILES := $(filter csrc/%,$(SOURCES)) $(wildcard tests/*/*.[ch]pp tests/*/*.cuh)
 
-.PHONY: setup serve wheel test test-install test-parallel lint format isa bench rehearse clean
+.PHONY: setup serve wheel test test-install test-slow lint format isa bench rehearse clean
 
 setup: $(BUILT)
 ifeq ($(DEVICE),cpu)
@@ -48,9 +48,10 @@ test: setup lint
 test-install: setup
 	"$(BIN)/pytest" tests/deploy/installations.py $(ARGS)
 
-test-parallel: export PYTHONDONTWRITEBYTECODE =
-test-parallel: setup
-	"$(BIN)/pytest" tests/parallel -m "" $(ARGS)
+test-slow: export PYTHONDONTWRITEBYTECODE =
+test-slow: setup
+	"$(BIN)/python" -m tests.emulation.build
+	"$(BIN)/pytest" -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check .

@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,12 @@ _SECOND_GROUP = (
     "test_watchdog",
     "tests/parallel",
 )
+# Left to `make test-slow`, since a cheaper test covers most of what each of these does.
+_SLOW = re.compile(
+    r"parallel/test_engines.py::(?!test_a_flipped)|test_granite\[None|test_8192_tokens"
+    r"|auto-round-(zeros|8|as-)|and_8192\[qwen3.5-(int4|moe-None)|test_head_sizes\[.*-(160|192|512)\b"
+    r"|test_a_mixed_batch\[.*emulated-bf16"
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,6 +42,8 @@ def pytest_collection_modifyitems(items):
     """Building kernels and starting engines take most of the time, so tests that share them
     share a process. The two groups take about as long as each other."""
     for item in items:
+        if _SLOW.search(item.nodeid) and not devices.REHEARSING:
+            item.add_marker(pytest.mark.slow)
         second = any(word in item.nodeid for word in _SECOND_GROUP)
         item.add_marker(pytest.mark.xdist_group("second" if second else "first"))
 

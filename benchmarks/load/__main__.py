@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -56,9 +57,18 @@ def _through_an_engine(arguments: argparse.Namespace) -> dict[str, Any]:
     return mix.run(Engine(llm), arguments.requests, arguments.clients, arguments.seed)
 
 
+def _shortened(model: str, layers: int, directory: str) -> str:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=layers).save_pretrained(directory)
+    AutoTokenizer.from_pretrained(model).save_pretrained(directory)
+    return directory
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--layers", type=int, help="keep only so many, for a slow device")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
@@ -71,7 +81,10 @@ def main() -> None:
     os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
     arguments.output.mkdir(parents=True, exist_ok=True)
     start = time.monotonic()
-    result = (_through_an_engine if arguments.engine else _through_a_server)(arguments)
+    with tempfile.TemporaryDirectory() as directory:
+        if arguments.layers:
+            arguments.model = _shortened(arguments.model, arguments.layers, directory)
+        result = (_through_an_engine if arguments.engine else _through_a_server)(arguments)
     text = json.dumps({**result, "seconds": round(time.monotonic() - start)}, indent=2)
     (arguments.output / "load.json").write_text(text)
     print(text)

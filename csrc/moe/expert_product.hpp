@@ -72,7 +72,7 @@ struct ExpertProduct {
     for (u32 pair = first_pair; pair < first_pair + pairs_per_row; ++pair, slab -= slabs) {
       if (slab >= slabs) continue;
       if (choices[pair] < 0) {  // another rank's
-        slab += slabs;
+        while (slab < slabs) slab += split.count();
         continue;
       }
       const Matrix matrix = matrix_of(choices[pair]);

@@ -60,7 +60,8 @@ def server(request, tmp_path_factory):
         port = probe.getsockname()[1]
     arguments = f"--port {port} --enable-auto-tool-choice --tool-call-parser hermes"
     if request.param == "sym_int4":
-        arguments += " --quantization sym_int4 --max-model-len 384 --num-gpu-blocks-override 26"
+        arguments += " --quantization sym_int4 --max-model-len 384 --block-size 16"
+        arguments += " --num-gpu-blocks-override 26"
     log = directory / "log"
     with log.open("w") as output:
         process = subprocess.Popen(

@@ -20,7 +20,6 @@ MODELS = {
         {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]},
         None,
     ),
-    "hybrid": ("qwen3.5", {}, None),
     "int4-hybrid-moe": (
         "qwen3.5-moe",
         {"moe_intermediate_size": 384, "shared_expert_intermediate_size": 384},

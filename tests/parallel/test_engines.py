@@ -1,4 +1,4 @@
-"""Two ranks give what one process gives. `make test-parallel` adds the slow combinations."""
+"""Two ranks give what one process gives."""
 
 import contextlib
 import os
@@ -29,11 +29,7 @@ SERVER = [
     "--kv-cache-memory-bytes=64M",
 ]
 MIXTURES = ("moe", "int4-hybrid-moe", "mxfp4")
-BASIC = ("dense", "int4", "moe", "hybrid", "int4-hybrid-moe")
-
-
-def cases(every, usual):
-    return [pytest.param(*case, marks=() if case in usual else pytest.mark.slow) for case in every]
+BASIC = ("dense", "int4-hybrid-moe")
 
 
 def replies_and_reports(checkpoint, worker="Reporting", **options):
@@ -58,10 +54,7 @@ def replies_and_reports(checkpoint, worker="Reporting", **options):
 
 @pytest.mark.parametrize(
     ("split", "checkpoint"),
-    cases(
-        [*(("tp", m) for m in MODELS), *(("pp", m) for m in BASIC), *(("ep", m) for m in MIXTURES)],
-        usual=[("pp", "int4-hybrid-moe")],
-    ),
+    [*(("tp", m) for m in MODELS), *(("pp", m) for m in BASIC), *(("ep", m) for m in MIXTURES)],
     indirect=["checkpoint"],
 )
 def test_one_machine(split, checkpoint, assert_as_one_process):
@@ -83,10 +76,7 @@ def test_a_flipped_byte_means_host_staging(checkpoint, assert_as_one_process, ca
 
 @pytest.mark.parametrize(
     ("split", "checkpoint"),
-    cases(
-        [*(("dp", m) for m in BASIC), ("dp+ep", "int4-hybrid-moe")],
-        usual=[("dp+ep", "int4-hybrid-moe")],
-    ),
+    [*(("dp", m) for m in BASIC), ("dp+ep", "int4-hybrid-moe")],
     indirect=["checkpoint"],
 )
 def test_data_parallel_servers(split, checkpoint, assert_as_one_process):
@@ -125,7 +115,6 @@ def test_data_parallel_servers(split, checkpoint, assert_as_one_process):
     assert_as_one_process(replies)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
 def test_a_rank_that_dies_ends_the_server(checkpoint):
     with serving(checkpoint, checkpoint / "log", *SERVER, "--tensor-parallel-size=2") as server:

@@ -121,3 +121,16 @@ def test_each_worker_starts_with_its_own_card(gpus, mask, assigned, expected, mo
     parallel = SimpleNamespace(assigned_physical_gpu_ids=None, world_size=5, local_world_size=5)
     with pytest.raises(ValueError, match="at least 5 GPUs"), cards.masking(parallel, 0, True):
         pass
+
+
+def test_a_selector_that_names_cards_is_not_overridden(monkeypatch):
+    monkeypatch.delenv(cards.MASK, raising=False)
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:1")
+    alone = SimpleNamespace(world_size=1, use_ray=False)
+    with cards.masking(alone, 0, is_worker=False):
+        assert cards.MASK not in os.environ
+    with (
+        pytest.raises(ValueError, match="unset ONEAPI_DEVICE_SELECTOR"),
+        cards.masking(alone, 0, True),
+    ):
+        pass

@@ -11,7 +11,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_arc.attention.selection import backend_path
 from vllm_arc.compilation import settings
-from vllm_arc.config import UNSERVED_OPTIONS
+from vllm_arc.config import UNSERVED_OPTIONS, refuse_options
 from vllm_arc.worker import replay
 
 
@@ -95,12 +95,12 @@ def test_refusals(configure, options, named):
 
 
 @pytest.mark.parametrize("name", UNSERVED_OPTIONS)
-def test_an_unserved_option_is_vllms_and_is_documented(name):
-    arguments, flag = EngineArgs(), f"--{name.replace('_', '-')}"
+def test_an_unserved_option_is_vllms_and_is_documented(name, tmp_path):
+    arguments, flag = EngineArgs(str(tmp_path)), f"--{name.replace('_', '-')}"
     assert hasattr(arguments, name)
     setattr(arguments, name, 3)
     with pytest.raises(ValueError, match=f"does not serve {flag}\\."):
-        arguments.create_engine_config()
+        refuse_options(arguments)
     assert f"`{flag}`" in (Path(__file__).parents[2] / "docs" / "options.md").read_text()
 
 

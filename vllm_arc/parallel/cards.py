@@ -3,6 +3,7 @@ and the runtime reads the mask when it starts, so the mask is set before the pro
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -48,6 +49,14 @@ def own_index(parallel: Any, local_rank: int) -> int:
 def masking(parallel: Any, local_rank: int, is_worker: bool) -> Iterator[None]:
     """For starting a worker's process, or an engine's, which may be its own one worker."""
     if not is_worker and (parallel.world_size > 1 or parallel.use_ray):
+        yield
+        return
+    if re.search(r":[\d,]*\d", os.environ.get("ONEAPI_DEVICE_SELECTOR", "")):
+        # It picks among the cards that a mask leaves, so a mask would change its meaning.
+        if is_worker:
+            raise ValueError(
+                f"With several cards, choose them by {MASK}, and unset ONEAPI_DEVICE_SELECTOR."
+            )
         yield
         return
     with _spawning:

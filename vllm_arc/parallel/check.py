@@ -1,7 +1,6 @@
 """Chooses a group's link by trying it. Peer access is often advertised where it fails, hangs or
 delivers wrong bytes, and some faults show only above a size."""
 
-import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -77,8 +76,8 @@ def choose(
             "which is right but slower. VLLM_ARC_COLLECTIVES=host skips this attempt.",
             found,
         )
-        with contextlib.suppress(AttributeError, RuntimeError):
-            link.group.abort()
+        if link is not None:  # this may hang too
+            threading.Thread(target=link.abandon, daemon=True).start()
     link = staged()
     if found := faults("the check of host staging", fault_of(link, rank)):
         raise RuntimeError(f"The cards cannot exchange tensors, not even by {link.name}: {found}.")

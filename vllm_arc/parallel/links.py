@@ -1,5 +1,6 @@
 """The ways in which a group's ranks can exchange tensors."""
 
+import contextlib
 import mmap
 import os
 import tempfile
@@ -32,6 +33,9 @@ class Link(ABC):
         self.all_gather(parts := x.new_empty((self.size, *x.shape)), x)
         torch.sum(parts, 0, dtype=out.dtype, out=out)
 
+    def abandon(self) -> None:  # noqa: B027
+        """Ends calls that are stuck, where that is possible."""
+
 
 class Peer(Link):
     """From device to device, by one of torch's backends."""
@@ -44,6 +48,10 @@ class Peer(Link):
 
     def all_reduce(self, out: Tensor, x: Tensor) -> None:
         dist.all_reduce(out.copy_(x), group=self.group)
+
+    def abandon(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.group.abort()
 
 
 class OverNetwork(Link):

@@ -131,6 +131,10 @@ class ArcWorker(Worker):
         with watchdog.deadline("a step"):
             return super().execute_model(scheduler_output)
 
+    def execute_dummy_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with watchdog.deadline("a step for the other ranks' sake"):
+            return super().execute_dummy_batch(*args, **kwargs)
+
     def sample_tokens(self, grammar_output: Any) -> Any:
         with watchdog.deadline("a step"):
             output = super().sample_tokens(grammar_output)
