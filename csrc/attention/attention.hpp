@@ -234,7 +234,7 @@ struct Attention {
         if constexpr (kLoad) half.load(block, PackedPart(*this, values), column, head_size);
       };
       const auto put = [&](const auto& half, auto panel, int coding) {
-        const auto table = reinterpret_cast<Local<f32>>(local + kCentroidsAt);
+        [[maybe_unused]] const auto table = reinterpret_cast<Local<f32>>(local + kCentroidsAt);
         if constexpr (kPut) half.put(panel, coding, row, column, work.end - key - row, head_size, table);
       };
       // The largest heads have no registers for both loads at once.

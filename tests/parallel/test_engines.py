@@ -111,7 +111,9 @@ def test_data_parallel_servers(split, checkpoint, assert_as_one_process):
         )
         engines[1].kill()
         assert server.process.wait(120) != 0 and not server.survivors()
-        assert "EngineCore_DP1 died" in server.log.read_text()
+        log = server.log.read_text()
+        assert "EngineCore_DP1 died" in log
+        assert "Graphs captured" in log and "served unfused" not in log
     assert_as_one_process(replies)
 
 

@@ -111,7 +111,7 @@ def compressed(model, directory, preset, ignore=("lm_head",), weights=None, inpu
     compressor = ModelCompressor.from_pretrained_model(copied)
     compressor.compress_model(copied)
     save_file(
-        {name: t.contiguous() for name, t in copied.state_dict().items()},
+        {name: t.contiguous().clone() for name, t in copied.state_dict().items()},
         directory / "model.safetensors",
     )
     compressor.update_config(str(directory))

@@ -39,7 +39,7 @@ class Mixture(LayerOp):
         choices, weights, *shared = rest
         if self.across is None:
             return self._own_experts(x, choices, weights, *shared)
-        most = int(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.max())
+        most = max(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist())
         padding, start = (0, 0, 0, most - len(x)), most * self.across.rank_in_group
         everyones = (self.across.all_gather(pad(own, padding), 0) for own in (x, choices, weights))
         out = self.across.all_reduce(self._own_experts(*everyones))[start : start + len(x)]
@@ -49,7 +49,8 @@ class Mixture(LayerOp):
         self, x: Tensor, choices: Tensor, weights: Tensor, shared: Tensor | None = None
     ) -> Tensor:
         if self.local_of is not None:
-            choices = self.local_of[choices]
+            # The CPU device captures a graph on choices that are not computed yet.
+            choices = self.local_of[choices.clamp(0, len(self.local_of) - 1)]
         return expert_mlp(x, self.experts, choices, weights, shared, self.shared_scale)
 
     def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
