@@ -103,7 +103,7 @@ def test_the_log_says_what_serves_the_model(server):
 def test_a_short_load(server):
     if server.scheme != "sym_int4":
         pytest.skip("the other server has the small cache")
-    result = mix.run(Server(server.base_url.port, server.process.pid), 40, 16, seed=1, rounds=1)
+    result = mix.run(Server(server.base_url.port, server.process.pid), 40, 16, seed=27, rounds=1)
     assert result["faults"] == {} and set(result["requests"]) == set(mix.KINDS)
 
 
