@@ -4,11 +4,9 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import psutil
@@ -17,8 +15,8 @@ import pytest
 from benchmarks.load import mix
 from benchmarks.load.server import Server
 from tests.support.engines import SMOL
+from tests.support.servers import ROOT, free_port
 
-ROOT = Path(__file__).resolve().parents[2]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 CITY = {
     "type": "object",
@@ -56,8 +54,7 @@ def wait_until_ready(client, process, log):
 @pytest.fixture(scope="module", params=["bf16", "sym_int4"])
 def server(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     arguments = f"--port {port} --enable-auto-tool-choice --tool-call-parser hermes"
     if request.param == "sym_int4":
         arguments += " --quantization sym_int4 --max-model-len 384 --block-size 16"

@@ -23,11 +23,6 @@ from vllm_arc.parallel.roll_call import roll_call
 logger = init_logger(f"vllm.{__name__}")
 
 
-def ask_everyone(step: str, rank: int, ranks: list[int], answer: Any, limits: int = 2) -> list[Any]:
-    """By default there is time for a rank that spends one limit on a hung link."""
-    return roll_call(dist.distributed_c10d._get_default_store(), step, rank, ranks, answer, limits)
-
-
 class ArcCommunicator(DeviceCommunicatorBase):
     link: links.Link
     _alone: ClassVar[bool] = False
@@ -49,9 +44,11 @@ class ArcCommunicator(DeviceCommunicatorBase):
 
     def connect(self) -> None:
         kind = self.unique_name.partition(":")[0]
+        store = dist.distributed_c10d._get_default_store()
 
         def exchange(step: str, answer: Any) -> list[Any]:
-            return ask_everyone(f"{step} ({kind})", self.global_rank, self.ranks, answer)
+            # Two limits, since a rank may spend one on a hung link.
+            return roll_call(store, f"{step} ({kind})", self.global_rank, self.ranks, answer, 2)
 
         together = parallel_state.in_the_same_node_as(self.cpu_group)
 

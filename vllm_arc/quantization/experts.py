@@ -126,7 +126,8 @@ class ExpertsMethod(FusedMoEMethodBase):
     def _load_all(self, part: str, name: str, tensors: Tensor) -> None:
         """gpt-oss has one tensor for all experts, in which gate and up rows alternate. It
         hands over only this rank's part."""
-        self._span = None
+        if self.moe.moe_parallel_config.tp_size > 1:
+            self._span = None
         if tensors.dtype == torch.uint8 and name == "weight":
             name = "weight_packed"
         with self._naming_the_layer():
