@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch.nn.functional import pad
 
 from benchmarks.cases import DTYPE, Case, randn
 from benchmarks.timing import Call
 from vllm_arc import device
 from vllm_arc.ops import quantize, reference
+from vllm_arc.ops.activation import gated_activation
 from vllm_arc.ops.moe import experts
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.routing import Routing, route
@@ -42,10 +44,27 @@ def _ours(tokens: int, int4: bool) -> list[Call]:
     return [partial(call, *pair) for pair in _inputs(tokens)]
 
 
+def _blocks(choices: torch.Tensor, height: int) -> tuple[torch.Tensor | None, ...]:
+    """The Triton kernel's plan: the pairs in padded blocks, each block's expert, and their size."""
+    chosen = choices.flatten()
+    if 4 * len(chosen) <= EXPERTS:  # vLLM then gives each pair a block
+        return None, chosen, chosen.new_full((1,), len(chosen) * height)
+    members = [(chosen == expert).nonzero()[:, 0].int() for expert in range(EXPERTS)]
+    padded = [pad(own, (0, -len(own) % height), value=len(chosen)) for own in members]
+    order = torch.cat(padded)
+    owners = [expert for expert, own in enumerate(padded) for _ in range(len(own) // height)]
+    return order, chosen.new_tensor(owners), chosen.new_full((1,), len(order))
+
+
 def _triton(tokens: int, int4: bool) -> list[Call]:
-    """vLLM's fused experts in bf16, of the same values. It needs vLLM's CUDA build for the steps
-    around its Triton kernel, and is given our router."""
-    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+    """vLLM's Triton products in bf16, of the same values, with its settings for the card. The steps
+    around them are compiled for CUDA alone, so routing and activation are ours, the sum is
+    torch's, and sorting is left out of its time."""
+    import triton.language
+    from vllm.model_executor.layers.fused_moe.fused_moe import (
+        invoke_fused_moe_triton_kernel,
+        try_get_optimal_moe_config,
+    )
 
     def values(weight: torch.Tensor) -> torch.Tensor:
         return reference.dequantize(quantize.sym_int4(weight)).to(DTYPE) if int4 else weight
@@ -53,12 +72,26 @@ def _triton(tokens: int, int4: bool) -> list[Call]:
     matrices = [list(map(values, three)) for three in _weights()]
     gate_up = torch.stack([torch.cat(three[:2]) for three in matrices])
     down = torch.stack([three[2] for three in matrices])
+    config = try_get_optimal_moe_config(gate_up.shape, down.shape, TOP_K, None, tokens)
+    settings = config, triton.language.bfloat16, *[False] * 5  # nothing is quantized
 
-    def call(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        choices, weights = route(logits, _ROUTING)
-        return fused_experts(x, gate_up, down, weights, choices)
+    def call(x: torch.Tensor, logits: torch.Tensor, plan: tuple[object, ...]) -> torch.Tensor:
+        _, weights = route(logits, _ROUTING)
 
-    return [partial(call, *pair) for pair in _inputs(tokens)]
+        def product(rows: torch.Tensor, by: torch.Tensor) -> torch.Tensor:
+            out = rows.new_empty((tokens, TOP_K, by.shape[1]))
+            weighted, uses = (True, 1) if by is down else (False, TOP_K)
+            invoke_fused_moe_triton_kernel(
+                rows, by, out, None, None, weights, *plan, weighted, uses, *settings
+            )
+            return out
+
+        return product(gated_activation(product(x, gate_up), "silu").flatten(0, 1), down).sum(1)
+
+    return [
+        partial(call, x, logits, _blocks(route(logits, _ROUTING)[0], config["BLOCK_SIZE_M"]))
+        for x, logits in _inputs(tokens)
+    ]
 
 
 def cases() -> Iterator[Case]:

@@ -23,6 +23,7 @@ struct PackedMatrix {
   static constexpr int kRowTiles = Frame::kRowTiles;
   static constexpr int kSlabGroups = kSlabDepth / C::kGroup;
   static constexpr bool kScaled = Format::kBits < 16;
+  static constexpr bool kDirect = !kScaled && C::kRows > 1;  // nothing scales the sums
 
   // One slab of each of the work-group's tiles.
   struct Weights {
@@ -58,7 +59,8 @@ struct PackedMatrix {
     return to_columns<W>(pairs);
   }
 
-  // Adds `factor` times the product of the slab with the frame's rows of x [rows, k].
+  // Adds `factor` times the product of the slab with the frame's rows of x [rows, k]. Only
+  // one row may have a factor.
   XE_FN void multiply(Tile (&sums)[kRowTiles][C::kTiles], const Weights& weights,
                       const Frame& frame, In<T> x, int k, int slab, f32 factor = 1.f) const {
     XE_UNROLL for (int g = 0; g < kSlabGroups; ++g) {
@@ -72,7 +74,7 @@ struct PackedMatrix {
             const int t = i % C::kTiles, plane = i / C::kTiles;
             const auto w = to_columns<W>(weights.codes[t].decode(2 * chunk + half, plane));
             XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
-              multiply_add(raw[m][t], inputs[m][half], w);
+              multiply_add(kDirect ? sums[m][t] : raw[m][t], inputs[m][half], w);
             }
           }
           if constexpr (Format::kOffset != 0) {
@@ -82,7 +84,7 @@ struct PackedMatrix {
           }
         }
       }
-      XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+      XE_UNROLL for (int t = 0; t < (kDirect ? 0 : C::kTiles); ++t) {
         XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
           const f32 scale = kScaled ? factor * scale_of(weights.scales[t][g][c]) : factor;
  const f32 zero = kScaled ? Format::kOffset + weights.zeros[t][g][c] : 0;

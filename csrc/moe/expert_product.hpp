@@ -1,8 +1,10 @@
 // One projection of a mixture's experts. A (token, chosen expert) is a pair.
 //
 // With kRows of 1, the decode path, a work-group reads just the expert of a pair; or, for the down
-// projection, those of all a token's pairs, which it weights and adds. Otherwise the rows of x are
-// sorted by expert, and a work-group takes blocks of one expert's rows.
+// projection, those of all a token's pairs, which it weights and adds. Its sub-groups split K.
+//
+// Otherwise the rows of x are sorted by expert, and a work-group takes blocks of one expert's rows.
+// Its sub-groups split the outputs, so that all but the first find those rows in the core's cache.
 #pragma once
 
 #include "gemm/packed_matrix.hpp"
@@ -39,7 +41,9 @@ struct ExpertProduct {
   using Matrix = PackedMatrix<C>;
   using Frame = SplitTiles<C>;
   using Tiles = typename Matrix::Tile[Frame::kRowTiles][C::kTiles];
-  static constexpr int kLocalBytes = Frame::kLocalBytes;
+  static constexpr int kHandedOver = sizeof(Tiles) / 4 * kSubgroupSize;  // from up to gate
+  static constexpr int kLocalBytes =
+      C::kRows == 1 ? Frame::kLocalBytes : C::kMaxSplits / 2 * kHandedOver * 4;
 
   XE_FN Matrix matrix_of(int expert) const {
     const In<u8> record =
@@ -47,16 +51,6 @@ struct ExpertProduct {
     return {reinterpret_cast<In<u32>>(record + words_offset),
             reinterpret_cast<In<Scale>>(record + scales_offset),
             zeros_offset < 0 ? In<u8>() : record + zeros_offset};
-  }
-
-  // `bias_of(index)` gives the bias at that index within an expert's.
-  template <class Bias>
-  XE_FN f32 result(const SplitDepth& split, Local<f32> parts, int output, Bias bias_of) const {
-    const auto total = [&](int half) {
-      const f32 sum = split.total<f32>(parts, Frame::kPartCount, half);
-      return bias ? sum + bias_of(half * n + output) : sum;
-    };
-    return split.gated ? gate(total(0), total(1), activation) : total(0);
   }
 
   XE_FN f32 bias_at(const SplitDepth& split, int expert, int index) const {
@@ -85,38 +79,64 @@ struct ExpertProduct {
       }
     }
     frame.gather(sums, local, n, [&](int, int output, Local<f32> parts) {
-      f32 value = result(split, parts, output, [&](int index) {
-        f32 sum = 0.f;
-        for (u32 pair = first_pair; pair < first_pair + pairs_per_row; ++pair) {
+      const auto total = [&](int half) {
+        f32 sum = split.total<f32>(parts, Frame::kPartCount, half);
+        for (u32 pair = first_pair; bias && pair < first_pair + pairs_per_row; ++pair) {
           if (choices[pair] >= 0)
-            sum += (weights ? weights[pair] : 1.f) * bias_at(split, choices[pair], index);
+            sum +=
+                (weights ? weights[pair] : 1.f) * bias_at(split, choices[pair], half * n + output);
         }
         return sum;
-      });
+      };
+      f32 value = split.gated ? gate(total(0), total(1), activation) : total(0);
       const i64 at = i64(row) * n + output;
       if (addend) value += addend_scale * to_float(addend[at]);
       out[at] = from_float<T>(value);
     });
   }
 
+  // Calls visit(sum, row, output, place), where each sum of a sub-group has its own place.
+  template <class Visit>
+  static XE_FN void for_each(Tiles& sums, const Frame& frame, Visit visit) {
+    constexpr int count = Matrix::Tile::kCount;
+    XE_UNROLL for (int m = 0; m < Frame::kRowTiles; ++m) {
+      XE_UNROLL for (int i = 0; i < C::kTiles * kLaneColumns * count; ++i) {
+        const int t = i / (kLaneColumns * count), c = i / count % kLaneColumns, r = i % count;
+        visit(sums[m][t].value[c][r], frame.first_row + 8 * m + row_of(r),
+              (frame.first_tile + t) * kTileColumns + column_of(c),
+              (m * C::kTiles * kLaneColumns * count + i) * kSubgroupSize + lane());
+      }
+    }
+  }
+
   XE_FN void grouped(const SplitDepth& split, int expert, int part, int block,
                      Local<u8> local) const {
-    const int slabs = ceil_div(k, kSlabDepth), end = first_rows[expert + 1];
+    const bool live = block * Frame::kOutputs < n;
+    const int slabs = live ? ceil_div(k, kSlabDepth) : 0, end = first_rows[expert + 1];
+    const auto ups = reinterpret_cast<Local<f32>>(local) + split.index() * kHandedOver;
     for (int first = first_rows[expert] + part * C::kRows; first < end;
          first += row_splits * C::kRows) {
       const Frame frame(split, block, half_tiles, first, min(first + C::kRows, end));
       const Matrix matrix = matrix_of(expert);
       Tiles sums = {};
-      for (int slab = split.index(); slab < slabs; slab += split.count()) {
+      for (int slab = 0; slab < slabs; ++slab) {
         typename Matrix::Weights loaded;
         matrix.load(loaded, frame.weight_tile, slabs, slab);
         matrix.multiply(sums, loaded, frame, x, k, slab);
       }
-      frame.gather(sums, local, n, [&](int row, int output, Local<f32> parts) {
-        const auto bias_of = [&](int index) { return bias_at(split, expert, index); };
-        out[i64(row) * n + output] = from_float<T>(result(split, parts, output, bias_of));
+      if (bias && live) {
+        for_each(sums, frame, [&](f32& sum, int, int output, int) { sum += bias_at(split, expert, split.half() * n + output); });
+      }
+      if (split.gated) {
+        if (split.half()) for_each(sums, frame, [&](f32 sum, int, int, int place) { ups[place] = sum; });
+        barrier();
+        if (!split.half()) for_each(sums, frame, [&](f32& sum, int, int, int place) { sum = gate(sum, ups[place], activation); });
+        barrier();
+      }
+      if (split.half() || !live) continue;
+      for_each(sums, frame, [&](f32 sum, int row, int output, int) {
+        if (row < frame.end_row) out[i64(row) * n + output] = from_float<T>(sum);
       });
-      barrier();
     }
   }
 
@@ -127,8 +147,8 @@ struct ExpertProduct {
       one_row(split, id / blocks, id % blocks, local);
     } else {
       // The parts of an expert's rows vary fastest, so that they find its weights in the cache.
-      const u32 unit = id / row_splits;
-      grouped(split, unit / blocks, id - unit * row_splits, unit % blocks, local);
+      const u32 unit = id / row_splits, groups = ceil_div(blocks, split.count());
+      grouped(split, unit / groups, id - unit * row_splits, unit % groups * split.count() + split.index(), local);
     }
   }
 };

@@ -91,10 +91,15 @@ def expert_product(
     gated: bool,
 ) -> GemvGrid:
     """`units` rows or blocks of rows, each of which adds up the products of `depth` experts."""
-    blocks = units * ceil_div(n, constants["tiles"] * tile_columns)
-    return _gemv(
-        card, constants, 1, max(blocks, 1), depth * ceil_div(k, SLAB_DEPTH), 1 + gated
-    )._replace(groups=blocks)
+    blocks, halves = ceil_div(n, constants["tiles"] * tile_columns), 1 + gated
+    if constants["rows"] > 1:  # sub-groups share the outputs, not K
+        most = max(min(constants["max_splits"], card.threads_per_core) // halves, 1)
+        groups = ceil_div(blocks, most)
+        return GemvGrid(units * groups, halves * ceil_div(blocks, groups), 1)
+    grid = _gemv(
+        card, constants, 1, max(units * blocks, 1), depth * ceil_div(k, SLAB_DEPTH), halves
+    )
+    return grid._replace(groups=units * blocks)
 
 
 def attention_subgroups(constants: Mapping[str, int]) -> int:
