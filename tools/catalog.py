@@ -93,7 +93,7 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
         "attention/merge_splits.hpp",
         "MergeSplits",
         types,
-        {"subgroups": 16},
+        {"subgroups": 16, "batch": 8},
     )
     yield Instance(f"write_cache_{dtype}", "attention/write_cache.hpp", "WriteCache", types)
 
@@ -180,16 +180,25 @@ def _moe(target: Target, dtype: str) -> Iterator[Instance]:
         "plain": ("Plain", None, (128,), 16),
     }.items():
         types = {"T": dtype, "Format": struct, "Scale": scale or dtype}
+        tilings = (bits == 16 and target.plain_experts) or target.experts
         for group in groups:
             family, header = f"experts_{name}_{dtype}_g{group}", "moe/expert_product.hpp"
             yield from _tiled(
-                family, header, "ExpertProduct", types, target.experts, bits=bits, group=group
+                family, header, "ExpertProduct", types, tilings, bits=bits, group=group
             )
 
 
 def _moe_without_dtype() -> Iterator[Instance]:
     for dtype in (*DTYPES, "f32"):
-        yield Instance(f"route_{dtype}", "moe/route.hpp", "Route", {"T": dtype}, {"experts": 512})
+        for most in (128, 512):
+            yield Instance(
+                f"route_{dtype}_{most}",
+                "moe/route.hpp",
+                "Route",
+                {"T": dtype},
+                {"experts": most},
+                most > 128,
+            )
     yield Instance("sort_by_expert", "moe/dispatch.hpp", "SortByExpert", constants={"threads": 512})
     yield Instance("gather_rows", "moe/dispatch.hpp", "GatherRows")
     yield Instance("admit_experts", "moe/offload.hpp", "AdmitExperts")
@@ -203,7 +212,7 @@ def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
         "gdn/step.hpp",
         "DeltaStep",
         types,
-        {"tokens": 8},
+        {"tokens": 8, "team_lanes": 8, "passes": 2, "parts": 2},
         target.subgroup_size == 16,
     )
     yield Instance(

@@ -58,6 +58,7 @@ class Target:
     experts: tuple[GemvTiling, ...]  # one row, and then the grouped products
     scan: ScanTiling
     skinny_rows: int  # the most rows for which that beats dequantizing for the library
+    plain_experts: tuple[GemvTiling, ...] = ()  # for 16-bit weights, where they differ
     crowded_formats: tuple[str, ...] = ()  # 4-bit ones that spill unless tiled as 8-bit ones are
 
 

@@ -27,6 +27,10 @@ struct Route {
 
   static constexpr int kLocalBytes = 4 * C::kExperts * 4;
 
+  // A lane keeps the ranks of its own experts.
+  static constexpr int kOwn = C::kExperts / kSubgroupSize;
+  static XE_FN int own(int i) { return i * kSubgroupSize + lane(); }
+
   // A group counts by its best expert, or with a bias by its best two.
   XE_FN void keep_top_groups(Local<i32> ranks, Local<f32> scores, Local<i32> group_ranks) const {
     const u32 size = u32(experts) / groups;
@@ -53,38 +57,41 @@ struct Route {
 
   XE_FN void run(Local<u8> local) const {
     const auto scores = reinterpret_cast<Local<f32>>(local);
-    // A lane keeps the ranks of its own experts.
     const auto ranks = reinterpret_cast<Local<i32>>(local) + C::kExperts,
                chosen = ranks + C::kExperts;
     const In<T> row = logits + group_id() * logits_stride;
-    f32 peak = -kInfinity, total = 0.f;
-    for (int e = lane(); e < experts; e += kSubgroupSize)
-      peak = xe::fmax(peak, scores[e] = to_float(row[e]));
+    f32 logit[kOwn], peak = -kInfinity, total = 0.f;
+    XE_UNROLL for (int i = 0; i < kOwn; ++i) logit[i] = to_float(row[min(own(i), experts - 1)]);
+    XE_UNROLL for (int i = 0; i < kOwn; ++i) peak = xe::fmax(peak, logit[i]);
     peak = subgroup_max(peak);
-    for (int e = lane(); e < experts; e += kSubgroupSize) total += fast_exp(scores[e] - peak);
-    total = subgroup_sum(total);
-    for (int e = lane(); e < experts; e += kSubgroupSize) {
-      const f32 logit = scores[e];
-      scores[e] = sigmoid ? 1.f / (1.f + fast_exp(-logit)) : fast_exp(logit - peak) / total;
+    XE_UNROLL for (int i = 0; i < kOwn; ++i) total += own(i) < experts ? fast_exp(logit[i] - peak) : 0.f;
+    const f32 share = fast_reciprocal(subgroup_sum(total));
+    i32 rank[kOwn];
+    XE_UNROLL for (int i = 0; i < kOwn; ++i) {
+      const f32 score = scores[own(i)] = sigmoid ? xe::sigmoid(logit[i]) : fast_exp(logit[i] - peak) * share;
       // Logits have the scores' order, and no ties from underflow.
-      ranks[e] = rank_of(bias ? scores[e] + bias[e] : logit);
+      rank[i] = own(i) < experts ? rank_of(bias ? score + bias[own(i)] : logit[i]) : kLowestRank;
     }
     barrier();
-    if (top_groups < groups) keep_top_groups(ranks, scores, chosen + C::kExperts);
+    if (top_groups < groups) {
+      XE_UNROLL for (int i = 0; i < kOwn; ++i) ranks[own(i)] = rank[i];
+      keep_top_groups(ranks, scores, chosen + C::kExperts);
+      XE_UNROLL for (int i = 0; i < kOwn; ++i) rank[i] = ranks[own(i)];
+    }
 
     f32 sum = 0.f;
-    for (int i = 0; i < top_k; ++i) {
-      i32 rank = kLowestRank, best = 0;
-      for (int e = lane(); e < experts; e += kSubgroupSize) {
-        if (ranks[e] > rank) rank = ranks[e], best = e;
-      }
-      const i32 top = subgroup_max(rank);
-      best = -subgroup_max(rank == top ? -best : kLowestRank);
-      if (u32(best) % kSubgroupSize == lane()) ranks[best] = kLowestRank, chosen[i] = best;
+    _Pragma("unroll 1") for (int place = 0; place < top_k; ++place) {
+      i32 top = kLowestRank, best = C::kExperts;
+      XE_UNROLL for (int i = 0; i < kOwn; ++i) top = max(top, rank[i]);
+      top = subgroup_max(top);
+      XE_UNROLL for (int i = kOwn - 1; i >= 0; --i) best = rank[i] == top ? own(i) : best;
+      best = -subgroup_max(-best);
+      XE_UNROLL for (int i = 0; i < kOwn; ++i) rank[i] = own(i) == best ? kLowestRank : rank[i];
+      if (lane() == 0) chosen[place] = best;
       sum += scores[best];
     }
     barrier();
-    const f32 factor = renormalize ? scale / (sum + 1e-20f) : scale;
+    const f32 factor = renormalize ? scale * fast_reciprocal(sum + 1e-20f) : scale;
     for (int i = lane(); i < top_k; i += kSubgroupSize) {
       const int e = chosen[i];
       choices[group_id() * top_k + i] = e;

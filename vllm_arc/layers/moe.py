@@ -149,7 +149,7 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     )
     if type(layer).forward is MoERunner.forward:
         op = _take_over(layer, experts, dtype)
-        names.append(f"route_{kind}")
+        names.append(op.routing.kernel_name(kind))
     elif type(layer).__name__ == "TransformersMoERunner":
         op = _take_over_routed(layer, experts)
         notes.append("routing on torch's own operations")

@@ -6,6 +6,7 @@ part in its own oracle. Sizes end in the middle of tiles, pages and slabs.
 
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -231,10 +232,10 @@ def mixture(
 
 
 def grouped_routing() -> Pairs:
-    logits, by = torch.randn(5, 256), Routing(256, 8, True, True, 8, 4, 2.5, torch.randn(256) / 8)
-    (choices, weights), expected = route(_there(logits), _there(by)), reference.route(logits, by)
-    yield choices, expected[0]
-    yield weights, expected[1]
+    for dtype, count in product((torch.float32, torch.float16, torch.bfloat16), (64, 256)):
+        logits = torch.randn(5, count).to(dtype)
+        by = Routing(count, 8, True, True, 8, 4, 2.5, torch.randn(count) / 8)
+        yield from zip(route(_there(logits), _there(by)), reference.route(logits, by), strict=True)
 
 
 def quantized(dtype: torch.dtype, form: Format, group_size: int, rows: int) -> Pairs:

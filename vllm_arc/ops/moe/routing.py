@@ -38,6 +38,9 @@ class Routing:
                 f"{self.groups} groups. At most {MOST_EXPERTS} experts in equal groups are served."
             )
 
+    def kernel_name(self, kind: str) -> str:
+        return f"route_{kind}_{128 if self.experts <= 128 else MOST_EXPERTS}"
+
 
 def route(logits: Tensor, by: Routing) -> tuple[Tensor, Tensor]:
     """Each token's experts (int32) and their weights (float32): [tokens, top_k], best first."""
@@ -47,7 +50,7 @@ def route(logits: Tensor, by: Routing) -> tuple[Tensor, Tensor]:
     on, logits = device.current(), dense_rows(logits)
     choices = logits.new_empty((tokens, by.top_k), dtype=torch.int32)
     weights = logits.new_empty((tokens, by.top_k), dtype=torch.float32)
-    on.kernels[f"route_{logits_suffix(logits)}"].launch(
+    on.kernels[by.kernel_name(logits_suffix(logits))].launch(
         tokens,
         on.manifest.subgroup_size,
         choices=choices,
