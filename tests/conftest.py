@@ -14,6 +14,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     VLLM_ARC_DEVICE="cpu",
     GLOO_SOCKET_IFNAME="lo",
+    USE_HUB_KERNELS="0",  # the oracle is plain Transformers
 )
 # vLLM fixes its platform when it is first imported.
 device.use(devices.get(devices.MAIN))

@@ -152,7 +152,7 @@ struct Attention {
       // All of a sequence's tokens split its keys alike.
       work.begin = first_key(work.first_position, window);
       work.end = work.kv_len;
-      const Splits plan(work.end - work.begin, wanted_splits, splits);
+      const Splits plan(work.end - work.begin, wanted_splits, splits, C::kKeys);
       if (work.split >= plan.count) return false;
       work.begin += work.split * plan.span;
       work.end = min(work.end, work.begin + plan.span);

@@ -35,6 +35,9 @@ XE_FN u32 fp8_code(f32 x, int coding) {
 }
 
 struct VectorPacker {
+  // 16-bit values often lie exactly between two codes. They round alike however a GPU divides.
+  static constexpr f32 kHalf = 0.5001f;
+
   Local<f32> vector;
   int size;
 
@@ -48,7 +51,7 @@ struct VectorPacker {
     f32 most = 0.f;
     each([&](f32 x) { most = xe::fmax(most, xe::fmax(x, -x)); });
     const f32 step = xe::fmax(subgroup_max(most) / 127.f, 1e-6f);
-    each([&](auto& x) { x = 128 + i32(x / step + (x < 0.f ? -0.5f : 0.5f)); });
+    each([&](auto& x) { x = 128 + i32(x / step + (x < 0.f ? -kHalf : kHalf)); });
     return bit_cast<u32>(step);
   }
 
@@ -57,7 +60,7 @@ struct VectorPacker {
     each([&](f32 x) { most = xe::fmax(most, x), negated = xe::fmax(negated, -x); });
     const f32 least = -subgroup_max(negated);
     const f32 step = xe::fmax((subgroup_max(most) - least) / top, 1e-8f);
-    each([&](auto& x) { x = i32((x - least) / step + 0.5f); });
+    each([&](auto& x) { x = i32((x - least) / step + kHalf); });
     return pack_pair<f16>(step, least);
   }
 

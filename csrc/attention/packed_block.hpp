@@ -5,7 +5,7 @@
 //   keys' and values' scales     [16 slots, the scale's bytes]
 //
 // A slot's strip is 32 codes in a row, from the lowest bit. It has two planes of 16 bytes, one of
-// 16, or three of 4. FP8 codes swap the middle two of every four, so that a word's halves pair up.
+// 16, or one of 12. FP8 codes swap the middle two of every four, so that a word's halves pair up.
 #pragma once
 
 #include "gemm/formats.hpp"
@@ -45,8 +45,7 @@ struct PackedPart {
 
   XE_FN int word_at(int slot, int strip, int word) const {
     const int bits = bits_of(coding);
-    return codes + 64 * bits * strip +
-           (bits == 3 ? 64 * word + 4 * slot : word / 4 * 256 + 16 * slot + word % 4 * 4);
+    return codes + 64 * bits * strip + word / 4 * 256 + (bits == 3 ? 12 : 16) * slot + word % 4 * 4;
   }
 };
 
@@ -54,14 +53,22 @@ struct PackedPart {
 struct PackedStrip {
   u32 word[8], scale;
 
+  // Every coding takes the same loads. Twelve bytes come within two aligned runs of sixteen; the
+  // last slot's second run is still inside the block, since scales follow.
   XE_FN void load(In<u8> block, const PackedPart& part, int slot, int strip) {
-    const In<u8> from = block + u32(part.word_at(slot, strip, 0));
     const int bits = bits_of(part.coding), bytes = scale_bytes(part.coding);
-    const auto words = reinterpret_cast<In<u32>>(from);
-    const Words low = bits == 3 ? Words{{words[0], words[16], words[32], 0}} : load_words(from);
-    const Words high = bits == 8 ? load_words(from + 256) : Words{};
+    const In<u8> from = block + u32(part.word_at(slot, strip, 0) & ~15);
+    const Words low = load_words(from),
+                high = bits == 4 ? Words{} : load_words(from + (bits == 8 ? 256 : 16));
     XE_UNROLL for (int i = 0; i < 4; ++i) word[i] = low.word[i], word[4 + i] = high.word[i];
     scale = bytes ? *reinterpret_cast<In<u32>>(block + u32(part.scales + (slot * bytes & ~3))) : 0;
+  }
+
+  // Moves a slot's twelve bytes to the front. A select would index the array.
+  XE_FN void align_three_words(int slot) {
+    const u32 two = -(3 * slot >> 1 & 1), one = -(slot & 1);
+    XE_UNROLL for (int i = 0; i < 4; ++i) word[i] ^= (word[i] ^ word[i + 2]) & two;
+    XE_UNROLL for (int i = 0; i < 3; ++i) word[i] ^= (word[i] ^ word[i + 1]) & one;
   }
 
   // Code i at bit `to`, amid other bits.
@@ -88,7 +95,16 @@ struct PackedStrip {
       f32 least = high_of<f16>(own);
       if constexpr (kCoding == kSigned8) step = bit_cast<f32>(own), least = -128.f * step;
       const auto value = [&](int i) {
-        if constexpr (kCoding >= kCentroids4) return step * centroids[field<bits>(i, 0) & top];
+        // Every other nibble of a word, each in a byte.
+        [[maybe_unused]] const auto nibbles = [&](int to) { return move_bits(word[i / 8], i % 2 * 4, to) & 0x0f0f0f0f << to; };
+        if constexpr (kCoding == kCentroids4) {
+          const u32 offset = byte_of(nibbles(2), i / 2 % 4);
+          return step * *reinterpret_cast<Local<f32>>(reinterpret_cast<Local<u8>>(centroids) + offset);
+        }
+        if constexpr (kCoding == kCentroids3) return step * centroids[field<bits>(i, 0) & top];
+        if constexpr (bits > 3) {
+          return (bits == 8 ? float_of_byte(word[i / 4], i % 4) : float_of_byte(nibbles(0), i / 2 % 4)) * step + least;
+        }
         // At the top of the mantissa of 2^bits, a code is the number 2^bits + code.
         const u32 raised = and_or(field<bits>(i, 23 - bits), top << (23 - bits), (127 + bits) << 23);
         return bit_cast<f32>(raised) * step + (least - (top + 1) * step);
@@ -118,10 +134,15 @@ struct PackedUnit {
       if (coding != kCoding) return put<next>(panel, coding, row, column, live_rows, head_size, centroids);
     }
     if (column + put_column() >= head_size) live_rows = 0;
+    PackedStrip own[kPutRows];
+    XE_UNROLL for (int i = 0; i < kPutRows; ++i) {
+      own[i] = strips[i];
+      if constexpr (bits_of(kCoding) == 3) own[i].align_three_words(put_row(i));
+    }
     XE_UNROLL for (int eighth = 0; eighth < kStrip / 8; ++eighth) {
       Words words[kPutRows];
       XE_UNROLL for (int i = 0; i < kPutRows; ++i) {
-        words[i] = strips[i].template decode<T, kCoding>(eighth, put_row(i), put_row(i) < live_rows, centroids);
+        words[i] = own[i].template decode<T, kCoding>(eighth, put_row(i), put_row(i) < live_rows, centroids);
       }
       panel.put(row, column + put_column() + 8 * eighth, words);
     }

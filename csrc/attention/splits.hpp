@@ -16,15 +16,15 @@ XE_FN int first_key(int position, int window) {
 }
 
 struct Splits {
-  static constexpr int kGranule = 64;    // a multiple of every decode tiling's keys per step
   static constexpr int kShortest = 128;  // below this, merging costs more than splitting gains
   static constexpr int kLongest = 4096;  // above this, one long sequence holds up the batch
   int span, count;
 
-  // `wanted` splits fill the card at this batch size; the grid has room for `available`.
-  XE_FN Splits(int keys, int wanted, int available) {
+  // `wanted` splits fill the card at this batch size; the grid has room for `available`. A span is
+  // whole steps.
+  XE_FN Splits(int keys, int wanted, int available, int step) {
     const int aim = max(min(wanted, ceil_div(keys, kShortest)), ceil_div(keys, kLongest));
-    span = ceil_div(ceil_div(keys, min(aim, available)), kGranule) * kGranule;
+    span = ceil_div(ceil_div(keys, min(aim, available)), step) * step;
     count = ceil_div(keys, span);
   }
 };

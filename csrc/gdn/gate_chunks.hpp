@@ -36,7 +36,9 @@ struct GateChunks {
     if (end - cu_q_lens[row] <= short_tokens) return;
     for (u32 i = subgroup_id(); i < ratio * kChunk; i += subgroup_count()) {
       const int token = first + i % kChunk, member = i / kChunk;
-      if (token < end) head.finish(token, member, head.output(token, member));
+      if (token >= end) continue;
+      head.finish(token, member, head.output(token, member),
+                  [&](int dim) { return head.output_factor(token, member, dim); });
     }
   }
 };

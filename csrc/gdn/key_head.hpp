@@ -53,32 +53,43 @@ struct KeyHead {
     return {-k.decay_rates[value_head] * step, k.beta_scale * sigmoid(to_float(*b))};
   }
 
+  // A sub-group holds a vector as kOwn values a lane.
+  static constexpr int kOwn = kHead / kSubgroupSize;
+  static XE_FN int own(int i) { return i * kSubgroupSize + lane(); }
+
   // Scales a token's query (`which` is 0) or key, kHead values, to its length. By a sub-group.
   XE_FN void normalize(Local<f32> vector, int which) const {
-    f32 squares = 0.f;
-    for (int i = lane(); i < kHead; i += kSubgroupSize) squares += vector[i] * vector[i];
+    f32 x[kOwn], squares = 0.f;
+    XE_UNROLL for (int i = 0; i < kOwn; ++i) x[i] = vector[own(i)], squares += x[i] * x[i];
     const f32 factor = xe::rsqrt((subgroup_sum(squares) + 1e-6f) * (which ? 1 : k.key_size));
-    for (int i = lane(); i < kHead; i += kSubgroupSize) vector[i] *= factor;
+    XE_UNROLL for (int i = 0; i < kOwn; ++i) vector[own(i)] = x[i] * factor;
+  }
+
+  // The norm's weight times the output's gate.
+  XE_FN f32 output_factor(int token, int member, u32 dim) const {
+    const In<T> gates = k.projected + token * k.projected_stride + value_channel(member, 0).projected + (k.grouped ? k.ratio * k.value_size : value_width());
+    const f32 z = to_float(gates[dim]);
+    return to_float(k.norm_weight[dim]) * sigmoid(z) * (k.sigmoid_gate ? 1.f : z);
   }
 
   XE_FN Out<T> output(int token, int member) const {
     return k.out + token * k.out_stride + (head * k.ratio + member) * k.value_size;
   }
 
-  // Stores the gated RMSNorm of `from`, which may be that same output. By a sub-group.
-  template <class Pointer>
-  XE_FN void finish(int token, int member, Pointer from) const {
-    f32 squares = 0.f;
-    for (int i = lane(); i < k.value_size; i += kSubgroupSize) {
-      squares += to_float(from[i]) * to_float(from[i]);
+  // Stores the RMSNorm of `from`, which may be that same output, times factor_of(dim). By a sub-group.
+  template <class Pointer, class Factor>
+  XE_FN void finish(int token, int member, Pointer from, Factor factor_of) const {
+    const Out<T> to = output(token, member);
+    f32 x[kOwn], squares = 0.f;
+    XE_UNROLL for (int i = 0; i < kOwn; ++i) {
+      const u32 dim = min(own(i), k.value_size - 1);
+      const f32 value = to_float(from[dim]);
+      squares += own(i) < k.value_size ? value * value : 0.f;
+      x[i] = value * factor_of(dim);
     }
-    const f32 factor = xe::rsqrt(subgroup_sum(squares) / k.value_size + k.epsilon);
-    const In<T> z = k.projected + token * k.projected_stride + value_channel(member, 0).projected +
-                    (k.grouped ? k.ratio * k.value_size : value_width());
-    for (int i = lane(); i < k.value_size; i += kSubgroupSize) {
-      const f32 x = to_float(z[i]), gate = sigmoid(x) * (k.sigmoid_gate ? 1.f : x);
-      output(token, member)[i] =
-          from_float<T>(to_float(from[i]) * factor * to_float(k.norm_weight[i]) * gate);
+    const f32 factor = xe::rsqrt(subgroup_sum(squares) * fast_reciprocal(k.value_size) + k.epsilon);
+    XE_UNROLL for (int i = 0; i < kOwn; ++i) {
+      if (own(i) < k.value_size) to[own(i)] = from_float<T>(x[i] * factor);
     }
   }
 };

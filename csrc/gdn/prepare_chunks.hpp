@@ -107,14 +107,18 @@ struct PrepareChunks {
     }
     own_gates[j] = xe::exp(until);  // its error compounds
     const f32 to_the_end = fast_exp(after) * beta[j];
-    f32 x[kChunk], since = 0.f;
+    f32 x[kChunk], since = 0.f, lost = 0.f;
     XE_UNROLL for (int i = 0; i < kChunk; ++i) {
       f32 overlap = 0.f, read = 0.f;
       XE_UNROLL for (int m = 0; m < i; ++m) overlap += products[(kChunk + i) * kChunk + m] * x[m];
       x[i] = i == j ? 1.f : -beta[i] * overlap;
       XE_UNROLL for (int m = 0; m <= i; ++m) read += products[i * kChunk + m] * x[m];
       since += i > j ? log_decay[i] : 0.f;
-      to[2 * kChunk * i + j] = from_float<T>(x[i] * to_the_end);
+      // What rounding took from the previous token's entry goes to this one's, as far as their keys
+      // agree. Over a run of one token repeated, the errors would add up otherwise.
+      const f32 write = x[i] * to_the_end + (i ? lost * products[(kChunk + i) * kChunk + i - 1] : 0.f);
+      const T rounded = from_float<T>(write);
+      to[2 * kChunk * i + j] = rounded, lost = write - to_float(rounded);
       to[2 * kChunk * i + kChunk + j] = from_float<T>(read * fast_exp(since) * beta[j]);
     }
   }

@@ -160,7 +160,7 @@ struct ScanChunks {
       }
     };
     if (sequence.source >= 0) {
-      const StatePage<T> from(*this, sequence.source);
+      const StatePage<T> from(*this, sequence.source, wide_states);
       each_run([&](f32 (&run)[kLaneRows], int at) { from.load(run, at); });
     }
 
@@ -208,7 +208,7 @@ struct ScanChunks {
       });
     }
     if (sequence.pages[0] <= 0) return;
-    const StatePage<T> to(*this, sequence.pages[0]);
+    const StatePage<T> to(*this, sequence.pages[0], wide_states);
     each_run([&](f32 (&run)[kLaneRows], int at) { to.store(at, run); });
   }
 };

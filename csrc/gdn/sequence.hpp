@@ -71,11 +71,11 @@ struct StatePage {
   bool wide;
 
   template <class Kernel>
-  XE_FN StatePage(const Kernel& k, int page)
-      : base(static_cast<Out<u8>>(k.states) + page * k.state_page_bytes), wide(k.wide_states) {}
+  XE_FN StatePage(const Kernel& k, int page, bool wide)
+      : base(static_cast<Out<u8>>(k.states) + page * k.state_page_bytes), wide(wide) {}
 
   template <int kCount>
-  XE_FN void load(f32 (&values)[kCount], int at) const {
+  XE_FN void load(f32 (&values)[kCount], i64 at) const {
     if (!wide) return load_floats(values, reinterpret_cast<In<T>>(base) + at);
     const In<f32> from = reinterpret_cast<In<f32>>(base) + at;
     if constexpr (kCount % 4) load_floats(values, from);
@@ -86,7 +86,7 @@ struct StatePage {
   }
 
   template <int kCount>
-  XE_FN void store(int at, const f32 (&values)[kCount]) const {
+  XE_FN void store(i64 at, const f32 (&values)[kCount]) const {
     if (!wide) return store_floats(reinterpret_cast<Out<T>>(base) + at, values);
     const Out<f32> to = reinterpret_cast<Out<f32>>(base) + at;
     if constexpr (kCount % 4) store_floats(to, values);

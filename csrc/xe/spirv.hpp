@@ -54,7 +54,7 @@ using Local = XE_LOCAL T*;
 namespace spirv {
 inline constexpr int kDevice = 1, kWorkgroup = 2, kSubgroup = 3;
 inline constexpr int kAcquireRelease = 0x8, kLocalMemory = 0x100, kGlobalMemory = 0x200;
-inline constexpr int kReduce = 0;
+inline constexpr int kReduce = 0, kClusteredReduce = 3;
 }  // namespace spirv
 
 template <class To, class From>
@@ -88,6 +88,11 @@ XE_FN void commit_fills() {}
 template <int kStillPending>
 XE_FN void await_fills() {}
 
+// Within each aligned run of kLanes lanes.
+template <int kLanes>
+XE_FN f32 sum_of_lanes(f32 x) {
+  return __spirv_GroupNonUniformFAdd(spirv::kSubgroup, spirv::kClusteredReduce, x, u32(kLanes));
+}
 XE_FN f32 subgroup_sum(f32 x) { return __spirv_GroupFAdd(spirv::kSubgroup, spirv::kReduce, x); }
 XE_FN f32 subgroup_max(f32 x) { return __spirv_GroupFMax(spirv::kSubgroup, spirv::kReduce, x); }
 XE_FN i32 subgroup_max(i32 x) { return __spirv_GroupSMax(spirv::kSubgroup, spirv::kReduce, x); }
@@ -138,6 +143,9 @@ XE_FN void store_block(Out<u32> to, const Words& w) {
 
 // (word & mask) | bits
 XE_FN u32 and_or(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+
+XE_FN u32 byte_of(u32 word, int i) { return bit_cast<Vector<u8, 4>>(word)[i]; }
+XE_FN f32 float_of_byte(u32 word, int i) { return byte_of(word, i); }
 
 XE_FN f32 to_float(f32 x) { return x; }
 XE_FN f32 to_float(f16 x) { return bit_cast<_Float16>(x); }

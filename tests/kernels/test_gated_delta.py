@@ -49,7 +49,7 @@ class Problem:
                 <= CHUNKED_ROUNDINGS * torch.finfo(out.dtype).eps * sizes.clamp(min=sizes.mean())
             ).all()
         else:
-            # A 16-bit state is rounded after each token.
+            # A 16-bit state is rounded after each token, and a near tie may go the other way.
             narrow = states.dtype != torch.float32 and self.batch.short_tokens > 1
             assert_matches(out[: len(expected)], expected, 5 if narrow else 1)
         assert out[len(expected) :].isnan().all(), "padding rows were written"

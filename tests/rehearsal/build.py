@@ -36,19 +36,19 @@ CUDA = Target(
         96: AttentionTiling(48, 32, stages=3, resident=4),
         128: AttentionTiling(64, 32, stages=6, resident=2),
         192: AttentionTiling(64, 32, stages=2, resident=3),
-        256: AttentionTiling(64, 16, stages=3, resident=4),
+        256: AttentionTiling(128, 32, stages=3, resident=2),
         512: AttentionTiling(64, 16, stages=2, resident=3),
         LATENT_SIZE: AttentionTiling(64, 16, stages=2, resident=2),
     },
-    packed_prefill={  # not tuned yet
+    packed_prefill={
         64: AttentionTiling(64, 64, teams=8, ahead=True),
         128: AttentionTiling(128, 64, teams=8, ahead=True),
         256: AttentionTiling(128, 32, teams=4, ahead=True),
         512: AttentionTiling(128, 16, teams=2, ahead=True),
     },
-    packed_decode={  # not tuned yet
+    packed_decode={
         64: AttentionTiling(32, 64, resident=8, ahead=True),
-        128: AttentionTiling(64, 32, resident=6, ahead=True),
+        128: AttentionTiling(128, 16, resident=8, ahead=True),
         256: AttentionTiling(64, 32, resident=3, ahead=True),
         512: AttentionTiling(64, 16, resident=2, ahead=True),
     },
@@ -69,12 +69,14 @@ CUDA = Target(
             GemvTiling(32, 2, 8, per_core=8),
         ),
     },
-    experts=(  # not tuned yet
-        GemvTiling(1, 1, 32, per_core=32),
-        GemvTiling(8, 2, 16, per_core=16),
-        GemvTiling(32, 2, 8, per_core=8),
+    experts=(GemvTiling(1, 1, 16, per_core=32), GemvTiling(8, 1, 8), GemvTiling(32, 2, 4)),
+    plain_experts=(
+        GemvTiling(1, 1, 16, per_core=32),
+        GemvTiling(8, 1, 8),
+        GemvTiling(32, 2, 4),
+        GemvTiling(80, 2, 4),
     ),
-    scan=ScanTiling(32, teams=2, stages=4),  # not tuned yet
+    scan=ScanTiling(64, teams=2, stages=4),
     skinny_rows=160,
 )
 

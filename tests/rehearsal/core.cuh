@@ -8,11 +8,15 @@
 
 #define XE_FN __device__ __forceinline__
 
+#ifndef BLOCKS
+#define BLOCKS xe::least_groups<arc::Config, Kernel>()
+#endif
 // The launcher reads the size of local memory from the module.
 // clang-format off
 #define XE_ENTRY(name, Kernel)                                                              \
   extern "C" { __device__ int local_bytes = Kernel::kLocalBytes; }                          \
-  extern "C" __global__ void __launch_bounds__(xe::most_threads<arc::Config, Kernel>())     \
+  extern "C" __global__ void __launch_bounds__(xe::most_threads<arc::Config, Kernel>(),     \
+                                               BLOCKS)     \
   name(const __grid_constant__ Kernel kernel) {                                             \
     extern __shared__ __align__(128) xe::u8 local[];                                        \
     kernel.run(local);                                                                      \
@@ -29,6 +33,13 @@ constexpr int most_threads() {
   if constexpr (requires { Config::kMaxSplits; }) return Config::kMaxSplits * kSubgroupSize;
   else if constexpr (requires { Kernel::kSubgroups; }) return Kernel::kSubgroups * kSubgroupSize;
   else return 512;
+}
+
+// Told nothing (0), nvcc saves registers by keeping fewer loads in flight.
+template <class Config, class Kernel>
+constexpr int least_groups() {
+  if constexpr (requires { Config::kResident; }) return Config::kPacked * Config::kResident;
+  else return requires { &Kernel::records; };
 }
 
 template <class T>
@@ -117,6 +128,10 @@ XE_FN u32 and_or(u32 word, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
   return word;
 }
+
+XE_FN u32 byte_of(u32 word, int i) { return __byte_perm(word, 0, 0x4440 | i); }
+// Conversions from integers are slow here.
+XE_FN f32 float_of_byte(u32 word, int i) { return __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 | i)) - 0x1p23f; }
 
 XE_FN f32 to_float(f32 x) { return x; }
 XE_FN f32 to_float(f16 x) { return __half2float(__ushort_as_half(u16(x))); }

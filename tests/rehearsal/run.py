@@ -32,6 +32,7 @@ def sanitized(tool):
 
 def stages():
     return {
+        **{tool: sanitized(tool) for tool in SANITIZERS},  # the longest first
         "kernels": [*PYTEST, *KERNEL_TESTS],
         "parity": [*PYTEST, "-rP", "--show-capture=stdout", "tests/engine/test_parity.py"],
         "fusion": [
@@ -56,7 +57,6 @@ def stages():
         },
         "features": [*PYTEST, "tests/engine/test_features.py"],
         "quantization": [*PYTEST, "tests/engine/test_quantization.py"],
-        **{tool: sanitized(tool) for tool in SANITIZERS},
     }
 
 

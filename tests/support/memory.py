@@ -28,7 +28,11 @@ class GuardedMemory(TorchDispatchMode):
         if size > 1 << 28:  # sparse, to reach far addresses
             return result
         buffer = torch.full(
-            (size + 2 * _GUARD_BYTES,), _POISON, dtype=torch.uint8, device=result.device
+            (size + 2 * _GUARD_BYTES,),
+            _POISON,
+            dtype=torch.uint8,
+            device=result.device,
+            pin_memory=bool((kwargs or {}).get("pin_memory")),
         )
         self._buffers.append(buffer)
         return buffer[_GUARD_BYTES : _GUARD_BYTES + size].view(result.dtype).view(result.shape)

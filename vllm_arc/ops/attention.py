@@ -262,11 +262,12 @@ def ragged_paged_attention(
     )
     if splits > 1:
         merge = on.kernels[f"merge_splits_{kind}"]
-        subgroups = min(ceil_div(wanted, 4), merge.constants["subgroups"])
+        subgroups = min(ceil_div(wanted, merge.constants["batch"]), merge.constants["subgroups"])
         merge.launch(
-            slots * heads * ceil_div(head_size, lanes),
+            slots * heads * ceil_div(head_size, 4 * lanes),
             subgroups * lanes,
             heads=heads,
+            step_keys=constants["keys"],
             **shared,
             **split,
         )

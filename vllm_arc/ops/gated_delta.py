@@ -224,7 +224,7 @@ def gated_delta(
     if not batch.has_long:
         return
     scratch = chunk_scratch(out, rule, sequences)
-    per_chunk = scratch["vectors"].shape[0], plans.group_threads(on.card, lanes, 16 * lanes)
+    per_chunk = scratch["vectors"].shape[0], plans.group_threads(on.card, lanes, _HEAD)
     on.kernels[prepare].launch(
         *per_chunk, sequences=sequences, **scratch, **shape, **pages, **inputs, **before
     )

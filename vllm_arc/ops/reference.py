@@ -36,13 +36,14 @@ def _coded(x: torch.Tensor, coding: Coding, scale: float) -> torch.Tensor:
         return (x / scale).clamp(-torch.finfo(kind).max, torch.finfo(kind).max).to(
             kind
         ).float() * scale
+    half = 0.5001  # ties go one way, whatever the division's last bit
     if coding == Coding.SIGNED8:
         step = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-6)
-        return (x / step + x.sign() / 2).trunc() * step
+        return (x / step + x.sign() * half).trunc() * step
     if coding < Coding.CENTROIDS4:
         least, most = x.aminmax(dim=-1, keepdim=True)
         step = ((most - least) / (2**coding.bits - 1)).clamp(min=1e-8)
-        return ((x - least) / step + 0.5).floor() * step.half() + least.half()
+        return ((x - least) / step + half).floor() * step.half() + least.half()
     levels, length = (
         centroids(coding.bits, x.device)[: 2**coding.bits],
         x.norm(dim=-1, keepdim=True),
@@ -150,6 +151,8 @@ def gated_delta(
                 kept = [column(end) + t + 1, *[column(done)] * (column(done) < column(done + 1))]
             for page in filter(None, (pages[index] for index in kept)):
                 windows[page, :3], states[page] = window, state
+            if length <= batch.short_tokens:  # the next token sees what a step of its own would
+                state = state.to(states.dtype).float()
     z = z[: starts[-1]]
     normed = rms_norm(torch.stack(outputs), rule.norm_weight, rule.epsilon).flatten(1)
     return normed * (z.sigmoid() if rule.sigmoid_gate else functional.silu(z))

@@ -19,7 +19,8 @@ def _masked() -> list[str]:
 
 
 def card_number(index: int) -> str:
-    """Of the index-th card that this process may use, as a mask names it."""
+    """Of the index-th card that this process may use, as a mask names it. torch checks that its
+    own indices are those of the Level Zero platform."""
     on = device.current()
     cards = _masked() or list(map(str, on.in_order_of_preference()))
     if index < len(cards):
