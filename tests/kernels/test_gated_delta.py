@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support import memory
-from tests.support.memory import assert_matches, place
+from tests.support.memory import assert_matches, on_host, place
 from vllm_arc.ops import reference
 from vllm_arc.ops.gated_delta import DeltaRule, StateBatch, gated_delta
 
@@ -36,9 +36,11 @@ class Problem:
         return out
 
     def check(self):
-        windows, states = self.windows.clone(), self.states.clone()
-        expected = reference.gated_delta(
-            self.projected, self.gate_inputs, windows, states, self.batch, self.rule
+        # The reference is many small operations, which a GPU under a sanitizer takes minutes for.
+        copy = on_host(self)
+        expected = reference.gated_delta(*vars(copy).values())
+        expected, windows, states = (
+            x.to(self.states.device) for x in (expected, copy.windows, copy.states)
         )
         out = self.run()
         chunked = int(self.batch.cu_q_lens.diff().max()) > self.batch.short_tokens

@@ -10,7 +10,7 @@ import transformers
 from vllm import EngineArgs
 
 from tests.plugin.stand_in import B580, GIB, Xpu
-from tests.support.images import tiny_processor
+from tests.support.images import describe_qwen3_5_4b
 from vllm_arc import device, sizing
 from vllm_arc.device import host_memory
 from vllm_arc.device.xpu import XpuDevice
@@ -237,16 +237,7 @@ def test_offload_is_suggested_for_a_mixture_that_is_too_large(tmp_path, monkeypa
 
 def test_qwen3_5_4b_starts_on_a_b580_without_flags(tmp_path, monkeypatch):
     total, free, published = 12_526_497_792, 10.7e9, 9.32e9  # the last includes the MTP head
-    text = {"hidden_size": 2560, "intermediate_size": 9216, "max_position_embeddings": 262144}
-    tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
-    transformers.Qwen3_5Config(
-        text_config={**text, "tie_word_embeddings": True, "mamba_ssm_dtype": "float32"},
-        vision_config=tower,
-        tie_word_embeddings=True,
-        architectures=["Qwen3_5ForConditionalGeneration"],
-        dtype="bfloat16",
-    ).save_pretrained(tmp_path)
-    tiny_processor().save_pretrained(tmp_path)
+    describe_qwen3_5_4b(tmp_path)
     monkeypatch.setattr(device.current(), "total_memory", lambda: total)
     config = EngineArgs(str(tmp_path)).create_engine_config()
     model, needs = config.model_config, sizing.footprint(config)

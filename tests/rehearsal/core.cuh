@@ -8,15 +8,12 @@
 
 #define XE_FN __device__ __forceinline__
 
-#ifndef BLOCKS
-#define BLOCKS xe::least_groups<arc::Config, Kernel>()
-#endif
 // The launcher reads the size of local memory from the module.
 // clang-format off
 #define XE_ENTRY(name, Kernel)                                                              \
   extern "C" { __device__ int local_bytes = Kernel::kLocalBytes; }                          \
   extern "C" __global__ void __launch_bounds__(xe::most_threads<arc::Config, Kernel>(),     \
-                                               BLOCKS)     \
+                                               xe::least_groups<arc::Config, Kernel>())     \
   name(const __grid_constant__ Kernel kernel) {                                             \
     extern __shared__ __align__(128) xe::u8 local[];                                        \
     kernel.run(local);                                                                      \

@@ -61,3 +61,20 @@ def tiny_vision_model(family, directory):
     processor = tiny_processor()
     processor.save_pretrained(directory)
     return random_model(config, directory, transformers.AutoModelForImageTextToText), processor
+
+
+def describe_qwen3_5_4b(directory):
+    """Its shapes, without weights."""
+    text = {"hidden_size": 2560, "intermediate_size": 9216, "max_position_embeddings": 262144}
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    text["rope_parameters"] = {**rope, "mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+    tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
+    transformers.Qwen3_5Config(
+        text_config={**text, "tie_word_embeddings": True, "mamba_ssm_dtype": "float32"},
+        vision_config=tower,
+        tie_word_embeddings=True,
+        architectures=["Qwen3_5ForConditionalGeneration"],
+        dtype="bfloat16",
+        **{f"{name}_token_id": token for name, token in IDS.items()},
+    ).save_pretrained(directory)
+    tiny_processor().save_pretrained(directory)

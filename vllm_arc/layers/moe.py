@@ -149,6 +149,7 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     )
     if type(layer).forward is MoERunner.forward:
         op = _take_over(layer, experts, dtype)
+        assert op.routing
         names.append(op.routing.kernel_name(kind))
     elif type(layer).__name__ == "TransformersMoERunner":
         op = _take_over_routed(layer, experts)
