@@ -32,7 +32,8 @@ _SECOND_GROUP = (
 )
 # Left to `make test-slow`, since a cheaper test covers most of what each of these does.
 _SLOW = re.compile(
-    r"parallel/test_engines.py::(?!test_a_flipped)|test_granite\[None|test_8192_tokens"
+    r"parallel/test_engines.py::(?!test_a_flipped)|parallel/test_features.py|"
+    r"test_granite\[None|test_8192_tokens"
     r"|auto-round-(zeros|8|as-)|and_8192\[qwen3.5-(int4|moe-None)|test_head_sizes\[.*-(160|192|512)\b"
     r"|test_a_mixed_batch\[.*emulated-bf16"
 )

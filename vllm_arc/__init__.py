@@ -28,6 +28,7 @@ def register_components() -> None:
         compat.around_model_config(config.checking_the_format)
         compat.set_batch_defaults(lambda: sizing.batch_defaults(device.current().total_memory()))
         compat.silence_our_scheduler()
+        compat.silence_replaced_kernels()
         patches.apply()
     else:
         compat.add_device_flag_to(current_platform)

@@ -82,6 +82,13 @@ def silence_our_scheduler() -> None:
     )
 
 
+def silence_replaced_kernels() -> None:
+    """vLLM says that Triton serves gated delta layers, before ours take its place."""
+    logging.getLogger("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn").addFilter(
+        lambda record: "GDN prefill kernel" not in record.getMessage()
+    )
+
+
 def exit_with_an_error_when_the_engine_dies() -> None:
     """vLLM's server stops with status 0 then, which a supervisor takes for a wanted stop."""
     launcher = sys.modules.get("vllm.entrypoints.launchers.launcher")

@@ -1,6 +1,7 @@
 """LoRA against PEFT, and embedding and reranking against sentence-transformers."""
 
 import copy
+import statistics
 
 import pytest
 import torch
@@ -37,6 +38,18 @@ def adapter(model, directory, rank, targets):
     return adapted.eval()
 
 
+def errors(model, output):
+    """The mean errors in the log-probabilities of the reply, and of the prompt if it has any."""
+    reply, prompt = output.outputs[0], output.prompt_token_ids
+    with torch.no_grad():
+        truth = model(torch.tensor([[*prompt, *reply.token_ids]])).logits[0].log_softmax(-1)
+    parts = [enumerate(output.prompt_logprobs[1:])] if output.prompt_logprobs else []
+    for rows in (enumerate(reply.logprobs, len(prompt) - 1), *parts):
+        yield statistics.mean(
+            abs(v.logprob - float(truth[i, t])) for i, ranks in rows for t, v in ranks.items()
+        )
+
+
 @pytest.mark.parametrize(
     ("family", "quantization"), [("llama", "sym_int4"), ("qwen3", None), ("qwen3.5", None)]
 )
@@ -70,33 +83,18 @@ def test_several_adapters_in_one_batch(family, quantization, tmp_path):
         assert runner.fusion_report.problem is None and runner.cudagraph_manager.problem is None
         outputs = llm.generate(
             prompts,
-            SamplingParams(temperature=0, max_tokens=8, logprobs=5, ignore_eos=True),
+            SamplingParams(
+                temperature=0,
+                max_tokens=8,
+                logprobs=5,
+                prompt_logprobs=None if embeddings else 5,
+                ignore_eos=True,
+            ),
             lora_request=adapters,
         )
     for oracle, output in zip(oracles, outputs, strict=True):
-        reply = output.outputs[0]
-
-        def error(model, reply=reply, prompt=output.prompt_token_ids):
-            with torch.no_grad():
-                truth = (
-                    model(torch.tensor([[*prompt, *reply.token_ids]]))
-                    .logits[0, -9:-1]
-                    .log_softmax(-1)
-                )
-            return (
-                torch.tensor(
-                    [
-                        v.logprob - row[t]
-                        for row, ranks in zip(truth, reply.logprobs, strict=True)
-                        for t, v in ranks.items()
-                    ]
-                )
-                .abs()
-                .mean()
-            )
-
-        assert error(oracle) <= FP16_ERROR
-        assert oracle is base or error(base) > 2 * FP16_ERROR
+        assert max(errors(oracle, output)) <= FP16_ERROR
+        assert oracle is base or min(errors(base, output)) > 2 * FP16_ERROR
 
 
 def test_embeddings():

@@ -44,7 +44,7 @@ def replies_and_reports(checkpoint, worker="Reporting", **options):
             generate(llm, PROMPTS, max_tokens=10, logprobs=0),
             llm.collective_rpc("report"),
         )
-    assert [report["problems"] for report in reports] == [(None, None)] * 2
+    assert [report["problems"] for report in reports] == [(None, None)] * len(reports)
     replies = [(o.prompt_token_ids, o.outputs[0].token_ids, o.outputs[0].logprobs) for o in outputs]
     return [
         (p, tokens, [r[t].logprob for t, r in zip(tokens, ranks, strict=True)])
@@ -61,6 +61,14 @@ def test_one_machine(split, checkpoint, assert_as_one_process):
     replies, reports = replies_and_reports(checkpoint, **SPLITS[split])
     assert [report["mask"] for report in reports] == ["2", "3"]
     assert ("all-reduce x1: gloo" in reports[0]["kernels"]) == (split != "pp")
+    assert_as_one_process(replies)
+
+
+@pytest.mark.parametrize("checkpoint", ["int4-hybrid-moe"], indirect=True)
+def test_four_ranks(checkpoint, assert_as_one_process, monkeypatch):
+    monkeypatch.setenv("ZE_AFFINITY_MASK", "2,3,4,5")
+    replies, reports = replies_and_reports(checkpoint, **SPLITS["ep"], **SPLITS["pp"])
+    assert [report["mask"] for report in reports] == ["2", "3", "4", "5"]
     assert_as_one_process(replies)
 
 
@@ -187,9 +195,11 @@ def two_nodes(monkeypatch):
 
 
 @pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
-def test_two_ray_nodes(checkpoint, two_nodes, assert_as_one_process):
+@pytest.mark.parametrize("worker", ["Reporting", "OnItsOwnMachine"])
+def test_two_ray_nodes(worker, checkpoint, two_nodes, assert_as_one_process):
     replies, reports = replies_and_reports(
-        checkpoint, distributed_executor_backend="ray", **SPLITS["tp"]
+        checkpoint, worker, distributed_executor_backend="ray", **SPLITS["tp"]
     )
+    assert ("host staging through gloo" in reports[0]["kernels"]) == (worker != "Reporting")
     assert sorted(report["mask"] for report in reports) == ["2", "3"]
     assert_as_one_process(replies)

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from vllm_arc.parallel import links
+from vllm_arc.parallel import communicator, links
 from vllm_arc.worker.worker import ArcWorker
 
 MASK_AT_IMPORT = os.environ.get("ZE_AFFINITY_MASK")
@@ -30,6 +30,15 @@ class FlipsAByte(Reporting):
                 out.view(-1).view(torch.uint8)[-5] ^= 1
 
         links.Peer.all_reduce = all_reduce
+        super().init_device()
+
+
+class OnItsOwnMachine(Reporting):
+    """With no peer path, and no memory that the ranks share."""
+
+    def init_device(self):
+        os.environ["VLLM_ARC_COLLECTIVES"] = "host"
+        communicator.parallel_state.in_the_same_node_as = lambda *_, **__: [True, False]
         super().init_device()
 
 

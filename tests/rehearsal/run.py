@@ -33,7 +33,13 @@ def sanitized(tool):
 def stages():
     return {
         **{tool: sanitized(tool) for tool in SANITIZERS},  # the longest first
-        "small-card": [*PYTEST, "-rP", "--show-capture=stdout", "tests/engine/test_small_card.py"],
+        "small-card": [
+            *PYTEST,
+            "-n2",
+            "-rP",
+            "--show-capture=stdout",
+            "tests/engine/test_small_card.py",
+        ],
         "kernels": [*PYTEST, *KERNEL_TESTS],
         "parity": [*PYTEST, "-rP", "--show-capture=stdout", "tests/engine/test_parity.py"],
         "fusion": [

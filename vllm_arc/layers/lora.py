@@ -84,6 +84,6 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     elif hasattr(layer.base_layer, "embedding_dim"):
         look_up = Adapted(layer.forward, layer.base_layer.embedding_dim, dtype)
         layer.forward, op = lambda ids: look_up(ids), look_up
-    return Served(
-        "LoRA", [kernel_name(dtype)], f"torch's matrix product above {KERNEL_ROWS} rows", op
-    )
+    odd = getattr(layer, "input_size", 0) % 8
+    where = "at this width" if odd else f"above {KERNEL_ROWS} rows"
+    return Served("LoRA", [kernel_name(dtype)], f"torch's matrix product {where}", op)

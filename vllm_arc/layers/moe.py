@@ -156,6 +156,8 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         notes.append("routing on torch's own operations")
     else:
         raise _refuse(layer, f"a {type(layer).__name__}")
+    if op.local_of is not None or op.across is not None:
+        notes.append("sharing among ranks on torch's own operations")
     scratch = 0
     if isinstance(experts.records, Offloaded):
         scratch = experts.records.most_spare_bytes

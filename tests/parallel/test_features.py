@@ -1,0 +1,59 @@
+"""Adapters, drafts and images under tensor parallelism."""
+
+import pytest
+
+from tests.engine.test_adapters_and_pooling import adapter, errors
+from tests.engine.test_images import noise
+from tests.engine.test_parity import FP16_ERROR
+from tests.engine.test_speculation import OPTIONS, mixed_requests
+from tests.support.drafts import add_head, predictable_model
+from tests.support.engines import assert_same_tokens, engine, generate, random_prompts, tiny_model
+from tests.support.images import IMAGE, tiny_processor, tiny_vision_model
+
+pytestmark = pytest.mark.usefixtures("main_device")
+
+
+@pytest.fixture(autouse=True)
+def no_selftest(monkeypatch):
+    monkeypatch.setenv("VLLM_ARC_SELFTEST", "off")
+
+
+def test_adapters(tmp_path):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    base = tiny_model("qwen3", tmp_path)
+    targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "embed_tokens", "lm_head"]
+    oracles = [base, adapter(base, tmp_path / "lora", 8, targets)]
+    options = {"enable_lora": True, "enable_lora_embedding_modules": True}
+    with engine(tmp_path, dtype="float16", tensor_parallel_size=2, **options) as llm:
+        outputs = llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in random_prompts(70, 9)],
+            SamplingParams(temperature=0, max_tokens=8, logprobs=5, ignore_eos=True),
+            lora_request=[None, LoRARequest("lora", 1, str(tmp_path / "lora"))],
+        )
+    for oracle, output in zip(oracles, outputs, strict=True):
+        assert max(errors(oracle, output)) <= FP16_ERROR
+
+
+def test_drafts(tmp_path):
+    add_head(predictable_model("qwen3.5", tmp_path, mtp_num_hidden_layers=1), tmp_path)
+    tiny_processor().tokenizer.save_pretrained(tmp_path)
+    drafts = {"method": "mtp", "num_speculative_tokens": 3}
+    with engine(tmp_path, tensor_parallel_size=2, speculative_config=drafts, **OPTIONS) as llm:
+        ours = mixed_requests(llm)
+        metrics = {metric.name: metric for metric in llm.get_metrics()}
+    assert metrics["vllm:spec_decode_num_accepted_tokens"].value > 0
+    with engine(tmp_path, enforce_eager=True, **OPTIONS) as llm:
+        assert_same_tokens(ours, mixed_requests(llm))
+
+
+def test_images(tmp_path):
+    tiny_vision_model("qwen3.5", tmp_path)
+    prompts, replies = [{"prompt": IMAGE, "multi_modal_data": {"image": noise(224, 160)}}], []
+    for options in ({"tensor_parallel_size": 2}, {"enforce_eager": True}):
+        with engine(tmp_path, dtype="float16", skip_tokenizer_init=False, **options) as llm:
+            replies.append(generate(llm, prompts, max_tokens=8, logprobs=5))
+    assert_same_tokens(*replies)
+    ours, theirs = (outputs[0].outputs[0].logprobs[0] for outputs in replies)
+    assert all(abs(ours[t].logprob - theirs[t].logprob) <= FP16_ERROR for t in ours.keys() & theirs)
