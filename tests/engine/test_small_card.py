@@ -1,6 +1,5 @@
 """Models of full size and random weights, on a GPU that is held to the memory of a B580."""
 
-import gc
 import json
 import math
 import re
@@ -25,7 +24,6 @@ NO_FLAGS = {
 @pytest.fixture(autouse=True)
 def small_card(main_device, monkeypatch):
     api = main_device.api
-    gc.collect()  # the previous engine
     api.empty_cache()
     api.set_per_process_memory_fraction(FREE / main_device.total_memory())
     monkeypatch.setattr(main_device, "total_memory", lambda: TOTAL)

@@ -14,6 +14,7 @@ from tests.rehearsal.build import BUILD, OUTPUT
 
 LOGS = BUILD / "rehearsal-logs"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+PRINTED = ["-rP", "--show-capture=stdout"]
 KERNEL_TESTS = ["tests/kernels", "tests/runner"]
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 
@@ -33,15 +34,15 @@ def sanitized(tool):
 def stages():
     return {
         **{tool: sanitized(tool) for tool in SANITIZERS},  # the longest first
+        # A process for each model: in torch 2.11, Dynamo's guards keep a traced one alive.
         "small-card": [
             *PYTEST,
             "-n2",
-            "-rP",
-            "--show-capture=stdout",
+            *PRINTED,
             "tests/engine/test_small_card.py",
         ],
         "kernels": [*PYTEST, *KERNEL_TESTS],
-        "parity": [*PYTEST, "-rP", "--show-capture=stdout", "tests/engine/test_parity.py"],
+        "parity": [*PYTEST, *PRINTED, "tests/engine/test_parity.py"],
         "fusion": [
             *PYTEST,
             "-rP",
@@ -59,9 +60,9 @@ def stages():
                 "images",
                 "cache_formats",
                 "adapters_and_pooling",
-                "load",
             )
         },
+        "load": [*PYTEST, *PRINTED, "tests/engine/test_load.py"],
         "features": [*PYTEST, "tests/engine/test_features.py"],
         "quantization": [*PYTEST, "tests/engine/test_quantization.py"],
     }
