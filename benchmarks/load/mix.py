@@ -98,11 +98,11 @@ def run(
         outcomes += target.run([draw(rng, target.longest) for _ in range(count // rounds)], clients)
         drifts.append(_drift(quiet_canary(), canary))
         memory.append(target.memory())
-    warm = memory[min(WARM_ROUNDS, rounds) - 1 :]
-    growth, preemptions = max(warm) / warm[0] - 1, target.preemptions()
+    warm, preemptions = memory[WARM_ROUNDS - 1 :], target.preemptions()
+    growth = max(warm) / warm[0] - 1 if len(warm) > 1 else None  # too few rounds tell nothing
     faults = Counter(filter(None, (_fault(outcome, canary) for outcome in outcomes)))
     faults["the canary drifted"] += not max(drifts) <= _QUIET_DRIFT
-    faults["memory grew"] += growth > _GROWTH
+    faults["memory grew"] += growth is not None and growth > _GROWTH
     faults["nothing was preempted"] += not preemptions
     refusals = [o.seconds for o in outcomes if o.status >= 400]
     return {

@@ -8,7 +8,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ import openai
 import pytest
 
 from tests.support.engines import SMOL
+from tests.support.servers import free_port
 from vllm_arc.device.manifest import SHIPPED_KERNELS
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -43,8 +43,7 @@ def without_compilers(tmp_path, venv):
 
 def assert_serves(directory, environment):
     """Through the image's own entrypoint and health check."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     settings = {"SERVE_HOST": "127.0.0.1", "SERVE_PORT": str(port), "VLLM_API_KEY": "secret"}
     there = {"cwd": directory, "env": {**environment, **settings}}
     origin = subprocess.check_output(["python", "-c", "import vllm_arc; print(vllm_arc)"], **there)

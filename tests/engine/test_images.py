@@ -12,7 +12,7 @@ from tests.support.engines import (
     model_runner,
     random_prompts,
 )
-from tests.support.images import IDS, IMAGE, tiny_vision_model
+from tests.support.images import IDS, IMAGE, VIDEO, tiny_vision_model
 
 pytestmark = pytest.mark.usefixtures("main_device")
 
@@ -70,3 +70,22 @@ def test_text_only_serving_loads_no_tower(tmp_path):
         assert not [name for name, _ in runner.get_model().named_parameters() if "visual" in name]
         assert not [line for line in runner.kernel_report.lines() if "vision" in line.lower()]
         assert max(logprob_errors(llm, oracle, random_prompts(3, 40))) <= FP16_ERROR
+
+
+@pytest.mark.slow
+def test_a_video(tmp_path):
+    oracle, processor = tiny_vision_model("qwen3.5", tmp_path)
+    frames, text = torch.randint(256, (4, 64, 96, 3), dtype=torch.uint8).numpy(), f"A {VIDEO}?"
+    about = {"fps": 2.0, "duration": 2.0, "total_num_frames": 4, "frames_indices": [0, 1, 2, 3]}
+    video = frames, {**about, "do_sample_frames": False}
+    with engine(tmp_path, dtype="float16", skip_tokenizer_init=False) as llm:
+        prompt = {"prompt": text, "multi_modal_data": {"video": video}}
+        (output,) = generate(llm, [prompt], max_tokens=1, logprobs=20)
+    settings = {"video_metadata": [about], "do_sample_frames": False, "return_tensors": "pt"}
+    inputs = processor(text=[text], videos=[frames], **settings)
+    assert inputs["input_ids"][0].tolist() == output.prompt_token_ids
+    inputs["mm_token_type_ids"] = 2 * (inputs["input_ids"] == IDS["video"]).int()
+    with torch.no_grad():
+        truth = oracle(**inputs).logits[0, -1].log_softmax(-1)
+    errors = [abs(v.logprob - truth[token]) for token, v in output.outputs[0].logprobs[0].items()]
+    assert sum(errors) / len(errors) <= FP16_ERROR

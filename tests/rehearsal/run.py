@@ -35,18 +35,12 @@ def stages():
     return {
         **{tool: sanitized(tool) for tool in SANITIZERS},  # the longest first
         # A process for each model: in torch 2.11, Dynamo's guards keep a traced one alive.
-        "small-card": [
-            *PYTEST,
-            "-n2",
-            *PRINTED,
-            "tests/engine/test_small_card.py",
-        ],
+        "small-card": [*PYTEST, "-n2", *PRINTED, "tests/engine/test_small_card.py"],
         "kernels": [*PYTEST, *KERNEL_TESTS],
         "parity": [*PYTEST, *PRINTED, "tests/engine/test_parity.py"],
         "fusion": [
             *PYTEST,
-            "-rP",
-            "--show-capture=stdout",
+            *PRINTED,
             "tests/compilation",
             "tests/engine/test_decode_step.py",
         ],

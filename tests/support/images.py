@@ -14,6 +14,7 @@ IDS = dict(
     )
 )
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+VIDEO = IMAGE.replace("image", "video")
 TOWER = {
     "depth": 2,
     "hidden_size": 144,
@@ -34,6 +35,8 @@ def tiny_processor():
     words.decoder = tokenizers.decoders.ByteLevel()
     words.add_special_tokens(SPECIAL)
     sizes = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 256 * 256}}
+    # vLLM normalises videos as it does images, and Qwen's checkpoints give both the same values.
+    sizes |= dict.fromkeys(("image_mean", "image_std"), (0.5, 0.5, 0.5))
     return transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(**sizes),
         transformers.PreTrainedTokenizerFast(
