@@ -35,7 +35,8 @@ _SLOW = re.compile(
     r"parallel/test_engines.py::(?!test_a_flipped)|parallel/test_features.py|"
     r"test_granite\[None|test_8192_tokens"
     r"|auto-round-(zeros|8|as-)|and_8192\[qwen3.5-(int4|moe-None)|test_head_sizes\[.*-(160|192|512)\b"
-    r"|test_a_mixed_batch\[.*emulated-bf16"
+    r"|test_a_mixed_batch\[.*emulated-bf16|quantized_latent_attention\[(awq|ct-w8a16)"
+    r"|in_one_batch\[qwen3\.5|test_formats\[qwen3-turboquant_k8v4"
 )
 
 
