@@ -75,18 +75,18 @@ def set_experts_method(choose: Callable[..., Any]) -> None:
     RoutedExperts._get_quant_method = choose
 
 
+def _silence(module: str, words: str) -> None:
+    logging.getLogger(module).addFilter(lambda record: words not in record.getMessage())
+
+
 def silence_our_scheduler() -> None:
     """vLLM warns the user about any scheduler class but its own."""
-    logging.getLogger("vllm.config.scheduler").addFilter(
-        lambda record: "vllm_arc.scheduler" not in record.getMessage()
-    )
+    _silence("vllm.config.scheduler", "vllm_arc.scheduler")
 
 
 def silence_replaced_kernels() -> None:
     """vLLM says that Triton serves gated delta layers, before ours take its place."""
-    logging.getLogger("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn").addFilter(
-        lambda record: "GDN prefill kernel" not in record.getMessage()
-    )
+    _silence("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn", "GDN prefill kernel")
 
 
 def exit_with_an_error_when_the_engine_dies() -> None:

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from tests.support import memory
-from tests.support.memory import assert_matches, on_host, place
+from tests.support.memory import assert_matches, place
 from vllm_arc.ops import reference
 from vllm_arc.ops.gated_delta import DeltaRule, StateBatch, gated_delta
+from vllm_arc.selftest.problems import copied
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
@@ -37,8 +38,10 @@ class Problem:
 
     def check(self):
         # The reference is many small operations, which a GPU under a sanitizer takes minutes for.
-        copy = on_host(self)
-        expected = reference.gated_delta(*vars(copy).values())
+        copy = copied(self, torch.device("cpu"))
+        expected = reference.gated_delta(
+            copy.projected, copy.gate_inputs, copy.windows, copy.states, copy.batch, copy.rule
+        )
         expected, windows, states = (
             x.to(self.states.device) for x in (expected, copy.windows, copy.states)
         )

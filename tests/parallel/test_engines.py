@@ -32,7 +32,7 @@ MIXTURES = ("moe", "int4-hybrid-moe", "mxfp4")
 BASIC = ("dense", "int4-hybrid-moe")
 
 
-def replies_and_reports(checkpoint, worker="Reporting", **options):
+def replies_and_reports(checkpoint, worker="Reporting", ranks=2, **options):
     with engine(
         checkpoint,
         dtype="float16",
@@ -44,11 +44,11 @@ def replies_and_reports(checkpoint, worker="Reporting", **options):
             generate(llm, PROMPTS, max_tokens=10, logprobs=0),
             llm.collective_rpc("report"),
         )
-    assert [report["problems"] for report in reports] == [(None, None)] * len(reports)
+    assert [report["problems"] for report in reports] == [(None, None)] * ranks
     replies = [(o.prompt_token_ids, o.outputs[0].token_ids, o.outputs[0].logprobs) for o in outputs]
     return [
-        (p, tokens, [r[t].logprob for t, r in zip(tokens, ranks, strict=True)])
-        for p, tokens, ranks in replies
+        (p, tokens, [r[t].logprob for t, r in zip(tokens, rows, strict=True)])
+        for p, tokens, rows in replies
     ], reports
 
 
@@ -67,7 +67,7 @@ def test_one_machine(split, checkpoint, assert_as_one_process):
 @pytest.mark.parametrize("checkpoint", ["int4-hybrid-moe"], indirect=True)
 def test_four_ranks(checkpoint, assert_as_one_process, monkeypatch):
     monkeypatch.setenv("ZE_AFFINITY_MASK", "2,3,4,5")
-    replies, reports = replies_and_reports(checkpoint, **SPLITS["ep"], **SPLITS["pp"])
+    replies, reports = replies_and_reports(checkpoint, ranks=4, **SPLITS["ep"], **SPLITS["pp"])
     assert [report["mask"] for report in reports] == ["2", "3", "4", "5"]
     assert_as_one_process(replies)
 

@@ -15,6 +15,8 @@ BUILD = HERE.parents[1] / "build"
 OUTPUT = BUILD / "rehearsal"
 LAUNCHER = OUTPUT / f"cuda_launcher{sysconfig.get_config_var('EXT_SUFFIX')}"
 
+_EXPERTS = GemvTiling(1, 1, 16, per_core=32), GemvTiling(8, 1, 8), GemvTiling(32, 2, 4)
+
 # Within Hopper's 227 KB of shared memory. What the benchmarks use is tuned on an H100 and an H200.
 CUDA = Target(
     name="cuda",
@@ -69,13 +71,8 @@ CUDA = Target(
             GemvTiling(32, 2, 8, per_core=8),
         ),
     },
-    experts=(GemvTiling(1, 1, 16, per_core=32), GemvTiling(8, 1, 8), GemvTiling(32, 2, 4)),
-    plain_experts=(
-        GemvTiling(1, 1, 16, per_core=32),
-        GemvTiling(8, 1, 8),
-        GemvTiling(32, 2, 4),
-        GemvTiling(80, 2, 4),
-    ),
+    experts=_EXPERTS,
+    plain_experts=(*_EXPERTS, GemvTiling(80, 2, 4)),
     scan=ScanTiling(64, teams=2, stages=4),
     skinny_rows=160,
 )

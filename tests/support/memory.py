@@ -1,7 +1,6 @@
 """Makes a kernel's mistakes with memory visible."""
 
 import math
-from dataclasses import fields, is_dataclass, replace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -51,13 +50,6 @@ def place(values, dtype=None):
     values = torch.as_tensor(values, dtype=dtype)
     where = device.current().torch_device
     return torch.empty(values.shape, dtype=values.dtype, device=where).copy_(values)
-
-
-def on_host(value):
-    """A copy, of a dataclass's tensors too."""
-    if is_dataclass(value):
-        return replace(value, **{f.name: on_host(getattr(value, f.name)) for f in fields(value)})
-    return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def random(*shape, dtype, scale=1.0):

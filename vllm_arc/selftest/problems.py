@@ -43,12 +43,17 @@ from vllm_arc.ops.moe.routing import Routing, route
 Pairs = Iterator[tuple[Tensor, Tensor]]
 
 
-def _there(value: Any) -> Any:
+def copied(value: Any, to: torch.device) -> Any:
+    """A tensor, or a dataclass with its tensors."""
     if isinstance(value, Tensor):
-        return value.to(device.current().torch_device, copy=True)
+        return value.to(to, copy=True)
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{f.name: _there(getattr(value, f.name)) for f in fields(value)})
+        return replace(value, **{f.name: copied(getattr(value, f.name), to) for f in fields(value)})
     return value
+
+
+def _there(value: Any) -> Any:
+    return copied(value, device.current().torch_device)
 
 
 def _compare(ours: Any, oracle: Any, *operands: object) -> Pairs:
