@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import psutil
@@ -52,6 +53,29 @@ def replies_and_reports(checkpoint, worker="Reporting", ranks=2, **options):
     ], reports
 
 
+def served_reply(server, checkpoint, rank, prompt):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        (choice,) = client.completions.create(
+            model=str(checkpoint),
+            prompt=prompt,
+            max_tokens=10,
+            temperature=0,
+            logprobs=0,
+            extra_body={"ignore_eos": True, "return_token_ids": True},
+            extra_headers={"X-data-parallel-rank": str(rank)},
+        ).choices
+    return prompt, choice.token_ids, choice.logprobs.token_logprobs
+
+
+def first_of_two_machines():
+    return [
+        "--tensor-parallel-size=2",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+
+
 @pytest.mark.parametrize(
     ("split", "checkpoint"),
     [*(("tp", m) for m in MODELS), *(("pp", m) for m in BASIC), *(("ep", m) for m in MIXTURES)],
@@ -94,22 +118,7 @@ def test_data_parallel_servers(split, checkpoint, assert_as_one_process):
         *["--enable-expert-parallel"] * ("ep" in split),
     ]
     with serving(checkpoint, checkpoint / "log", *SERVER, *options) as server:
-        client = openai.OpenAI(
-            base_url=f"{server.await_health().url}/v1", api_key="none", max_retries=0
-        )
-
-        def ask(rank, prompt):
-            (choice,) = client.completions.create(
-                model=str(checkpoint),
-                prompt=prompt,
-                max_tokens=10,
-                temperature=0,
-                logprobs=0,
-                extra_body={"ignore_eos": True, "return_token_ids": True},
-                extra_headers={"X-data-parallel-rank": str(rank)},
-            ).choices
-            return prompt, choice.token_ids, choice.logprobs.token_logprobs
-
+        ask = partial(served_reply, server.await_health(), checkpoint)
         with ThreadPoolExecutor() as pool:
             replies = list(pool.map(ask, [0, 1, 0, 1], PROMPTS))
         replies.append(ask(1, PROMPTS[0]))  # while the other rank is idle
@@ -135,8 +144,37 @@ def test_a_rank_that_dies_ends_the_server(checkpoint):
 
 
 @pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
-def test_a_rank_that_never_joins_ends_the_server(checkpoint):
-    options = "--tensor-parallel-size=2", "--worker-cls=tests.parallel.workers.NeverJoins"
+def test_two_machines_without_ray(checkpoint, assert_as_one_process):
+    options = *SERVER, *first_of_two_machines()
+    follower = "--node-rank=1", "--headless"
+    with (
+        serving(checkpoint, checkpoint / "log", *options, ZE_AFFINITY_MASK="2") as first,
+        serving(
+            checkpoint, checkpoint / "log1", *options, *follower, ZE_AFFINITY_MASK="3"
+        ) as second,
+    ):
+        replies = [served_reply(first.await_health(), checkpoint, 0, p) for p in PROMPTS]
+        children = psutil.Process(second.process.pid).children(recursive=True)
+        next(p for p in children if "Worker_TP1" in p.cmdline()[0]).kill()
+        assert second.process.wait(120) != 0 and not second.survivors()
+        assert "VllmWorker-1 died" in second.log.read_text()
+        with pytest.raises(openai.APIError):
+            served_reply(first, checkpoint, 0, PROMPTS[0])
+        assert first.process.wait(120) != 0 and not first.survivors()
+    assert_as_one_process(replies)
+
+
+@pytest.mark.parametrize(
+    ("split", "checkpoint"),
+    [("tp", "dense"), ("dp", "moe"), ("machines", "dense")],
+    indirect=["checkpoint"],
+)
+def test_a_rank_that_never_joins_ends_the_server(split, checkpoint):
+    options = {
+        "tp": ["--tensor-parallel-size=2"],
+        "dp": ["--data-parallel-size=2", "--api-server-count=1"],
+        "machines": first_of_two_machines(),
+    }[split] + ["--worker-cls=tests.parallel.workers.NeverJoins"]
     with serving(
         checkpoint, checkpoint / "log", *SERVER, *options, VLLM_ARC_RANK_TIMEOUT="3"
     ) as server:

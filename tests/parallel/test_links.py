@@ -12,10 +12,11 @@ import torch.distributed as dist
 
 from tests.plugin.stand_in import B580, Xpu
 from tests.plugin.test_memory import IGPU
+from tests.support.servers import free_port
 from vllm_arc import device
 from vllm_arc.device.xpu import XpuDevice
 from vllm_arc.parallel import cards, check, links
-from vllm_arc.parallel.roll_call import roll_call
+from vllm_arc.parallel.roll_call import await_workers, roll_call
 
 
 def on_ranks(size, action):
@@ -85,6 +86,21 @@ def test_a_rank_that_never_joins_the_first_all_reduce_is_named(monkeypatch):
 
     with pytest.raises(RuntimeError, match="Rank 1 did not reach the check of the peer path"):
         on_ranks(2, choose)
+
+
+def test_a_first_machine_that_never_starts_is_named(monkeypatch):
+    monkeypatch.setenv("VLLM_ARC_RANK_TIMEOUT", "0.2")
+    port = free_port()
+    parallel = SimpleNamespace(
+        world_size=2,
+        world_size_across_dp=2,
+        data_parallel_rank=0,
+        nnodes=2,
+        master_addr="127.0.0.1",
+        master_port=port,
+    )
+    with pytest.raises(RuntimeError, match=f"Rank 0 did not reach the start at 127.0.0.1:{port}"):
+        await_workers(parallel, 1, "")
 
 
 def test_three_ranks_get_the_same_sums_through_shared_memory():

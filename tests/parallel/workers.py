@@ -44,5 +44,5 @@ class OnItsOwnMachine(Reporting):
 
 class NeverJoins(ArcWorker):
     def init_device(self):
-        time.sleep(3600 * self.rank)
+        time.sleep(3600 * (self.rank + self.parallel_config.data_parallel_rank))
         super().init_device()

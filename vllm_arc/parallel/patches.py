@@ -73,9 +73,24 @@ def _name_engines_that_die() -> None:
     CoreEngineProcManager.shutdown = shutdown
 
 
+def _fail_when_a_follower_loses_a_worker() -> None:
+    """A machine that only has workers watches them in its main thread, and would end with 0."""
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    original = MultiprocExecutor.start_worker_monitor
+
+    def start_worker_monitor(executor: Any, inline: bool = False) -> None:
+        original(executor, inline)
+        if inline and executor.is_failed:
+            raise RuntimeError("A worker has died; its rank is further up in the log.")
+
+    MultiprocExecutor.start_worker_monitor = start_worker_monitor
+
+
 def apply() -> None:
     _mask_new_processes()
     _name_workers_that_die_while_starting()
     _name_engines_that_die()
+    _fail_when_a_follower_loses_a_worker()
     # Models would deal a step's tokens out to the tensor parallel ranks before their experts.
     ParallelConfig.use_sequence_parallel_moe = False

@@ -57,7 +57,9 @@ class ArcWorker(Worker):
     def init_device(self) -> None:
         on = device.current()
         on.select(cards.own_index(self.parallel_config, self.local_rank))
-        roll_call.await_workers(self.parallel_config, self.rank, self.distributed_init_method)
+        self._meeting = roll_call.await_workers(
+            self.parallel_config, self.rank, self.distributed_init_method
+        )
         self.device = on.torch_device
         sizing.check_fit(self.vllm_config, on.card.name, on.total_memory(), on.free_memory())
         if envs.selftest():
