@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_arc.layers.op import LayerOp
 from vllm_arc.layers.report import Served
-from vllm_arc.ops.low_rank import KERNEL_ROWS, add_adapters, kernel_name
+from vllm_arc.ops.low_rank import KERNEL_ROWS, add_adapters, kernel_name, kernel_reads
 
 
 class Adapters(PunicaWrapperBase):
@@ -74,7 +74,7 @@ class Adapted(LayerOp):
 def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     if not isinstance(layer, BaseLayerWithLoRA):
         return None
-    op = None
+    op, width = None, getattr(layer, "input_size", 0)
     if isinstance(layer.base_layer, LinearBase):
         product = Adapted(layer.apply, sum(layer.output_slices), dtype)
         layer.apply, op = (
@@ -84,6 +84,6 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
     elif hasattr(layer.base_layer, "embedding_dim"):
         look_up = Adapted(layer.forward, layer.base_layer.embedding_dim, dtype)
         layer.forward, op = lambda ids: look_up(ids), look_up
-    odd = getattr(layer, "input_size", 0) % 8
-    where = "at this width" if odd else f"above {KERNEL_ROWS} rows"
+        width = layer.lora_b_stacked.shape[-1]  # the look-up gives a row of the rank's width
+    where = f"above {KERNEL_ROWS} rows" if kernel_reads(width) else "at this width"
     return Served("LoRA", [kernel_name(dtype)], f"torch's matrix product {where}", op)

@@ -14,6 +14,10 @@ def kernel_name(dtype: torch.dtype) -> str:
     return f"low_rank_{suffix(dtype)}"
 
 
+def kernel_reads(width: int) -> bool:
+    return width % 8 == 0
+
+
 def add_adapters(y: Tensor, x: Tensor, a: Tensor | None, b: Tensor, adapter_of: Tensor) -> None:
     """y [rows, n] += b[i] @ a[i] @ x [rows, k], where i is the row's adapter and is not negative.
     `a` is [adapters, rank, k], or None for the identity, and `b` is [adapters, n, rank]."""
@@ -29,7 +33,7 @@ def add_adapters(y: Tensor, x: Tensor, a: Tensor | None, b: Tensor, adapter_of: 
         raise ValueError(
             f"y {list(y.shape)} and x {list(x.shape)} do not fit adapters of {list(b.shape)}."
         )
-    if rows > KERNEL_ROWS or k % 8:
+    if rows > KERNEL_ROWS or not kernel_reads(k):
         inner = (
             x[:, None]
             if a is None
