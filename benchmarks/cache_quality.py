@@ -1,6 +1,6 @@
 """What each KV cache format costs and loses at a model's full context, through the engine.
 
-python -m benchmarks.cache_quality [--model NAME] [--formats ...]
+python -m benchmarks.cache_quality [--model NAME] [--formats ...] [--boundary-layers N]
 """
 
 import argparse
@@ -40,11 +40,18 @@ def _token_bytes(worker: Any) -> float:
     return sum(page_bytes / group.block_size for group in groups)
 
 
-def _measure(model: str, name: str, length: int | None) -> dict[str, float]:
+def _measure(model: str, name: str, length: int | None, boundary: int | None) -> dict[str, float]:
     from vllm import LLM, SamplingParams
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    llm = LLM(model, kv_cache_dtype=name, max_model_len=length, enable_prefix_caching=True)
+    settings = {"turboquant_boundary_layers": boundary} if name.startswith("turboquant_") else {}
+    llm = LLM(
+        model,
+        kv_cache_dtype=name,
+        max_model_len=length,
+        enable_prefix_caching=True,
+        additional_config=settings,
+    )
     tokenizer, keys = (
         llm.get_tokenizer(),
         random.Random(0).sample(range(10000, 100000), len(OWNERS)),
@@ -87,12 +94,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--length", type=int, help="default: the model's full context")
     parser.add_argument("--formats", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--boundary-layers", type=int, help="that TurboQuant leaves in 16 bits at each end"
+    )
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
     arguments = parser.parse_args()
 
     rows = {}
     for name in arguments.formats:
-        rows[name] = _measure(arguments.model, name, arguments.length)
+        rows[name] = _measure(arguments.model, name, arguments.length, arguments.boundary_layers)
         print(f"{name}: {rows[name]}", flush=True)
     arguments.output.mkdir(parents=True, exist_ok=True)
     result = {"device": device.current().card.name, "model": arguments.model, "formats": rows}

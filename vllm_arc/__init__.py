@@ -20,13 +20,14 @@ def register_components() -> None:
     from vllm_arc import compat
 
     if type(current_platform).__module__ == "vllm_arc.platform":
-        from vllm_arc import config, device, sizing
+        from vllm_arc import config, device, options, sizing
         from vllm_arc.parallel import patches
         from vllm_arc.quantization import configs
 
         configs.register()
         compat.around_model_config(config.checking_the_format)
         compat.set_batch_defaults(lambda: sizing.batch_defaults(device.current().total_memory()))
+        compat.set_turboquant_boundary(options.boundary_layers)
         compat.silence_our_scheduler()
         compat.silence_replaced_kernels()
         patches.apply()

@@ -56,6 +56,27 @@ def around_model_config(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> Non
     EngineArgs.create_model_config = lambda self: wrapper(self, lambda: original(self))
 
 
+def set_turboquant_boundary(choose: Callable[[Any], int | None]) -> None:
+    """vLLM adds a model's outer layers to the user's --kv-cache-dtype-skip-layers before any
+    platform hook, and has no setting for how many. `choose` gets the engine's arguments."""
+    from vllm import EngineArgs
+    from vllm.model_executor.layers.quantization.turboquant.config import TurboQuantConfig
+
+    create, layers = EngineArgs.create_engine_config, TurboQuantConfig.get_boundary_skip_layers
+
+    @functools.wraps(create)
+    def create_engine_config(arguments: Any, *args: Any, **kwargs: Any) -> Any:
+        count = choose(arguments)
+        chosen = layers if count is None else functools.partial(layers, n=count)
+        TurboQuantConfig.get_boundary_skip_layers = staticmethod(chosen)
+        try:
+            return create(arguments, *args, **kwargs)
+        finally:
+            TurboQuantConfig.get_boundary_skip_layers = staticmethod(layers)
+
+    EngineArgs.create_engine_config = create_engine_config
+
+
 def set_batch_defaults(choose: Callable[[], tuple[int, int]]) -> None:
     """vLLM's default tokens and requests of a step are for cards of 40 GB and more. It fills them
     in before any platform hook, which then cannot tell them from the user's."""

@@ -141,6 +141,17 @@ def _speculation_problems(config: VllmConfig) -> Iterator[Problem]:
 
 def _cache_problems(config: VllmConfig) -> Iterator[Problem]:
     model, name = config.model_config, config.cache_config.cache_dtype
+    boundary = options.boundary_layers(config)
+    yield (
+        boundary is not None and not name.startswith("turboquant_"),
+        f"turboquant_boundary_layers with --kv-cache-dtype {name}",
+        "Leave it out, or use turboquant_4bit_nc.",
+    )
+    yield (
+        boundary and model.is_hybrid,
+        "turboquant_boundary_layers on a hybrid model",
+        "Name the layers by --kv-cache-dtype-skip-layers.",
+    )
     if name == "auto" or f"torch.{name}" == str(model.dtype):
         return
     option = f"--kv-cache-dtype {name}"
@@ -182,9 +193,8 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
         "image, audio and video input for models other than Qwen3.5 and Qwen3-VL",
         "Add --language-model-only.",
     )
-    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
     yield (
-        additional.get("quantize_lm_head") and not model.quantization,
+        options.quantize_lm_head(config) and not model.quantization,
         "quantize_lm_head on an unquantized model",
         "Add --quantization sym_int4, sym_int8 or fp8.",
     )

@@ -118,8 +118,7 @@ def _whole(config: VllmConfig) -> Footprint | None:
     stored = getattr(model.hf_config, "quantization_config", None) or {}
     default = SCHEME_BITS.get(model.quantization, 4) if model.quantization else 16
     bits = min(_stored_bits(stored), default=default)
-    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
-    small_head = additional.get("quantize_lm_head") or stored.get("lm_head")
+    small_head = options.quantize_lm_head(config) or stored.get("lm_head")
     other = (
         sum(p.numel() for part in (skeleton, *towers) for p in part.parameters()) - linear - head
     )

@@ -1,4 +1,4 @@
-"""Expert offload, as vLLM's --additional-config sets it."""
+"""Our settings within vLLM's --additional-config."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +16,27 @@ class Offload:
         return min(self.resident or max(experts // 4, top_k), experts)
 
 
+def _given(config: Any) -> dict[str, Any]:
+    return config.additional_config if isinstance(config.additional_config, dict) else {}
+
+
+def quantize_lm_head(config: Any) -> bool:
+    wanted = _given(config).get("quantize_lm_head", False)
+    if not isinstance(wanted, bool):
+        raise ValueError(f"quantize_lm_head must be true or false, not {wanted!r}.")
+    return wanted
+
+
+def boundary_layers(config: Any) -> int | None:
+    """How many layers at each end of a model TurboQuant leaves in 16 bits; None for vLLM's 2."""
+    count = _given(config).get("turboquant_boundary_layers")
+    if count is not None and not (type(count) is int and count >= 0):
+        raise ValueError(f"turboquant_boundary_layers must be 0 or more layers, not {count!r}.")
+    return count
+
+
 def offload(config: Any) -> Offload:
-    given = config.additional_config if isinstance(config.additional_config, dict) else {}
+    given = _given(config)
     layers, resident = given.get("offload_expert_layers", 0), given.get("resident_experts")
     if layers != "all" and not (type(layers) is int and layers >= 0):
         raise ValueError(

@@ -22,6 +22,7 @@ from vllm_arc.ops.cache_formats import Packing
 pytestmark = pytest.mark.usefixtures("main_device")
 
 PROMPTS = random_prompts(3, 12, 90)
+ALL_LAYERS = {"additional_config": {"turboquant_boundary_layers": 0}}
 
 
 @pytest.fixture
@@ -60,7 +61,10 @@ def assert_rounds_alike(llm, oracle, packings, chosen):
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
         ),
         ("qwen3.5", "int8_per_token_head", [1], 136, {}),
-        ("llama", "turboquant_3bit_nc", [2], 54, {"enforce_eager": True}),
+        ("llama", "turboquant_3bit_nc", [0, 1], 54, {"enforce_eager": True, **ALL_LAYERS}),
+        pytest.param(
+            "gpt-oss", "turboquant_4bit_nc", [0, 1], 70, ALL_LAYERS, marks=pytest.mark.slow
+        ),
         ("qwen3", "turboquant_k8v4", [2], 100, {}),
     ],
 )

@@ -71,6 +71,9 @@ def test_what_the_start_up_patches_replace():
     assert "= self.get_batch_defaults(world_size)" in " ".join(
         source("engine/arg_utils.py").split()
     )
+    assert "= TurboQuantConfig.get_boundary_skip_layers(model_config)" in source(
+        "engine/arg_utils.py"
+    )
     assert "kv_caches = allocate_kv_cache(" in source("v1/worker/gpu/attn_utils.py")
     assert "cleanup_dist_env_and_memory()" in source("v1/engine/core.py")
     assert "server = NoSignalServer(" in source("entrypoints/launchers/launcher.py")
@@ -105,4 +108,5 @@ def test_what_the_patches_for_several_cards_replace():
     assert "self.failed_proc_name = proc.name" in source("v1/engine/utils.py")
     assert "self.pp_handler = PPHandler(" in source("v1/worker/gpu/model_runner.py")
     assert "self._pp_transport.send(output.tensors" in source("v1/worker/gpu_worker.py")
+    assert "executor.start_worker_monitor(inline=True)" in source("entrypoints/cli/serve.py")
     assert "def use_sequence_parallel_moe(" in source("config/parallel.py")

@@ -26,6 +26,7 @@ def configure(tmp_path):
     return create
 
 
+BOUNDARY, TURBOQUANT = "turboquant_boundary_layers", {"kv_cache_dtype": "turboquant_4bit_nc"}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 GPU_DECODE = [1, 2, 4, 8, 16, 24, 32, 48, 64]
 GPU_MIXED = [16, 32, 48, 64, 96, 128]
@@ -64,6 +65,11 @@ def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
         ({"kv_cache_dtype": "int4_per_token_head"}, "--kv-cache-dtype int4_per_token_head"),
         ({"architecture": "DeepseekV2", "kv_cache_dtype": "fp8"}, "fp8 with latent attention"),
         ({"architecture": "Phi3", "kv_cache_dtype": "turboquant_4bit_nc"}, "heads of 96"),
+        ({"additional_config": {BOUNDARY: 0}}, f"{BOUNDARY} with --kv-cache-dtype auto"),
+        (
+            {"architecture": "Qwen3Next", **TURBOQUANT, "additional_config": {BOUNDARY: 1}},
+            f"{BOUNDARY} on a hybrid",
+        ),
         ({"quantization": "modelopt"}, "modelopt quantization.*sym_int4"),
         ({"quantization": "bitsandbytes"}, "bitsandbytes quantization.*sym_int4"),
         ({"additional_config": {"quantize_lm_head": True}}, "quantize_lm_head"),
@@ -92,6 +98,24 @@ def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
 def test_refusals(configure, options, named):
     with pytest.raises(ValueError, match=f"vllm-arc does not serve .*{named}"):
         configure(**options)
+
+
+def test_turboquants_boundary_layers(configure):
+    def skipped(count, *named):
+        config = configure(
+            **TURBOQUANT,
+            additional_config={BOUNDARY: count},
+            kv_cache_dtype_skip_layers=list(named),
+        )
+        return set(map(int, config.cache_config.kv_cache_dtype_skip_layers))
+
+    assert skipped(0) == set()
+    assert skipped(0, "0") == {0}
+    assert skipped(1, "1") == {0, 1, 3}
+    assert skipped(None) == {0, 1, 2, 3}
+    for bad in (-1, "0", True, 1.5):
+        with pytest.raises(ValueError, match=f"{BOUNDARY} must be"):
+            skipped(bad)
 
 
 @pytest.mark.parametrize("name", UNSERVED_OPTIONS)

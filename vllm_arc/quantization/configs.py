@@ -13,6 +13,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from vllm_arc import options
 from vllm_arc.ops import quantize
 from vllm_arc.quantization.method import QuantizedLinearMethod
 from vllm_arc.quantization.readers import ACT_ORDER, Packing
@@ -30,11 +31,7 @@ def refuse(what: str) -> ValueError:
 
 
 def lm_head_wanted() -> bool:
-    options = get_current_vllm_config().additional_config
-    wanted = options.get("quantize_lm_head", False) if isinstance(options, dict) else False
-    if not isinstance(wanted, bool):
-        raise ValueError(f"quantize_lm_head must be true or false, not {wanted!r}.")
-    return wanted
+    return options.quantize_lm_head(get_current_vllm_config())
 
 
 class ArcQuantizationConfig(QuantizationConfig):
