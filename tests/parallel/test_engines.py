@@ -31,6 +31,7 @@ SERVER = [
 ]
 MIXTURES = ("moe", "int4-hybrid-moe", "mxfp4")
 BASIC = ("dense", "int4-hybrid-moe")
+RAY_TOKEN = secrets.token_hex(32)  # a process keeps the first one that it reads
 
 
 def replies_and_reports(checkpoint, worker="Reporting", ranks=2, **options):
@@ -189,7 +190,7 @@ def two_nodes(monkeypatch):
 
     port, nodes = free_port(), []
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_AUTH_TOKEN", RAY_TOKEN)
     monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.2:{port}")
     start = [
         sys.executable,
