@@ -61,6 +61,7 @@ def assert_rounds_alike(llm, oracle, packings, chosen):
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
         ),
         ("qwen3.5", "int8_per_token_head", [1], 136, {}),
+        ("llama", "turboquant_3bit_nc", [2], 54, {"enforce_eager": True}),
         ("llama", "turboquant_3bit_nc", [0, 1], 54, {"enforce_eager": True, **ALL_LAYERS}),
         pytest.param(
             "gpt-oss", "turboquant_4bit_nc", [0, 1], 70, ALL_LAYERS, marks=pytest.mark.slow
