@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import attention, cliffs, gated_delta, launch, linear, moe, packed_attention, report
 from benchmarks.cases import measure, measure_ceilings
 from benchmarks.devices import choose_device
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 
 def main() -> None:
@@ -24,14 +24,14 @@ def main() -> None:
     if not (cases or sweep or host):
         raise SystemExit(f"No case matches {arguments.cases!r}.")
 
-    card, ceilings = device.current().card.name, measure_ceilings()
+    card, ceilings = current_device().card.name, measure_ceilings()
     print(f"{card}: " + ", ".join(f"{value:.4g} {unit}" for unit, value in ceilings.items()))
     rows = []
     for case in cases:
         rows.append(measure(case, ceilings))
         print(report.describe(rows[-1]), flush=True)
-    by_rows = cliffs.measure() if sweep and device.current().is_gpu else {}
-    launches = launch.measure() if host and device.current().is_gpu else {}
+    by_rows = cliffs.measure() if sweep and current_device().is_gpu else {}
+    launches = launch.measure() if host and current_device().is_gpu else {}
     report.write(arguments.output, card, ceilings, rows, by_rows, launches)
     print(f"kernels.json and kernels.png are in {arguments.output}")
 

@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 MODEL = "RedHatAI/Meta-Llama-3.1-8B-Instruct-quantized.w8a8"
 TASK = "gsm8k"
@@ -51,7 +51,7 @@ def _scores(results: dict[str, dict[str, Any]]) -> dict[str, tuple[float, float]
 
 def main(words: list[str] | None = None) -> None:
     arguments = _arguments(words)
-    card = device.current().card
+    card = current_device().card
 
     import lm_eval
 

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.cases import DTYPE, Case, randn
 from benchmarks.timing import Call, copies_for, full_size
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops.attention import RaggedBatch, Scoring, ragged_paged_attention
 
 HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
@@ -103,7 +103,7 @@ def _sdpa(queries: torch.Tensor, cache: torch.Tensor, batch: RaggedBatch, length
 
 def _calls(prepare: Prepare, lengths: Lengths, shape: Shape, copies: int) -> list[Call]:
     torch.manual_seed(0)
-    ints = partial(torch.tensor, dtype=torch.int32, device=device.current().torch_device)
+    ints = partial(torch.tensor, dtype=torch.int32, device=current_device().torch_device)
     counts = [-(-kv_len // PAGE) for _, kv_len in lengths]
     pages = torch.randperm(sum(counts)).split(counts)
     table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
@@ -125,12 +125,12 @@ def _calls(prepare: Prepare, lengths: Lengths, shape: Shape, copies: int) -> lis
 def attention_case(
     name: str, lengths: Lengths, shape: Shape = (HEADS, KV_HEADS, HEAD_SIZE)
 ) -> Case:
-    on, (heads, kv_heads, head_size) = device.current(), shape
+    device, (heads, kv_heads, head_size) = current_device(), shape
     size = sum(kv_len for _, kv_len in lengths) * kv_heads * 2 * head_size * DTYPE.itemsize
     decode = all(q_len == 1 for q_len, _ in lengths)
     visible = sum(q * (kv - q) + q * (q + 1) // 2 for q, kv in lengths)
-    peers: dict[str, Prepare] = {"vLLM Triton": _triton} if on.is_gpu else {}
-    if on.torch_type == "xpu":
+    peers: dict[str, Prepare] = {"vLLM Triton": _triton} if device.is_gpu else {}
+    if device.torch_type == "xpu":
         peers["vllm-xpu-kernels"] = _xpu_kernels
     if len(set(lengths)) == 1:
         peers["SDPA, unpaged"] = _sdpa

@@ -12,8 +12,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from vllm_arc import device
-from vllm_arc.ops.cache_formats import FORMATS
+from vllm_arc.device import current_device
+from vllm_arc.ops.kv_cache_formats import FORMATS
 
 OWNERS = ("red door", "old garden", "music room", "blue boat", "stone tower")
 ROOM = 64  # tokens for a question and its answer
@@ -105,7 +105,7 @@ def main() -> None:
         rows[name] = _measure(arguments.model, name, arguments.length, arguments.boundary_layers)
         print(f"{name}: {rows[name]}", flush=True)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    result = {"device": device.current().card.name, "model": arguments.model, "formats": rows}
+    result = {"device": current_device().card.name, "model": arguments.model, "formats": rows}
     (arguments.output / "cache_quality.json").write_text(json.dumps(result, indent=2))
 
 

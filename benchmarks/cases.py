@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from benchmarks.timing import Call, median_seconds
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 DTYPE = torch.bfloat16
 Contender = Callable[[], Sequence[Call]]  # prepares buffers, and returns a call for each copy
@@ -14,7 +14,7 @@ Contender = Callable[[], Sequence[Call]]  # prepares buffers, and returns a call
 
 def randn(*shape: int, scale: float = 1.0) -> torch.Tensor:
     """Random, because Battlemage compresses memory and reads constant data twice as fast."""
-    return torch.randn(shape, dtype=DTYPE, device=device.current().torch_device).mul_(scale)
+    return torch.randn(shape, dtype=DTYPE, device=current_device().torch_device).mul_(scale)
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Row:
 
 
 def _scratch_bytes(call: Call) -> int | None:
-    if not (on := device.current()).is_gpu:
+    if not (device := current_device()).is_gpu:
         return None
-    api = getattr(torch, on.torch_type)
+    api = getattr(torch, device.torch_type)
     api.reset_peak_memory_stats()
     before = api.memory_allocated()
     call()
@@ -70,12 +70,12 @@ def measure(case: Case, ceilings: Mapping[str, float]) -> Row:
 
 def measure_ceilings() -> dict[str, float]:
     """The better of a copy (reads plus writes) and a sum, and a large matrix product."""
-    on = device.current()
-    source = randn(1 << (29 if on.is_gpu else 27))
+    device = current_device()
+    source = randn(1 << (29 if device.is_gpu else 27))
     target = torch.empty_like(source)
     copied = 2 * source.nbytes / median_seconds([lambda: target.copy_(source)])
     summed = source.nbytes / median_seconds([source.view(torch.float32).sum])
-    side = 8192 if on.is_gpu else 1024
+    side = 8192 if device.is_gpu else 1024
     a, b = randn(side, side), randn(side, side)
-    product = 2 * side**3 / median_seconds([lambda: on.matmul(a, b, None)])
+    product = 2 * side**3 / median_seconds([lambda: device.matmul(a, b, None)])
     return {"GB/s": max(copied, summed) / 1e9, "TFLOP/s": product / 1e12}

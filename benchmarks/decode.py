@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 PROMPT_TOKENS = 32
 
@@ -33,7 +33,7 @@ def _vllm(model: str, quantization: str | None, longest: int) -> Callable[[list[
 def _transformers(model: str, dtype: torch.dtype) -> Callable[[list[int], int], None]:
     from transformers import AutoModelForCausalLM
 
-    where = device.current().torch_device
+    where = current_device().torch_device
     network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(where)
 
     def generate(prompt: list[int], tokens: int) -> None:
@@ -77,7 +77,7 @@ def main() -> None:
         for name, generate in {label: ours, **peers}.items():
             rates[name].append(_rate(generate, arguments.tokens))
 
-    card = device.current().card
+    card = current_device().card
     medians = {name: statistics.median(values[1:]) for name, values in rates.items()}
     print(f"\n{arguments.model} on {card.name}, {card.cores} cores")
     for name, rate in medians.items():

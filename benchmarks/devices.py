@@ -13,12 +13,12 @@ from vllm_arc.device.cpu import CpuDevice
 
 def choose_device(build: bool) -> None:
     """Call it before vLLM is imported. `build` is for the NVIDIA kernels."""
-    if device.find():
+    if device.find_device():
         return
     # vLLM inspects models in a process of its own, which needs a platform too.
     os.environ["VLLM_ARC_DEVICE"] = "cpu"
     if not torch.cuda.is_available():
-        return device.use(CpuDevice())
+        return device.use_device(CpuDevice())
     if build:
         subprocess.run([sys.executable, "-m", "tests.rehearsal.build"], check=True)
-    device.use(importlib.import_module("tests.rehearsal.device").CudaDevice())
+    device.use_device(importlib.import_module("tests.rehearsal.device").CudaDevice())

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.cases import measure_ceilings
 from benchmarks.devices import choose_device
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 PROMPT_TOKENS = 512
 _ROUNDS, _STEPS = 3, 48
@@ -80,7 +80,7 @@ def main() -> None:
     choose_device(build=False)
     from vllm import EngineArgs, LLMEngine
 
-    from vllm_arc.layers.report import KernelReport
+    from vllm_arc.layers.kernel_report import KernelReport
     from vllm_arc.worker import model_runner
 
     if arguments.name == "stock":
@@ -109,7 +109,7 @@ def main() -> None:
     (runner,) = engine.collective_rpc(lambda worker: worker.model_runner)
     fusion, graphs = runner.fusion_report, runner.cudagraph_manager
     result = {
-        "device": device.current().card.name,
+        "device": current_device().card.name,
         "ceiling_gb_per_second": ceiling / 1e9,
         "tracing_seconds": fusion.seconds,
         "capture_seconds": graphs.seconds,

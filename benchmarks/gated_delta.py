@@ -9,31 +9,31 @@ from torch import Tensor
 
 from benchmarks.cases import Case, randn
 from benchmarks.timing import Call, copies_for, full_size
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops.attention import RaggedBatch, Scoring, ragged_paged_attention
-from vllm_arc.ops.gated_delta import DeltaRule, StateBatch, gated_delta
+from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch, gated_delta
 
 KEY_HEADS, VALUE_HEADS, SIZE = 16, 32, 128
 STATE_BYTES = VALUE_HEADS * SIZE * SIZE * 4
-Prepare = Callable[[Tensor, Tensor, Tensor, Tensor, StateBatch, DeltaRule], Call]
+Prepare = Callable[[Tensor, Tensor, Tensor, Tensor, StateBatch, GatedDeltaParams], Call]
 
 
 def _ints(values: object) -> Tensor:
-    return torch.as_tensor(values, dtype=torch.int32, device=device.current().torch_device)
+    return torch.as_tensor(values, dtype=torch.int32, device=current_device().torch_device)
 
 
 def _ours(
     projected: Tensor,
     gates: Tensor,
-    windows: Tensor,
+    conv_states: Tensor,
     states: Tensor,
     batch: StateBatch,
-    rule: DeltaRule,
+    rule: GatedDeltaParams,
 ) -> Call:
     out = projected.new_empty((len(projected), rule.width))
 
     def call() -> Tensor:
-        gated_delta(out, projected, gates, windows, states, batch, rule)
+        gated_delta(out, projected, gates, conv_states, states, batch, rule)
         return out
 
     return call
@@ -42,10 +42,10 @@ def _ours(
 def _triton(
     projected: Tensor,
     gates: Tensor,
-    windows: Tensor,
+    conv_states: Tensor,
     states: Tensor,
     batch: StateBatch,
-    rule: DeltaRule,
+    rule: GatedDeltaParams,
 ) -> Call:
     """The kernels that vLLM's layer launches for the same work."""
     from vllm.model_executor.layers.mamba.ops import causal_conv1d as conv
@@ -55,8 +55,12 @@ def _triton(
 
     mixed, z = projected.split([rule.channels, rule.width], 1)
     b, a = (half.contiguous() for half in gates.chunk(2, 1))
-    taps, windows, pages = rule.taps.T.contiguous(), windows.mT, batch.page_table[:, 0]
-    decay = {"a": a, "b": b, "A_log": rule.decay_rates.log(), "dt_bias": rule.step_bias}
+    conv_weight, conv_states, pages = (
+        rule.conv_weight.T.contiguous(),
+        conv_states.mT,
+        batch.page_table[:, 0],
+    )
+    decay = {"a": a, "b": b, "A_log": rule.decay_rates.log(), "dt_bias": rule.dt_bias}
     out = projected.new_empty((len(projected), 1, VALUE_HEADS, SIZE))
 
     def normed(x: Tensor) -> Tensor:
@@ -64,7 +68,7 @@ def _triton(
         return layernorm_guard.rmsnorm_fn(*rows).view(len(z), -1)
 
     def decode() -> Tensor:
-        convolved = conv.causal_conv1d_update(mixed, windows, taps, None, "silu", pages)
+        convolved = conv.causal_conv1d_update(mixed, conv_states, conv_weight, None, "silu", pages)
         ops.fused_recurrent_gated_delta_rule_packed_decode(
             mixed_qkv=convolved,
             scale=SIZE**-0.5,
@@ -90,9 +94,9 @@ def _triton(
     def prefill() -> Tensor:
         convolved = conv.causal_conv1d_fn(
             mixed.T,
-            taps,
+            conv_weight,
             None,
-            conv_states=windows,
+            conv_states=conv_states,
             query_start_loc=starts,
             cache_indices=pages,
             has_initial_state=fresh,
@@ -121,9 +125,9 @@ def _triton(
 
 def rule_calls(prepare: Prepare = _ours, *, sequences: int, tokens: int) -> list[Call]:
     torch.manual_seed(0)
-    taps = randn(4, (2 * KEY_HEADS + VALUE_HEADS) * SIZE, scale=0.5)
+    conv_weight = randn(4, (2 * KEY_HEADS + VALUE_HEADS) * SIZE, scale=0.5)
     rates, bias = randn(2, VALUE_HEADS).float()
-    rule = DeltaRule(KEY_HEADS, SIZE, taps, rates.exp() / 8, bias, randn(SIZE), 1e-6)
+    rule = GatedDeltaParams(KEY_HEADS, SIZE, conv_weight, rates.exp() / 8, bias, randn(SIZE), 1e-6)
     batch = StateBatch(
         _ints([tokens + (tokens == 1)] * sequences),
         _ints(range(0, (sequences + 1) * tokens, tokens)),
@@ -160,7 +164,7 @@ def _verification(tokens: int, keys: int) -> list[Call]:
 
 
 def cases() -> Iterator[Case]:
-    on_gpu = device.current().is_gpu
+    on_gpu = current_device().is_gpu
     k = 1024 if full_size() else 16
     for sequences, tokens in ((1, 1), (32, 1), (1, 4 * k), (1, 16 * k), (1, 40 * k)):
         calls = partial(rule_calls, sequences=sequences, tokens=tokens)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks.cases import randn
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops.linear import linear
 from vllm_arc.ops.norm import rms_norm
 
@@ -16,7 +16,7 @@ _BURST = 200  # few enough for the queue to take them without making the host wa
 def _microseconds(call: Callable[[], object]) -> float:
     samples = []
     for _ in range(30):
-        device.current().synchronize()
+        current_device().synchronize()
         start = time.perf_counter()
         for _ in range(_BURST):
             call()
@@ -27,7 +27,7 @@ def _microseconds(call: Callable[[], object]) -> float:
 def measure() -> dict[str, float]:
     """An operation also checks its arguments, plans, and allocates its result."""
     x, out, weight, matrix = randn(1, 256), randn(1, 256), randn(256), randn(256, 256)
-    kernel = device.current().kernels["rms_norm_bf16_8"]
+    kernel = current_device().kernels["rms_norm_bf16_8"]
     sizes = {"outer_stride": 256, "inner_stride": 0, "inner": 1, "width": 256, "padded_width": 0}
     numbers = {"epsilon": 1e-5, "weight_offset": 0.0, "fixed_scale": 0.0}
     calls: dict[str, Callable[[], object]] = {

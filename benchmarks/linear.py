@@ -8,22 +8,22 @@ import torch
 
 from benchmarks.cases import DTYPE, Case, Contender, randn
 from benchmarks.timing import Call, copies_for, full_size
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops import int8_linear, quantize, reference
-from vllm_arc.ops.formats import Quantized
 from vllm_arc.ops.linear import linear
 from vllm_arc.ops.quantized_linear import pack, quantized_linear
+from vllm_arc.ops.weight_formats import QuantizedWeight
 
 SHAPES = ((28672, 4096), (4096, 14336), (6144, 4096))
 GROUP = 128
-Prepare = Callable[[torch.Tensor, Quantized], Call]
+Prepare = Callable[[torch.Tensor, QuantizedWeight], Call]
 
 
-def _ours(x: torch.Tensor, weight: Quantized) -> Call:
+def _ours(x: torch.Tensor, weight: QuantizedWeight) -> Call:
     return partial(quantized_linear, x, pack(weight, DTYPE))
 
 
-def _dense(x: torch.Tensor, weight: Quantized) -> Call:
+def _dense(x: torch.Tensor, weight: QuantizedWeight) -> Call:
     return partial(torch.nn.functional.linear, x, reference.dequantize(weight).to(DTYPE))
 
 
@@ -31,13 +31,13 @@ def _scales_and_zeros(scales: torch.Tensor) -> torch.Tensor:
     return torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).contiguous()
 
 
-def _torch_cuda(x: torch.Tensor, weight: Quantized) -> Call:
+def _torch_cuda(x: torch.Tensor, weight: QuantizedWeight) -> Call:
     codes, scales = weight.codes, weight.scales
     packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     return partial(torch._weight_int4pack_mm, x, packed, GROUP, _scales_and_zeros(scales))
 
 
-def _torch_cpu(x: torch.Tensor, weight: Quantized) -> Call:
+def _torch_cpu(x: torch.Tensor, weight: QuantizedWeight) -> Call:
     codes, scales = weight.codes, weight.scales
     packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
     return partial(torch._weight_int4pack_mm_for_cpu, x, packed, GROUP, _scales_and_zeros(scales))
@@ -47,7 +47,7 @@ def _words(codes: torch.Tensor) -> torch.Tensor:
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
 
 
-def _onednn(x: torch.Tensor, weight: Quantized) -> Call:
+def _onednn(x: torch.Tensor, weight: QuantizedWeight) -> Call:
     codes, scales = weight.codes, weight.scales
     scales = scales.T.contiguous()
     zeros = torch.full_like(scales, 8, dtype=torch.int8)
@@ -55,7 +55,7 @@ def _onednn(x: torch.Tensor, weight: Quantized) -> Call:
     return partial(multiply, x, _words(codes), GROUP, scales, zeros)
 
 
-def _xpu_kernels(x: torch.Tensor, weight: Quantized) -> Call:
+def _xpu_kernels(x: torch.Tensor, weight: QuantizedWeight) -> Call:
     codes, scales = weight.codes, weight.scales
     importlib.import_module("vllm_xpu_kernels._xpu_C")
     zero = torch.tensor([8], dtype=torch.int8, device=x.device)
@@ -72,7 +72,7 @@ _INT4_PEERS: dict[str, dict[str, Prepare]] = {
 
 def quantized_case(scheme: str, rows: int, n: int, k: int) -> Case:
     """Decode-sized products are held to the memory ceiling, larger ones to the bf16 product."""
-    on, label = device.current(), scheme.removeprefix("sym_")
+    device, label = current_device(), scheme.removeprefix("sym_")
     scale_bytes = 4 if scheme == "fp8" else DTYPE.itemsize
     size = n * k // (2 if label == "int4" else 1) + n * k // GROUP * scale_bytes
     decode = rows <= 64
@@ -85,7 +85,7 @@ def quantized_case(scheme: str, rows: int, n: int, k: int) -> Case:
 
         return calls
 
-    peers = _INT4_PEERS[on.torch_type] if label == "int4" else {}
+    peers = _INT4_PEERS[device.torch_type] if label == "int4" else {}
     others = {name: contender(p) for name, p in (peers if decode else {"F.linear": _dense}).items()}
     work = ("GB/s", size) if decode else ("TFLOP/s", 2 * rows * n * k)
     return Case(f"{label} {rows}x{n}x{k}", *work, contender(_ours), others)

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from benchmarks.cases import DTYPE, Case, randn
 from benchmarks.timing import Call, full_size
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops import quantize, reference
 from vllm_arc.ops.activation import gated_activation
 from vllm_arc.ops.moe import experts
@@ -44,9 +44,9 @@ def expert_calls(tokens: int, int4: bool, count: int = EXPERTS) -> list[Call]:
     return [partial(call, *pair) for pair in _inputs(tokens, count)]
 
 
-def _blocks(choices: torch.Tensor, height: int) -> tuple[torch.Tensor | None, ...]:
+def _blocks(topk_ids: torch.Tensor, height: int) -> tuple[torch.Tensor | None, ...]:
     """The Triton kernel's plan: the pairs in padded blocks, each block's expert, and their size."""
-    chosen = choices.flatten()
+    chosen = topk_ids.flatten()
     if 4 * len(chosen) <= EXPERTS:  # vLLM then gives each pair a block
         return None, chosen, chosen.new_full((1,), len(chosen) * height)
     members = [(chosen == expert).nonzero()[:, 0].int() for expert in range(EXPERTS)]
@@ -95,7 +95,7 @@ def _triton(tokens: int, int4: bool) -> list[Call]:
 
 
 def cases() -> Iterator[Case]:
-    is_gpu, weights = device.current().is_gpu, 3 * WIDTH * HIDDEN
+    is_gpu, weights = current_device().is_gpu, 3 * WIDTH * HIDDEN
     for tokens in (1, 16, 1024) if full_size() else (1,):
         for int4 in (False, True):
             used = EXPERTS * (1 - (1 - TOP_K / EXPERTS) ** tokens)  # on average

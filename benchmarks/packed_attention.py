@@ -9,10 +9,10 @@ from benchmarks.attention import HEAD_SIZE, HEADS, KV_HEADS, PAGE, SCALE
 from benchmarks.cases import Case, randn
 from benchmarks.timing import Call, copies_for, full_size
 from benchmarks.turboquant import vllm_decode
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops.attention import RaggedBatch, Scoring, ragged_paged_attention, write_cache
-from vllm_arc.ops.cache_formats import Packing, slot_bytes
-from vllm_arc.ops.enter_attention import transform_queries, write_packed
+from vllm_arc.ops.kv_cache_formats import KVCacheFormat, slot_bytes
+from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
 
 # How far the result may be from that of the bf16 cache, on random data.
 ERRORS = {"fp8": 0.06, "int8_per_token_head": 0.02, "turboquant_4bit_nc": 0.2}
@@ -20,34 +20,34 @@ ERRORS = {"fp8": 0.06, "int8_per_token_head": 0.02, "turboquant_4bit_nc": 0.2}
 
 def decode_calls(name: str | None, sequences: int, keys: int, theirs: bool = False) -> list[Call]:
     torch.manual_seed(0)
-    tokens, where = sequences * keys, device.current().torch_device
+    tokens, where = sequences * keys, current_device().torch_device
     queries, (k, v) = randn(sequences, HEADS, HEAD_SIZE), randn(2, tokens, KV_HEADS, HEAD_SIZE)
     slots, starts = torch.arange(tokens, device=where), torch.arange(sequences + 1).int().to(where)
     table = torch.randperm(tokens // PAGE).int().view(sequences, -1).to(where)
     batch = RaggedBatch(starts.new_full((sequences,), keys), starts, table, sequences)
-    packing = Packing(name, HEAD_SIZE) if name else None
+    kv_format = KVCacheFormat(name, HEAD_SIZE) if name else None
     size = slot_bytes(name, HEAD_SIZE) if name else 4 * HEAD_SIZE
     copies = range(copies_for(tokens * KV_HEADS * size))
     if name and theirs:
         return [vllm_decode(name, queries, k, v, slots, table, batch.kv_lens) for _ in copies]
 
     cache = k.new_empty((tokens // PAGE, KV_HEADS, PAGE, size), dtype=torch.uint8)
-    if packing:
-        write_packed(cache, k, v, slots, packing)
-        queries = transform_queries(cache, queries, packing)  # in a model, the writer does it
+    if kv_format:
+        write_packed(cache, k, v, slots, kv_format)
+        queries = transform_queries(cache, queries, kv_format)  # in a model, the writer does it
     else:
         write_cache(cache := cache.view(k.dtype), k, v, slots)
     out, scoring = torch.empty_like(queries), Scoring(SCALE)
 
     def call(copy: torch.Tensor) -> torch.Tensor:
-        ragged_paged_attention(out, queries, copy, batch, scoring, None, packing)
+        ragged_paged_attention(out, queries, copy, batch, scoring, None, kv_format)
         return out
 
     return [partial(call, cache.clone()) for _ in copies]
 
 
 def cases() -> Iterator[Case]:
-    on_gpu = device.current().is_gpu
+    on_gpu = current_device().is_gpu
     k = 1024 if full_size() else 64
     for name, error in ERRORS.items():
         for sequences, keys in ((1, 32 * k), (32, 4 * k)):

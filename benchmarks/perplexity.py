@@ -14,9 +14,9 @@ from unittest import mock
 
 import torch
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops import quantize, reference
-from vllm_arc.ops.formats import Quantized
+from vllm_arc.ops.weight_formats import QuantizedWeight
 
 WINDOW = 1024
 # The scheme, and whether it takes the LM head too. "nearest" is sym_int4 without its search.
@@ -32,7 +32,7 @@ SCHEMES = {
 }
 
 
-def _nearest(weight: torch.Tensor) -> Quantized:
+def _nearest(weight: torch.Tensor) -> QuantizedWeight:
     return reference.round_to_int4(weight, quantize.group_size_for(weight.shape[1]))
 
 
@@ -98,7 +98,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
-    card = device.current().card
+    card = current_device().card
     rows = {s: _measure(arguments.model, s, text, arguments.windows) for s in arguments.schemes}
     print(f"\n{arguments.model} on {card.name}\n{'':16}{'perplexity':>12}{'weights':>14}")
     for scheme, row in rows.items():

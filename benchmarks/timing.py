@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.device.gpu import GpuDevice
 
 Call = Callable[[], torch.Tensor]
@@ -16,12 +16,12 @@ _GRAPH_SECONDS = 0.002
 
 
 def _is_simulated() -> bool:
-    return hasattr(device.current(), "simulated")
+    return hasattr(current_device(), "simulated")
 
 
 def full_size() -> bool:
     """Whether cases have a card's sizes. The CPU device would take too long for those."""
-    return device.current().is_gpu or _is_simulated()
+    return current_device().is_gpu or _is_simulated()
 
 
 def copies_for(size: int) -> int:
@@ -31,23 +31,23 @@ def copies_for(size: int) -> int:
 
 
 def _wall_seconds(action: Callable[[], object]) -> float:
-    on = device.current()
-    on.synchronize()
+    device = current_device()
+    device.synchronize()
     start = time.perf_counter()
     action()
-    on.synchronize()
+    device.synchronize()
     return time.perf_counter() - start
 
 
-def _replay_timer(on: GpuDevice, calls: Sequence[Call]) -> Callable[[], float]:
+def _replay_timer(device: GpuDevice, calls: Sequence[Call]) -> Callable[[], float]:
     """A decode-sized kernel is shorter than its launch from Python, so a graph replays it."""
-    graph = getattr(on.api, f"{on.torch_type.upper()}Graph")()
-    with on.api.graph(graph):
+    graph = getattr(device.api, f"{device.torch_type.upper()}Graph")()
+    with device.api.graph(graph):
         for call in calls:
             call()
 
     def seconds() -> float:
-        start, end = (on.api.Event(enable_timing=True) for _ in range(2))
+        start, end = (device.api.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # keeps the device busy while the timed replay is submitted
         start.record()
         graph.replay()
@@ -61,17 +61,17 @@ def _replay_timer(on: GpuDevice, calls: Sequence[Call]) -> Callable[[], float]:
 def median_seconds(calls: Sequence[Call], duration: float = 0.1) -> float:
     """Of one call. `calls` do the same work on different buffers. They run for `duration` to warm
     up, because an idle Arc has a quarter of its clock, and for as long again to be measured."""
-    on = device.current()
+    device = current_device()
     calls[0]()
 
     def launched() -> float:
         return _wall_seconds(lambda: [call() for call in calls]) / len(calls)
 
     timer, rough = launched, launched()
-    if isinstance(on, GpuDevice):
+    if isinstance(device, GpuDevice):
         repeats = max(int(_GRAPH_SECONDS / (rough * len(calls))), 1)
         try:
-            timer = _replay_timer(on, [*calls] * repeats)
+            timer = _replay_timer(device, [*calls] * repeats)
         except RuntimeError as error:
             print(f"Graph capture failed, so this time includes launching: {error}")
 

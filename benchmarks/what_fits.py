@@ -6,7 +6,7 @@ import tempfile
 from transformers import Qwen3Config
 from vllm import EngineArgs
 
-from vllm_arc import sizing
+from vllm_arc.config import sizing
 from vllm_arc.device.cards import OFFERED_SHARE
 
 CARD_GIB = (8, 12, 16, 24, 32)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from tests.support import devices
-from vllm_arc import device
+from vllm_arc.device import use_device
 
 os.environ.update(
     VLLM_CACHE_ROOT=str(Path(__file__).resolve().parents[1] / "build" / "test-cache"),
@@ -19,7 +19,7 @@ os.environ.update(
     USE_HUB_KERNELS="0",  # the oracle is plain Transformers
 )
 # vLLM fixes its platform when it is first imported.
-device.use(devices.get(devices.MAIN))
+use_device(devices.get(devices.MAIN))
 
 
 # Tests on the simulated cards, and those that share few kernels with the engines' tests.
@@ -82,11 +82,11 @@ def imports_are_hidden_from_the_collector():
 
 @pytest.fixture(scope="module")
 def main_device():
-    with devices.using(devices.MAIN) as on:
-        yield on
+    with devices.using(devices.MAIN) as device:
+        yield device
 
 
 @pytest.fixture(scope="module", params=devices.ALL)
 def each_device(request):
-    with devices.using(request.param) as on:
-        yield on
+    with devices.using(request.param) as device:
+        yield device

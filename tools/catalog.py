@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 
-from tools.targets import LATENT_SIZE, GemvTiling, Target
+from tools.targets import MLA_HEAD_SIZE, GemvTiling, Target
 
 DTYPES = ("f16", "bf16")
 
@@ -27,7 +27,7 @@ _RUNNER = {
         "AxisPositions",
         "DecodeInputs",
         "CountSampled",
-        "FinishStep",
+        "PostUpdate",
     ),
     "speculation": (
         "ExpandRows",
@@ -70,7 +70,7 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
                 "decode": int(phase.endswith("decode")),
                 "packed": int(phase.startswith("packed")),
                 "ahead": int(tiling.ahead),
-                "latent": int(head == LATENT_SIZE),
+                "mla": int(head == MLA_HEAD_SIZE),
                 "head": head,
                 "slice": tiling.slice,
                 "keys": tiling.keys,
@@ -101,11 +101,11 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
 def _fused(dtype: str) -> Iterator[Instance]:
     types = {"T": dtype}
     yield Instance(f"rotary_{dtype}", "fused/rotary.hpp", "Rotary", types)
-    for packed, name in enumerate(("enter_attention", "packed_enter_attention")):
+    for packed, name in enumerate(("qk_norm_rope_kv_write", "packed_qk_norm_rope_kv_write")):
         yield Instance(
             f"{name}_{dtype}",
-            "fused/enter_attention.hpp",
-            "EnterAttention",
+            "fused/qk_norm_rope.hpp",
+            "QkNormRopeKvWrite",
             types,
             {"packed": packed},
         )
@@ -132,9 +132,7 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
     types = {"T": dtype}
     quantize, int8 = "gemm/quantize.hpp", "gemm/int8_gemv.hpp"
     yield Instance(f"search_int4_{dtype}", quantize, "SearchInt4", types, {"candidates": 16})
-    yield Instance(
-        f"low_rank_{dtype}", "gemm/low_rank.hpp", "LowRank", types, {"rank": 512, "outputs": 1024}
-    )
+    yield Instance(f"lora_{dtype}", "gemm/lora.hpp", "Lora", types, {"rank": 512, "outputs": 1024})
     yield Instance(f"quantize_rows_{dtype}", quantize, "QuantizeRows", types)
     yield Instance(f"rescale_int32_{dtype}", int8, "RescaleInt32", types)
     yield from _tiled(
@@ -182,10 +180,8 @@ def _moe(target: Target, dtype: str) -> Iterator[Instance]:
         types = {"T": dtype, "Format": struct, "Scale": scale or dtype}
         tilings = (bits == 16 and target.plain_experts) or target.experts
         for group in groups:
-            family, header = f"experts_{name}_{dtype}_g{group}", "moe/expert_product.hpp"
-            yield from _tiled(
-                family, header, "ExpertProduct", types, tilings, bits=bits, group=group
-            )
+            family, header = f"experts_{name}_{dtype}_g{group}", "moe/expert_gemm.hpp"
+            yield from _tiled(family, header, "ExpertGemm", types, tilings, bits=bits, group=group)
 
 
 def _moe_without_dtype() -> Iterator[Instance]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 PACKED_HEAD_SIZES = (64, 128, 256, 512)  # for quantized caches
-LATENT_SIZE = 576  # among the attention tilings, that of latent attention
+MLA_HEAD_SIZE = 576  # among the attention tilings, that of latent attention
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _xmx_decode(large_registers: bool) -> dict[int, AttentionTiling]:
             resident=4 if size <= 256 else 2,
             large_registers=large_registers,
         )
-        for size in (*HEAD_SIZES, LATENT_SIZE)
+        for size in (*HEAD_SIZES, MLA_HEAD_SIZE)
     }
 
 
@@ -118,7 +118,7 @@ XE2 = Target(
         192: _xmx_prefill(96, 32, 4),
         256: _xmx_prefill(128, 16, 4),
         512: _xmx_prefill(128, 16, 4),
-        LATENT_SIZE: _xmx_prefill(96, 16, 4),
+        MLA_HEAD_SIZE: _xmx_prefill(96, 16, 4),
     },
     decode=_xmx_decode(large_registers=False),
     packed_prefill={
@@ -149,7 +149,7 @@ XEHPG = Target(
         192: _xmx_prefill(64, 32, 5),
         256: _xmx_prefill(64, 16, 8),
         512: _xmx_prefill(64, 16, 4),
-        LATENT_SIZE: _xmx_prefill(64, 16, 4),
+        MLA_HEAD_SIZE: _xmx_prefill(64, 16, 4),
     },
     decode=_xmx_decode(large_registers=True),
     packed_prefill={
@@ -169,7 +169,8 @@ XEHPG = Target(
 
 # Meteor Lake needs two registers for one value of a 16-wide sub-group; a second team spills.
 _GENERIC_ATTENTION = dict.fromkeys(
-    (*HEAD_SIZES, LATENT_SIZE), AttentionTiling(slice=32, keys=16, resident=4, large_registers=True)
+    (*HEAD_SIZES, MLA_HEAD_SIZE),
+    AttentionTiling(slice=32, keys=16, resident=4, large_registers=True),
 )
 _GENERIC_PACKED = {
     size: replace(_GENERIC_ATTENTION[size], slice=16 if size < 512 else 32)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from vllm_arc import flags
+from vllm_arc.config import device_flag
 from vllm_arc.device.base import Device
 
 
@@ -35,14 +35,14 @@ def add_device_flag_to(platform: Any) -> None:
         early = argparse.ArgumentParser(
             "vllm", argparse.SUPPRESS, add_help=False, allow_abbrev=False
         )
-        flags.add_device_flag(early)
+        device_flag.add_device_flag(early)
         early.parse_known_args()
     original = platform.pre_register_and_update
 
     def with_device_flag(parser: Any = None) -> None:
         original(parser)
         if parser is not None:
-            flags.add_device_flag(parser)
+            device_flag.add_device_flag(parser)
 
     platform.pre_register_and_update = with_device_flag
 
@@ -271,10 +271,10 @@ def prepare_worker(device: Device) -> None:
     from vllm.v1.worker.gpu.model_states import mamba_hybrid
     from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 
-    from vllm_arc.attention import latent, recurrent
+    from vllm_arc.attention import gated_delta_backend, mla
     from vllm_arc.loading.loader import ArcModelLoader
     from vllm_arc.parallel import pipeline
-    from vllm_arc.quantization import experts
+    from vllm_arc.quantization import moe_method
     from vllm_arc.worker import overrides, speculation
 
     for owner, name, replacement in torch_replacements(device):
@@ -287,12 +287,12 @@ def prepare_worker(device: Device) -> None:
     buffer_utils.is_uva_available = lambda: False
     register_kernels(overrides.by_name())
     # These classes are looked up by name when an engine starts, and no platform hook chooses them.
-    mamba_hybrid.MambaHybridModelState = recurrent.HybridModelState
+    mamba_hybrid.MambaHybridModelState = gated_delta_backend.HybridModelState
     ngram.NgramGPUSpeculator = speculation.NgramSpeculator
     model_runner.PPHandler = pipeline.SampledTokens
-    set_experts_method(experts.method_for)
+    set_experts_method(moe_method.method_for)
     set_default_loader(ArcModelLoader)
-    latent.register()
+    mla.register()
 
 
 def interpolate_patch_positions_in_torch() -> None:

@@ -7,8 +7,10 @@ import torch
 from vllm import envs as vllm_envs
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_arc import device, envs, flags
-from vllm_arc.parallel import cards, ray_cluster
+from vllm_arc import envs
+from vllm_arc.config import device_flag
+from vllm_arc.device import current_device
+from vllm_arc.parallel import affinity, ray_cluster
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 # vLLM warns about VLLM_* variables that it does not know.
 vllm_envs.environment_variables.update(envs.VARIABLES)
 
-_device = device.current()
+_device = current_device()
 
 
 class ArcPlatform(Platform):
@@ -26,7 +28,7 @@ class ArcPlatform(Platform):
     device_name = device_type = _device.torch_type
     dispatch_key = _device.torch_type.upper()
     dist_backend = "gloo"  # see parallel/communicator.py
-    device_control_env_var = cards.MASK
+    device_control_env_var = affinity.MASK
     ray_device_key = "GPU"
     # vLLM decorates a few helpers with torch.compile. Inductor would need a C compiler.
     simple_compile_backend = "eager"
@@ -43,7 +45,7 @@ class ArcPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: "ArgumentParser | None" = None) -> None:
         if parser is not None:
-            flags.add_device_flag(parser)
+            device_flag.add_device_flag(parser)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -53,7 +55,7 @@ class ArcPlatform(Platform):
 
     @classmethod
     def get_compile_backend(cls) -> str:
-        return "vllm_arc.compilation.tracing.backend"
+        return "vllm_arc.compilation.dynamo_backend.backend"
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
@@ -62,10 +64,11 @@ class ArcPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_arc import compat, config, sizing
+        from vllm_arc import compat
+        from vllm_arc.config import sizing, unsupported
 
-        config.refuse_unsupported(vllm_config)
-        sizing.fit_defaults(vllm_config, device.current().total_memory())
+        unsupported.refuse_unsupported(vllm_config)
+        sizing.fit_defaults(vllm_config, current_device().total_memory())
         parallel = vllm_config.parallel_config
         if parallel.use_ray:
             ray_cluster.prepare(parallel)
@@ -85,9 +88,9 @@ class ArcPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        from vllm_arc.attention import selection
+        from vllm_arc.attention import selector
 
-        return selection.backend_path(selected_backend, attn_selector_config)
+        return selector.backend_path(selected_backend, attn_selector_config)
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
@@ -95,17 +98,17 @@ class ArcPlatform(Platform):
 
     @classmethod
     def device_id_to_physical_device_id(cls, device_id: int) -> int:
-        return int(cards.card_number(device_id))
+        return int(affinity.card_number(device_id))
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        return "vllm_arc.layers.lora.Adapters"
+        return "vllm_arc.layers.lora.ArcPunicaWrapper"
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         from vllm_arc import compat
 
-        compat.prepare_worker(device.current())
+        compat.prepare_worker(current_device())
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -113,27 +116,27 @@ class ArcPlatform(Platform):
 
     @classmethod
     def set_device(cls, torch_device: torch.device) -> None:
-        device.current().select(torch_device.index or 0)
+        current_device().select(torch_device.index or 0)
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        device.current().seed(seed)
+        current_device().seed(seed)
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        return device.current().card.name
+        return current_device().card.name
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        return device.current().total_memory()
+        return current_device().total_memory()
 
     @classmethod
     def get_current_memory_usage(cls, torch_device: torch.device | None = None) -> float:
-        return device.current().allocated_memory()
+        return current_device().allocated_memory()
 
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:
-        return device.current().card.cores
+        return current_device().card.cores
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

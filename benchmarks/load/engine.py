@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from benchmarks.load.mix import Outcome, Request
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 
 class Engine:
@@ -54,8 +54,8 @@ class Engine:
         return outcomes
 
     def memory(self) -> int:
-        on = device.current()
-        reserved = getattr(torch, on.torch_type).memory_reserved() if on.is_gpu else 0
+        device = current_device()
+        reserved = getattr(torch, device.torch_type).memory_reserved() if device.is_gpu else 0
         return reserved + psutil.Process().memory_info().rss
 
     def preemptions(self) -> int:

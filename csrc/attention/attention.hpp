@@ -7,7 +7,7 @@
 // and its members take kSlice of the head's dimensions each, adding their scores up between the
 // two products. That keeps the registers of a sub-group the same at every head size.
 //
-// With kLatent a slot holds one vector, which is both key and value: DeepSeek's latent attention.
+// With kMla a slot holds one vector, which is both key and value: DeepSeek's latent attention.
 // With kPacked the cache is quantized, and is decoded on its way to local memory.
 #pragma once
 
@@ -67,11 +67,11 @@ struct Attention {
   static constexpr int kColumns = C::kTeams * kTeamColumns;
   static constexpr int kKeyTiles = C::kKeys / 8;
 
-  using Keys = Panel<T, C::kKeys, C::kHead, false>;
-  using Values = Panel<T, C::kKeys, C::kHead, true>;
+  using Keys = SlmTile<T, C::kKeys, C::kHead, false>;
+  using Values = SlmTile<T, C::kKeys, C::kHead, true>;
   using State = SoftmaxState<C::kSlice / 8>;
-  using Scores = Sums<8>[C::kTiles][kKeyTiles];
-  using Queries = Columns<T>[C::kTiles][C::kSlice / 16];
+  using Scores = Accumulator<8>[C::kTiles][kKeyTiles];
+  using Queries = FragmentB<T>[C::kTiles][C::kSlice / 16];
 
   static constexpr int kStageBytes = Keys::kBytes + Values::kBytes;
   static constexpr int kScoreCount = kTeamColumns * C::kKeys;
@@ -170,7 +170,7 @@ struct Attention {
                                            query.head * query_head_stride);
       }
       XE_UNROLL for (int d = 0; d < C::kSlice / 16; ++d) {
-        Pairs pairs;
+        PackedB pairs;
         XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
           XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
             // Head sizes are multiples of 8. Past the end the keys are zero, so any of the
@@ -179,7 +179,7 @@ struct Attention {
             pairs.pair[c][r] = (row[c] + (eight >> 1))[pair_of(r) & 3];
           }
         }
-        q[t][d] = to_columns<T>(pairs);
+        q[t][d] = to_fragment_b<T>(pairs);
       }
     }
   }
@@ -203,7 +203,7 @@ struct Attention {
       const int row = unit / strips * 16, column = unit % strips * Keys::kFillWidth;
       const In<T> base = cache + block_offset(work, key + row);
       const int live = min(work.end - key - row, 16);
-      const int values = C::kLatent ? 0 : head_size;
+      const int values = C::kMla ? 0 : head_size;
       Keys{stage}.fill(row, column, {base, slot_stride, live, 0, head_size});
       Values{stage + Keys::kBytes}.fill(row, column,
                                         {base, slot_stride, live, values, values + head_size});
@@ -233,9 +233,9 @@ struct Attention {
       const auto load = [&](auto& half, bool values) {
         if constexpr (kLoad) half.load(block, PackedPart(*this, values), column, head_size);
       };
-      const auto put = [&](const auto& half, auto panel, int coding) {
+      const auto put = [&](const auto& half, auto slm_tile, int coding) {
         [[maybe_unused]] const auto table = reinterpret_cast<Local<f32>>(local + kCentroidsAt);
-        if constexpr (kPut) half.put(panel, coding, row, column, work.end - key - row, head_size, table);
+        if constexpr (kPut) half.put(slm_tile, coding, row, column, work.end - key - row, head_size, table);
       };
       // The largest heads have no registers for both loads at once.
       load(codes.keys, false);
@@ -279,17 +279,17 @@ struct Attention {
     const Local<f32> team = mine - u32(subgroup_id()) % kSlices * kScoreCount;
     if (active) {
       XE_UNROLL for (int i = 0; i < count; ++i) {
-        store_sums(mine + i * size, scores[i / kKeyTiles][i % kKeyTiles]);
+        store_accumulator(mine + i * size, scores[i / kKeyTiles][i % kKeyTiles]);
       }
     }
     barrier();
     if (!active) return;
     XE_UNROLL for (int i = 0; i < count; ++i) {
-      scores[i / kKeyTiles][i % kKeyTiles] = load_sums(team + i * size);
+      scores[i / kKeyTiles][i % kKeyTiles] = load_accumulator(team + i * size);
     }
     _Pragma("nounroll") for (int slice = 1; slice < kSlices; ++slice) {
       XE_UNROLL for (int i = 0; i < count; ++i) {
-        scores[i / kKeyTiles][i % kKeyTiles].add(load_sums(team + slice * kScoreCount + i * size));
+        scores[i / kKeyTiles][i % kKeyTiles].add(load_accumulator(team + slice * kScoreCount + i * size));
       }
     }
   }
@@ -325,9 +325,9 @@ struct Attention {
   XE_FN void accumulate(State (&state)[C::kTiles], const Scores& weights, Values values,
                         int first_dim) const {
     XE_UNROLL for (int k = 0; k < kKeyTiles; k += 2) {
-      Columns<T> p[C::kTiles];
+      FragmentB<T> p[C::kTiles];
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-        p[t] = to_columns<T>(weights[t][k], weights[t][k + 1]);
+        p[t] = to_fragment_b<T>(weights[t][k], weights[t][k + 1]);
       }
       XE_UNROLL for (int d = 0; d < C::kSlice / 8; d += 2) {
         typename Values::Operand halves[2];

@@ -12,7 +12,7 @@
 
 namespace arc {
 
-// As in vllm_arc/ops/cache_formats.py.
+// As in vllm_arc/ops/kv_cache_formats.py.
 enum Coding : int {
   kE4m3,
   kE5m2,
@@ -127,11 +127,11 @@ struct PackedUnit {
     XE_UNROLL for (int i = 0; i < kPutRows; ++i) strips[i].load(block, part, put_row(i), strip);
   }
 
-  template <int kCoding = 0, class Panel>
-  XE_FN void put(Panel panel, int coding, int row, int column, int live_rows, int head_size, Local<f32> centroids) const {
+  template <int kCoding = 0, class SlmTile>
+  XE_FN void put(SlmTile slm_tile, int coding, int row, int column, int live_rows, int head_size, Local<f32> centroids) const {
     constexpr int next = kCoding == kSigned8 && !kValues ? kCentroids4 : kCoding + 1;
     if constexpr (kCoding != (kValues ? kLevels3 : kCentroids3)) {
-      if (coding != kCoding) return put<next>(panel, coding, row, column, live_rows, head_size, centroids);
+      if (coding != kCoding) return put<next>(slm_tile, coding, row, column, live_rows, head_size, centroids);
     }
     if (column + put_column() >= head_size) live_rows = 0;
     PackedStrip own[kPutRows];
@@ -144,7 +144,7 @@ struct PackedUnit {
       XE_UNROLL for (int i = 0; i < kPutRows; ++i) {
         words[i] = own[i].template decode<T, kCoding>(eighth, put_row(i), put_row(i) < live_rows, centroids);
       }
-      panel.put(row, column + put_column() + 8 * eighth, words);
+      slm_tile.put(row, column + put_column() + 8 * eighth, words);
     }
   }
 };

@@ -10,7 +10,7 @@ template <int kDimTiles>
 struct SoftmaxState {
   f32 peak[kLaneColumns];   // in base-2 exponent units
   f32 total[kLaneColumns];  // this lane's part; column_sum() completes it
-  Sums<8> weighted[kDimTiles];
+  Accumulator<8> weighted[kDimTiles];
 
   XE_FN SoftmaxState() : total{}, weighted{} {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) peak[c] = kNoScore;
@@ -18,7 +18,7 @@ struct SoftmaxState {
 
   // Turns scores into weights, in place. `to_exponent` is positive.
   template <int kKeyTiles>
-  XE_FN void absorb(Sums<8> (&scores)[kKeyTiles], f32 to_exponent) {
+  XE_FN void absorb(Accumulator<8> (&scores)[kKeyTiles], f32 to_exponent) {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       f32 top = -kInfinity;
       XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) {

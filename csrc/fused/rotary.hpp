@@ -1,7 +1,7 @@
 // Rotary embedding of queries and keys. A sub-group takes one head of one token.
 #pragma once
 
-#include "fused/angles.hpp"
+#include "fused/cos_sin_index.hpp"
 
 namespace arc {
 
@@ -15,7 +15,7 @@ struct Rotary {
   In<T> keys;
   In<T> cos;          // [positions, pairs]
   In<T> sin;          // [positions, pairs]
-  In<i64> positions;  // see angle_index
+  In<i64> positions;  // see cos_sin_index
   In<i32> axis_of_pair;
   i64 query_token_stride;
   i64 query_head_stride;
@@ -43,7 +43,7 @@ struct Rotary {
     const Out<T> to = key_head < 0 ? queries_out + i64(token * query_heads + head) * head_size
                                    : keys_out + i64(token * key_heads + key_head) * head_size;
     const auto rotate = [&](int pair, int first, int second) {
-      const i64 angle = angle_index(*this, token, pair);
+      const i64 angle = cos_sin_index(*this, token, pair);
       const f32 c = to_float(cos[angle]), s = to_float(sin[angle]);
       const f32 a = to_float(from[first]), b = to_float(from[second]);
       to[first] = from_float<T>(a * c - b * s);

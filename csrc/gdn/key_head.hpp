@@ -9,7 +9,7 @@
 
 namespace arc {
 
-inline constexpr int kTaps = 4;
+inline constexpr int kConvWidth = 4;
 
 // One input of the convolution: where it is in a token's projection, and in the weights and states.
 struct Channel {
@@ -48,7 +48,7 @@ struct KeyHead {
     const int value_head = head * k.ratio + member;
     const In<T> b =
         k.gate_inputs + token * k.gate_stride + value_head + (k.grouped ? head * k.ratio : 0);
-    const f32 a = to_float(b[k.grouped ? k.ratio : value_heads()]) + k.step_bias[value_head];
+    const f32 a = to_float(b[k.grouped ? k.ratio : value_heads()]) + k.dt_bias[value_head];
     const f32 step = a > 20.f ? a : xe::log1p(xe::exp(a));
     return {-k.decay_rates[value_head] * step, k.beta_scale * sigmoid(to_float(*b))};
   }
@@ -101,38 +101,38 @@ struct Convolution {
   const Kernel& k;
   In<T> inputs;
   int own, channels;
-  f32 weight[kTaps], window[kTaps - 1];
+  f32 weight[kConvWidth], window[kConvWidth - 1];
 
   XE_FN Convolution(const KeyHead<Kernel>& of, const Sequence& sequence, Channel channel)
       : k(of.k),
         inputs(k.projected + sequence.first_token * k.projected_stride + channel.projected),
         own(channel.own),
         channels(of.channels()) {
-    XE_UNROLL for (int i = 0; i < kTaps; ++i) weight[i] = to_float(k.taps[i * channels + own]);
+    XE_UNROLL for (int i = 0; i < kConvWidth; ++i) weight[i] = to_float(k.conv_weight[i * channels + own]);
   }
 
   XE_FN f32 input(int t) const { return to_float(inputs[t * k.projected_stride]); }
-  XE_FN Out<T> state(int page) const { return k.windows + page * k.window_page_stride + own; }
+  XE_FN Out<T> state(int page) const { return k.conv_states + page * k.window_page_stride + own; }
 
   // Makes token t the next.
   XE_FN void seek(int t, int source) {
-    XE_UNROLL for (int i = 0; i < kTaps - 1; ++i) {
-      const int at = t + i - (kTaps - 1);
+    XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
+      const int at = t + i - (kConvWidth - 1);
       window[i] = at >= 0 ? input(at) : source < 0 ? 0.f : to_float(state(source)[(t + i) * channels]);
     }
   }
 
   XE_FN f32 take(f32 x) {
-    f32 sum = weight[kTaps - 1] * x;
-    XE_UNROLL for (int i = 0; i < kTaps - 1; ++i) {
+    f32 sum = weight[kConvWidth - 1] * x;
+    XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
       sum += weight[i] * window[i];
-      window[i] = i < kTaps - 2 ? window[i + 1] : x;
+      window[i] = i < kConvWidth - 2 ? window[i + 1] : x;
     }
     return sum * sigmoid(sum);
   }
 
   XE_FN void store(int page) const {
-    XE_UNROLL for (int i = 0; i < kTaps - 1; ++i) state(page)[i * channels] = from_float<T>(window[i]);
+    XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) state(page)[i * channels] = from_float<T>(window[i]);
   }
 };
 

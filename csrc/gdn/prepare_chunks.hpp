@@ -25,12 +25,12 @@ struct PrepareChunks {
   Out<T> values;    // [chunks, value heads, value_size, kChunk]
   Out<T> matrices;  // [chunks, value heads, kChunk, 2 * kChunk]: Write and Read
   Out<f32> gates;   // [chunks, value heads, 3, kChunk]: exp(G), and each token's log decay and beta
-  Out<T> windows;   // from here on, as for DeltaStep
+  Out<T> conv_states;  // from here on, as for DeltaStep
   In<T> projected;
   In<T> gate_inputs;
-  In<T> taps;
+  In<T> conv_weight;
   In<f32> decay_rates;
-  In<f32> step_bias;
+  In<f32> dt_bias;
   In<i32> page_table;
   In<i32> kv_lens;
   In<i32> cu_q_lens;
@@ -75,17 +75,17 @@ struct PrepareChunks {
   static XE_FN void multiply(Local<f32> products, In<T> own) {
     for (int unit = subgroup_id(); unit < 4 * kChunk / kTileColumns; unit += subgroup_count()) {
       const int which = unit & 1, row = 8 * (unit >> 1 & 1), column = (unit >> 2) * kTileColumns;
-      Sums<8> sums = {};
+      Accumulator<8> sums = {};
       for (int depth = 0; depth < kHead; depth += 32) {
-        Rows<T, 8> rows[2];
-        load_rows(rows, own + row * kPitch, kPitch, 8, which * kHead + depth);
+        FragmentA<T, 8> rows[2];
+        load_fragment_a(rows, own + row * kPitch, kPitch, 8, which * kHead + depth);
         XE_UNROLL for (int step = 0; step < 2; ++step) {
-          Pairs pairs;
+          PackedB pairs;
           XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
             const auto key = reinterpret_cast<In<u32>>(own + (column + column_of(c)) * kPitch + kHead + depth);
             XE_UNROLL for (int r = 0; r < kLaneRows; ++r) pairs.pair[c][r] = key[chunk_pair_of(step, r)];
           }
-          multiply_add(sums, rows[step], to_columns<T>(pairs));
+          multiply_add(sums, rows[step], to_fragment_b<T>(pairs));
         }
       }
       XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {

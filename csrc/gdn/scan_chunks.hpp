@@ -39,10 +39,10 @@ struct ScanChunks {
   static constexpr int kTile = 8 * kTileColumns;
   static_assert(kSlices >= 2, "two members share a chunk's outputs");
 
-  using Vectors = Panel<T, kChunk, 2 * kHead, false>;
-  using KeysTransposed = Panel<T, kChunk, kHead, true>;
-  using Matrices = Panel<T, kChunk, 2 * kChunk, false>;
-  using State = Sums<8>[C::kSlice / 8];
+  using Vectors = SlmTile<T, kChunk, 2 * kHead, false>;
+  using KeysTransposed = SlmTile<T, kChunk, kHead, true>;
+  using Matrices = SlmTile<T, kChunk, 2 * kChunk, false>;
+  using State = Accumulator<8>[C::kSlice / 8];
 
   static constexpr int kMatricesAt = Vectors::kBytes + KeysTransposed::kBytes;
   static constexpr int kStageBytes = kMatricesAt + Matrices::kBytes;
@@ -50,7 +50,7 @@ struct ScanChunks {
 
   // What a lane needs of a chunk besides the panels. With stages, it is fetched a chunk ahead.
   struct Own {
-    Sums<8> value[2];
+    Accumulator<8> value[2];
     f32 decay[2][kLaneRows], last_decay;
   };
 
@@ -90,39 +90,39 @@ struct ScanChunks {
   }
 
   // Leaves this member's terms of Q S and K S, two tiles each, in `mine`.
-  static XE_FN void recall(Local<f32> mine, const State& state, Vectors panel, int first_dim) {
-    Sums<8> terms[4] = {};
+  static XE_FN void recall(Local<f32> mine, const State& state, Vectors slm_tile, int first_dim) {
+    Accumulator<8> terms[4] = {};
     XE_UNROLL for (int d = 0; d < C::kSlice / 8; d += 2) {
-      const Columns<T> columns = to_columns<T>(state[d], state[d + 1]);
+      const FragmentB<T> columns = to_fragment_b<T>(state[d], state[d + 1]);
       XE_UNROLL for (int which = 0; which < 2; ++which) {
         typename Vectors::Operand halves[2];
-        panel.read(halves, 0, which * kHead + first_dim + 8 * d);
+        slm_tile.read(halves, 0, which * kHead + first_dim + 8 * d);
         multiply_add(terms[2 * which], halves[0], columns);
         multiply_add(terms[2 * which + 1], halves[1], columns);
       }
     }
-    XE_UNROLL for (int i = 0; i < 4; ++i) store_sums(mine + i * kTile, terms[i]);
+    XE_UNROLL for (int i = 0; i < 4; ++i) store_accumulator(mine + i * kTile, terms[i]);
   }
 
-  static XE_FN Sums<8> team_sum(Local<f32> team, int tile) {
-    Sums<8> sums = load_sums(team + tile * kTile);
-    XE_UNROLL for (int s = 1; s < kSlices; ++s) sums.add(load_sums(team + (4 * s + tile) * kTile));
+  static XE_FN Accumulator<8> team_sum(Local<f32> team, int tile) {
+    Accumulator<8> sums = load_accumulator(team + tile * kTile);
+    XE_UNROLL for (int s = 1; s < kSlices; ++s) sums.add(load_accumulator(team + (4 * s + tile) * kTile));
     return sums;
   }
 
   template <class Visit>
-  static XE_FN void for_each(Sums<8>& sums, Visit visit) {
+  static XE_FN void for_each(Accumulator<8>& sums, Visit visit) {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) visit(sums.value[c][r], c, r);
     }
   }
 
-  static XE_FN void update(State& state, Local<u8> stage, const Columns<T>& residual, f32 decay, int first_dim) {
+  static XE_FN void update(State& state, Local<u8> stage, const FragmentB<T>& residual, f32 decay, int first_dim) {
     typename Matrices::Operand write[2];
     Matrices{stage + kMatricesAt}.read(write, 0, 0);
-    Sums<8> written[2] = {};
+    Accumulator<8> written[2] = {};
     XE_UNROLL for (int half = 0; half < 2; ++half) multiply_add(written[half], write[half], residual);
-    const Columns<T> columns = to_columns<T>(written[0], written[1]);
+    const FragmentB<T> columns = to_fragment_b<T>(written[0], written[1]);
     XE_UNROLL for (int d = 0; d < C::kSlice / 8; d += 2) {
       typename KeysTransposed::Operand halves[2];
       KeysTransposed{stage + Vectors::kBytes}.read(halves, 0, first_dim + 8 * d);
@@ -185,19 +185,19 @@ struct ScanChunks {
       }
       barrier();
       XE_UNROLL for (int half = 0; half < 2; ++half) {
-        const Sums<8> recalled = team_sum(exchange, 2 + half);
+        const Accumulator<8> recalled = team_sum(exchange, 2 + half);
         for_each(own.value[half], [&](f32& v, int c, int r) { v -= own.decay[half][r] * recalled.value[c][r]; });
       }
-      const Columns<T> residual = to_columns<T>(own.value[0], own.value[1]);
+      const FragmentB<T> residual = to_fragment_b<T>(own.value[0], own.value[1]);
       update(state, stage(chunk), residual, own.last_decay, first_dim);
 
       // The first two members finish eight tokens each.
       if (slice >= 2) continue;
       typename Matrices::Operand read[2];
       Matrices{stage(chunk) + kMatricesAt}.read(read, 0, kChunk);
-      Sums<8> own_terms[2] = {};
+      Accumulator<8> own_terms[2] = {};
       XE_UNROLL for (int half = 0; half < 2; ++half) multiply_add(own_terms[half], read[half], residual);
-      Sums<8> outputs = team_sum(exchange, slice);
+      Accumulator<8> outputs = team_sum(exchange, slice);
       const f32 second = slice, first_half = 1.f - second;  // a select would index the arrays
       for_each(outputs, [&](f32& o, int c, int r) {
         o = first_half * (o * own.decay[0][r] + own_terms[0].value[c][r]) + second * (o * own.decay[1][r] + own_terms[1].value[c][r]);

@@ -13,12 +13,12 @@ struct DeltaStep {
 
   Out<T> out;           // [tokens, value heads, value_size]
   Out<void> states;     // see StatePage
-  Out<T> windows;       // [pages, at least 3, channels]
+  Out<T> conv_states;   // [pages, at least 3, channels]
   In<T> projected;      // [tokens, ...]: queries, keys, values and output gates
   In<T> gate_inputs;    // [tokens, ...]: those of beta, and of the decay
-  In<T> taps;           // [4, channels]
+  In<T> conv_weight;    // [4, channels]
   In<f32> decay_rates;  // [value heads]
-  In<f32> step_bias;    // [value heads]
+  In<f32> dt_bias;      // [value heads]
   In<T> norm_weight;    // [value_size]
   In<i32> page_table;
   In<i32> kv_lens;

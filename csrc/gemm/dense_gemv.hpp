@@ -4,7 +4,7 @@
 // A work-group takes kOutputs weight rows for kRows rows of x. Its sub-groups split K.
 #pragma once
 
-#include "gemm/split_depth.hpp"
+#include "gemm/split_k.hpp"
 
 namespace arc {
 
@@ -31,7 +31,7 @@ struct DenseGemv {
   }
 
   XE_FN void run(Local<u8> local) const {
-    const SplitDepth split(activation);
+    const SplitK split(activation);
     const u32 block = u32(group_id()) / row_blocks;
     const int first_output = block * C::kOutputs;
     const int first_row = (group_id() - block * row_blocks) * C::kRows;

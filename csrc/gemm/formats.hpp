@@ -12,7 +12,7 @@
 namespace arc {
 using namespace xe;
 
-inline constexpr int kSlabDepth = 128;
+inline constexpr int kKTileSize = 128;
 inline constexpr int kLanePairs = kLaneColumns * kLaneRows;  // per 16 of depth
 
 // Both halves of a word, moved from bit `from` to bit `to`. What spills over is masked off later.
@@ -85,9 +85,9 @@ XE_FN f32 scale_of(Scale scale) {
 
 // A lane's part of a slab. Pair p of a word has its values in field p of each half.
 template <class Format>
-struct Slab {
+struct KTile {
   static constexpr int kWordPairs = 16 / Format::kBits;
-  static constexpr int kBlocks = kSlabDepth / 16 * kLanePairs / kWordPairs / 4;
+  static constexpr int kBlocks = kKTileSize / 16 * kLanePairs / kWordPairs / 4;
   static constexpr int kWords = kBlocks * kBlockWords;  // of the whole sub-group
   Words blocks[kBlocks];
 
@@ -111,8 +111,8 @@ struct Slab {
     blocks[word / 4].word[word % 4] |= (low | high << 16) << (index % kWordPairs * Format::kBits);
   }
 
-  XE_FN Pairs decode(int step, int plane) const {
-    Pairs pairs;
+  XE_FN PackedB decode(int step, int plane) const {
+    PackedB pairs;
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
         const int index = pair_index(step, c, r), word = index / kWordPairs;
@@ -132,14 +132,14 @@ struct Plain {
 };
 
 template <class W>
-struct Slab<Plain<W>> {
+struct KTile<Plain<W>> {
   static constexpr int kStepBlocks = kLanePairs / 4;
-  static constexpr int kWords = kSlabDepth / 16 * kStepBlocks * kBlockWords;
+  static constexpr int kWords = kKTileSize / 16 * kStepBlocks * kBlockWords;
   In<u32> memory;
 
   XE_FN void load(In<u32> from) { memory = from; }
-  XE_FN Pairs decode(int step, int) const {
-    Pairs pairs;
+  XE_FN PackedB decode(int step, int) const {
+    PackedB pairs;
     XE_UNROLL for (int b = 0; b < kStepBlocks; ++b) {
       const Words words = stream_block(memory + (step * kStepBlocks + b) * kBlockWords);
       XE_UNROLL for (int i = 0; i < 4; ++i) {

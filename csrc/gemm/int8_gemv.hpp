@@ -4,11 +4,11 @@
 // four Columns operands of 128 values, in lane order.
 #pragma once
 
-#include "gemm/split_tiles.hpp"
+#include "gemm/split_k_tiles.hpp"
 
 namespace arc {
 
-struct Int8Slab {
+struct Int8KTile {
   static constexpr int kDepth = 128, kSteps = 4, kStepWords = kLaneColumns * kLaneRows;
   static constexpr int kBlocks = kSteps * kStepWords / 4, kWords = kBlocks * kBlockWords;
   Words blocks[kBlocks];
@@ -37,29 +37,29 @@ template <class C>
 struct RepackInt8 {
   Out<u32> packed;
   Out<i8> plain;
-  i32 slabs;  // per tile
-  i32 total_slabs;
+  i32 k_tiles;  // per tile
+  i32 total_k_tiles;
   i32 unpack;
 
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / slabs;
-    if (index >= total_slabs) return;
-    const Out<u32> words = packed + u64(index) * Int8Slab::kWords;
+    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / k_tiles;
+    if (index >= total_k_tiles) return;
+    const Out<u32> words = packed + u64(index) * Int8KTile::kWords;
     const auto row = [&](int c) {
       const u64 column = tile * kTileColumns + column_of(c);
-      const Out<i8> at = plain + (column * slabs + (index - tile * slabs)) * Int8Slab::kDepth;
+      const Out<i8> at = plain + (column * k_tiles + (index - tile * k_tiles)) * Int8KTile::kDepth;
       return reinterpret_cast<Out<u32>>(at);
     };
-    Int8Slab slab;
+    Int8KTile k_tile;
     if (unpack) {
-      slab.load(words);
-      slab.for_each([&](u32& word, int c, int i) { row(c)[i] = word; });
+      k_tile.load(words);
+      k_tile.for_each([&](u32& word, int c, int i) { row(c)[i] = word; });
     } else {
-      slab.for_each([&](u32& word, int c, int i) { word = row(c)[i]; });
-      XE_UNROLL for (int b = 0; b < Int8Slab::kBlocks; ++b) {
-        store_block(words + b * kBlockWords, slab.blocks[b]);
+      k_tile.for_each([&](u32& word, int c, int i) { word = row(c)[i]; });
+      XE_UNROLL for (int b = 0; b < Int8KTile::kBlocks; ++b) {
+        store_block(words + b * kBlockWords, k_tile.blocks[b]);
       }
     }
   }
@@ -86,30 +86,30 @@ struct Int8Gemv {
   i32 row_blocks;
   i32 activation;  // see split_depth.hpp
 
-  using Frame = SplitTiles<C>;
+  using Frame = SplitKTiles<C>;
   static constexpr int kLocalBytes = Frame::kLocalBytes;
 
   XE_FN void run(Local<u8> local) const {
     const Frame frame(rows, row_blocks, n, activation);
-    const int slabs = k / Int8Slab::kDepth;
-    Sums<Frame::kTileRows, i32> sums[Frame::kRowTiles][C::kTiles] = {};
-    for (int slab = frame.split.index(); slab < slabs; slab += frame.split.count()) {
-      Int8Slab weights[C::kTiles];
+    const int k_tiles = k / Int8KTile::kDepth;
+    Accumulator<Frame::kTileRows, i32> sums[Frame::kRowTiles][C::kTiles] = {};
+    for (int k_tile = frame.split.index(); k_tile < k_tiles; k_tile += frame.split.count()) {
+      Int8KTile weights[C::kTiles];
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-        weights[t].load(packed + u64((frame.weight_tile + t) * slabs + slab) * Int8Slab::kWords);
+        weights[t].load(packed + u64((frame.weight_tile + t) * k_tiles + k_tile) * Int8KTile::kWords);
       }
       XE_UNROLL for (int chunk = 0; chunk < 2; ++chunk) {
-        Rows<i8x2, Frame::kTileRows> inputs[Frame::kRowTiles][2];
-        frame.load(inputs, reinterpret_cast<In<i8x2>>(x), k / 2, 64 * slab + 32 * chunk);
+        FragmentA<i8x2, Frame::kTileRows> inputs[Frame::kRowTiles][2];
+        frame.load(inputs, reinterpret_cast<In<i8x2>>(x), k / 2, 64 * k_tile + 32 * chunk);
         XE_UNROLL for (int i = 0; i < 2 * C::kTiles; ++i) {
           const int half = i / C::kTiles, t = i % C::kTiles;
-          Pairs pairs;
-          XE_UNROLL for (int w = 0; w < Int8Slab::kStepWords; ++w) {
+          PackedB pairs;
+          XE_UNROLL for (int w = 0; w < Int8KTile::kStepWords; ++w) {
             const int c = w / kLaneRows, r = w % kLaneRows;
             pairs.pair[c][r] = weights[t].word(2 * chunk + half, c, r);
           }
           XE_UNROLL for (int m = 0; m < Frame::kRowTiles; ++m) {
-            multiply_add(sums[m][t], inputs[m][half], to_columns<i8x2>(pairs));
+            multiply_add(sums[m][t], inputs[m][half], to_fragment_b<i8x2>(pairs));
           }
         }
       }

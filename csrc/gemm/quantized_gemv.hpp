@@ -24,26 +24,26 @@ struct QuantizedGemv {
   i32 activation;  // see split_depth.hpp
 
   using Matrix = PackedMatrix<C>;
-  using Frame = SplitTiles<C>;
+  using Frame = SplitKTiles<C>;
   static constexpr int kLocalBytes = Frame::kLocalBytes;
 
   XE_FN void run(Local<u8> local) const {
     const Frame frame(rows, row_blocks, n, activation);
-    const int slabs = ceil_div(k, kSlabDepth);
+    const int k_tiles = ceil_div(k, kKTileSize);
     const Matrix matrix{packed, scales, zeros};
     typename Matrix::Tile sums[Frame::kRowTiles][C::kTiles] = {};
     // Loading a round ahead doubles the weights' registers, but keeps memory busy during the
     // products, and keeps the compiler from delaying each load until its first use.
     typename Matrix::Weights next;
     if constexpr (C::kAhead)
-      matrix.load(next, frame.weight_tile, slabs, min(frame.split.index(), slabs - 1));
-    for (int slab = frame.split.index(); slab < slabs; slab += frame.split.count()) {
-      if constexpr (!C::kAhead) matrix.load(next, frame.weight_tile, slabs, slab);
+      matrix.load(next, frame.weight_tile, k_tiles, min(frame.split.index(), k_tiles - 1));
+    for (int k_tile = frame.split.index(); k_tile < k_tiles; k_tile += frame.split.count()) {
+      if constexpr (!C::kAhead) matrix.load(next, frame.weight_tile, k_tiles, k_tile);
       const auto weights = next;
-      if (C::kAhead && slab + frame.split.count() < slabs) {
-        matrix.load(next, frame.weight_tile, slabs, slab + frame.split.count());
+      if (C::kAhead && k_tile + frame.split.count() < k_tiles) {
+        matrix.load(next, frame.weight_tile, k_tiles, k_tile + frame.split.count());
       }
-      matrix.multiply(sums, weights, frame, x, k, slab);
+      matrix.multiply(sums, weights, frame, x, k, k_tile);
     }
     frame.template finish<T>(sums, local, out, n, [&](int, int output, f32 sum) {
       return with_bias<T>(sum, bias, output);

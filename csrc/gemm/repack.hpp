@@ -9,27 +9,27 @@ template <class C>
 struct PackWeights {
   Out<u32> packed;
   In<u8> codes;  // [n, k], one code a byte; both padded to whole slabs
-  i32 slabs;     // per tile
-  i32 total_slabs;
+  i32 k_tiles;   // per tile
+  i32 total_k_tiles;
 
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    using Codes = Slab<typename C::template Format<bf16>>;
-    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / slabs;
-    if (index >= total_slabs) return;
-    Codes slab = {};
+    using Codes = KTile<typename C::template Format<bf16>>;
+    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / k_tiles;
+    if (index >= total_k_tiles) return;
+    Codes k_tile = {};
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       const i64 column = tile * kTileColumns + column_of(c);
-      const In<u8> row = codes + (column * slabs + (index - tile * slabs)) * kSlabDepth;
-      XE_UNROLL for (int step = 0; step < kSlabDepth / 16; ++step) {
+      const In<u8> row = codes + (column * k_tiles + (index - tile * k_tiles)) * kKTileSize;
+      XE_UNROLL for (int step = 0; step < kKTileSize / 16; ++step) {
         XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
           const u32 two = *reinterpret_cast<In<u16>>(row + Codes::depth_of(step, r));
-          slab.insert(step, c, r, two & 0xff, two >> 8);
+          k_tile.insert(step, c, r, two & 0xff, two >> 8);
         }
       }
     }
-    slab.store(packed + i64(index) * Codes::kWords);
+    k_tile.store(packed + i64(index) * Codes::kWords);
   }
 };
 
@@ -37,21 +37,21 @@ template <class C>
 struct PackPlain {
   Out<u32> packed;
   In<u32> pairs;  // [n, k / 2] of 16-bit values; both padded to whole slabs
-  i32 slabs;      // per tile
-  i32 total_slabs;
+  i32 k_tiles;      // per tile
+  i32 total_k_tiles;
 
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    using Layout = Slab<Plain<bf16>>;
-    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / slabs;
-    if (index >= total_slabs) return;
-    for (int step = 0; step < kSlabDepth / 16; ++step) {
+    using Layout = KTile<Plain<bf16>>;
+    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / k_tiles;
+    if (index >= total_k_tiles) return;
+    for (int step = 0; step < kKTileSize / 16; ++step) {
       XE_UNROLL for (int b = 0; b < Layout::kStepBlocks; ++b) {
         Words words;
         XE_UNROLL for (int i = 0; i < 4; ++i) {
           const i64 column = tile * kTileColumns + column_of((4 * b + i) / kLaneRows);
-          const In<u32> row = pairs + (column * slabs + (index - tile * slabs)) * (kSlabDepth / 2);
+          const In<u32> row = pairs + (column * k_tiles + (index - tile * k_tiles)) * (kKTileSize / 2);
           words.word[i] = row[step / 2 * 16 + chunk_pair_of(step % 2, (4 * b + i) % kLaneRows)];
         }
         store_block(packed + i64(index) * Layout::kWords + (step * Layout::kStepBlocks + b) * kBlockWords, words);
@@ -69,8 +69,8 @@ struct Dequantize {
   In<u32> packed;    // from the first tile wanted
   In<Scale> scales;  // likewise
   In<u8> zeros;      // likewise, or null
-  i32 slabs;         // per tile
-  i32 total_slabs;
+  i32 k_tiles;         // per tile
+  i32 total_k_tiles;
   i32 group_shift;  // log2 of the group size
 
   static constexpr int kLocalBytes = 0;
@@ -78,17 +78,17 @@ struct Dequantize {
   XE_FN void run(Local<u8>) const {
     using W = WeightOperand<T>;
     using Format = typename C::template Format<W>;
-    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / slabs;
-    if (index >= total_slabs) return;
-    Slab<Format> slab;
-    slab.load(packed + u64(index) * slab.kWords);
-    XE_UNROLL for (int chunk = 0; chunk < kSlabDepth / 32; ++chunk) {
-      const u64 group = (u64(index) * kSlabDepth + 32 * chunk) >> group_shift;
+    const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / k_tiles;
+    if (index >= total_k_tiles) return;
+    KTile<Format> k_tile;
+    k_tile.load(packed + u64(index) * k_tile.kWords);
+    XE_UNROLL for (int chunk = 0; chunk < kKTileSize / 32; ++chunk) {
+      const u64 group = (u64(index) * kKTileSize + 32 * chunk) >> group_shift;
       XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
         const f32 scale = scale_of(scales[group * kTileColumns + column_of(c)]);
         const f32 zero = Format::kOffset + zero_code_of<Format>(zeros, group * kTileColumns + column_of(c));
         const u64 column = tile * kTileColumns + column_of(c);
-        const Out<T> row = out + (column * slabs + (index - tile * slabs)) * kSlabDepth;
+        const Out<T> row = out + (column * k_tiles + (index - tile * k_tiles)) * kKTileSize;
         // A lane's pairs of one chunk are neighbours, so four make one store.
         XE_UNROLL for (int first = 0; first < 2 * kLaneRows; first += 4) {
           f32 values[8];
@@ -96,14 +96,14 @@ struct Dequantize {
             const int step = 2 * chunk + (first + i) / kLaneRows, r = (first + i) % kLaneRows;
             f32 low = -zero, high = -zero;
             XE_UNROLL for (int plane = 0; plane < Format::kPlanes; ++plane) {
-              const u32 pair = slab.decode(step, plane).pair[c][r];
+              const u32 pair = k_tile.decode(step, plane).pair[c][r];
               low += low_of<W>(pair);
               high += high_of<W>(pair);
             }
             values[2 * i] = low * scale;
             values[2 * i + 1] = high * scale;
           }
-          store_floats(row + slab.depth_of(2 * chunk + first / kLaneRows, first % kLaneRows), values);
+          store_floats(row + k_tile.depth_of(2 * chunk + first / kLaneRows, first % kLaneRows), values);
         }
       }
     }

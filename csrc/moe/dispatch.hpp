@@ -11,7 +11,7 @@ template <class C>
 struct SortByExpert {
   Out<i32> rows;        // [pairs]
   Out<i32> first_rows;  // [experts + 1]
-  In<i32> choices;      // [pairs]
+  In<i32> topk_ids;     // [pairs]
   i32 pairs;
 
   static constexpr int kLocalBytes = kReduceBytes + C::kThreads * 4;
@@ -21,7 +21,7 @@ struct SortByExpert {
     const int begin = min(thread_id() * span, pairs), end = min(begin + span, pairs);
     const auto counts = reinterpret_cast<Local<i32>>(local + kReduceBytes);
     int lower = 0, own = 0;
-    for (int i = begin; i < end; ++i) lower += choices[i] < expert, own += choices[i] == expert;
+    for (int i = begin; i < end; ++i) lower += topk_ids[i] < expert, own += topk_ids[i] == expert;
     counts[thread_id()] = own;
     const int first = group_sum(lower, local);  // exact below 2^24 pairs
     if (thread_id() == 0) {
@@ -29,13 +29,13 @@ struct SortByExpert {
       if (expert + 1 == group_count()) first_rows[expert + 1] = pairs;
     }
     for (int i = begin; i < end && expert == 0; ++i) {
-      if (choices[i] < 0) rows[i] = -1;  // another rank's
+      if (topk_ids[i] < 0) rows[i] = -1;  // another rank's
     }
     if (own == 0) return;
     int row = first;
     for (int thread = 0; thread < thread_id(); ++thread) row += counts[thread];
     for (int i = begin; i < end; ++i) {
-      if (choices[i] == expert) rows[i] = row++;
+      if (topk_ids[i] == expert) rows[i] = row++;
     }
   }
 };

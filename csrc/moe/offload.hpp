@@ -16,7 +16,7 @@ struct AdmitExperts {
   Out<i64> last_used;  // [experts + 1]: the step of each; and last, the number of steps so far
   Out<i32> slot_of;    // [experts]; negative if it has none
   Out<i32> holder;     // [slots]: their experts
-  In<i32> choices;     // [pairs]
+  In<i32> topk_ids;    // [pairs]
   In<u8> slots;        // [slots, record_bytes]
   In<u8> spare;
   i64 record_bytes;
@@ -37,7 +37,7 @@ struct AdmitExperts {
 
   XE_FN void run(Local<u8>) const {
     const i64 now = last_used[experts] + 1;
-    for (int i = thread_id(); i < pairs; i += thread_count()) last_used[choices[i]] = now;
+    for (int i = thread_id(); i < pairs; i += thread_count()) last_used[topk_ids[i]] = now;
     global_barrier();
     if (thread_id() != 0) return;
     last_used[experts] = now;

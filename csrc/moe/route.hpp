@@ -11,7 +11,7 @@ template <class C>
 struct Route {
   using T = typename C::T;
 
-  Out<i32> choices;       // [tokens, top_k]
+  Out<i32> topk_ids;      // [tokens, top_k]
   Out<f32> weights;       // [tokens, top_k]
   In<T> logits;           // [tokens, experts]
   In<f32> bias;           // [experts] or null: added to scores for choosing, not for weighting
@@ -94,7 +94,7 @@ struct Route {
     const f32 factor = renormalize ? scale * fast_reciprocal(sum + 1e-20f) : scale;
     for (int i = lane(); i < top_k; i += kSubgroupSize) {
       const int e = chosen[i];
-      choices[group_id() * top_k + i] = e;
+      topk_ids[group_id() * top_k + i] = e;
       weights[group_id() * top_k + i] =
           scores[e] * factor * (expert_scales ? expert_scales[e] : 1.f);
     }

@@ -1,4 +1,4 @@
-// Builds a step's inputs from per-request state, and folds its results back in. `request_of` maps
+// Builds a step's inputs from per-request state, and folds its results back in. `idx_mapping` maps
 // a row of the batch to the slot that holds the request's state.
 #pragma once
 
@@ -12,7 +12,7 @@ template <class C>
 struct PrefillInputs {
   Out<i32> input_ids;  // [tokens]
   Out<i32> upcoming;   // [lookahead, slots]: the prompt tokens after this chunk
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> cu_q_lens;
   In<i32> history;  // [slots, longest]
   In<i32> prefill_lens;
@@ -24,7 +24,7 @@ struct PrefillInputs {
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    const i64 request = request_of[group_id()];
+    const i64 request = idx_mapping[group_id()];
     const int left = prefill_lens[request] - computed[request];
     if (left <= 0) return;
     const int start = cu_q_lens[group_id()], length = cu_q_lens[group_id() + 1] - start;
@@ -41,7 +41,7 @@ template <class C>
 struct Positions {
   Out<i64> positions;
   Out<i32> seq_lens;  // [capacity]
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> cu_q_lens;
   In<i32> computed;
   i32 requests;
@@ -56,7 +56,7 @@ struct Positions {
     }
     if (row >= requests) return;
     const int start = cu_q_lens[row], length = cu_q_lens[row + 1] - start;
-    const int known = computed[request_of[row]];
+    const int known = computed[idx_mapping[row]];
     if (thread_id() == 0) seq_lens[row] = known + length;
     for (int i = thread_id(); i < length; i += thread_count()) positions[start + i] = known + i;
   }
@@ -69,7 +69,7 @@ struct AxisPositions {
   Out<i64> out;        // [axes, tokens]
   In<i32> of_prompts;  // [slots, axes, longest]
   In<i32> shifts;      // [slots]
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> cu_q_lens;
   In<i32> prefill_lens;
   In<i64> positions;
@@ -80,7 +80,7 @@ struct AxisPositions {
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    const i64 request = request_of[group_id()];
+    const i64 request = idx_mapping[group_id()];
     const int end = cu_q_lens[group_id() + 1];
     for (int i = cu_q_lens[group_id()] + thread_id(); i < end; i += thread_count()) {
       const i64 position = positions[i];
@@ -99,7 +99,7 @@ template <class C>
 struct DecodeInputs {
   Out<i32> input_ids;
   Out<i64> logits_indices;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i64> last_sampled;  // [slots]
   In<i64> drafts;        // [slots, steps]
   In<i32> cu_q_lens;
@@ -117,7 +117,7 @@ struct DecodeInputs {
     if (row >= requests) return;
     const int count = cu_logits[row + 1] - cu_logits[row], first = cu_q_lens[row + 1] - count;
     for (int i = 0; i < count; ++i) logits_indices[cu_logits[row] + i] = first + i;
-    const i64 request = request_of[row];
+    const i64 request = idx_mapping[row];
     const int generated = seq_lens[row] - prefill_lens[request];
     if (generated <= 0) return;
     if (sampled_per_step && generated >= count) input_ids[first] = last_sampled[request];
@@ -132,7 +132,7 @@ template <class C>
 struct CountSampled {
   Out<i32> sampled;  // read too
   Out<i32> rejected;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> seq_lens;
   In<i32> prefill_lens;
   In<i32> cu_logits;
@@ -143,7 +143,7 @@ struct CountSampled {
   XE_FN void run(Local<u8>) const {
     const int row = group_id() * thread_count() + thread_id();
     if (row >= requests) return;
-    const bool prompt_done = seq_lens[row] >= prefill_lens[request_of[row]];
+    const bool prompt_done = seq_lens[row] >= prefill_lens[idx_mapping[row]];
     rejected[row] = prompt_done ? cu_logits[row + 1] - cu_logits[row] - sampled[row] : 0;
     if (!prompt_done) sampled[row] = 0;
   }
@@ -151,13 +151,13 @@ struct CountSampled {
 
 // Appends the sampled tokens to each request's state and advances it. A thread a row.
 template <class C>
-struct FinishStep {
+struct PostUpdate {
   Out<i32> computed;
   Out<i64> last_sampled;
   Out<i32> history;  // [slots, longest]
   Out<i32> history_lens;
   Out<i32> output_counts;  // [slots, vocabulary] or null
-  In<i64> request_of;      // negative for a request that has gone
+  In<i64> idx_mapping;     // negative for a request that has gone
   In<i64> tokens;          // [requests, most sampled]
   In<i32> sampled;         // null when nothing was
   In<i32> rejected;        // likewise
@@ -171,8 +171,8 @@ struct FinishStep {
 
   XE_FN void run(Local<u8>) const {
     const int row = group_id() * thread_count() + thread_id();
-    if (row >= requests || request_of[row] < 0) return;
-    const i64 request = request_of[row];
+    if (row >= requests || idx_mapping[row] < 0) return;
+    const i64 request = idx_mapping[row];
     if (cu_q_lens) computed[request] += cu_q_lens[row + 1] - cu_q_lens[row];
     if (!sampled) return;
     computed[request] -= rejected[row];

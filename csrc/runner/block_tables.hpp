@@ -39,7 +39,7 @@ struct ApplyWrites {
 // behind, point to the null page. A work-group a (group, row).
 template <class C>
 struct GatherBlockTables {
-  In<i64> request_of;    // [requests]
+  In<i64> idx_mapping;   // [requests]
   In<u64> sources;       // [groups]
   In<u64> destinations;  // [groups]
   In<i64> strides;       // [groups]
@@ -57,7 +57,7 @@ struct GatherBlockTables {
     const int group = u32(group_id()) / rows, row = group_id() - group * rows;
     const i64 stride = strides[group];
     const Out<i32> to = reinterpret_cast<Out<i32>>(destinations[group]) + row * stride;
-    const i64 request = row < requests ? request_of[row] : 0;
+    const i64 request = row < requests ? idx_mapping[row] : 0;
     const In<i32> from = reinterpret_cast<In<i32>>(sources[group]) + request * stride;
     int count = stride, first_kept = stride;
     if (row < requests) {
@@ -72,14 +72,14 @@ struct GatherBlockTables {
 // The cache slot of every token. A work-group a (group, request); one more pads the rest.
 template <class C>
 struct SlotMappings {
-  Out<i64> slots;      // [groups, capacity]
-  In<i64> request_of;  // [requests]; negative for a dummy
-  In<i32> cu_q_lens;   // [requests + 1]
-  In<i64> positions;   // [tokens]
-  In<u64> tables;      // [groups]
-  In<i64> strides;     // [groups]
-  In<i32> page_sizes;  // [groups]
-  In<bool> enabled;    // [groups]
+  Out<i64> slots;       // [groups, capacity]
+  In<i64> idx_mapping;  // [requests]; negative for a dummy
+  In<i32> cu_q_lens;    // [requests + 1]
+  In<i64> positions;    // [tokens]
+  In<u64> tables;       // [groups]
+  In<i64> strides;      // [groups]
+  In<i32> page_sizes;   // [groups]
+  In<bool> enabled;     // [groups]
   i64 slots_stride;
   i32 capacity;
   i32 requests;
@@ -89,7 +89,7 @@ struct SlotMappings {
 
   XE_FN void run(Local<u8>) const {
     const int group = u32(group_id()) / (requests + 1), row = group_id() - group * (requests + 1);
-    const i64 request = row < requests && enabled[group] ? request_of[row] : -1;
+    const i64 request = row < requests && enabled[group] ? idx_mapping[row] : -1;
     const In<i32> table = reinterpret_cast<In<i32>>(tables[group]) + request * strides[group];
     const int end = row < requests ? cu_q_lens[row + 1] : capacity;
     const u32 page_size = page_sizes[group];

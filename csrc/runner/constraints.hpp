@@ -39,7 +39,7 @@ struct GrammarMask {
 template <class C>
 struct TokenLists {
   Out<f32> logits;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i64> positions;
   In<i32> allowed;
   In<i32> allowed_counts;
@@ -59,7 +59,7 @@ struct TokenLists {
   static constexpr int kLocalBytes = kReduceBytes + C::kLongestList * 4;
 
   XE_FN void run(Local<u8> local) const {
-    const i64 request = request_of[group_id()];
+    const i64 request = idx_mapping[group_id()];
     const LogitsRow row{logits + group_id() * logits_stride, vocabulary};
     const auto saved = reinterpret_cast<Local<f32>>(local + kReduceBytes);
     const auto each = [&](In<i32> list, int count, auto visit) {
@@ -117,7 +117,7 @@ struct Said {
 template <class C>
 struct BadWords {
   Out<f32> logits;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> input_ids;
   In<i32> draft_depth;
   In<i32> words;        // [slots, tokens], end to end
@@ -135,7 +135,7 @@ struct BadWords {
 
   XE_FN void run(Local<u8>) const {
     const int row = group_id();
-    const i64 request = request_of[row];
+    const i64 request = idx_mapping[row];
     const int prompt = prompt_lens[request];
     const Said output(history + request * history_stride + prompt, history_lens[request] - prompt,
                       input_ids + row, draft_depth[row]);
@@ -155,7 +155,7 @@ struct BadWords {
 template <class C>
 struct ThinkingBudget {
   Out<f32> logits;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> input_ids;
   In<i32> draft_depth;
   In<i32> budgets;  // negative for none
@@ -174,7 +174,7 @@ struct ThinkingBudget {
 
   XE_FN void run(Local<u8> local) const {
     const int row = group_id();
-    const i64 request = request_of[row];
+    const i64 request = idx_mapping[row];
     if (budgets[request] < 0) return;
     const Said said(history + request * history_stride, history_lens[request], input_ids + row,
                     draft_depth[row]);

@@ -40,7 +40,7 @@ struct CountTokens {
 template <class C>
 struct Penalties {
   Out<f32> logits;
-  In<i64> request_of;   // [rows]
+  In<i64> idx_mapping;  // [rows]
   In<i32> input_ids;    // [rows]
   In<i32> draft_depth;  // [rows]: how many drafts, the row's own input the last, precede it
   In<f32> repetition;
@@ -56,7 +56,7 @@ struct Penalties {
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    const i64 request = request_of[group_id()];
+    const i64 request = idx_mapping[group_id()];
     // A request's double may have become zero or infinity here, and zero times infinity is NaN.
     const f32 repeat = min(max(repetition[request], 1e-30f), 1e30f);
     const f32 each = frequency[request], once = presence[request];

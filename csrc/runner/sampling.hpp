@@ -51,7 +51,7 @@ struct Sample {
   Out<i64> tokens;      // [rows], when there is one part
   Out<i32> candidates;  // [rows, parts, 2], when there are several
   In<T> logits;         // [rows, vocabulary]
-  In<i64> request_of;   // [rows]; negative for a dummy
+  In<i64> idx_mapping;  // [rows]; negative for a dummy
   In<f32> temperatures;
   In<i64> seeds;
   In<i64> positions;  // [rows]
@@ -66,7 +66,7 @@ struct Sample {
     const int row = u32(group_id()) / parts, span = ceil_div(vocabulary, parts);
     const int begin = (group_id() - row * parts) * span, end = min(begin + span, vocabulary);
     const In<T> values = logits + row * logits_stride;
-    const i64 request = request_of[row];
+    const i64 request = idx_mapping[row];
     const f32 temperature = request >= 0 ? temperatures[request] : 0.f;
     Best best;
     if (temperature == 0.f) {

@@ -11,7 +11,7 @@ template <class C>
 struct ExpandRows {
   Out<i64> owners;
   Out<i32> depths;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> cu_logits;
   i32 requests;
 
@@ -21,7 +21,7 @@ struct ExpandRows {
     const int row = group_id() * thread_count() + thread_id();
     if (row >= requests) return;
     for (int i = cu_logits[row]; i < cu_logits[row + 1]; ++i) {
-      owners[i] = request_of[row];
+      owners[i] = idx_mapping[row];
       depths[i] = i - cu_logits[row];
     }
   }
@@ -33,7 +33,7 @@ template <class C>
 struct GatherDrafts {
   Out<i32> inputs;
   Out<i64> input_positions;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> depths;
   In<i64> logits_indices;
   In<i32> input_ids;
@@ -47,7 +47,7 @@ struct GatherDrafts {
     const int row = group_id() * thread_count() + thread_id();
     if (row >= requests) return;
     const i64 token = logits_indices[row], position = positions[token];
-    const bool padding = depths[row] > 0 && position - depths[row] < prefill_lens[request_of[row]];
+    const bool padding = depths[row] > 0 && position - depths[row] < prefill_lens[idx_mapping[row]];
     inputs[row] = padding ? -1 : input_ids[token];
     input_positions[row] = position;
   }
@@ -84,7 +84,7 @@ struct AcceptDrafts {
 template <class C>
 struct LookUpNgrams {
   Out<i64> drafts;  // [requests, count]
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> history;  // [slots, longest]
   In<i32> history_lens;
   In<i64> last_sampled;
@@ -96,7 +96,7 @@ struct LookUpNgrams {
   static constexpr int kLocalBytes = kReduceBytes;
 
   XE_FN void run(Local<u8> local) const {
-    const i64 request = request_of[group_id()];
+    const i64 request = idx_mapping[group_id()];
     const In<i32> tokens = history + request * history_stride;
     const int length = history_lens[request];
     int best = 0, next = 0;
@@ -123,7 +123,7 @@ struct ShiftInputs {
   Out<i64> shifted_positions;
   Out<i64> last_indices;  // [requests]: the token that drafts
   Out<i64> draft_step;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> cu_q_lens;
   In<i32> input_ids;
   In<i64> positions;
@@ -136,7 +136,7 @@ struct ShiftInputs {
 
   XE_FN void run(Local<u8>) const {
     const int row = group_id(), end = cu_q_lens[row + 1], last = end - 1 - rejected[row];
-    const i64 request = request_of[row];
+    const i64 request = idx_mapping[row];
     const int newest = sampled[row] > 0 ? last_sampled[request] : upcoming[request];
     for (int i = cu_q_lens[row] + thread_id(); i < end; i += thread_count()) {
       shifted[i] = i < last ? input_ids[i + 1] : newest;
@@ -187,7 +187,7 @@ template <class C>
 struct LocateStates {
   Out<i32> sources;
   Out<i32> last_steps;  // [slots, 2]: where each request's last step began and ended
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<i32> cu_q_lens;
   In<i32> seq_lens;
   i32 requests;
@@ -198,7 +198,7 @@ struct LocateStates {
   XE_FN void run(Local<u8>) const {
     const int row = group_id() * thread_count() + thread_id();
     if (row >= requests) return;
-    const Out<i32> last = last_steps + 2 * request_of[row];
+    const Out<i32> last = last_steps + 2 * idx_mapping[row];
     const int end = seq_lens[row], begin = end - (cu_q_lens[row + 1] - cu_q_lens[row]);
     sources[row] = begin < last[1] ? state_column(last[1], page_tokens) + begin - last[0]
                                    : state_column(begin, page_tokens);

@@ -9,7 +9,7 @@ namespace arc {
 template <class C>
 struct Temperature {
   Out<f32> logits;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<f32> temperatures;
   i64 logits_stride;
   i32 vocabulary;
@@ -17,7 +17,7 @@ struct Temperature {
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    const f32 temperature = temperatures[request_of[group_id()]];
+    const f32 temperature = temperatures[idx_mapping[group_id()]];
     if (temperature == 0.f || temperature == 1.f) return;
     const LogitsRow row{logits + group_id() * logits_stride, vocabulary};
     row.update([&](int, f32 value) { return value / temperature; });
@@ -27,7 +27,7 @@ struct Temperature {
 template <class C>
 struct MinP {
   Out<f32> logits;
-  In<i64> request_of;
+  In<i64> idx_mapping;
   In<f32> shares;
   i64 logits_stride;
   i32 vocabulary;
@@ -35,7 +35,7 @@ struct MinP {
   static constexpr int kLocalBytes = kReduceBytes;
 
   XE_FN void run(Local<u8> local) const {
-    const f32 share = shares[request_of[group_id()]];
+    const f32 share = shares[idx_mapping[group_id()]];
     if (share == 0.f) return;
     const LogitsRow row{logits + group_id() * logits_stride, vocabulary};
     const f32 least = row.peak(local) + min(xe::log(share), 0.f);

@@ -82,7 +82,7 @@ XE_FN void global_barrier() {
   __spirv_ControlBarrier(kWorkgroup, kWorkgroup, kAcquireRelease | kLocalMemory | kGlobalMemory);
 }
 
-// Panel fills complete at once here; a target with asynchronous copies batches and awaits them.
+// SlmTile fills complete at once here; a target with asynchronous copies batches and awaits them.
 inline constexpr bool kAsynchronousFills = false;
 XE_FN void commit_fills() {}
 template <int kStillPending>

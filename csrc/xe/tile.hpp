@@ -8,9 +8,10 @@
 //   kLaneColumns, column_of(c) the columns of this lane
 //   kLaneRows, row_of(r)       its rows among eight; consecutive
 //   pair_of(r)                 its pairs of values among the 16 of a column's depth
-//   chunk_pair_of(step, r)     the same within the 32 values that load_rows() fetches
+//   chunk_pair_of(step, r)     the same within the 32 values that load_fragment_a() fetches
 //
-// Panel::put() takes eight values of each of a lane's rows. Four calls fill 16 x kPutWidth values:
+// SlmTile::put() takes eight values of each of a lane's rows. Four calls fill 16 x kPutWidth
+// values:
 //
 //   kPutRows, put_row(i)       the rows of this lane
 //   put_column()               the first of its 32 columns
@@ -22,11 +23,11 @@ namespace xe {
 
 // Products of i8x2 operands have i32 sums.
 template <int kRows, class V = f32>
-struct Sums {
+struct Accumulator {
   static constexpr int kCount = lane_rows(kRows);
   V value[kLaneColumns][kCount];
 
-  XE_FN void add(const Sums& other) {
+  XE_FN void add(const Accumulator& other) {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       XE_UNROLL for (int r = 0; r < kCount; ++r) value[c][r] += other.value[c][r];
     }
@@ -34,7 +35,7 @@ struct Sums {
 };
 
 // A lane's share of a Columns operand, as packed pairs of 16-bit values.
-struct Pairs {
+struct PackedB {
   u32 pair[kLaneColumns][kLaneRows];
 };
 

@@ -14,12 +14,12 @@ namespace xe {
 using RowElement = Choose<kSubgroupSize == 16, u16, u32>::Type;
 
 template <class T, int kRows>
-struct Rows {
+struct FragmentA {
   RowElement element[kRows];
 };
 
 template <class T>
-struct Columns {
+struct FragmentB {
   u32 pair[8];
 };
 
@@ -28,16 +28,16 @@ template <class T>
 using WeightOperand = T;
 
 template <class T>
-XE_FN Columns<T> to_columns(const Pairs& pairs) {
-  Columns<T> columns;
+XE_FN FragmentB<T> to_fragment_b(const PackedB& pairs) {
+  FragmentB<T> columns;
   XE_UNROLL for (int i = 0; i < 8; ++i) columns.pair[i] = pairs.pair[0][i];
   return columns;
 }
 
 // Sixteen rows of sums become the depth of the next product.
 template <class T>
-XE_FN Columns<T> to_columns(const Sums<8>& top, const Sums<8>& bottom) {
-  Columns<T> columns;
+XE_FN FragmentB<T> to_fragment_b(const Accumulator<8>& top, const Accumulator<8>& bottom) {
+  FragmentB<T> columns;
   XE_UNROLL for (int i = 0; i < 4; ++i) {
     columns.pair[i] = pack_pair<T>(top.value[0][2 * i], top.value[0][2 * i + 1]);
     columns.pair[4 + i] = pack_pair<T>(bottom.value[0][2 * i], bottom.value[0][2 * i + 1]);
@@ -46,20 +46,20 @@ XE_FN Columns<T> to_columns(const Sums<8>& top, const Sums<8>& bottom) {
 }
 
 template <class T, int kRows, class V>
-XE_FN void multiply_add(Sums<kRows, V>& sums, const Rows<T, kRows>& rows, const Columns<T>& columns) {
+XE_FN void multiply_add(Accumulator<kRows, V>& sums, const FragmentA<T, kRows>& rows, const FragmentB<T>& columns) {
   xmx::dpas<T>(sums.value[0], rows.element, columns.pair);
 }
 
 // A tile of sums in 8 * kTileColumns floats of local memory, for another sub-group to load.
-XE_FN void store_sums(Local<f32> to, const Sums<8>& sums) {
+XE_FN void store_accumulator(Local<f32> to, const Accumulator<8>& sums) {
   u32 bits[8];
   XE_UNROLL for (int r = 0; r < 8; ++r) bits[r] = bit_cast<u32>(sums.value[0][r]);
   xmx::write_local(reinterpret_cast<Local<u32>>(to), bits);
 }
-XE_FN Sums<8> load_sums(Local<f32> from) {
+XE_FN Accumulator<8> load_accumulator(Local<f32> from) {
   u32 bits[8];
   xmx::read_local(bits, reinterpret_cast<Local<u32>>(from));
-  Sums<8> sums;
+  Accumulator<8> sums;
   XE_UNROLL for (int r = 0; r < 8; ++r) sums.value[0][r] = bit_cast<f32>(bits[r]);
   return sums;
 }
@@ -68,7 +68,7 @@ XE_FN Sums<8> load_sums(Local<f32> from) {
 // register order, so that reading an operand is one block load. The target fills it.
 template <class T, int kHeight, int kWidth, bool kTransposed>
 struct OperandGrid {
-  using Operand = Rows<T, 8>;
+  using Operand = FragmentA<T, 8>;
   static constexpr int kBytes = kHeight * kWidth * 2;
   Local<u8> memory;
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.machine import A770, B70, IRIS_XE, problems, said
 from vllm_arc.cli.doctor import driver, packages, variables
-from vllm_arc.cli.doctor.probing import Outcome
+from vllm_arc.cli.doctor.probe_runner import Outcome
 from vllm_arc.device import sysfs
 from vllm_arc.device.manifest import SHIPPED_KERNELS
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.support.launches import launches
-from vllm_arc.compilation import passes, trace
+from vllm_arc.compilation import passes, trace_format
 from vllm_arc.compilation.fusion import as_forward
-from vllm_arc.layers.op import tracing
+from vllm_arc.layers.layer_op import tracing
 
 
 @pytest.fixture(autouse=True)
@@ -37,14 +37,14 @@ def traced_graph(model, inputs, token_dim):
     def backend(module, examples):
         named = {str(position): tensor for position, tensor in enumerate(inputs)}
         traces.append(
-            trace.record(module.graph, examples, model, named, inputs[0].shape[token_dim])
+            trace_format.record(module.graph, examples, model, named, inputs[0].shape[token_dim])
         )
         return lambda *_: [torch.zeros(()) for _ in module.graph.output_node().args[0]]
 
     torch._dynamo.reset()
     with tracing(ops):
         torch.compile(model, backend=backend, fullgraph=True, dynamic=False)(*inputs)
-    return trace.to_graph(json.loads(json.dumps(traces[0])), model, ops)
+    return trace_format.to_graph(json.loads(json.dumps(traces[0])), model, ops)
 
 
 @pytest.fixture

@@ -7,14 +7,14 @@ from tests.support.memory import place, random
 from vllm_arc.attention.backend import ArcAttentionBackend, ArcAttentionImpl, ArcAttentionMetadata
 from vllm_arc.compilation.passes import attention as attention_pass
 from vllm_arc.layers import attention
-from vllm_arc.layers.norm import Norm
-from vllm_arc.layers.rotary import HeadsFirstRotary, Rotary
+from vllm_arc.layers.norm import RMSNormOp
+from vllm_arc.layers.rotary import HeadsFirstRopeOp, RopeOp
 from vllm_arc.ops.attention import RaggedBatch
-from vllm_arc.ops.enter_attention import Rotation
+from vllm_arc.ops.qk_norm_rope import RopeTables
 
 F16 = torch.float16
 ENTRY, TABLE = "QK-norm + rotary + cache write", "rotary angles from a table"
-FUSED_LAUNCHES = ["enter_attention_f16", "decode_f16_64"]
+FUSED_LAUNCHES = ["qk_norm_rope_kv_write_f16", "decode_f16_64"]
 
 
 @pytest.fixture
@@ -43,13 +43,13 @@ def check(check_fusion, monkeypatch):
         monkeypatch.setattr(module, "get_attention_context", lambda name: contexts.pop())
     angles = place(torch.rand(64, 32) * 6.3)
     members = {
-        "attend": attention.Attend(layer),
-        "rotary": Rotary(Rotation(angles.cos().half(), angles.sin().half()), 64),
-        "heads_first": HeadsFirstRotary(),
-        "q_norm": Norm(random(64, dtype=F16), 1e-5, 0.0),
-        "k_norm": Norm(random(64, dtype=F16), 1e-5, 0.0),
-        "wide_q_norm": Norm(random(256, dtype=F16), 1e-5, 0.0),
-        "wide_k_norm": Norm(random(128, dtype=F16), 1e-5, 0.0),
+        "attend": attention.AttentionOp(layer),
+        "rotary": RopeOp(RopeTables(angles.cos().half(), angles.sin().half()), 64),
+        "heads_first": HeadsFirstRopeOp(),
+        "q_norm": RMSNormOp(random(64, dtype=F16), 1e-5, 0.0),
+        "k_norm": RMSNormOp(random(64, dtype=F16), 1e-5, 0.0),
+        "wide_q_norm": RMSNormOp(random(256, dtype=F16), 1e-5, 0.0),
+        "wide_k_norm": RMSNormOp(random(128, dtype=F16), 1e-5, 0.0),
         "frequencies": place(torch.rand(32)),
     }
     return lambda function: check_fusion(function, inputs, token_dim=1, **members)

@@ -5,9 +5,9 @@ import torch
 
 from tests.kernels.test_quantized_linear import w8a8_weight
 from tests.support.memory import random
-from vllm_arc.layers.activation import Gated
+from vllm_arc.layers.activation import GatedActivationOp
 from vllm_arc.layers.linear import Linear
-from vllm_arc.layers.norm import Norm
+from vllm_arc.layers.norm import RMSNormOp
 from vllm_arc.ops.int8_linear import int8_linear
 from vllm_arc.quantization.weights import Weight, dense_weight
 
@@ -26,8 +26,8 @@ def check(check_fusion):
         "linear": Linear([weight], None),
         "two_formats": Linear([weight, w8a8], None),
         "w8a8": Linear([w8a8], random(128, dtype=F16)),
-        "silu": Gated("silu"),
-        "norm": Norm(random(64, dtype=F16), 1e-5, 0.0),
+        "silu": GatedActivationOp("silu"),
+        "norm": RMSNormOp(random(64, dtype=F16), 1e-5, 0.0),
         "bias": random(128, dtype=F16),
     }
     return lambda function: check_fusion(function, rows, **members)

@@ -15,13 +15,14 @@ PACKAGE = SHIPPED_KERNELS.parent
 LAUNCH = """
 import torch
 from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops import activation, reference
 
 x = torch.randn(3, 64).half()
 expected = reference.gated_activation(x, "silu").half()
 torch.testing.assert_close(activation.gated_activation(x, "silu"), expected)
 print(device.runtime.launcher().__file__)
-print(next(iter(device.current().manifest.kernels.values())).path)
+print(next(iter(current_device().manifest.kernels.values())).path)
 """
 
 

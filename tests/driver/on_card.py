@@ -15,27 +15,26 @@ from types import SimpleNamespace
 import torch
 
 from tests.driver import torch_xpu
-from vllm_arc import device
-from vllm_arc.device import level_zero
+from vllm_arc.device import current_device, level_zero
 from vllm_arc.device.graphs import between_pieces
 from vllm_arc.device.xpu import XpuDevice
 
 _kept_until_exit = []
 
 
-def _launch(on, name, groups, threads):
+def _launch(device, name, groups, threads):
     arguments = {
         field: torch_xpu.Buffer(dtype and getattr(torch, dtype)) if kind == "P" else 1
-        for field, kind, _, dtype in on.manifest.kernels[name].fields
+        for field, kind, _, dtype in device.manifest.kernels[name].fields
     }
-    on.kernels[name].launch(groups, threads, **arguments)
+    device.kernels[name].launch(groups, threads, **arguments)
 
 
-def _dispatched(on, action):
-    on.synchronize()
+def _dispatched(device, action):
+    device.synchronize()
     before = torch_xpu.counted("kernels")
     action()
-    on.synchronize()
+    device.synchronize()
     return torch_xpu.counted("kernels") - before
 
 
@@ -50,9 +49,9 @@ def _error(action):
 def describe():
     found = []
     for index in sorted(XpuDevice().in_order_of_preference()):
-        (on := XpuDevice()).select(index)
-        ours = {"card": asdict(on.card), "largest_allocation": on.largest_allocation}
-        ours |= {"graphs": on.supported_graphs(), "lanes": on.manifest.subgroup_size}
+        (device := XpuDevice()).select(index)
+        ours = {"card": asdict(device.card), "largest_allocation": device.largest_allocation}
+        ours |= {"graphs": device.supported_graphs(), "lanes": device.manifest.subgroup_size}
         found.append(vars(torch.xpu.get_device_properties(index)) | ours)
     listed = [gpu._asdict() for gpu in level_zero.gpus()]
     return {"torch": found, "level_zero": listed}
@@ -60,10 +59,10 @@ def describe():
 
 def launch(path):
     """Of each [kernel, work-groups, work-items] in a file: why it missed the card, if it did."""
-    on, problems = device.current(), {}
+    device, problems = current_device(), {}
 
     def alone(one):
-        if _dispatched(on, lambda: _launch(on, *one)) != 1:
+        if _dispatched(device, lambda: _launch(device, *one)) != 1:
             raise RuntimeError("It was not dispatched.")
 
     for one in json.loads(Path(path).read_text()):
@@ -72,10 +71,10 @@ def launch(path):
     return problems
 
 
-def _capture_and_replay(on, kind, piecewise):
+def _capture_and_replay(device, kind, piecewise):
     def some(count):
         for _ in range(count):
-            _launch(on, "positions", 2, 64)
+            _launch(device, "positions", 2, 64)
 
     def step():
         some(3)
@@ -83,9 +82,9 @@ def _capture_and_replay(on, kind, piecewise):
         some(5)
 
     some(1)
-    with on.capturing(kind) as new_graph:
+    with device.capturing(kind) as new_graph:
         (graph := new_graph(piecewise)).capture(step)
-    replays = [_dispatched(on, graph.replay) for _ in range(3)]
+    replays = [_dispatched(device, graph.replay) for _ in range(3)]
     return graph, {"class": type(graph).__name__, "steps": len(graph.steps), "replays": replays}
 
 
@@ -95,36 +94,36 @@ def _allocator():
 
 
 def graphs():
-    on, found = device.current(), {}
-    graph, found["default"] = _capture_and_replay(on, None, False)
+    device, found = current_device(), {}
+    graph, found["default"] = _capture_and_replay(device, None, False)
     found["native attempts"] = torch_xpu.native_attempts
     for kind in ("native", "sycl", "list"):
         del graph
         try:
-            graph, found[kind] = _capture_and_replay(on, kind, True)
+            graph, found[kind] = _capture_and_replay(device, kind, True)
         except RuntimeError as error:
             graph, found[kind] = None, {"error": str(error)}
         found[kind]["allocator"] = _allocator()
 
     def failing():
-        _launch(on, "positions", 2, 64)
+        _launch(device, "positions", 2, 64)
         raise RuntimeError("in the middle of a step")
 
     def capture_a_failing_step(kind):
-        with on.capturing(kind) as new_graph:
+        with device.capturing(kind) as new_graph:
             new_graph(False).capture(failing)
 
     del graph
-    for kind in on.supported_graphs():
+    for kind in device.supported_graphs():
         assert "in the middle" in _error(partial(capture_a_failing_step, kind))
     found["after failures"] = _allocator()
-    found["eager"] = _dispatched(on, lambda: _launch(on, "positions", 2, 64))
+    found["eager"] = _dispatched(device, lambda: _launch(device, "positions", 2, 64))
     os.environ["VLLM_ARC_GRAPHS"] = "native"
-    found["forced"] = _error(on.graphs_to_try)
+    found["forced"] = _error(device.graphs_to_try)
 
     # The interpreter exits with these alive, and with their work still queued.
-    for kind in on.supported_graphs():
-        _kept_until_exit.append(_capture_and_replay(on, kind, False)[0])
+    for kind in device.supported_graphs():
+        _kept_until_exit.append(_capture_and_replay(device, kind, False)[0])
         _kept_until_exit[-1].replay()
     return found
 
@@ -138,27 +137,27 @@ def graph_checks():
 
 def building(directory):
     """What a damaged module gives, and whether the card still works afterwards."""
-    on = XpuDevice(kernel_directory=Path(directory))
-    errors = [_error(lambda name=name: on.kernels[name]) for name in ("min_p", "temperature")]
-    return errors, _dispatched(on, lambda: _launch(on, "positions", 2, 64))
+    device = XpuDevice(kernel_directory=Path(directory))
+    errors = [_error(lambda name=name: device.kernels[name]) for name in ("min_p", "temperature")]
+    return errors, _dispatched(device, lambda: _launch(device, "positions", 2, 64))
 
 
 def one_card(position=None, alone=True):
     """What an engine in the user's process sees, and whether its memory goes to other cards."""
-    from vllm_arc.parallel import cards
+    from vllm_arc.parallel import affinity
 
     if alone:
-        cards.start_on_one_card(position)
-    assigned = position is not None and [int(cards.card_number(position))]
-    on = device.current()
-    on.select(cards.own_index(SimpleNamespace(assigned_physical_gpu_ids=assigned), 0))
-    _dispatched(on, lambda: _launch(on, "positions", 2, 64))
+        affinity.start_on_one_card(position)
+    assigned = position is not None and [int(affinity.card_number(position))]
+    device = current_device()
+    device.select(affinity.own_index(SimpleNamespace(assigned_physical_gpu_ids=assigned), 0))
+    _dispatched(device, lambda: _launch(device, "positions", 2, 64))
     return {
-        "card": on.card.name,
+        "card": device.card.name,
         "seen": torch.xpu.device_count(),
         "is mirrored": torch_xpu.counted("exports") > 0,
         "mask": os.environ.get("ZE_AFFINITY_MASK"),
-        "first child's mask": cards.card_number(0),
+        "first child's mask": affinity.card_number(0),
     }
 
 

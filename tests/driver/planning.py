@@ -10,7 +10,7 @@ from benchmarks.serving import LLAMA_8B
 from tests.support import devices
 from tests.support.engines import engine, generate, model_runner
 from tools.estimate.models import MODELS, unread_weights
-from vllm_arc import device
+from vllm_arc.device import current_device, use_device
 from vllm_arc.device.base import Device
 from vllm_arc.device.cpu import CpuDevice
 from vllm_arc.selftest import checks
@@ -72,12 +72,12 @@ class PlanningDevice(CpuDevice):
 
 @contextlib.contextmanager
 def planning_for(card):
-    before = device.current()
-    device.use(on := PlanningDevice(card))
+    before = current_device()
+    use_device(device := PlanningDevice(card))
     try:
-        yield on
+        yield device
     finally:
-        device.use(before)
+        use_device(before)
 
 
 def serve(name, directory):

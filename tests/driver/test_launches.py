@@ -11,7 +11,7 @@ from vllm_arc.device.manifest import SHIPPED_KERNELS, Manifest
 from vllm_arc.selftest import checks
 
 
-def kernels_of(launches):
+def required_kernels(launches):
     return {kernel for kernel, _, _ in launches}
 
 
@@ -27,26 +27,26 @@ def refused(stack, tmp_path):
 @pytest.mark.parametrize("name", planning.ENGINES)
 def test_what_an_engine_plans(name, card, described, refused, tmp_path, monkeypatch):
     monkeypatch.setattr("vllm_arc.envs.cache_directory", lambda: tmp_path / "cache")
-    with planning.planning_for(Card(**described(card)["card"])) as on:
-        monkeypatch.setattr(checks, "run", on.pass_check)
+    with planning.planning_for(Card(**described(card)["card"])) as device:
+        monkeypatch.setattr(checks, "run", device.pass_check)
         planning.serve(name, tmp_path)
-    kernels = kernels_of(on.planned)
+    kernels = required_kernels(device.planned)
     assert all(
         any(part in one for one in kernels) for part in ("prefill", "decode", "gemv", "top_k")
     )
-    assert kernels <= kernels_of(on.tested), "They would serve without a self-test."
-    assert refused(card, on.planned | on.tested) == {}
+    assert kernels <= required_kernels(device.tested), "They would serve without a self-test."
+    assert refused(card, device.planned | device.tested) == {}
 
 
 def test_every_shipped_kernel_as_the_selftest_plans_it(card, described, refused):
     facts = Card(**described(card)["card"])
-    with planning.planning_for(facts) as on:
+    with planning.planning_for(facts) as device:
         for check in checks.checks():
             if check.family != "graphs":
                 checks.run(check)
     shipped = Manifest.read(SHIPPED_KERNELS / facts.target).kernels
-    assert kernels_of(on.planned) == set(shipped)
-    assert refused(card, on.planned) == {}
+    assert required_kernels(device.planned) == set(shipped)
+    assert refused(card, device.planned) == {}
 
 
 @pytest.mark.parametrize(("card", "most"), [("b580", 512), ("a770", 512)])

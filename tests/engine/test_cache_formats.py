@@ -17,7 +17,7 @@ from tests.support.engines import (
 )
 from tests.support.parity import ask, assert_parity, errors
 from vllm_arc.ops import reference
-from vllm_arc.ops.cache_formats import Packing
+from vllm_arc.ops.kv_cache_formats import KVCacheFormat
 
 pytestmark = pytest.mark.usefixtures("main_device")
 
@@ -28,24 +28,24 @@ ALL_LAYERS = {"additional_config": {"turboquant_boundary_layers": 0}}
 @pytest.fixture
 def rounding(monkeypatch):
     """Makes Transformers round keys and values as a cache does, in layers that have a packing."""
-    packings = {}
+    kv_formats = {}
     for module in (modeling_llama, modeling_qwen3, modeling_qwen3_5, modeling_gpt_oss):
 
         def attend(layer, q, k, v, *args, plain=module.eager_attention_forward, **kwargs):
-            if packing := packings.get(layer.layer_idx):
-                k, v = reference.as_cached(k, v, packing).chunk(2, -1)
+            if kv_format := kv_formats.get(layer.layer_idx):
+                k, v = reference.as_cached(k, v, kv_format).chunk(2, -1)
             return plain(layer, q, k, v, *args, **kwargs)
 
         monkeypatch.setattr(module, "eager_attention_forward", attend)
-    return packings
+    return kv_formats
 
 
-def assert_rounds_alike(llm, oracle, packings, chosen):
+def assert_rounds_alike(llm, oracle, kv_formats, chosen):
     """The engine's 16-bit error moves a few values across the border between two codes. That must
     stay well below the effect of the rounding itself."""
     replies = ask(llm, PROMPTS)
     plain = errors(replies, oracle)
-    packings.update(chosen)
+    kv_formats.update(chosen)
     alike = errors(replies, oracle)
     assert alike.mean < plain.mean / 2 and alike.worst.max() < plain.worst.max()
 
@@ -104,7 +104,9 @@ def test_formats(family, name, layers, slot_bytes, options, rounding, tmp_path):
         if name.startswith("int8"):  # as fine as the engine's own rounding
             assert_parity(llm, oracle, PROMPTS)
         else:
-            assert_rounds_alike(llm, oracle, rounding, dict.fromkeys(layers, Packing(name, 64)))
+            assert_rounds_alike(
+                llm, oracle, rounding, dict.fromkeys(layers, KVCacheFormat(name, 64))
+            )
         first, again = (
             generate(llm, random_prompts(480, seed=7), max_tokens=1, logprobs=0)[0]
             for _ in range(2)
@@ -134,7 +136,10 @@ def test_scales_come_from_the_checkpoint(family, rounding, tmp_path):
             "the checkpoint's scales" in line for line in model_runner(llm).kernel_report.lines()
         )
         assert_rounds_alike(
-            llm, oracle, rounding, {i: Packing("fp8", 64, *pair) for i, pair in enumerate(scales)}
+            llm,
+            oracle,
+            rounding,
+            {i: KVCacheFormat("fp8", 64, *pair) for i, pair in enumerate(scales)},
         )
     rounding.clear()
     with engine(tmp_path, dtype="float16", enforce_eager=True) as llm:

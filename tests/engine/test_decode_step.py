@@ -14,10 +14,10 @@ from tests.support.engines import (
 )
 from tests.support.launches import launches
 from tests.support.parity import assert_parity
-from vllm_arc.compilation import cache, fusion
+from vllm_arc.compilation import fusion, trace_cache
 from vllm_arc.device.cards import DISCRETE
 from vllm_arc.device.graphs import KINDS, Graph
-from vllm_arc.worker.replay import StepGraphs
+from vllm_arc.worker.graphs.step_graphs import StepGraphs
 
 pytestmark = pytest.mark.usefixtures("main_device")
 
@@ -160,8 +160,8 @@ class TestGraphs:
 
 def test_traces_are_cached_until_anything_changes(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    keys, key = [], cache.key
-    monkeypatch.setattr(cache, "key", lambda *given: keys.append(given) or key(*given))
+    keys, key = [], trace_cache.key
+    monkeypatch.setattr(trace_cache, "key", lambda *given: keys.append(given) or key(*given))
     for cached in (False, True):
         with engine(checkpoint[0], dtype="float16") as llm:
             report = model_runner(llm).fusion_report
@@ -184,16 +184,16 @@ def test_a_stale_or_damaged_trace_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     source, trace = tmp_path / "model.py", [{"kind": "tokens", "count": 11}]
     source.write_text("1")
-    cache.store("entry", trace, [source])
-    assert cache.load("entry") == trace
+    trace_cache.store("entry", trace, [source])
+    assert trace_cache.load("entry") == trace
     stored = next(tmp_path.rglob("entry.json"))
     intact = stored.read_text()
     for damaged in (intact[:-5], intact.replace('"count": 11', '"count": 12'), "[]"):
         stored.write_text(damaged)
-        assert cache.load("entry") is None
+        assert trace_cache.load("entry") is None
     stored.write_text(intact)
     source.write_text("2")
-    assert cache.load("entry") is None
+    assert trace_cache.load("entry") is None
 
 
 def test_a_model_that_cannot_be_traced_is_served_unfused(checkpoint, monkeypatch):

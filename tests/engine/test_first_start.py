@@ -24,10 +24,10 @@ from tests.support.engines import (
 )
 from tests.support.parity import assert_parity
 from vllm_arc import cli, device, envs
-from vllm_arc.device import watchdog
+from vllm_arc.device import current_device, watchdog
 from vllm_arc.device.manifest import SHIPPED_KERNELS
 from vllm_arc.ops import quantize
-from vllm_arc.selftest import checks, gate
+from vllm_arc.selftest import checks, startup_gate
 
 pytestmark = pytest.mark.usefixtures("main_device")
 on_the_cpu = pytest.mark.skipif(devices.REHEARSING, reason="it needs the SYCL CPU device")
@@ -42,7 +42,9 @@ def new_user(tmp_path, monkeypatch):
     (tmp_path / "cache" / compiled.name).symlink_to(compiled)
     monkeypatch.setattr(envs, "cache_directory", lambda: tmp_path / "cache")
     monkeypatch.setattr(checks, "run", lambda check: ran.append(check.name) or run(check))
-    monkeypatch.setattr(gate.logger, "error", lambda text, *values: errors.append(text % values))
+    monkeypatch.setattr(
+        startup_gate.logger, "error", lambda text, *values: errors.append(text % values)
+    )
     return ran, errors
 
 
@@ -55,7 +57,7 @@ def test_it_runs_once_per_card_driver_and_version(new_user, main_device, monkeyp
         if change == "version":
             monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
         ran.clear()
-        gate.admit(torch.float16, 64)
+        startup_gate.admit(torch.float16, 64)
         counts.append(len(ran))
     assert counts[0] == counts[2] == counts[3] > 8 and counts[1] == 0
 
@@ -76,8 +78,8 @@ def test_bf16_is_refused_where_torchs_product_is_wrong(new_user, main_device, mo
     with pytest.raises(
         device.DeviceError, match=r"in bfloat16.*torch's matrix product.*--dtype float16"
     ):
-        gate.admit(torch.bfloat16, 64)
-    gate.admit(torch.float16, 64)
+        startup_gate.admit(torch.bfloat16, 64)
+    startup_gate.admit(torch.float16, 64)
 
 
 def doubled_ones(module):
@@ -115,7 +117,7 @@ def test_a_wrong_module_among_the_xmx_kernels(
     stack.enter_context(SimulatedDevice("b580", "xe2", tmp_path / "kernels").in_use())
 
     if damage is another_kernel:
-        gate.admit(torch.float16, 64)
+        startup_gate.admit(torch.float16, 64)
     else:
         assert cli.main(["selftest", "--quick", "--dtype", "float16"]) == 1
         assert "| gemm | int4 in groups of 128, 1 rows, f16 |" in capsys.readouterr().out
@@ -124,7 +126,7 @@ def test_a_wrong_module_among_the_xmx_kernels(
         )
         with engine(tmp_path, dtype="float16", quantization="sym_int4", enforce_eager=True) as llm:
             assert_parity(llm, oracle, random_prompts(3), new_tokens=4)
-    assert device.current().manifest.target == "generic"
+    assert current_device().manifest.target == "generic"
     (message,) = new_user[1]
     assert "FALLING BACK" in message and "int4 in groups of 128" in message and reported in message
 
@@ -159,7 +161,7 @@ def test_a_wrong_module_that_only_this_checkpoint_launches(name, check, new_user
         SimulatedDevice("b580", "xe2", tmp_path / "kernels").in_use(),
         engine(tmp_path, dtype="float16", enforce_eager=True) as llm,
     ):
-        assert device.current().manifest.target == "generic"
+        assert current_device().manifest.target == "generic"
         for length in (12, 140):
             assert_parity(llm, oracle, random_prompts(length), new_tokens=2)
     (message,) = new_user[1]
@@ -205,7 +207,7 @@ def test_the_kv_cache_is_split_although_the_device_reports_no_limit(tmp_path, ma
 def test_the_selftest_command(new_user, capsys):
     assert cli.main(["selftest", "--quick", "--dtype", "float16", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["passed"] and report["driver"] and report["card"] == device.current().card.name
+    assert report["passed"] and report["driver"] and report["card"] == current_device().card.name
     assert {check["family"] for check in report["checks"]} == {
         "torch",
         "attention",
@@ -262,7 +264,8 @@ def test_an_unguarded_script_on_stdin_with_two_engines(tmp_path):
     script = f"""
 from vllm import LLM, SamplingParams
 from vllm_arc import device
-device.current().card  # starts the runtime, which would not survive a fork
+from vllm_arc.device import current_device
+current_device().card  # starts the runtime, which would not survive a fork
 for _ in range(2):
     llm = LLM({str(tmp_path)!r}, skip_tokenizer_init=True, dtype="float16", max_model_len=64)
     greedy = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)

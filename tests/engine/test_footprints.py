@@ -5,12 +5,12 @@ import gc
 import pytest
 
 from tests.engine.test_loading import eager, write
-from tests.engine.test_mixtures import PeakMemory
+from tests.engine.test_moe import PeakMemory
 from tests.engine.test_quantization import ct, gptq
 from tests.support.checkpoints import editing, gpt_oss_mxfp4
-from tests.support.engines import HYBRIDS, MIXTURES, tiny_model
+from tests.support.engines import HYBRIDS, MOE_MODELS, tiny_model
 from tests.support.images import tiny_processor, tiny_vision_model
-from vllm_arc.footprints import footprint
+from vllm_arc.config.memory_footprint import footprint
 from vllm_arc.loading.loader import ArcModelLoader
 
 pytestmark = pytest.mark.usefixtures("main_device")
@@ -25,7 +25,7 @@ def with_auto_rounds_head(model, directory):
 
 INT4 = {"quantization": "sym_int4"}
 KINDS = {
-    **{family: (family, None, {}) for family in ("llama", "qwen2", *MIXTURES, "qwen3-next")},
+    **{family: (family, None, {}) for family in ("llama", "qwen2", *MOE_MODELS, "qwen3-next")},
     **{f"{family} in int4": (family, None, INT4) for family in ("deepseek-v3", "qwen3.5-moe")},
     "int8 and its head": (
         *("qwen3", None),
@@ -46,7 +46,7 @@ def test_against_the_bytes_that_are_loaded(kind, tmp_path, monkeypatch):
     family, writer, options = KINDS[kind]
     if writer is tiny_vision_model:
         writer(family, tmp_path)
-    elif family in MIXTURES | HYBRIDS:
+    elif family in MOE_MODELS | HYBRIDS:
         model = tiny_model(family, tmp_path)
         if writer:
             writer(model, tmp_path)

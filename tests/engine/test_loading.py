@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.engine.test_quantization import WIDTHS, ct, gptq
 from tests.support.checkpoints import with_separate_experts
 from tests.support.engines import (
-    MIXTURES,
+    MOE_MODELS,
     SIZES,
     engine,
     generate,
@@ -96,7 +96,7 @@ FAULTS = {
 
 def write(family, writer, directory):
     model = tiny_model(family, directory, **WIDTHS)
-    if callable(writer) and family in MIXTURES:
+    if callable(writer) and family in MOE_MODELS:
         return with_separate_experts(writer, model, directory)
     if callable(writer):
         writer(model, directory)

@@ -11,7 +11,7 @@ from tests.support import devices
 from tests.support.checkpoints import vllm_packed
 from tests.support.engines import (
     HYBRIDS,
-    MIXTURES,
+    MOE_MODELS,
     SMOL,
     TINY,
     engine,
@@ -22,7 +22,7 @@ from tests.support.engines import (
     tiny_model,
 )
 from tests.support.parity import assert_parity
-from vllm_arc.worker.replay import StepGraphs
+from vllm_arc.worker.graphs.step_graphs import StepGraphs
 
 # Longer than the windows, and than the 64 tokens of a step, so prefill is chunked and mixed.
 PROMPTS = random_prompts(3, 37, 150)
@@ -120,9 +120,9 @@ def test_the_start_up_log_names_what_falls_back_to_torch(
 _CHOSEN = ("num_experts_per_tok", "top_k_experts")
 
 
-@pytest.mark.parametrize("family", TINY | MIXTURES | HYBRIDS)
+@pytest.mark.parametrize("family", TINY | MOE_MODELS | HYBRIDS)
 def test_bf16(family, tmp_path):
-    given = (TINY | MIXTURES | HYBRIDS)[family][1]
+    given = (TINY | MOE_MODELS | HYBRIDS)[family][1]
     changes = {key: 8 for key in _CHOSEN if key in given}
     changes |= {"topk_group": given["n_group"]} if "n_group" in given else {}
     oracle = tiny_model(family, tmp_path, **changes)
@@ -136,11 +136,11 @@ def test_on_arc_machine_code(card, tmp_path):
     oracle = quantized_like_the_engine(tiny_model("mistral", tmp_path), "sym_int4")
     few = {"decode_cudagraph_capture_request_sizes": [2]}  # each size builds more kernels
     with (
-        devices.using(card) as on,
+        devices.using(card) as device,
         engine(tmp_path, dtype="float16", quantization="sym_int4", compilation_config=few) as llm,
     ):
         assert_parity(llm, oracle, PROMPTS[:2], new_tokens=6)
-        assert {"prefill_f16_64", "gemv_int4_f16_g64_8"} <= on.executed
+        assert {"prefill_f16_64", "gemv_int4_f16_g64_8"} <= device.executed
 
 
 def test_two_cache_groups_with_large_pages_and_an_allocation_cap(

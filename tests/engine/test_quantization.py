@@ -19,7 +19,7 @@ from tests.support.engines import (
 )
 from tests.support.parity import ask, assert_parity, errors
 from vllm_arc.ops import reference
-from vllm_arc.quantization import method
+from vllm_arc.quantization import linear_method
 
 pytestmark = pytest.mark.usefixtures("main_device")
 
@@ -161,7 +161,7 @@ def test_loading_holds_one_layer_at_a_time(packed, tmp_path, monkeypatch):
     if packed:
         gptq(4, 64, True)(model, tmp_path)
     methods, most_open = set(), 0
-    receive = method.QuantizedLinearMethod._receive
+    receive = linear_method.QuantizedLinearMethod._receive
 
     def watched(self, *arguments):
         nonlocal most_open
@@ -169,7 +169,7 @@ def test_loading_holds_one_layer_at_a_time(packed, tmp_path, monkeypatch):
         methods.add(self)
         most_open = max(most_open, sum(bool(m._tensors) for m in methods))
 
-    monkeypatch.setattr(method.QuantizedLinearMethod, "_receive", watched)
+    monkeypatch.setattr(linear_method.QuantizedLinearMethod, "_receive", watched)
     with engine(tmp_path, dtype="float16", quantization=None if packed else "sym_int4") as llm:
         left = sum(p.numel() for n, p in model_runner(llm).model.named_parameters() if "proj" in n)
     # The four linear layers of a decoder layer wait for its end.

@@ -11,7 +11,7 @@ from tests.support.attention import problem
 from tests.support.memory import place
 from vllm_arc.ops import attention, reference
 from vllm_arc.ops.encoder_attention import encoder_attention
-from vllm_arc.ops.enter_attention import Rotation
+from vllm_arc.ops.qk_norm_rope import RopeTables
 
 MIXED = [(1, 1), (1, 70), (19, 19), (5, 83), (1, 33)]
 
@@ -86,16 +86,16 @@ def test_encoder_attention(size):
     lengths, dtype = [37, 4, 16, 23], torch.float16
     q, k, v = memory.random(sum(lengths), 3, 2, size, dtype=dtype).unbind(1)
     angles = torch.rand(sum(lengths), size // 2) * 6.3
-    rotation = Rotation(place(angles.cos(), dtype), place(angles.sin(), dtype))
+    rope = RopeTables(place(angles.cos(), dtype), place(angles.sin(), dtype))
     starts = place([0, *accumulate(lengths)], torch.int32)
     parts = (
         x.transpose(0, 1).split(lengths, 1)
-        for x in (*reference.rotary(q, k, rotation.cos, rotation.sin), v.float())
+        for x in (*reference.rotary(q, k, rope.cos, rope.sin), v.float())
     )
     expected = torch.cat(
         [scaled_dot_product_attention(*three) for three in zip(*parts, strict=True)], 1
     )
-    memory.assert_matches(encoder_attention(q, k, v, rotation, starts), expected.transpose(0, 1), 8)
+    memory.assert_matches(encoder_attention(q, k, v, rope, starts), expected.transpose(0, 1), 8)
 
 
 def test_one_long_sequence_among_short_ones(dtype):
@@ -199,4 +199,4 @@ def test_bad_arguments_are_named():
 @pytest.mark.parametrize(("size", "heads"), [(576, 16), (80, 3)])
 def test_latent(size, heads):
     lengths = [(1, 300), (1, 17), (5, 21)]
-    problem(lengths, torch.float16, size, kv_heads=1, group=heads, latent=True).check()
+    problem(lengths, torch.float16, size, kv_heads=1, group=heads, mla=True).check()

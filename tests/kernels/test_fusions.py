@@ -7,11 +7,11 @@ from tests.kernels.test_quantized_linear import random_weight, w8a8_weight
 from tests.support.memory import assert_matches, place, random
 from vllm_arc.ops import int8_linear, norm, reference
 from vllm_arc.ops.activation import ACTIVATIONS
-from vllm_arc.ops.enter_attention import HeadNorms, Rotation, enter_attention
-from vllm_arc.ops.formats import FP8, INT4
 from vllm_arc.ops.linear import linear
+from vllm_arc.ops.qk_norm_rope import QKNorm, RopeTables, qk_norm_rope_kv_write
 from vllm_arc.ops.quantized_linear import quantized_linear
 from vllm_arc.ops.rotary import rotary
+from vllm_arc.ops.weight_formats import FP8, INT4
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
@@ -23,18 +23,18 @@ def test_enter_attention(head_size, pairs, offset, interleaved, dtype):
     q, k, v = random(7, 10, head_size, dtype=dtype).split([6, 2, 2], dim=1)
     angles = torch.rand(50, pairs) * 6.3
     tables = place(torch.cat([angles.cos(), angles.sin()], dim=1), dtype).chunk(2, dim=1)
-    rotation = Rotation(*tables, interleaved)
+    rope = RopeTables(*tables, interleaved)
     positions = None if head_size == 80 else place(torch.randint(50, (7,)))
-    norms = None if offset is None else HeadNorms(*random(2, head_size, dtype=dtype), 0.1, offset)
+    norms = None if offset is None else QKNorm(*random(2, head_size, dtype=dtype), 0.1, offset)
     # One row is padding by its slot, and one by having none.
     slots = place([47, 0, -1, 16, 15, 30])
     cache = random(3, 2, 16, 2 * head_size, dtype=dtype)
     before, expected_cache = cache.clone(), cache.float()
-    queries, keys = reference.enter_attention(q, k, rotation, positions, norms)
+    queries, keys = reference.qk_norm_rope_kv_write(q, k, rope, positions, norms)
     reference.write_cache(expected_cache, keys, v.float(), slots)
 
     flat = (x.flatten(1) for x in (q, k, v))
-    assert_matches(enter_attention(cache, *flat, slots, rotation, positions, norms), queries)
+    assert_matches(qk_norm_rope_kv_write(cache, *flat, slots, rope, positions, norms), queries)
     assert_matches(cache, expected_cache)
     assert torch.equal(cache[..., head_size:].float(), expected_cache[..., head_size:])
     assert (cache != before).any(-1).any(1).sum() == 5
@@ -42,12 +42,14 @@ def test_enter_attention(head_size, pairs, offset, interleaved, dtype):
 
 def test_positions_along_three_axes_and_strided_query_heads(dtype):
     q, (k, v) = random(7, 6, 256, dtype=dtype)[..., :128], random(2, 7, 2, 128, dtype=dtype)
-    by = Rotation(
+    by = RopeTables(
         *random(2, 50, 16, dtype=dtype), False, place(torch.randint(3, (16,)), torch.int32)
     )
     positions, cache = place(torch.randint(50, (3, 9)))[:, :7], random(1, 2, 16, 256, dtype=dtype)
-    expected = reference.enter_attention(q, k, by, positions, None)
-    queries = enter_attention(cache, q, k.flatten(1), v.flatten(1), place(range(7)), by, positions)
+    expected = reference.qk_norm_rope_kv_write(q, k, by, positions, None)
+    queries = qk_norm_rope_kv_write(
+        cache, q, k.flatten(1), v.flatten(1), place(range(7)), by, positions
+    )
     separate = rotary(q, k, by.cos, by.sin, positions, False, by.axis_of_pair)
     for actual in (separate, (queries, cache[0, :, :7, :128].transpose(0, 1))):
         assert_matches(actual[0], expected[0])
@@ -119,6 +121,6 @@ def test_norm_to_int8_is_exactly_its_two_steps(shape, fixed_scale, dtype):
 def test_bad_arguments_are_named():
     x, cache = random(2, 128, dtype=torch.float16), random(1, 2, 16, 128, dtype=torch.float16)
     with pytest.raises(ValueError, match="do not fit a cache"):
-        enter_attention(cache, x, x, x, place([0, 1]), Rotation(x, x))
+        qk_norm_rope_kv_write(cache, x, x, x, place([0, 1]), RopeTables(x, x))
     with pytest.raises(ValueError, match="even width"):
         linear(x, random(3, 128, dtype=torch.float16), None, "silu")

@@ -10,7 +10,7 @@ import torch
 from tests.support import devices, memory
 from tests.support.memory import assert_matches, place
 from vllm_arc.ops import reference
-from vllm_arc.ops.gated_delta import DeltaRule, StateBatch, gated_delta
+from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch, gated_delta
 from vllm_arc.selftest.problems import copied
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
@@ -24,15 +24,21 @@ CHUNKED_ROUNDINGS, EPSILON = 4, 1e-4
 class Problem:
     projected: torch.Tensor
     gate_inputs: torch.Tensor
-    windows: torch.Tensor
+    conv_states: torch.Tensor
     states: torch.Tensor
     batch: StateBatch
-    rule: DeltaRule
+    rule: GatedDeltaParams
 
     def run(self):
         out = self.projected.new_empty(len(self.projected), self.rule.width)
         gated_delta(
-            out, self.projected, self.gate_inputs, self.windows, self.states, self.batch, self.rule
+            out,
+            self.projected,
+            self.gate_inputs,
+            self.conv_states,
+            self.states,
+            self.batch,
+            self.rule,
         )
         return out
 
@@ -40,10 +46,10 @@ class Problem:
         # The reference is many small operations, which a GPU under a sanitizer takes minutes for.
         copy = copied(self, torch.device("cpu"))
         expected = reference.gated_delta(
-            copy.projected, copy.gate_inputs, copy.windows, copy.states, copy.batch, copy.rule
+            copy.projected, copy.gate_inputs, copy.conv_states, copy.states, copy.batch, copy.rule
         )
-        expected, windows, states = (
-            x.to(self.states.device) for x in (expected, copy.windows, copy.states)
+        expected, conv_states, states = (
+            x.to(self.states.device) for x in (expected, copy.conv_states, copy.states)
         )
         out = self.run()
         chunked = int(self.batch.cu_q_lens.diff().max()) > self.batch.short_tokens
@@ -58,7 +64,7 @@ class Problem:
             narrow = states.dtype != torch.float32 and self.batch.short_tokens > 1
             assert_matches(out[: len(expected)], expected, 5 if narrow else 1)
         assert out[len(expected) :].isnan().all(), "padding rows were written"
-        torch.testing.assert_close(self.windows, windows, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(self.conv_states, conv_states, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(self.states.isnan(), states.isnan())
         ours, theirs = (x.float().nan_to_num().flatten(2) for x in (self.states, states))
         precision = torch.finfo(out.dtype).eps if chunked or states.dtype == out.dtype else 1e-5
@@ -77,7 +83,7 @@ def problem(
 ):
     """`lengths` holds (q_len, kv_len) pairs; `heads` and `sizes` those of keys and of values."""
     channels = 2 * heads[0] * sizes[0] + heads[1] * sizes[1]
-    rule = DeltaRule(
+    rule = GatedDeltaParams(
         heads[0],
         sizes[0],
         memory.random(4, channels, dtype=dtype, scale=0.5),
@@ -97,12 +103,12 @@ def problem(
     pages = place(
         torch.full((table.numel() + 1, window_bytes + state_bytes + 48), 255), torch.uint8
     )
-    windows = pages[:, :window_bytes].view(dtype).unflatten(1, (4, channels))
+    conv_states = pages[:, :window_bytes].view(dtype).unflatten(1, (4, channels))
     states = pages[:, window_bytes:-48].view(state_dtype).unflatten(1, (heads[1], *sizes[::-1]))
     for row, (q_len, kv_len) in zip(table, lengths, strict=True):
         if kv_len > q_len:
             page = row[(kv_len - q_len - 1) // page_tokens if page_tokens else 0]
-            windows[page, :3], states[page] = (
+            conv_states[page, :3], states[page] = (
                 torch.randn(3, channels),
                 torch.randn(states.shape[1:]) / 16,
             )
@@ -112,7 +118,7 @@ def problem(
     # Both are slices of a wider projection, and two rows are padding.
     both = memory.random(starts[-1] + 2, channels + rule.width + 2 * heads[1], dtype=dtype)
     return Problem(
-        *both.split([channels + rule.width, 2 * heads[1]], 1), windows, states, batch, rule
+        *both.split([channels + rule.width, 2 * heads[1]], 1), conv_states, states, batch, rule
     )
 
 
@@ -175,7 +181,7 @@ def test_rejected_drafts_leave_no_trace(accepted, known):
     mixed = problem(
         [(5, known + 5), (1, 4), (70, 75)], sizes=(32, 32), page_tokens=16, short_tokens=5
     )
-    plain = replace(mixed, windows=mixed.windows.clone(), states=mixed.states.clone())
+    plain = replace(mixed, conv_states=mixed.conv_states.clone(), states=mixed.states.clone())
     mixed.check()
 
     def decode(within, token, end, source=None):
@@ -200,20 +206,20 @@ def test_rejected_drafts_leave_no_trace(accepted, known):
     if known < 16 < end:  # the finished block's page is what prefix caching hands to others
         page = mixed.batch.page_table[0, 0]
         assert torch.equal(mixed.states[page], plain.states[page])
-        assert torch.equal(mixed.windows[page, :3], plain.windows[page, :3])
+        assert torch.equal(mixed.conv_states[page, :3], plain.conv_states[page, :3])
 
 
 def test_the_null_page_is_not_written():
     nobody = problem([(1, 1), (20, 20)])
     nobody.batch.page_table.zero_()
     nobody.check()
-    assert nobody.states.isnan().all() and nobody.windows.isnan().all()
+    assert nobody.states.isnan().all() and nobody.conv_states.isnan().all()
 
 
 def test_pages_beyond_four_gibibytes():
     near = problem([(1, 3), (17, 20)], sizes=(32, 32))
     first, far = 2**31 // near.states[0].numel() + 7, {}
-    for name in ("windows", "states"):  # only reserved: nothing touches the pages in between
+    for name in ("conv_states", "states"):  # only reserved: nothing touches the pages in between
         pages = getattr(near, name)
         far[name] = pages.new_empty(first + len(pages), *pages.shape[1:])
         far[name][first:] = pages

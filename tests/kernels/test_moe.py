@@ -4,10 +4,10 @@ import torch
 from tests.kernels.test_quantized_linear import random_quantized
 from tests.support.memory import assert_matches, place, random
 from vllm_arc.ops import reference
-from vllm_arc.ops.formats import FP8, INT4, INT8, MXFP4
 from vllm_arc.ops.moe import experts
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.routing import Routing, route
+from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
@@ -38,8 +38,8 @@ def test_routing(name, dtype):
         settings[key] = random(settings["experts"], dtype=torch.float32, scale=0.2)
     by = Routing(**settings)
     logits = random(9, by.experts + 3, dtype=dtype, scale=2.0)[:, : by.experts]  # ties, in bf16
-    (choices, weights), expected = route(logits, by), reference.route(logits, by)
-    assert torch.equal(choices, expected[0])
+    (topk_ids, weights), expected = route(logits, by), reference.route(logits, by)
+    assert torch.equal(topk_ids, expected[0])
     torch.testing.assert_close(weights, expected[1], rtol=1e-4, atol=1e-7)
 
     # Padding may hold anything, and must still name experts that exist.
@@ -87,10 +87,10 @@ class Layer:
         """Expert 1 is never chosen, and expert 0 always."""
         logits = torch.randn(tokens, len(self.packed))
         logits[:, 0], logits[:, 1] = 3, -30
-        choices, weights = reference.route(logits, Routing(len(self.packed), top_k))
+        topk_ids, weights = reference.route(logits, Routing(len(self.packed), top_k))
         return (
             random(tokens, self.hidden, dtype=self.dtype, scale=0.25),
-            place(choices),
+            place(topk_ids),
             place(weights),
         )
 
@@ -109,13 +109,13 @@ class Layer:
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_another_ranks_experts_add_nothing(tokens):
     layer = Layer(BF16, biased=True)
-    x, choices, weights = layer.inputs(tokens, top_k=3)
-    remote = (choices == 0) | (choices == 4)
+    x, topk_ids, weights = layer.inputs(tokens, top_k=3)
+    remote = (topk_ids == 0) | (topk_ids == 4)
     expected = reference.expert_mlp(
-        x, layer.exact, "silu", layer.biases, choices, weights * ~remote
+        x, layer.exact, "silu", layer.biases, topk_ids, weights * ~remote
     )
     assert_matches(
-        expert_mlp(x, layer.assemble(), choices.where(~remote, -1), weights), expected, 10
+        expert_mlp(x, layer.assemble(), topk_ids.where(~remote, -1), weights), expected, 10
     )
 
 

@@ -11,9 +11,9 @@ from tests.support.attention import problem
 from tests.support.launches import launches
 from tests.support.memory import assert_matches, place
 from tests.support.packed import unpack
-from vllm_arc.ops import plans, reference
-from vllm_arc.ops.cache_formats import FORMATS, Packing, slot_bytes
-from vllm_arc.ops.enter_attention import HeadNorms, Rotation, enter_attention, write_packed
+from vllm_arc.ops import launch_geometry, reference
+from vllm_arc.ops.kv_cache_formats import FORMATS, KVCacheFormat, slot_bytes
+from vllm_arc.ops.qk_norm_rope import QKNorm, RopeTables, qk_norm_rope_kv_write, write_packed
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
@@ -22,8 +22,8 @@ NAMES = [name for name in FORMATS if name != "fp8_e4m3"]
 MIXED = [(1, 300), (3, 17), (1, 1), (21, 37), (40, 40)]
 
 
-def packing(name, head_size=64):
-    return Packing(name, head_size, *((0.5, 2.0) if name.startswith("fp8") else ()))
+def kv_format(name, head_size=64):
+    return KVCacheFormat(name, head_size, *((0.5, 2.0) if name.startswith("fp8") else ()))
 
 
 def empty_cache(stored, pages=2, kv_heads=2):
@@ -35,24 +35,24 @@ def empty_cache(stored, pages=2, kv_heads=2):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_fused_writer(name, dtype):
-    stored, tokens = packing(name, 128), 40
+    stored, tokens = kv_format(name, 128), 40
     q, k, v = (memory.random(tokens, heads, 128, dtype=dtype) for heads in (4, 2, 2))
     k[1], v[1], v[2] = 0, 0, 3  # vectors without a length or a range
     v[3] *= 2000  # beyond E4M3
     v[4] /= 2000
     angles = place(torch.rand(9, 48) * 6.3)
-    rotation, positions = (
-        Rotation(angles.cos().to(dtype), angles.sin().to(dtype)),
+    rope, positions = (
+        RopeTables(angles.cos().to(dtype), angles.sin().to(dtype)),
         place(torch.randint(9, (tokens,))),
     )
-    norms = HeadNorms(*memory.random(2, 128, dtype=dtype), 1e-5)
+    norms = QKNorm(*memory.random(2, 128, dtype=dtype), 1e-5)
     slots, cache = place(torch.randperm(64)[:tokens]), empty_cache(stored)
     slots[7] = -1
-    ours = enter_attention(
-        cache, q, k.flatten(1), v.flatten(1), slots, rotation, positions, norms, stored
+    ours = qk_norm_rope_kv_write(
+        cache, q, k.flatten(1), v.flatten(1), slots, rope, positions, norms, stored
     )
 
-    queries, keys = reference.enter_attention(q, k, rotation, positions, norms)
+    queries, keys = reference.qk_norm_rope_kv_write(q, k, rope, positions, norms)
     assert_matches(ours, reference.hadamard(queries) if stored.transforms else queries)
     expected, actual = (
         reference.as_cached(keys, v, stored),
@@ -75,7 +75,7 @@ def test_the_fused_writer(name, dtype):
 def test_every_16_bit_value_rounds_as_in_torch(name, dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype).nan_to_num(0)
     keys, values = place(values).view(2, 64, 2, 256)
-    stored = Packing(name, 256)
+    stored = KVCacheFormat(name, 256)
     write_packed(cache := empty_cache(stored), keys, values, place(torch.arange(64)), stored)
     assert torch.equal(
         unpack(cache, stored).transpose(1, 2).flatten(0, 1),
@@ -85,7 +85,7 @@ def test_every_16_bit_value_rounds_as_in_torch(name, dtype):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_mixed_batch(name, dtype):
-    problem(MIXED, dtype, decode_tokens=3, capacity=1024).pack(packing(name)).check()
+    problem(MIXED, dtype, decode_tokens=3, capacity=1024).pack(kv_format(name)).check()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,9 @@ def test_a_mixed_batch(name, dtype):
     ],
 )
 def test_head_sizes(head_size, name):
-    problem([(1, 150), (19, 35)], F16, head_size, kv_heads=1).pack(packing(name, head_size)).check()
+    problem([(1, 150), (19, 35)], F16, head_size, kv_heads=1).pack(
+        kv_format(name, head_size)
+    ).check()
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -117,12 +119,12 @@ def test_random_batches(seed):
         **{option: draw.random() < 0.4 for option in ("sinks", "alibi", "gated")},
         window=draw.choice([None, 5, 70]),
         soft_cap=draw.choice([None, 4.0]),
-    ).pack(packing(NAMES[seed % len(NAMES)])).check()
+    ).pack(kv_format(NAMES[seed % len(NAMES)])).check()
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_64_decodes_agree_with_one_prefill(name):
-    whole = problem([(64, 64)], F16, kv_heads=1).pack(packing(name))
+    whole = problem([(64, 64)], F16, kv_heads=1).pack(kv_format(name))
     expected = whole.run().float()
     for token in range(64):
         batch = replace(
@@ -138,8 +140,8 @@ def test_64_decodes_agree_with_one_prefill(name):
 @pytest.mark.parametrize("name", [None, "fp8"])
 def test_long_work_is_split_into_launches(name, monkeypatch, each_device):
     whole = problem([*[(1, 300)] * 6, (200, 210)], F16, kv_heads=4, group=4, capacity=1024)
-    expected = (whole.pack(packing(name)) if name else whole).run()
-    monkeypatch.setitem(plans.CORE_OPERATIONS, each_device.manifest.target, 1)
+    expected = (whole.pack(kv_format(name)) if name else whole).run()
+    monkeypatch.setitem(launch_geometry.CORE_OPERATIONS, each_device.manifest.target, 1)
     monkeypatch.setattr(each_device, "card", replace(each_device.card, cores=5))
     with launches() as names:
         actual = whole.run()
@@ -149,12 +151,12 @@ def test_long_work_is_split_into_launches(name, monkeypatch, each_device):
 
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"turboquant_4bit_nc with heads of 96.*powers of two"):
-        Packing("turboquant_4bit_nc", 96)
+        KVCacheFormat("turboquant_4bit_nc", 96)
     with pytest.raises(ValueError, match="multiples of 32"):
-        Packing("fp8", 80)
+        KVCacheFormat("fp8", 80)
     with pytest.raises(ValueError, match="scales must be positive"):
-        Packing("fp8", 64, 0.0)
+        KVCacheFormat("fp8", 64, 0.0)
     with pytest.raises(ValueError, match="must be bytes of"):
         replace(
-            problem([(1, 3)], F16).pack(packing("fp8")), packing=packing("turboquant_k8v4")
+            problem([(1, 3)], F16).pack(kv_format("fp8")), kv_format=kv_format("turboquant_k8v4")
         ).run()

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from tests.support.memory import assert_matches, place, random
-from vllm_arc.ops import int8_linear, quantize, reference, slabs
-from vllm_arc.ops.formats import FP8, INT4, INT8, MXFP4, Quantized
+from vllm_arc.ops import int8_linear, packed_gemm, quantize, reference
 from vllm_arc.ops.quantized_linear import dequantize, pack, quantized_linear
+from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4, QuantizedWeight
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
@@ -35,7 +35,7 @@ def random_quantized(dtype, form, n, k, group_size, with_zeros=False):
         scales = torch.randint(115, 126, shape)
     zeros = torch.randint(1 << form.bits, shape, dtype=torch.uint8) if with_zeros else None
     scales = place(scales, form.scale_dtype or dtype)
-    return Quantized(form, place(codes), scales, group_size, place(zeros))
+    return QuantizedWeight(form, place(codes), scales, group_size, place(zeros))
 
 
 def random_weight(dtype, *layout, **options):
@@ -44,7 +44,7 @@ def random_weight(dtype, *layout, **options):
     return pack(weight, dtype), reference.dequantize(weight)
 
 
-def check_product(kind, rows, dtype):
+def check_gemm(kind, rows, dtype):
     packed, weight = random_weight(dtype, *WEIGHTS[kind])
     x, bias = random(rows, packed.k, dtype=dtype), random(packed.n, dtype=dtype)
     assert_matches(quantized_linear(x, packed, bias), reference.linear(x, weight, bias))
@@ -52,19 +52,19 @@ def check_product(kind, rows, dtype):
 
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_one_row(kind, dtype):
-    check_product(kind, 1, dtype)
+    check_gemm(kind, 1, dtype)
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_a_few_rows(kind, dtype):
     for rows in (3, 8):
-        check_product(kind, rows, dtype)
+        check_gemm(kind, rows, dtype)
 
 
 @pytest.mark.parametrize("rows", [9, 16, 17, 25, 33, 70])
 @pytest.mark.parametrize(("kind", "dtype"), [("int4-g64-zeros", BF16), ("fp8-g128", F16)])
 def test_every_height(kind, rows, dtype, each_device):
-    check_product(kind, min(rows, each_device.manifest.skinny_rows), dtype)
+    check_gemm(kind, min(rows, each_device.manifest.skinny_rows), dtype)
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
@@ -77,8 +77,8 @@ def test_dequantize_is_exact(kind, dtype):
 
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_many_rows_go_part_by_part(with_bias, dtype, monkeypatch):
-    monkeypatch.setattr(slabs, "SCRATCH_BYTES", 64 * 2 * 160)
-    assert len(list(slabs.output_ranges(150, 2 * 160))) == 3
+    monkeypatch.setattr(packed_gemm, "SCRATCH_BYTES", 64 * 2 * 160)
+    assert len(list(packed_gemm.output_ranges(150, 2 * 160))) == 3
     packed, weight = random_weight(dtype, INT4, 150, 160, 32, True)
     x, bias = random(2, 200, 160, dtype=dtype), random(150, dtype=dtype) if with_bias else None
     assert_matches(quantized_linear(x, packed, bias), reference.linear(x, weight.to(dtype), bias))
@@ -110,7 +110,7 @@ def w8a8_weight(n, k, input_scale, dtype):
 @pytest.mark.parametrize("rows", [1, 5, 12, 23, 400])
 @pytest.mark.parametrize("input_scale", [None, 2.0**-6], ids=["dynamic", "static"])
 def test_w8a8(rows, input_scale, dtype, monkeypatch):
-    monkeypatch.setattr(slabs, "SCRATCH_BYTES", 1)
+    monkeypatch.setattr(packed_gemm, "SCRATCH_BYTES", 1)
     packed, weight = w8a8_weight(70, 1160, input_scale, dtype)
     x, bias = random(rows, 1160, dtype=dtype), random(70, dtype=dtype)
     # A peak that gives an exact scale, so that no value is rounded differently by a hair.
@@ -172,6 +172,6 @@ def test_eight_bit_schemes_keep_weights_close(scheme, limit, dtype):
 def test_bad_weights_are_named():
     codes, scales = place(torch.zeros(8, 64, dtype=torch.uint8)), random(8, 4, dtype=F16)
     with pytest.raises(ValueError, match=r"Scales \[8, 4\] do not fit"):
-        Quantized(INT4, codes, scales, 32)
+        QuantizedWeight(INT4, codes, scales, 32)
     with pytest.raises(ValueError, match="groups of 16 are not served"):
-        pack(Quantized(INT4, codes, scales, 16), F16)
+        pack(QuantizedWeight(INT4, codes, scales, 16), F16)

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.memory import place, random
 from vllm_arc.ops import reference
-from vllm_arc.ops.formats import FP8, INT4, INT8, Quantized
+from vllm_arc.ops.weight_formats import FP8, INT4, INT8, QuantizedWeight
 from vllm_arc.quantization import shards
 from vllm_arc.quantization.weights import after_zeros, multiply, pack_parts
 
@@ -22,7 +22,7 @@ def test_a_boundary_inside_a_group(width, ranks, form, group, main_device):
         place(torch.randint(2 ** min(form.bits, 6), (48, n)), torch.uint8) for n in (width, groups)
     )
     scales = place(torch.rand(48, groups) / 8, F16)
-    weight = Quantized(form, codes, scales, group or width, None if form is FP8 else zeros)
+    weight = QuantizedWeight(form, codes, scales, group or width, None if form is FP8 else zeros)
     x = random(1, width, dtype=F16)
     expected = x.float() @ reference.dequantize(weight).T
 

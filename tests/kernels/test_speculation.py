@@ -46,7 +46,7 @@ def test_look_up_ngrams():
     lengths = [draw.choice([draw.randint(1, 12), draw.randint(13, 700)]) for _ in range(SLOTS)]
     requests, drafts = draw.sample(range(SLOTS), ROWS), unset(ROWS, 3, dtype=torch.int64)
     given = {"history": ints(history), "history_lens": ints(lengths), "history_stride": 700}
-    given |= {"request_of": longs(requests), "last_sampled": longs(range(100, 100 + SLOTS))}
+    given |= {"idx_mapping": longs(requests), "last_sampled": longs(range(100, 100 + SLOTS))}
     launch_groups("look_up_ngrams", ROWS, drafts=drafts, shortest=2, longest=4, count=3, **given)
     for row, request in enumerate(requests):
         known = history[request][: lengths[request]]
@@ -65,7 +65,7 @@ def test_shift_inputs():
     starts, tokens, positions = [0, 4, 604, 605], list(range(1000, 1605)), longs(range(605))
     out = {"shifted": unset(605), "shifted_positions": unset(605, dtype=torch.int64)}
     out |= {"last_indices": unset(3, dtype=torch.int64), "draft_step": longs([9])}
-    given = {"request_of": longs([2, 0, 1]), "cu_q_lens": ints(starts), "input_ids": ints(tokens)}
+    given = {"idx_mapping": longs([2, 0, 1]), "cu_q_lens": ints(starts), "input_ids": ints(tokens)}
     given |= {"positions": positions, "sampled": ints([2, 0, 1]), "rejected": ints([2, 0, 0])}
     given |= {"last_sampled": longs([10, 11, 12]), "upcoming": ints([20, 21, 22])}
     launch_groups("shift_inputs", 3, **out, **given)

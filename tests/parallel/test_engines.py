@@ -29,7 +29,7 @@ SERVER = [
     "--max-num-seqs=4",
     "--kv-cache-memory-bytes=64M",
 ]
-MIXTURES = ("moe", "int4-hybrid-moe", "mxfp4")
+MOE_MODELS = ("moe", "int4-hybrid-moe", "mxfp4")
 BASIC = ("dense", "int4-hybrid-moe")
 RAY_TOKEN = secrets.token_hex(32)  # a process keeps the first one that it reads
 
@@ -79,7 +79,7 @@ def first_of_two_machines():
 
 @pytest.mark.parametrize(
     ("split", "checkpoint"),
-    [*(("tp", m) for m in MODELS), *(("pp", m) for m in BASIC), *(("ep", m) for m in MIXTURES)],
+    [*(("tp", m) for m in MODELS), *(("pp", m) for m in BASIC), *(("ep", m) for m in MOE_MODELS)],
     indirect=["checkpoint"],
 )
 def test_one_machine(split, checkpoint, assert_as_one_process):

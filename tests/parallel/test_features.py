@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engine.test_adapters_and_pooling import adapter
 from tests.engine.test_images import noise
+from tests.engine.test_lora_and_pooling import adapter
 from tests.engine.test_speculation import OPTIONS, mixed_requests
 from tests.support.drafts import add_head, predictable_model
 from tests.support.engines import assert_same_tokens, engine, generate, random_prompts, tiny_model

@@ -15,8 +15,8 @@ from tests.plugin.test_memory import IGPU
 from tests.support.servers import free_port
 from vllm_arc import device
 from vllm_arc.device.xpu import XpuDevice
-from vllm_arc.parallel import cards, check, links
-from vllm_arc.parallel.roll_call import await_workers, roll_call
+from vllm_arc.parallel import affinity, link_check, links
+from vllm_arc.parallel.rendezvous import await_workers, roll_call
 
 
 def on_ranks(size, action):
@@ -60,10 +60,10 @@ class Faulty(links.SharedMemory):
 def test_a_faulty_peer_path_means_host_staging(fault, said, monkeypatch):
     warnings = []
     monkeypatch.setattr(
-        check.logger, "warning", lambda text, *values: warnings.append(text % values)
+        link_check.logger, "warning", lambda text, *values: warnings.append(text % values)
     )
     if fault == "hangs":
-        monkeypatch.setattr(check, "SIZES", {"4 B": 4})
+        monkeypatch.setattr(link_check, "SIZES", {"4 B": 4})
         monkeypatch.setenv("VLLM_ARC_RANK_TIMEOUT", "3")
 
     def choose(rank, exchange):
@@ -71,7 +71,7 @@ def test_a_faulty_peer_path_means_host_staging(fault, said, monkeypatch):
             partial(Faulty, fault, rank, exchange),
             partial(links.SharedMemory, rank, 2, exchange),
         )
-        return check.choose(rank, peer, staged, exchange).name
+        return link_check.choose(rank, peer, staged, exchange).name
 
     assert on_ranks(2, choose) == [links.SharedMemory.name if fault else Faulty.name] * 2
     assert [said in warning for warning in warnings] == [True] * (2 if fault else 0)
@@ -82,7 +82,7 @@ def test_a_rank_that_never_joins_the_first_all_reduce_is_named(monkeypatch):
 
     def choose(rank, exchange):
         peer = Faulty("hangs", rank, exchange)
-        return rank or check.choose(rank, lambda: peer, None, exchange)
+        return rank or link_check.choose(rank, lambda: peer, None, exchange)
 
     with pytest.raises(RuntimeError, match="Rank 1 did not reach the check of the peer path"):
         on_ranks(2, choose)
@@ -128,25 +128,27 @@ def test_three_ranks_get_the_same_sums_through_shared_memory():
 def test_each_worker_starts_with_its_own_card(gpus, mask, assigned, expected, monkeypatch):
     Xpu(*gpus)._install(monkeypatch.setattr)
     monkeypatch.setattr(device, "_current", XpuDevice())
-    monkeypatch.setenv(cards.MASK, mask) if mask else monkeypatch.delenv(cards.MASK, raising=False)
+    monkeypatch.setenv(affinity.MASK, mask) if mask else monkeypatch.delenv(
+        affinity.MASK, raising=False
+    )
     parallel = SimpleNamespace(assigned_physical_gpu_ids=assigned, world_size=2, local_world_size=2)
     for rank, card in enumerate(expected):
-        with cards.masking(parallel, rank, is_worker=True):
-            assert os.environ[cards.MASK] == card and cards.own_index(parallel, rank) == 0
-    assert os.environ.get(cards.MASK) == mask
+        with affinity.masking(parallel, rank, is_worker=True):
+            assert os.environ[affinity.MASK] == card and affinity.own_index(parallel, rank) == 0
+    assert os.environ.get(affinity.MASK) == mask
     parallel = SimpleNamespace(assigned_physical_gpu_ids=None, world_size=5, local_world_size=5)
-    with pytest.raises(ValueError, match="at least 5 GPUs"), cards.masking(parallel, 0, True):
+    with pytest.raises(ValueError, match="at least 5 GPUs"), affinity.masking(parallel, 0, True):
         pass
 
 
 def test_a_selector_that_names_cards_is_not_overridden(monkeypatch):
-    monkeypatch.delenv(cards.MASK, raising=False)
+    monkeypatch.delenv(affinity.MASK, raising=False)
     monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:1")
     alone = SimpleNamespace(world_size=1, use_ray=False)
-    with cards.masking(alone, 0, is_worker=False):
-        assert cards.MASK not in os.environ
+    with affinity.masking(alone, 0, is_worker=False):
+        assert affinity.MASK not in os.environ
     with (
         pytest.raises(ValueError, match="unset ONEAPI_DEVICE_SELECTOR"),
-        cards.masking(alone, 0, True),
+        affinity.masking(alone, 0, True),
     ):
         pass

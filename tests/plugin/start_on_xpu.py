@@ -22,12 +22,12 @@ def main(model):
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.utils.network_utils import get_open_port
 
-    from vllm_arc import device
+    from vllm_arc.device import current_device
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     arguments = parser.parse_args(["--model", model, "--device", "xpu", "--skip-tokenizer-init"])
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
-    assert (current_platform.dispatch_key, device.current().dist_backend) == ("XPU", "xccl")
+    assert (current_platform.dispatch_key, current_device().dist_backend) == ("XPU", "xccl")
     scheduling = config.scheduler_config
     assert (scheduling.max_num_batched_tokens, scheduling.max_num_seqs) == (2048, 64)  # of 12 GiB
     assert config.device_config.device.type == "xpu"

@@ -9,10 +9,10 @@ from vllm import EngineArgs
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
-from vllm_arc.attention.selection import backend_path
+from vllm_arc.attention.selector import backend_path
 from vllm_arc.compilation import settings
-from vllm_arc.config import UNSERVED_OPTIONS, refuse_options
-from vllm_arc.worker import replay
+from vllm_arc.config.unsupported import UNSERVED_OPTIONS, refuse_options
+from vllm_arc.worker.graphs import step_graphs
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
     for _ in range(2):
         chosen = config.compilation_config
         assert chosen.backend.startswith("vllm_arc.")
-        assert (bool(chosen.mode), *replay.buckets(config).values()) == expected
+        assert (bool(chosen.mode), *step_graphs.buckets(config).values()) == expected
         settings.apply(config)
 
 
@@ -110,7 +110,9 @@ def test_refusals(configure, options, named):
 )
 def test_a_choice_of_kernels_is_accepted_with_one_line(configure, options, monkeypatch):
     said = []
-    monkeypatch.setattr("vllm_arc.config.logger.info", lambda *a: said.append(a[0] % a[1:]))
+    monkeypatch.setattr(
+        "vllm_arc.config.unsupported.logger.info", lambda *a: said.append(a[0] % a[1:])
+    )
     config = configure(**options)
     assert config.attention_config.backend is None
     assert config.kernel_config.moe_backend == config.kernel_config.linear_backend == "auto"

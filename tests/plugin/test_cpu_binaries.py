@@ -15,11 +15,11 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "arc" / "cpu-kernels"
 
 
-def pick(on=None):
+def pick(device=None):
     """Loads a kernel on a new device, as a new process does, and launches it."""
     tokens = torch.zeros(1, dtype=torch.int64)
     candidates = torch.tensor([5, 10, 9, 20], dtype=torch.int32)
-    kernel = (on or CpuDevice("generic")).kernels["pick_candidate"]
+    kernel = (device or CpuDevice("generic")).kernels["pick_candidate"]
     kernel.launch(1, 16, tokens=tokens, candidates=candidates, parts=2)
     return int(tokens)
 
@@ -27,7 +27,7 @@ def pick(on=None):
 def test_a_kernel_is_compiled_once_for_each_cpu(cache, monkeypatch):
     assert pick() == 20
     with monkeypatch.context() as patch:
-        patch.delattr("vllm_arc.files.write_whole")
+        patch.delattr("vllm_arc.utils.atomic_write.write_whole")
         assert pick() == 20
     other = CpuDevice("generic")
     other.card = replace(other.card, name="another CPU")

@@ -11,8 +11,8 @@ from vllm import EngineArgs
 
 from tests.plugin.stand_in import B580, GIB, Xpu
 from tests.support.images import describe_qwen3_5_4b
-from vllm_arc import device, sizing
-from vllm_arc.device import host_memory
+from vllm_arc.config import sizing
+from vllm_arc.device import DeviceError, current_device, host_memory
 from vllm_arc.device.gpu import GpuDevice
 from vllm_arc.device.xpu import XpuDevice
 from vllm_arc.worker import kv_memory
@@ -70,21 +70,21 @@ def test_a_full_card_is_not_taken_for_one_that_cannot_tell(machine, monkeypatch)
 def test_a_driver_that_reports_all_memory_as_free_is_not_believed(machine, monkeypatch):
     warnings = []
     monkeypatch.setattr("vllm_arc.device.gpu.logger.warning", lambda *a: warnings.append(a[1]))
-    xpu, on = machine(A770), XpuDevice()
+    xpu, device = machine(A770), XpuDevice()
     xpu._free = 16 * GIB
-    assert on.free_memory() == 15 * GIB and not warnings  # the card may be idle
+    assert device.free_memory() == 15 * GIB and not warnings  # the card may be idle
     xpu._reserved = 9 * GIB
-    assert on.free_memory() == 6 * GIB and "CAP_PERFMON" in warnings[0]
-    assert on.most_free_memory() == 7 * GIB
+    assert device.free_memory() == 6 * GIB and "CAP_PERFMON" in warnings[0]
+    assert device.max_free_memory() == 7 * GIB
 
 
 def test_the_allocator_is_held_to_what_is_free(machine, monkeypatch):
     monkeypatch.setattr(GpuDevice, "_own_share", None)
-    xpu, on, margin = machine(B580), XpuDevice(), 0.01
+    xpu, device, margin = machine(B580), XpuDevice(), 0.01
 
     def limit(reserved, free):
         xpu._reserved, xpu._free = reserved * GIB, free * GIB
-        on.limit_memory()
+        device.limit_memory()
         return xpu._share + margin
 
     assert limit(0, 9) == pytest.approx(9 / 12)
@@ -125,9 +125,9 @@ def test_an_igpu_shares_the_ram_within_its_cgroup(
     ram = SimpleNamespace(total=32 * GIB, available=24 * GIB)
     monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: ram)
     machine(IGPU)._free = 2 * GIB
-    on = XpuDevice()
-    assert (on.total_memory(), on.free_memory()) == (total * GIB, free * GIB)
-    assert 0.9 * free * GIB < on.kv_cache_budget(0.9, 0, lambda: None) < free * GIB
+    device = XpuDevice()
+    assert (device.total_memory(), device.free_memory()) == (total * GIB, free * GIB)
+    assert 0.9 * free * GIB < device.kv_cache_budget(0.9, 0, lambda: None) < free * GIB
 
 
 def test_a_cache_of_10_gib_is_allocated_in_pieces_under_4(machine, monkeypatch):
@@ -138,13 +138,13 @@ def test_a_cache_of_10_gib_is_allocated_in_pieces_under_4(machine, monkeypatch):
         sizes.append(size)
         return torch.empty(size, dtype=dtype, device="meta")
 
-    monkeypatch.setattr(device, "_current", XpuDevice())
+    monkeypatch.setattr("vllm_arc.device._current", XpuDevice())
     monkeypatch.setattr(torch, "zeros", zeros)
     layers = torch.empty(4, 40960, 8, 16, 256, dtype=torch.bfloat16, device="meta")
     caches = kv_memory.materialize({str(i): layer for i, layer in enumerate(layers)})
     assert sizes == [10 * GIB // 4] * 4 and caches["3"].shape == layers[3].shape
     interleaved = layers.view(40960, 4, 8, 16, 256).unbind(1)
-    with pytest.raises(device.DeviceError, match="under 4 GiB at once"):
+    with pytest.raises(DeviceError, match="under 4 GiB at once"):
         kv_memory.materialize({str(i): layer for i, layer in enumerate(interleaved)})
 
 
@@ -173,7 +173,7 @@ QWEN3_8B = {
 
 @pytest.fixture
 def qwen3_8b(tmp_path, monkeypatch):
-    monkeypatch.setattr(device.current(), "total_memory", lambda: 12 * GIB)
+    monkeypatch.setattr(current_device(), "total_memory", lambda: 12 * GIB)
 
     def configure(stored=None, **options):
         config = transformers.Qwen3Config(
@@ -238,7 +238,7 @@ def test_offload_is_suggested_for_a_mixture_that_is_too_large(tmp_path, monkeypa
         **shape, architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16"
     ).save_pretrained(tmp_path)
     monkeypatch.setattr(host_memory, "available", lambda: 24 * GIB)
-    monkeypatch.setattr(device.current(), "total_memory", lambda: 12 * GIB)
+    monkeypatch.setattr(current_device(), "total_memory", lambda: 12 * GIB)
 
     def check(quantization="sym_int4", **options):
         arguments = EngineArgs(
@@ -266,7 +266,7 @@ def test_offload_is_suggested_for_a_mixture_that_is_too_large(tmp_path, monkeypa
 def test_qwen3_5_4b_starts_on_a_b580_without_flags(tmp_path, monkeypatch):
     total, free, published = 12_526_497_792, 10.7e9, 9.32e9  # the last includes the MTP head
     describe_qwen3_5_4b(tmp_path)
-    monkeypatch.setattr(device.current(), "total_memory", lambda: total)
+    monkeypatch.setattr(current_device(), "total_memory", lambda: total)
     config = EngineArgs(str(tmp_path)).create_engine_config()
     model, needs = config.model_config, sizing.footprint(config)
     assert 0.97 * published < needs.weight_bytes < published

@@ -3,7 +3,7 @@ import torch
 
 from vllm_arc.ops import reference
 from vllm_arc.ops.quantized_linear import pack, quantized_linear
-from vllm_arc.quantization.readers import Packing, read
+from vllm_arc.quantization.readers import CheckpointLayout, read
 
 N = 256  # square, so that a row of scales and a column of them could be confused
 
@@ -14,7 +14,7 @@ def test_fp8_scales_in_every_shape(shape, main_device):
     weight, scales = torch.randn(N, N).to(torch.float8_e4m3fn), 10 ** (4 * torch.rand(shape) - 3)
     per_weight = torch.kron(scales, torch.ones(128, 128)) if shape == (2, 2) else scales.view(-1, 1)
     expected = weight.float() * per_weight
-    plain = read({"weight": weight, "weight_scale": scales}, Packing(), N, N)
+    plain = read({"weight": weight, "weight_scale": scales}, CheckpointLayout(), N, N)
     assert torch.equal(reference.dequantize(plain), expected)
     rows = torch.eye(N, dtype=torch.bfloat16)[[3, 200]]
     assert torch.equal(
@@ -26,4 +26,4 @@ def test_symmetric_gptq_with_either_stored_zero():
     words, scales = torch.randint(-(2**31), 2**31, (16, 8), dtype=torch.int32), torch.ones(1, 8)
     for stored in (0x77777777, 0x88888888 - 2**32):
         tensors = {"qweight": words, "scales": scales, "qzeros": torch.tensor([[stored]]).int()}
-        assert (read(tensors, Packing("gptq"), 8, 128).zeros == 8).all()
+        assert (read(tensors, CheckpointLayout("gptq"), 8, 128).zeros == 8).all()

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from vllm_arc import device, flags, register_platform
+from vllm_arc import device, register_platform
+from vllm_arc.config import device_flag
+from vllm_arc.device import current_device
 from vllm_arc.device.cpu import CpuDevice
 
 without_a_card = pytest.mark.skipif(torch.xpu.is_available(), reason="there is an Intel GPU")
@@ -27,8 +29,8 @@ def select(monkeypatch):
 
 def parse(value):
     parser = argparse.ArgumentParser(exit_on_error=False)
-    flags.add_device_flag(parser)
-    flags.add_device_flag(parser)
+    device_flag.add_device_flag(parser)
+    device_flag.add_device_flag(parser)
     return parser.parse_args(["--device", value]).device
 
 
@@ -60,7 +62,7 @@ def test_a_switch_that_cannot_be_followed_is_an_error(select, switches, message)
     select(**switches)
     assert register_platform() is not None
     with pytest.raises(device.DeviceError, match=message):
-        device.current()
+        current_device()
 
 
 def test_kernels_that_cannot_run_here_are_refused(tmp_path):

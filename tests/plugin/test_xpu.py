@@ -12,8 +12,8 @@ import torch
 
 from tests.plugin import stand_in
 from tests.plugin.stand_in import B580, GIB, Xpu
-from vllm_arc import compat, device, register_platform
-from vllm_arc.device import cpu, runtime
+from vllm_arc import compat, register_platform
+from vllm_arc.device import DeviceError, cpu, current_device, runtime
 from vllm_arc.device.xpu import XpuDevice
 
 TORCH_STUBS = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
@@ -22,7 +22,7 @@ TORCH_STUBS = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
 @pytest.fixture
 def machine(monkeypatch):
     monkeypatch.delenv("VLLM_ARC_DEVICE")
-    monkeypatch.setattr(device, "_current", None)
+    monkeypatch.setattr("vllm_arc.device._current", None)
     return lambda *cards: Xpu(*cards)._install(monkeypatch.setattr)
 
 
@@ -45,8 +45,8 @@ def test_the_stand_in_has_torchs_properties():
 def test_a_card_is_taken_without_any_setting(machine):
     machine(B580)
     assert register_platform() == "vllm_arc.platform.ArcPlatform"
-    on = device.current()
-    assert (on.torch_device, on.card.name, on.manifest.target) == (
+    device = current_device()
+    assert (device.torch_device, device.card.name, device.manifest.target) == (
         torch.device("xpu:0"),
         "Arc B580",
         "xe2",
@@ -56,8 +56,8 @@ def test_a_card_is_taken_without_any_setting(machine):
 def test_without_a_card_the_plugin_stays_out(machine):
     machine()
     assert register_platform() is None
-    with pytest.raises(device.DeviceError, match="/dev/dri/renderD"):
-        device.current()
+    with pytest.raises(DeviceError, match="/dev/dri/renderD"):
+        current_device()
 
 
 @pytest.mark.parametrize(
@@ -83,19 +83,19 @@ def test_each_generation_gets_its_kernels(machine, device_id, sizes, dpas, targe
 def test_the_other_generations_kernels_are_refused(machine):
     machine(B580)
     assert XpuDevice("generic").manifest.target == "generic"
-    with pytest.raises(device.DeviceError, match="xehpg cannot run on Arc B580"):
+    with pytest.raises(DeviceError, match="xehpg cannot run on Arc B580"):
         _ = XpuDevice("xehpg").manifest
 
 
 def test_calls_go_to_the_selected_card(machine):
-    xpu, on = machine(B580, {**B580, "device_id": 0x56A0}), XpuDevice()
-    on.select(1)
-    on.seed(7)
-    on.synchronize()
+    xpu, device = machine(B580, {**B580, "device_id": 0x56A0}), XpuDevice()
+    device.select(1)
+    device.seed(7)
+    device.synchronize()
     assert xpu._calls == [("set_device", 1), ("seed", 7), ("synchronize", 1)]
-    assert on.card.name == "Arc A770"
-    with pytest.raises(device.DeviceError, match="sees only 2"):
-        on.select(2)
+    assert device.card.name == "Arc A770"
+    with pytest.raises(DeviceError, match="sees only 2"):
+        device.select(2)
 
 
 @pytest.mark.parametrize(
@@ -118,9 +118,9 @@ def test_kernels_are_loaded_on_torchs_current_queue(machine, monkeypatch):
     monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", lambda i: queue + i, raising=False)
     spy = SimpleNamespace(Signature=lambda *a: a, Kernel=lambda *a: SimpleNamespace(launch=a))
     monkeypatch.setattr(runtime, "launcher", lambda: spy)
-    on = XpuDevice()
-    on.select(1)
-    current_queue, _, name, options, signature, blocking = on.kernels["prefill_f16_128"].launch
+    device = XpuDevice()
+    device.select(1)
+    current_queue, _, name, options, signature, blocking = device.kernels["prefill_f16_128"].launch
     assert (current_queue(), name, signature[-1], blocking) == (
         queue + 1,
         "prefill_f16_128",
@@ -134,7 +134,7 @@ def test_build_options_reach_the_driver(machine, monkeypatch):
     """Given the CPU device's queue, whose driver rejects options that are meant for a GPU."""
     machine(B580)
     monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", lambda _: cpu._queue(), raising=False)
-    with pytest.raises(device.DeviceError, match="could not build the generic kernel positions"):
+    with pytest.raises(DeviceError, match="could not build the generic kernel positions"):
         XpuDevice("generic").kernels["positions"]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools.build_kernels import build
 from tools.entry import CSRC
-from tools.targets import LATENT_SIZE, AttentionTiling, GemvTiling, ScanTiling, Target
+from tools.targets import MLA_HEAD_SIZE, AttentionTiling, GemvTiling, ScanTiling, Target
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build"
@@ -31,7 +31,7 @@ CUDA = Target(
         192: AttentionTiling(192, 32, teams=8, stages=2),
         256: AttentionTiling(256, 32, teams=8, stages=2),
         512: AttentionTiling(128, 32, teams=2, stages=2),
-        LATENT_SIZE: AttentionTiling(192, 32, teams=2, stages=2),
+        MLA_HEAD_SIZE: AttentionTiling(192, 32, teams=2, stages=2),
     },
     decode={
         64: AttentionTiling(32, 64, stages=2, resident=4),
@@ -40,7 +40,7 @@ CUDA = Target(
         192: AttentionTiling(64, 32, stages=2, resident=3),
         256: AttentionTiling(128, 32, stages=3, resident=2),
         512: AttentionTiling(64, 16, stages=2, resident=3),
-        LATENT_SIZE: AttentionTiling(64, 16, stages=2, resident=2),
+        MLA_HEAD_SIZE: AttentionTiling(64, 16, stages=2, resident=2),
     },
     packed_prefill={
         64: AttentionTiling(64, 64, teams=8, ahead=True),

@@ -53,12 +53,12 @@ def stages():
         **{
             name: [*PYTEST, f"tests/engine/test_{name}.py"]
             for name in (
-                "mixtures",
+                "moe",
                 "hybrids",
                 "speculation",
                 "images",
                 "cache_formats",
-                "adapters_and_pooling",
+                "lora_and_pooling",
                 "loading",
                 "requests",
             )

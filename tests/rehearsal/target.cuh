@@ -29,24 +29,24 @@ XE_FN f32 column_sum(f32 x) { return sum_of_lanes<4>(x); }
 namespace xe {
 
 template <class T, int kRows>
-struct Rows {
+struct FragmentA {
   u32 pair[2];
 };
 
 template <class T>
-struct Columns : Pairs {};
+struct FragmentB : PackedB {};
 
 template <class T>
 using WeightOperand = T;
 
 template <class T>
-XE_FN Columns<T> to_columns(const Pairs& pairs) {
+XE_FN FragmentB<T> to_fragment_b(const PackedB& pairs) {
   return {pairs};
 }
 
 template <class T>
-XE_FN Columns<T> to_columns(const Sums<8>& top, const Sums<8>& bottom) {
-  Columns<T> columns;
+XE_FN FragmentB<T> to_fragment_b(const Accumulator<8>& top, const Accumulator<8>& bottom) {
+  FragmentB<T> columns;
   XE_UNROLL for (int c = 0; c < 2; ++c) {
     columns.pair[c][0] = pack_pair<T>(top.value[c][0], top.value[c][1]);
     columns.pair[c][1] = pack_pair<T>(bottom.value[c][0], bottom.value[c][1]);
@@ -55,7 +55,7 @@ XE_FN Columns<T> to_columns(const Sums<8>& top, const Sums<8>& bottom) {
 }
 
 template <class T, int kRows>
-XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Columns<T>& columns) {
+XE_FN void multiply_add(Accumulator<kRows>& sums, const FragmentA<T, kRows>& rows, const FragmentB<T>& columns) {
 #define XE_MMA(type)                                                                          \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                  \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
@@ -69,8 +69,8 @@ XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Col
 }
 
 template <int kRows>
-XE_FN void multiply_add(Sums<kRows, i32>& sums, const Rows<i8x2, kRows>& rows,
-                        const Columns<i8x2>& columns) {
+XE_FN void multiply_add(Accumulator<kRows, i32>& sums, const FragmentA<i8x2, kRows>& rows,
+                        const FragmentB<i8x2>& columns) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+r"(sums.value[0][0]), "+r"(sums.value[0][1]), "+r"(sums.value[1][0]),
@@ -80,23 +80,23 @@ XE_FN void multiply_add(Sums<kRows, i32>& sums, const Rows<i8x2, kRows>& rows,
 }
 
 template <class T, int kRows>
-XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
+XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
   const int row = kRows > 1 && column_of(0) < live_rows ? column_of(0) : 0;
   const Words words = load_words(base + u32(row * pitch + k + 2 * chunk_pair_of(0, 0)));
   steps[0] = {{words.word[0], words.word[1]}};
   steps[1] = {{words.word[2], words.word[3]}};
 }
 
-XE_FN void store_sums(Local<f32> to, const Sums<8>& sums) {
+XE_FN void store_accumulator(Local<f32> to, const Accumulator<8>& sums) {
   reinterpret_cast<float4*>(to)[lane()] = bit_cast<float4>(sums);
 }
-XE_FN Sums<8> load_sums(Local<f32> from) {
-  return bit_cast<Sums<8>>(reinterpret_cast<float4*>(from)[lane()]);
+XE_FN Accumulator<8> load_accumulator(Local<f32> from) {
+  return bit_cast<Accumulator<8>>(reinterpret_cast<float4*>(from)[lane()]);
 }
 
 template <class T, int kHeight, int kWidth, bool kTransposed>
-struct Panel {
-  using Operand = Rows<T, 8>;
+struct SlmTile {
+  using Operand = FragmentA<T, 8>;
   static constexpr int kPitch = 2 * kWidth + 16;  // bytes; the padding spreads rows over the banks
   static constexpr int kBytes = kHeight * kPitch;
   static constexpr int kFillWidth = kWidth % 64 == 0 ? 64 : 32;

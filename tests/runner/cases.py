@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from benchmarks.turboquant import vllm_decode
-from vllm_arc import compat, device
-from vllm_arc.ops.cache_formats import FORMATS
+from vllm_arc import compat
+from vllm_arc.device import current_device
+from vllm_arc.ops.kv_cache_formats import FORMATS
 
 SLOTS, LONGEST, VOCABULARY = 8, 1400, 2500
 ROWS = [5, 0, 7, 2]  # the request slot of each row of the batch
@@ -32,7 +33,7 @@ def runner(name):
 
 
 def on_device(values, dtype=None):
-    return torch.as_tensor(values, dtype=dtype).to(device.current().torch_device)
+    return torch.as_tensor(values, dtype=dtype).to(current_device().torch_device)
 
 
 def ints(values):
@@ -79,7 +80,7 @@ def staged_writes():
     results = []
     for dtype in (torch.int32, torch.int64, torch.float32):
         tensor = runner("buffer_utils").StagedWriteTensor(
-            (SLOTS, LONGEST), dtype, device.current().torch_device
+            (SLOTS, LONGEST), dtype, current_device().torch_device
         )
         for row, start, length in ((3, 0, 1300), (0, 17, 1), (7, 1390, 10)):
             tensor.stage_write(row, start, (torch.randn(length) * 1e6).to(dtype).tolist())
@@ -90,7 +91,7 @@ def staged_writes():
 
 def _block_tables(page_sizes, **options):
     widths = [-(-LONGEST // size) for size in page_sizes]
-    where = device.current().torch_device
+    where = current_device().torch_device
     tables = runner("block_table").BlockTables(page_sizes, SLOTS, 1200, widths, where, **options)
     for slot in ROWS:
         tables.append_block_ids(slot, [torch.randint(1, 9999, (w,)).tolist() for w in widths], True)
@@ -245,7 +246,7 @@ def thinking_budget():
 def grammar_bitmask():
     results = []
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        where, values = device.current().torch_device, logits(6, dtype)
+        where, values = current_device().torch_device, logits(6, dtype)
         worker = runner("structured_outputs").StructuredOutputsWorker(12, VOCABULARY, where, 3)
         masks = torch.randint(-(2**31), 2**31, (6, -(-VOCABULARY // 32))).numpy().astype(np.int32)
         step = SimpleNamespace(req_ids=list("abcd"), cu_num_logits=batch().cu_logits)
@@ -257,7 +258,7 @@ def grammar_bitmask():
 @case
 def logprobs():
     module, results = runner("sample.logprob"), []
-    state = module.LogprobTokenIdsState(SLOTS, device.current().torch_device)
+    state = module.LogprobTokenIdsState(SLOTS, current_device().torch_device)
     state.add_request(7, SimpleNamespace(logprob_token_ids=[4, 900, 31]))
     state.apply_staged_writes()
     for top, custom in ((5, 0), (0, 0), (5, 3), (2, 3), (0, 3)):
@@ -278,7 +279,7 @@ def prompt_logprob_targets():
 
 @case
 def positions_along_three_axes():
-    b, where = batch(), device.current().torch_device
+    b, where = batch(), current_device().torch_device
     state = runner("mm.rope").RopeState(3, SLOTS, 1200, LONGEST, where)
     state.prefill_positions.gpu.copy_(randint(0, 999, 3 * SLOTS, LONGEST))
     state.prefill_delta.np[:] = torch.randint(-40, 0, (SLOTS,))
@@ -318,7 +319,7 @@ def run(name, seed):
 
 
 if __name__ == "__main__":
-    for owner, attribute, replacement in compat.torch_replacements(device.current()):
+    for owner, attribute, replacement in compat.torch_replacements(current_device()):
         setattr(owner, attribute, replacement)
     results = {(name, seed): run(name, seed) for name in CASES for seed in SEEDS}
     results |= {name: vllm_decode(name, *turboquant_problem())().cpu() for name in TURBOQUANT}

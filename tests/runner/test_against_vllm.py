@@ -12,8 +12,8 @@ from vllm_arc import compat
 from vllm_arc.device.cards import DISCRETE
 from vllm_arc.ops import reference
 from vllm_arc.ops.attention import RaggedBatch, Scoring, ragged_paged_attention
-from vllm_arc.ops.cache_formats import Packing, slot_bytes
-from vllm_arc.ops.enter_attention import transform_queries, write_packed
+from vllm_arc.ops.kv_cache_formats import KVCacheFormat, slot_bytes
+from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
 
 
 @pytest.fixture(scope="module")
@@ -52,13 +52,13 @@ def test_turboquant_agrees_with_vllms(name, upstream, main_device):
     from vllm.model_executor.layers.quantization.turboquant.config import TurboQuantConfig
 
     queries, keys, values, slots, table, lengths = cases.turboquant_problem()
-    packing, size = Packing(name, 64), slot_bytes(name, 64)
+    kv_format, size = KVCacheFormat(name, 64), slot_bytes(name, 64)
     assert size == TurboQuantConfig.from_cache_dtype(name, 64).slot_size_aligned
     cache, ours = keys.new_empty((2, 1, 16, size), dtype=torch.uint8), torch.empty_like(queries)
     batch, scoring = RaggedBatch(lengths, cases.ints([0, 1]), table, 1), Scoring(1 / 8)
-    write_packed(cache, keys, values, slots, packing)
+    write_packed(cache, keys, values, slots, kv_format)
     ragged_paged_attention(
-        ours, transform_queries(cache, queries, packing), cache, batch, scoring, None, packing
+        ours, transform_queries(cache, queries, kv_format), cache, batch, scoring, None, kv_format
     )
     exact = reference.ragged_paged_attention(
         queries, torch.cat([keys, values], -1).view(2, 1, 16, 128), batch, scoring

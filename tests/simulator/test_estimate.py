@@ -99,5 +99,7 @@ def test_a_model_and_the_calibration():
     decode = model["steps"]["decode at 512"]
     # Nine launches in each of 32 layers, and a few around them.
     assert 0 < decode["launches"] - 9 * 32 < 32 and model["fits"] and model["published"]
-    assert {"gemv_int4_bf16_g128_1", "enter_attention_bf16"} <= decode["seconds_by_kernel"].keys()
+    assert {"gemv_int4_bf16_g128_1", "qk_norm_rope_kv_write_bf16"} <= decode[
+        "seconds_by_kernel"
+    ].keys()
     assert any("Intel's attention" in one["what"] for one in report["calibration"])

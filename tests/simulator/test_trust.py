@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kernels.test_quantized_linear import check_product
+from tests.kernels.test_quantized_linear import check_gemm
 from tests.support import devices
 from tests.support.memory import GuardedMemory
 from tools.build_kernels import spirv_compiler
@@ -37,17 +37,22 @@ def test_the_generic_kernels(card, everything):
     """They use no XMX, and the SYCL CPU device runs the same modules."""
     some = checks.checks((torch.bfloat16,), 64, experts=True, hybrid=True)
     chosen = checks.checks() if everything else [check for check in some if check.quick]
-    with devices.using(f"{card}-generic") as on:
+    with devices.using(f"{card}-generic") as device:
         assert [result for result in map(checks.run, chosen) if result.problem] == []
-    families = {kernel.name: kernel.family for kernel in on.manifest.kernels.values()}
-    assert {families[name] for name in on.executed} == set(families.values())
+    families = {kernel.name: kernel.family for kernel in device.manifest.kernels.values()}
+    assert {families[name] for name in device.executed} == set(families.values())
 
 
-def joint_matrix(on, dtype, layout, work):
+def joint_matrix(device, dtype, layout, work):
     value, total = TYPES[dtype]
-    defined = {"VALUE": value, "SUM": total, "B_LAYOUT": layout, "LANES": on.manifest.subgroup_size}
+    defined = {
+        "VALUE": value,
+        "SUM": total,
+        "B_LAYOUT": layout,
+        "LANES": device.manifest.subgroup_size,
+    }
     flags = ["-Xspirv-translator", EXTENSIONS, *(f"-D{k}={v}" for k, v in defined.items())]
-    return standalone.compile_source("product", JOINT_MATRIX, on.simulated, work, flags)
+    return standalone.compile_source("product", JOINT_MATRIX, device.simulated, work, flags)
 
 
 def is_right(binary, dtype, layout):
@@ -115,12 +120,12 @@ def test_a_swapped_operand_layout_fails_the_kernel_test(right, swapped, simulate
     command = [*spirv_compiler(), f"-I{CSRC}", "-I.", *headers, "kernel.cpp"]
     subprocess.run([*command, "-o", kernels / f"{name}.spv"], cwd=tmp_path, check=True)
 
-    on = SimulatedDevice(simulated.simulated.name, kernel_directory=tmp_path)
+    device = SimulatedDevice(simulated.simulated.name, kernel_directory=tmp_path)
     torch.manual_seed(0)
-    with on.in_use(), GuardedMemory():
+    with device.in_use(), GuardedMemory():
         if right == swapped:
-            check_product("int4-g128", 8, torch.float16)
+            check_gemm("int4-g128", 8, torch.float16)
         else:
             with pytest.raises(AssertionError, match="values differ"):
-                check_product("int4-g128", 8, torch.float16)
-    assert name in on.executed
+                check_gemm("int4-g128", 8, torch.float16)
+    assert name in device.executed

@@ -8,8 +8,8 @@ import torch
 from tests.support.memory import assert_matches, place, random
 from tests.support.packed import unpack
 from vllm_arc.ops import attention, reference
-from vllm_arc.ops.cache_formats import Packing, slot_bytes
-from vllm_arc.ops.enter_attention import transform_queries, write_packed
+from vllm_arc.ops.kv_cache_formats import KVCacheFormat, slot_bytes
+from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
 
 
 @dataclass
@@ -19,28 +19,28 @@ class Problem:
     batch: attention.RaggedBatch
     scoring: attention.Scoring
     gates: torch.Tensor | None = None
-    packing: Packing | None = None
+    kv_format: KVCacheFormat | None = None
     packed: torch.Tensor | None = None  # `cache` is then what it stands for
 
-    def pack(self, packing):
+    def pack(self, kv_format):
         """Unused slots keep bytes of 255, which are NaN as codes and as scales."""
         pages, kv_heads, page_size, _ = self.cache.shape
-        shape = (pages, kv_heads, page_size, slot_bytes(packing.name, packing.head_size))
+        shape = (pages, kv_heads, page_size, slot_bytes(kv_format.name, kv_format.head_size))
         rows = self.cache.transpose(1, 2).flatten(0, 1)
         slots = place(torch.arange(len(rows))).where(~rows[:, 0, 0].isnan(), -1)
-        self.packing, self.packed = packing, place(torch.full(shape, 255), torch.uint8)
-        write_packed(self.packed, *rows.chunk(2, -1), slots, packing)
-        self.cache = unpack(self.packed, packing)
-        if not packing.name.startswith("fp8"):  # the tile's operands are 16-bit
+        self.kv_format, self.packed = kv_format, place(torch.full(shape, 255), torch.uint8)
+        write_packed(self.packed, *rows.chunk(2, -1), slots, kv_format)
+        self.cache = unpack(self.packed, kv_format)
+        if not kv_format.name.startswith("fp8"):  # the tile's operands are 16-bit
             self.cache = self.cache.to(self.queries.dtype)
-        self.queries = transform_queries(self.packed, self.queries, packing)
+        self.queries = transform_queries(self.packed, self.queries, kv_format)
         return self
 
     def run(self):
-        cache = self.packed if self.packing else self.cache
+        cache = self.packed if self.kv_format else self.cache
         out = torch.empty_like(self.queries, memory_format=torch.contiguous_format)
         attention.ragged_paged_attention(
-            out, self.queries, cache, self.batch, self.scoring, self.gates, self.packing
+            out, self.queries, cache, self.batch, self.scoring, self.gates, self.kv_format
         )
         return out
 
@@ -67,13 +67,13 @@ def problem(
     alibi=False,
     capacity=0,
     value_scale=1.0,
-    latent=False,
+    mla=False,
     decode_tokens=1,
     gated=False,
     **scoring,
 ):
     """`lengths` holds (q_len, kv_len) pairs. Page 0 is the null page."""
-    heads, content = kv_heads * group, head_size if latent else 2 * head_size
+    heads, content = kv_heads * group, head_size if mla else 2 * head_size
     counts = [-(-kv_len // page_size) for _, kv_len in lengths]
     free = (torch.randperm(sum(counts) + 2) + 1).tolist()
     cache = torch.full((len(free) + 1, kv_heads, page_size, content), torch.nan)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 
-from vllm_arc import device
+from vllm_arc.device import current_device, use_device
 from vllm_arc.device.cpu import CpuDevice
 
 REHEARSING = os.environ.get("REHEARSAL") == "1"
@@ -28,16 +28,16 @@ def get(name):
     return CpuDevice(name)
 
 
-def is_simulated(on):
-    return hasattr(on, "simulated")
+def is_simulated(device):
+    return hasattr(device, "simulated")
 
 
 @contextlib.contextmanager
 def using(name):
-    on, before = get(name), device.current()
-    device.use(on)
+    device, before = get(name), current_device()
+    use_device(device)
     try:
-        with on.in_use() if is_simulated(on) else contextlib.nullcontext():
-            yield on
+        with device.in_use() if is_simulated(device) else contextlib.nullcontext():
+            yield device
     finally:
-        device.use(before)
+        use_device(before)

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import transformers
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops import quantize, reference
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,7 +65,7 @@ _DEEPSEEK = {
     "head_dim": 32,
     "rope_parameters": {**_YARN, "mscale": 0.707, "mscale_all_dim": 0.707},
 }
-MIXTURES = {
+MOE_MODELS = {
     "qwen3-moe": (
         "Qwen3MoeConfig",
         {
@@ -152,7 +152,7 @@ HYBRIDS = {
 
 
 def tiny_config(family, **changes):
-    name, particulars = (TINY | MIXTURES | HYBRIDS)[family]
+    name, particulars = (TINY | MOE_MODELS | HYBRIDS)[family]
     return getattr(transformers, name)(**{**SIZES, **particulars, **changes})
 
 
@@ -189,7 +189,7 @@ def quantized_like_the_engine(model, scheme, lm_head=False):
         if isinstance(layer, torch.nn.Linear) and (lm_head or name != "lm_head"):
             if name.endswith(("in_proj_a", "in_proj_b", "in_proj_ba")):
                 continue
-            weight = layer.weight.data.to(device.current().torch_device, torch.float16)
+            weight = layer.weight.data.to(current_device().torch_device, torch.float16)
             restored = reference.dequantize(quantize.SCHEMES[scheme](weight))
             layer.weight = torch.nn.Parameter(restored.cpu())  # unties a head
     return model
@@ -209,7 +209,7 @@ def engine(model, **options):
         "disable_log_stats": False,
     }
     # On the CPU device the default has no piecewise graphs.
-    if not device.current().is_gpu:
+    if not current_device().is_gpu:
         defaults["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [16]}
     # vLLM collects garbage a dozen times, which would be most of a test's time. Once is enough.
     with mock.patch("gc.collect"):

@@ -7,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.device.base import Kernel
-from vllm_arc.ops import linear, slabs
+from vllm_arc.ops import linear, packed_gemm
 
 _NOT_WORK = ("empty", "empty_like", "new_empty", "empty_strided", "lift_fresh", "_unsafe_view")
 
@@ -23,7 +23,7 @@ class _TorchWork(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         name = function.overloadpacket.__name__
         given, made = ([t for t in tree_leaves(x) if torch.is_tensor(t)] for x in (args, result))
-        on_device = any(t.device.type == device.current().torch_type for t in given + made)
+        on_device = any(t.device.type == current_device().torch_type for t in given + made)
         storages = [{t.untyped_storage().data_ptr() for t in tensors} for tensors in (given, made)]
         is_view = made and storages[1] <= storages[0] and not function._schema.is_mutable
         if on_device and name not in _NOT_WORK and not is_view and all(t.numel() for t in made):
@@ -33,15 +33,15 @@ class _TorchWork(TorchDispatchMode):
 
 def _forget_plans():
     linear._plan.cache_clear()
-    slabs.plan_gemv.cache_clear()
+    packed_gemm.plan_gemv.cache_clear()
 
 
 @contextlib.contextmanager
 def launches(dry=False):
     """The names of our kernels, and of torch's operations as "torch.add", in order. With
     `dry`, ours are neither built nor run."""
-    names, on = [], device.current()
-    real = on.kernels
+    names, device = [], current_device()
+    real = device.kernels
 
     def launch(name, *args, **kwargs):
         names.append(name)
@@ -50,13 +50,13 @@ def launches(dry=False):
 
     class Counted(dict):
         def __missing__(self, name):
-            return Kernel(partial(launch, name), on.manifest.kernels[name].constants)
+            return Kernel(partial(launch, name), device.manifest.kernels[name].constants)
 
     _forget_plans()
-    on.kernels = Counted()
+    device.kernels = Counted()
     try:
         with _TorchWork(names):
             yield names
     finally:
-        on.kernels = real
+        device.kernels = real
         _forget_plans()

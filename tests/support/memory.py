@@ -5,7 +5,7 @@ import math
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 _GUARD_BYTES = 512
 _POISON = 0xFF  # NaN in every floating-point type
@@ -48,7 +48,7 @@ def place(values, dtype=None):
     if values is None:
         return None
     values = torch.as_tensor(values, dtype=dtype)
-    where = device.current().torch_device
+    where = current_device().torch_device
     return torch.empty(values.shape, dtype=values.dtype, device=where).copy_(values)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_arc.ops.cache_formats import FORMATS, Coding, centroids
+from vllm_arc.ops.kv_cache_formats import FORMATS, Coding, centroids
 
 
 def _decode(codes, scales, coding, layer_scale):
@@ -25,13 +25,15 @@ def _decode(codes, scales, coding, layer_scale):
     return centroids(coding.bits, codes.device)[codes] * scales
 
 
-def unpack(cache, packing):
+def unpack(cache, kv_format):
     """[pages, kv_heads, page_size, 2 * D] in float32. Keys keep their transform."""
-    codings = FORMATS[packing.name]
+    codings = FORMATS[kv_format.name]
     sizes = [
-        *(2 * packing.head_size * c.bits for c in codings),
+        *(2 * kv_format.head_size * c.bits for c in codings),
         *(16 * c.scale_bytes for c in codings),
     ]
     parts = cache.cpu().reshape(-1, sum(sizes)).split(sizes, 1)
-    halves = map(_decode, parts[:2], parts[2:], codings, (packing.key_scale, packing.value_scale))
+    halves = map(
+        _decode, parts[:2], parts[2:], codings, (kv_format.key_scale, kv_format.value_scale)
+    )
     return torch.cat(list(halves), -1).view(*cache.shape[:3], -1).to(cache.device)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.support.engines import generate
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 # In fp16: of the mean over all positions, and of any one log-probability.
 FP16_ERROR, FP16_WORST = 0.02, 0.1
@@ -81,7 +81,7 @@ def ask(llm, prompts, new_tokens=16):
 
 def errors(replies, oracle):
     found = Errors.between(replies, [reply.by(oracle) for reply in replies])
-    target = device.current().manifest.target
+    target = current_device().manifest.target
     print(f"error on {target}: {found.mean:.4f} on average, {found.worst.max():.4f} at worst")
     return found
 

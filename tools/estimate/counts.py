@@ -14,7 +14,7 @@ from tools.estimate.kernels import WIDE_HEADS
 from tools.estimate.loops import resident_groups, tallies
 from tools.simulator import native
 from tools.simulator.binary import Binary
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.launch_geometry import ceil_div
 
 RECORD = Path(__file__).with_name("counts.json")
 RECORDED_CARDS = ("a770", "b580")  # one for each target
@@ -88,14 +88,14 @@ class CountingDevice(EstimatingDevice):
         self.traced.append((binary, launch.threads, native.count(binary.program, trace)))
 
 
-def count(on: CountingDevice, problem: Problem) -> tuple[str, Counts]:
+def count(device: CountingDevice, problem: Problem) -> tuple[str, Counts]:
     """Of the problem's kernel, which is the one that executes the most dpas."""
     with RandomAllocations():
         call = problem.calls()[0]
-    on.traced.clear()
-    with on.estimating():
+    device.traced.clear()
+    with device.estimating():
         call()
-    binary, threads, counts = max(on.traced, key=lambda one: tallies(one[0], one[2])[0].dpas)
+    binary, threads, counts = max(device.traced, key=lambda one: tallies(one[0], one[2])[0].dpas)
     (whole, loop_pass), useful = tallies(binary, counts), problem.useful_dpas(binary.simd)
     assert loop_pass, f"{binary.name} has no loop with most of its dpas"
     return binary.name, {
@@ -108,9 +108,9 @@ def count(on: CountingDevice, problem: Problem) -> tuple[str, Counts]:
 
 
 def count_all(card: str) -> dict[str, dict[str, Any]]:
-    on = CountingDevice(card)
-    with on.in_use():
-        counted = {name: count(on, problem) for name, problem in problems().items()}
+    device = CountingDevice(card)
+    with device.in_use():
+        counted = {name: count(device, problem) for name, problem in problems().items()}
     return {name: {"kernel": kernel, **counts} for name, (kernel, counts) in counted.items()}
 
 

@@ -60,9 +60,9 @@ class RandomAllocations(TorchDispatchMode):
 class TorchKernels(TorchDispatchMode):
     """Adds an estimate for each of torch's operations that would be a kernel on a card."""
 
-    def __init__(self, on: "EstimatingDevice") -> None:
+    def __init__(self, device: "EstimatingDevice") -> None:
         super().__init__()
-        self._device = on
+        self._device = device
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -200,6 +200,6 @@ def run_on(card: str, work: Callable[..., Any], what: str | list[str], **setting
         file=sys.stderr,
     )
     torch.set_num_threads(1)  # several of these run side by side
-    on = EstimatingDevice(card, **settings)
-    with on.in_use(), contextlib.redirect_stdout(sys.stderr):
-        return work(on, what)
+    device = EstimatingDevice(card, **settings)
+    with device.in_use(), contextlib.redirect_stdout(sys.stderr):
+        return work(device, what)

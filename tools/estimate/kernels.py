@@ -54,12 +54,12 @@ def what_binds(launches: list[Estimate], outlook: str) -> str:
     return max(times, key=times.__getitem__)
 
 
-def _estimate(on: EstimatingDevice, case: Case) -> CaseEstimate:
+def _estimate(device: EstimatingDevice, case: Case) -> CaseEstimate:
     with RandomAllocations():
         call = case.ours()[0]
-    with on.estimating() as launches, TorchKernels(on):
+    with device.estimating() as launches, TorchKernels(device):
         call()
-    card, memory, time = on.simulated, case.unit == "GB/s", seconds(launches)
+    card, memory, time = device.simulated, case.unit == "GB/s", seconds(launches)
     ceiling = rated_bandwidth(card) if memory else peak_operations(card)
     return CaseEstimate(
         case.name,
@@ -72,5 +72,5 @@ def _estimate(on: EstimatingDevice, case: Case) -> CaseEstimate:
     )
 
 
-def estimate_cases(on: EstimatingDevice, names: list[str]) -> list[CaseEstimate]:
-    return [_estimate(on, case) for case in cases() if case.name in names]
+def estimate_cases(device: EstimatingDevice, names: list[str]) -> list[CaseEstimate]:
+    return [_estimate(device, case) for case in cases() if case.name in names]

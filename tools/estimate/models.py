@@ -22,7 +22,7 @@ from tools.estimate.launches import Estimate, seconds
 from tools.estimate.rates import Range
 from tools.simulator.engine import engine
 from vllm_arc.ops import quantize
-from vllm_arc.ops.formats import Quantized
+from vllm_arc.ops.weight_formats import QuantizedWeight
 
 _CACHE = Path(__file__).resolve().parents[2] / "build" / "estimate-cache"
 PROMPTS = (512, 2048)  # decode follows the first
@@ -139,7 +139,7 @@ def unread_weights() -> Iterator[None]:
             return randn(*shape, **options)
         return torch.zeros(()).bfloat16().expand(torch.empty(*shape, device="meta").shape)
 
-    def quantized(weight: torch.Tensor) -> Quantized:
+    def quantized(weight: torch.Tensor) -> QuantizedWeight:
         result = quantize.sym_int4(weight)  # whose launch does nothing
         result.scales.fill_(0.01)
         return result
@@ -161,7 +161,7 @@ def _save_config(model: Model, directory: str, **changes: Any) -> None:
 def _weight_bytes(model: Model) -> int:
     from vllm import EngineArgs
 
-    from vllm_arc.footprints import footprint
+    from vllm_arc.config.memory_footprint import footprint
 
     with tempfile.TemporaryDirectory() as directory:
         _save_config(model, directory)
@@ -198,7 +198,7 @@ def _two_periods(model: Model) -> Iterator[Any]:
         yield llm.llm_engine
 
 
-def _steps(on: EstimatingDevice, running: Any, periods: int) -> Iterator[tuple[str, Step]]:
+def _steps(device: EstimatingDevice, running: Any, periods: int) -> Iterator[tuple[str, Step]]:
     from vllm import SamplingParams
 
     (runner,) = running.collective_rpc(lambda worker: worker.model_runner)
@@ -212,7 +212,7 @@ def _steps(on: EstimatingDevice, running: Any, periods: int) -> Iterator[tuple[s
         if torch.is_tensor(cache) and cache.is_floating_point():
             randomize(cache)
     # The host's tensors are CPU tensors too, so only the model's own torch operations are counted.
-    kernels = TorchKernels(on)
+    kernels = TorchKernels(device)
     runner.model.register_forward_pre_hook(lambda *_: kernels.__enter__() and None)
     runner.model.register_forward_hook(lambda *_: kernels.__exit__(None, None, None))
 
@@ -226,16 +226,16 @@ def _steps(on: EstimatingDevice, running: Any, periods: int) -> Iterator[tuple[s
         prompt = {"type": "token", "prompt_token_ids": list(range(length))}
         running.add_request(str(length), prompt, settings)
         for phase, tokens in phases.items():
-            with on.estimating() as launches:
+            with device.estimating() as launches:
                 running.step()
             yield phase, _step(with_all_layers(launches, periods), tokens)
 
 
-def estimate_model(on: EstimatingDevice, name: str) -> ModelEstimate:
+def estimate_model(device: EstimatingDevice, name: str) -> ModelEstimate:
     """It sets vLLM's environment, so it needs a process of its own."""
-    model, card = MODELS[name], on.simulated.name
+    model, card = MODELS[name], device.simulated.name
     with _two_periods(model) as running:
-        steps = dict(_steps(on, running, model.config["num_hidden_layers"] // model.period))
+        steps = dict(_steps(device, running, model.config["num_hidden_layers"] // model.period))
     size = _weight_bytes(model)
     return ModelEstimate(
         name, card, size, size < _MEMORY[card], steps, PUBLISHED.get((name, card), ())

@@ -14,9 +14,9 @@ struct Products {
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
-    Rows<bf16, 8> a;
-    Columns<bf16> b;
-    Sums<8> sums[8];
+    FragmentA<bf16, 8> a;
+    FragmentB<bf16> b;
+    Accumulator<8> sums[8];
     XE_UNROLL for (int i = 0; i < 8; ++i) {
       a.element[i] = lane() + i;
       b.pair[i] = lane() * i;

@@ -7,7 +7,7 @@ import statistics
 from tools.simulator.answers import Question, compare
 from tools.simulator.cards import CARDS
 from tools.simulator.device import SimulatedDevice
-from vllm_arc import device
+from vllm_arc.device import use_device
 from vllm_arc.device.cpu import CpuDevice
 
 
@@ -19,16 +19,16 @@ def main() -> None:
     parser.add_argument("--dtype", choices=("float16", "bfloat16"), default="float16")
     arguments = parser.parse_args()
     question, failed = Question(arguments.model, arguments.dtype, arguments.question), []
-    device.use(CpuDevice("generic"))
+    use_device(CpuDevice("generic"))
 
     print(f"{question.model} in sym_int4 is asked: {question.text}")
     for card in map(CARDS.__getitem__, arguments.cards):
         print(f"\nThe machine code of {card.chip}, on {card.card.name} (minutes)", flush=True)
-        on = SimulatedDevice(card.name, card.card.target)
-        found = compare(question, on)
+        device = SimulatedDevice(card.name, card.card.target)
+        found = compare(question, device)
         differences, (mean_limit, worst_limit) = found.differences, found.limits
         print(
-            f"  Its answer, from {len(on.executed)} {found.ours.target} kernels: "
+            f"  Its answer, from {len(device.executed)} {found.ours.target} kernels: "
             f"{found.ours.text}\n"
             f"  The SYCL CPU device's: {found.expected.text}\n"
             f"  {len(differences)} log-probabilities differ by {statistics.fmean(differences):.4f} "

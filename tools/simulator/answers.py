@@ -9,9 +9,9 @@ import torch
 
 from tools.simulator.device import SimulatedDevice
 from tools.simulator.engine import engine
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops import quantize
-from vllm_arc.ops.formats import Quantized
+from vllm_arc.ops.weight_formats import QuantizedWeight
 
 # In units of the dtype's precision. For fp16 these are 0.02, as in the parity tests, and 0.1.
 _MEAN_ROUNDINGS, _WORST_ROUNDINGS = 20, 100
@@ -63,7 +63,7 @@ class Comparison:
         )
 
 
-def _answer(question: Question, quantizer: Callable[[torch.Tensor], Quantized]) -> Answer:
+def _answer(question: Question, quantizer: Callable[[torch.Tensor], QuantizedWeight]) -> Answer:
     with (
         mock.patch.dict(quantize.SCHEMES, sym_int4=quantizer),
         engine(
@@ -81,26 +81,26 @@ def _answer(question: Question, quantizer: Callable[[torch.Tensor], Quantized]) 
         chat = [{"role": "user", "content": question.text}]
         reply = llm.chat(chat, settings, use_tqdm=False)[0].outputs[0]
     logprobs = [{token: one.logprob for token, one in top.items()} for top in reply.logprobs]
-    return Answer(reply.text, list(reply.token_ids), logprobs, device.current().manifest.target)
+    return Answer(reply.text, list(reply.token_ids), logprobs, current_device().manifest.target)
 
 
-def compare(question: Question, on: SimulatedDevice) -> Comparison:
+def compare(question: Question, device: SimulatedDevice) -> Comparison:
     """The card quantizes the model itself, and the current device then gets those very weights.
     Its own sums, in another order, would tip a few near ties between scales, and that alone moves
     a small model's log-probabilities more than all rounding does."""
-    weights: list[Quantized] = []
+    weights: list[QuantizedWeight] = []
     differing: list[torch.Tensor] = []
 
-    def search(weight: torch.Tensor) -> Quantized:
+    def search(weight: torch.Tensor) -> QuantizedWeight:
         weights.append(quantize.sym_int4(weight))
         return weights[-1]
 
-    def reuse(weight: torch.Tensor) -> Quantized:
+    def reuse(weight: torch.Tensor) -> QuantizedWeight:
         chosen = weights.pop(0)
         differing.append((quantize.sym_int4(weight).scales != chosen.scales).flatten())
         return chosen
 
-    with on.in_use():
+    with device.in_use():
         ours = _answer(question, search)
     expected = _answer(question, reuse)
     precision = torch.finfo(getattr(torch, question.dtype)).eps

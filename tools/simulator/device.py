@@ -18,7 +18,7 @@ from tools.machine_code import CompileError
 from tools.simulator import native
 from tools.simulator.binary import Binary, memory_of
 from tools.simulator.cards import CARDS
-from vllm_arc import device
+from vllm_arc.device import chosen_device, use_device
 from vllm_arc.device.base import Device
 from vllm_arc.device.cards import Card
 from vllm_arc.device.cpu import CpuDevice
@@ -50,9 +50,9 @@ def _reachable(name: str, tensor: torch.Tensor) -> Iterator[Any]:
 
 
 class SimulatedKernel:
-    def __init__(self, on: "SimulatedDevice", info: KernelInfo) -> None:
-        self.binary = Binary.compile(info, on.simulated)
-        self._device, self._signature = on, native.Signature(*on.signature_of(info))
+    def __init__(self, device: "SimulatedDevice", info: KernelInfo) -> None:
+        self.binary = Binary.compile(info, device.simulated)
+        self._device, self._signature = device, native.Signature(*device.signature_of(info))
 
     def tensors(self, arguments: Arguments) -> list[Any]:
         given = ((name, value) for name, value in arguments.items() if torch.is_tensor(value))
@@ -70,9 +70,9 @@ class SimulatedKernel:
 
 
 class _SimulatedGraph(CpuGraph):
-    def __init__(self, on: "SimulatedDevice", piecewise: bool) -> None:
+    def __init__(self, device: "SimulatedDevice", piecewise: bool) -> None:
         super().__init__(piecewise, queue=0)
-        self._device = on
+        self._device = device
 
     def _begin(self) -> None:
         super()._begin()
@@ -97,13 +97,13 @@ class SimulatedDevice(CpuDevice):
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Makes this the current device. Tables of addresses must be filled within the context."""
-        before = device._current
-        device.use(self)
+        before = chosen_device()
+        use_device(self)
         try:
             with mock.patch.object(torch.Tensor, "data_ptr", _noting_data_ptr):
                 yield
         finally:
-            device.use(before)
+            use_device(before)
 
     @cached_property
     def card(self) -> Card:

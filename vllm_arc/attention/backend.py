@@ -15,10 +15,10 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from vllm_arc import device
-from vllm_arc.ops import attention, cache_formats
+from vllm_arc.device import current_device
+from vllm_arc.ops import attention, kv_cache_formats
 from vllm_arc.ops.encoder_attention import encoder_attention
-from vllm_arc.ops.enter_attention import transform_queries, write_packed
+from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,9 +85,9 @@ class ArcAttentionImpl(AttentionImpl):
         self.scale = float(scale)
         self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = kv_cache_dtype
-        self.packing = None
-        if kv_cache_dtype in cache_formats.FORMATS:
-            self.packing = cache_formats.Packing(kv_cache_dtype, head_size)
+        self.kv_format = None
+        if kv_cache_dtype in kv_cache_formats.FORMATS:
+            self.kv_format = kv_cache_formats.KVCacheFormat(kv_cache_dtype, head_size)
         self.sinks = sinks
         self.is_encoder = attn_type == AttentionType.ENCODER_ONLY
         self._alibi_slopes = alibi_slopes
@@ -97,7 +97,7 @@ class ArcAttentionImpl(AttentionImpl):
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         def per_head(values: torch.Tensor | list[float] | None) -> torch.Tensor | None:
-            where = device.current().torch_device
+            where = current_device().torch_device
             return None if values is None else torch.as_tensor(values).detach().float().to(where)
 
         self._scoring = replace(
@@ -114,8 +114,8 @@ class ArcAttentionImpl(AttentionImpl):
     ) -> None:
         if self.is_encoder:
             return
-        if self.packing:
-            write_packed(kv_cache, key, value, slot_mapping, self.packing)
+        if self.kv_format:
+            write_packed(kv_cache, key, value, slot_mapping, self.kv_format)
         else:
             attention.write_cache(kv_cache, key, value, slot_mapping)
 
@@ -136,8 +136,8 @@ class ArcAttentionImpl(AttentionImpl):
         if self.is_encoder:
             starts, scoring = attn_metadata.batch.cu_q_lens, replace(self._scoring, causal=False)
             return output.copy_(encoder_attention(query, key, value, None, starts, scoring))
-        if self.packing:
-            query = transform_queries(kv_cache, query, self.packing)
+        if self.kv_format:
+            query = transform_queries(kv_cache, query, self.kv_format)
         self.attend(output, query, kv_cache, attn_metadata)
         return output
 
@@ -151,20 +151,20 @@ class ArcAttentionImpl(AttentionImpl):
     ) -> None:
         scoring = self._scoring if step.causal else replace(self._scoring, causal=False)
         attention.ragged_paged_attention(
-            out, queries, cache, step.batch, scoring, gates, self.packing
+            out, queries, cache, step.batch, scoring, gates, self.kv_format
         )
 
 
 class ArcAttentionBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *cache_formats.FORMATS]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *kv_cache_formats.FORMATS]
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
         name = spec.kv_quant_mode.name.lower()
-        if name not in cache_formats.FORMATS:  # FP8 has no bytes besides its codes
+        if name not in kv_cache_formats.FORMATS:  # FP8 has no bytes besides its codes
             return spec
-        return replace(spec, state_content_bytes=cache_formats.slot_bytes(name, spec.head_size))
+        return replace(spec, state_content_bytes=kv_cache_formats.slot_bytes(name, spec.head_size))
 
     @staticmethod
     def get_name() -> str:

@@ -38,11 +38,11 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
     from tqdm import tqdm
 
-    from vllm_arc import device
+    from vllm_arc.device import current_device
     from vllm_arc.selftest import checks, verdicts
 
-    on = device.current()
-    on.select(on.in_order_of_preference()[0] if arguments.card is None else arguments.card)
+    device = current_device()
+    device.select(device.in_order_of_preference()[0] if arguments.card is None else arguments.card)
     dtypes = (getattr(torch, arguments.dtype),) if arguments.dtype else checks.DTYPES
     chosen = [check for check in checks.checks(dtypes) if check.quick or not arguments.quick]
     results = [checks.run(check) for check in tqdm(chosen, "Checking", disable=None, leave=False)]

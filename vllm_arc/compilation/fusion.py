@@ -14,11 +14,11 @@ from vllm.logger import init_logger
 from vllm.sequence import IntermediateTensors
 
 from vllm_arc import compat
-from vllm_arc.compilation import cache, passes
+from vllm_arc.compilation import passes, trace_cache
+from vllm_arc.compilation.dynamo_backend import tensor_inputs, trace_call
 from vllm_arc.compilation.program import Program
-from vllm_arc.compilation.trace import UntraceableError, to_graph
-from vllm_arc.compilation.tracing import tensor_inputs, trace_call
-from vllm_arc.layers.op import LayerOp
+from vllm_arc.compilation.trace_format import UntraceableError, to_graph
+from vllm_arc.layers.layer_op import LayerOp
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -74,12 +74,14 @@ def fuse(
     def first_call(module: Any, *args: object, **kwargs: object) -> Any:
         del module.forward
         try:
-            entry = cache.key(config, module, {**{str(i): v for i, v in enumerate(args)}, **kwargs})
-            trace = cache.load(entry)
+            entry = trace_cache.key(
+                config, module, {**{str(i): v for i, v in enumerate(args)}, **kwargs}
+            )
+            trace = trace_cache.load(entry)
             report.cached = trace is not None
             if trace is None:
                 trace = trace_call(module, ops, args, kwargs, tokens)
-                cache.store(entry, trace, config.compilation_config.traced_files)
+                trace_cache.store(entry, trace, config.compilation_config.traced_files)
             graph = to_graph(trace, module, ops)
             fused = passes.run(graph, longest)
             module.forward = as_forward(graph)

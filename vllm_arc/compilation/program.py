@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from vllm_arc.layers.op import LayerOp
+from vllm_arc.layers.layer_op import LayerOp
 
 
 class _Step(NamedTuple):

@@ -5,7 +5,7 @@ from vllm.config.vllm import OptimizationLevel
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -28,7 +28,7 @@ def _buckets(
 
 def _choose_buckets(config: VllmConfig, mode: CUDAGraphMode) -> None:
     settings, scheduler = config.compilation_config, config.scheduler_config
-    decode, mixed = _GPU_BUCKETS if device.current().is_gpu else _CPU_BUCKETS
+    decode, mixed = _GPU_BUCKETS if current_device().is_gpu else _CPU_BUCKETS
     if settings.cudagraph_capture_sizes:
         decode = mixed = tuple(settings.cudagraph_capture_sizes)
     tokens = min(

@@ -8,12 +8,12 @@ from vllm_arc.device.errors import DeviceError
 if TYPE_CHECKING:
     from vllm_arc.device.base import Device
 
-__all__ = ["DeviceError", "current", "find", "use"]
+__all__ = ["DeviceError", "chosen_device", "current_device", "find_device", "use_device"]
 
 _current: "Device | None" = None
 
 
-def find() -> "Device | None":
+def find_device() -> "Device | None":
     """The device that VLLM_ARC_DEVICE asks for; None if it is `auto` and there is no Intel GPU.
     No runtime is started yet."""
     global _current
@@ -35,8 +35,8 @@ def find() -> "Device | None":
     return _current
 
 
-def current() -> "Device":
-    device = _current or find()
+def current_device() -> "Device":
+    device = _current or find_device()
     if device is None:
         from vllm_arc.device import xpu
 
@@ -44,7 +44,12 @@ def current() -> "Device":
     return device
 
 
-def use(device: "Device | None") -> None:
+def use_device(device: "Device | None") -> None:
     """Sets the device, in place of the one that the environment selects."""
     global _current
     _current = device
+
+
+def chosen_device() -> "Device | None":
+    """Returns the device if one has been found or set already, and does not look for one."""
+    return _current

@@ -120,7 +120,7 @@ class Device(ABC):
     def free_memory(self) -> int:
         """What this process can still take."""
 
-    def most_free_memory(self) -> int:
+    def max_free_memory(self) -> int:
         """The same, with nothing set aside for other programs where their share is not known."""
         return self.free_memory()
 

@@ -10,7 +10,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from vllm_arc import envs, files
+from vllm_arc import envs
+from vllm_arc.utils import atomic_write
 
 _VERSION = 1
 
@@ -25,5 +26,5 @@ def load_or_build(spirv: bytes, compiler: str, make_kernel: Callable[[bytes, boo
     kernel = make_kernel(spirv, False)
     # The self-test warns of a cache directory that cannot be written.
     with contextlib.suppress(OSError):
-        files.write_whole(path, gzip.compress(kernel.cpu_binary(), compresslevel=1))
+        atomic_write.write_whole(path, gzip.compress(kernel.cpu_binary(), compresslevel=1))
     return kernel

@@ -80,7 +80,7 @@ class GpuDevice(Device):
             return _ALL_FREE
         return free or "it reports none"
 
-    def most_free_memory(self) -> int:
+    def max_free_memory(self) -> int:
         if isinstance(self._reported_free_memory(), int):
             return self.free_memory()
         return self.total_memory() - self.api.memory_reserved(self._index)
@@ -108,7 +108,7 @@ class GpuDevice(Device):
         So torch's allocator gets a limit, unless the user has set a lower one."""
         total = self.api.get_device_properties(self._index).total_memory
         for_the_driver = self.total_memory() // 100
-        usable = self.api.memory_reserved(self._index) + self.most_free_memory() - for_the_driver
+        usable = self.api.memory_reserved(self._index) + self.max_free_memory() - for_the_driver
         share, before = min(max(usable, 1) / total, 1.0), self._memory_share()
         if share < before or before == self._own_share:
             self.api.set_per_process_memory_fraction(share, self._index)

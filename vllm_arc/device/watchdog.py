@@ -10,7 +10,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from vllm_arc import device, envs
+from vllm_arc import envs
+from vllm_arc.device import current_device
 
 EXIT_STATUS = 70
 START_UP_STEPS = 10  # a phase of the start-up also has the driver compile kernels
@@ -85,7 +86,7 @@ def deadline(what: str, steps: int = 1) -> contextlib.AbstractContextManager[Non
     """Allows the context the time of so many steps."""
     seconds = envs.step_timeout()
     if seconds is None:
-        seconds = _GPU_SECONDS if device.current().is_gpu else _CPU_SECONDS
+        seconds = _GPU_SECONDS if current_device().is_gpu else _CPU_SECONDS
     if not seconds:
         return contextlib.nullcontext()
     return _of_process(os.getpid()).watching(what, seconds * steps)

@@ -88,9 +88,9 @@ class XpuDevice(GpuDevice):
         total = super().total_memory()
         return min(total, host_memory.total()) if self._properties.is_integrated_gpu else total
 
-    def most_free_memory(self) -> int:
+    def max_free_memory(self) -> int:
         integrated = self._properties.is_integrated_gpu
-        return self.free_memory() if integrated else super().most_free_memory()
+        return self.free_memory() if integrated else super().max_free_memory()
 
     def free_memory(self) -> int:
         if not self._properties.is_integrated_gpu:

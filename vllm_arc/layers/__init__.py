@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_arc.attention.latent import LatentAttention
+from vllm_arc.attention.mla import AbsorbedMLA
 from vllm_arc.layers import (
     activation,
     attention,
@@ -16,7 +16,7 @@ from vllm_arc.layers import (
     rotary,
     vision,
 )
-from vllm_arc.layers.report import KernelReport
+from vllm_arc.layers.kernel_report import KernelReport
 
 
 def bind_kernels(
@@ -44,7 +44,7 @@ def bind_kernels(
         else:
             report.add_unserved(layer)
     for layer in model.modules():
-        if isinstance(layer, LatentAttention):
+        if isinstance(layer, AbsorbedMLA):
             layer.absorb_weights()
     for served in rotary.bind_transformers(model, dtype):
         report.add("apply_rotary_pos_emb", served)

@@ -7,14 +7,14 @@ import torch
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 
 from vllm_arc import compat
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops.activation import gated_activation
 from vllm_arc.ops.tensors import suffix
 
 
 @dataclass(eq=False)
-class Gated(LayerOp):
+class GatedActivationOp(LayerOp):
     activation: str
 
     def run(self, *inputs: torch.Tensor) -> torch.Tensor:
@@ -25,13 +25,13 @@ class Gated(LayerOp):
         return [x.new_empty((*x.shape[:-1], x.shape[-1] // 2))]
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if type(layer) is SiluAndMul:
         activation = "silu"
     elif type(layer) is GeluAndMul:
         activation = "gelu_tanh" if layer.approximate == "tanh" else "gelu"
     else:
         return None
-    op = Gated(activation)
+    op = GatedActivationOp(activation)
     compat.set_forward(layer, op)
-    return Served(f"{activation}-and-mul", [f"gated_activation_{suffix(dtype)}_8"], op=op)
+    return LayerBinding(f"{activation}-and-mul", [f"gated_activation_{suffix(dtype)}_8"], op=op)

@@ -10,16 +10,16 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from vllm_arc.attention.backend import ArcAttentionImpl
-from vllm_arc.attention.latent import LatentCache
+from vllm_arc.attention.mla import MLAInnerAttention
 from vllm_arc.device.graphs import between_pieces
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops.attention import kernel_names
 from vllm_arc.ops.tensors import suffix
 
 
 @dataclass(eq=False)
-class Attend(LayerOp):
+class AttentionOp(LayerOp):
     """The cache write and attention, of queries, keys and values [tokens, ...]. A layer that
     shares another's cache may have just the queries."""
 
@@ -52,7 +52,7 @@ class Attend(LayerOp):
         layer.impl.forward(layer, queries, keys, values, cache, batch, output=out)
 
 
-class AttendToLatents(Attend):
+class MLAAttentionOp(AttentionOp):
     """Of queries [tokens, heads, size] and the tokens' own vectors [tokens, size]."""
 
     def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
@@ -66,8 +66,8 @@ class AttendToLatents(Attend):
         layer.impl.forward(layer, inputs[0], *halves, cache, batch, output=out)
 
 
-def _take_over(layer: Any) -> Attend:
-    op, original = Attend(layer), layer.forward
+def _take_over(layer: Any) -> AttentionOp:
+    op, original = AttentionOp(layer), layer.forward
 
     def forward(query: Tensor, key: Any, value: Any, *more: Any, **options: Any) -> Tensor:
         if more or options:
@@ -78,25 +78,30 @@ def _take_over(layer: Any) -> Attend:
     return op
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if not isinstance(layer, Attention):
         return None
-    if isinstance(layer, LatentCache):
-        latent = AttendToLatents(layer)
-        layer.forward = lambda queries, latents: latent(queries, latents)
-        names = kernel_names(dtype, layer.head_size, latent=True)
+    if isinstance(layer, MLAInnerAttention):
+        mla = MLAAttentionOp(layer)
+        layer.forward = lambda queries, latents: mla(queries, latents)
+        names = kernel_names(dtype, layer.head_size, mla=True)
         note = "torch's batched product for the absorbed weights"
-        return Served("latent attention", names, note, latent, repacked=True)
+        return LayerBinding("latent attention", names, note, mla, repacked=True)
     op = _take_over(layer) if type(layer).forward is Attention.forward else None
     if isinstance(layer.impl, ArcAttentionImpl):
         if layer.impl.is_encoder:
-            names = [f"enter_attention_{suffix(dtype)}", kernel_names(dtype, layer.head_size)[0]]
-            return Served("encoder attention", names, op=op)
-        packing, note = layer.impl.packing, ""
-        if packing and packing.name.startswith("fp8"):
+            names = [
+                f"qk_norm_rope_kv_write_{suffix(dtype)}",
+                kernel_names(dtype, layer.head_size)[0],
+            ]
+            return LayerBinding("encoder attention", names, op=op)
+        kv_format, note = layer.impl.kv_format, ""
+        if kv_format and kv_format.name.startswith("fp8"):
             scales = {"key_scale": layer._k_scale_float, "value_scale": layer._v_scale_float}
-            layer.impl.packing = replace(packing, **scales)
-            note = "scales of 1" if layer.impl.packing == packing else "the checkpoint's scales"
-        what = f"attention over {packing.name}" if packing else "attention"
-        return Served(what, kernel_names(dtype, layer.head_size, packing=packing), note, op)
-    return Served("attention", [], f"vLLM's {layer.attn_backend.get_name()}", op)
+            layer.impl.kv_format = replace(kv_format, **scales)
+            note = "scales of 1" if layer.impl.kv_format == kv_format else "the checkpoint's scales"
+        what = f"attention over {kv_format.name}" if kv_format else "attention"
+        return LayerBinding(
+            what, kernel_names(dtype, layer.head_size, kv_format=kv_format), note, op
+        )
+    return LayerBinding("attention", [], f"vLLM's {layer.attn_backend.get_name()}", op)

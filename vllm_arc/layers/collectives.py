@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 from vllm.distributed import get_tp_group
 
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
 
 
 @dataclass(eq=False)
-class AllReduce(LayerOp):
+class AllReduceOp(LayerOp):
     communicator: Any
 
     def run(self, *inputs: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ class AllReduce(LayerOp):
 
 
 @dataclass(eq=False)
-class AllGather(LayerOp):
+class AllGatherOp(LayerOp):
     """Along the last dimension."""
 
     communicator: Any
@@ -33,12 +33,12 @@ class AllGather(LayerOp):
         return [inputs[0].new_empty((*rows, width * self.communicator.world_size))]
 
 
-def bind_group() -> Iterator[Served]:
+def bind_group() -> Iterator[LayerBinding]:
     group = get_tp_group()
     if group.world_size == 1:
         return
-    reduce, gather = AllReduce(group.device_communicator), AllGather(group.device_communicator)
+    reduce, gather = AllReduceOp(group.device_communicator), AllGatherOp(group.device_communicator)
     group.all_reduce = lambda x: reduce(x)
     group.all_gather = lambda x, dim=-1: gather(x.transpose(dim, -1)).transpose(dim, -1)
     for what, op in (("all-reduce", reduce), ("all-gather", gather)):
-        yield Served(what, [], group.device_communicator.link.name, op)
+        yield LayerBinding(what, [], group.device_communicator.link.name, op)

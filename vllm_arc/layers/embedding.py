@@ -10,12 +10,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
 
 
 @dataclass(eq=False)
-class Embedding(LayerOp):
+class EmbeddingOp(LayerOp):
     """Without the launch in which vLLM widens the ids to 64 bits."""
 
     weight: Tensor
@@ -29,11 +29,11 @@ class Embedding(LayerOp):
         ]
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if type(layer).forward is not VocabParallelEmbedding.forward or layer.tp_size > 1:
         return None
     if not isinstance(layer.quant_method, UnquantizedEmbeddingMethod):
         return None
-    op = Embedding(layer.weight.data)
+    op = EmbeddingOp(layer.weight.data)
     layer.forward = lambda ids: op(ids)
-    return Served("token look-up", [], "torch's own operation", op)
+    return LayerBinding("token look-up", [], "torch's own operation", op)

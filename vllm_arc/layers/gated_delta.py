@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
-from vllm_arc.attention.recurrent import GatedDeltaBackend
+from vllm_arc.attention.gated_delta_backend import GatedDeltaBackend
 from vllm_arc.device.graphs import between_pieces
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
-from vllm_arc.ops.gated_delta import DeltaRule, chunk_scratch, gated_delta, kernel_names
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.ops.gated_delta import GatedDeltaParams, chunk_scratch, gated_delta, kernel_names
 
 
 @dataclass(eq=False)
-class GatedDelta(LayerOp):
+class GatedDeltaOp(LayerOp):
     """Of a token's two projections."""
 
     layer: Any
-    rule: DeltaRule
+    rule: GatedDeltaParams
 
     def run(self, *inputs: Tensor) -> Tensor:
         (out,) = self.empty_outputs(*inputs)
@@ -35,14 +35,14 @@ class GatedDelta(LayerOp):
             most = self.layer.vllm_config.scheduler_config.max_num_seqs
             chunk_scratch(out.zero_(), self.rule, min(most, len(out)))
             return
-        windows, states = self.layer.kv_cache
-        gated_delta(out, projected, gate_inputs, windows, states, batch, self.rule)
+        conv_states, states = self.layer.kv_cache
+        gated_delta(out, projected, gate_inputs, conv_states, states, batch, self.rule)
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if type(layer).__name__ != "QwenGatedDeltaNetAttention":
         return None
-    rule = DeltaRule(
+    rule = GatedDeltaParams(
         layer.num_k_heads // layer.tp_size,
         layer.head_k_dim,
         layer.conv1d.weight.data[:, 0].T.to(dtype).contiguous(),
@@ -54,7 +54,7 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         layer.norm.activation == "sigmoid",
         layer.beta_scale,
     )
-    op = GatedDelta(layer, rule)
+    op = GatedDeltaOp(layer, rule)
     del layer.conv1d, layer.norm, layer.chunk_gated_delta_rule
 
     def forward(hidden_states: Tensor) -> Tensor:
@@ -63,4 +63,4 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
 
     layer.forward = forward
     layer.get_attn_backend = lambda: GatedDeltaBackend
-    return Served("gated delta net", kernel_names(dtype), op=op, repacked=True)
+    return LayerBinding("gated delta net", kernel_names(dtype), op=op, repacked=True)

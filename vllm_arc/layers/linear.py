@@ -15,16 +15,16 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-from vllm_arc import device
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
+from vllm_arc.device import current_device
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops import linear
-from vllm_arc.quantization.method import QuantizedLinearMethod
+from vllm_arc.quantization.linear_method import QuantizedLinearMethod
 from vllm_arc.quantization.weights import Weight, dense_weight, multiply
 
 
 @dataclass(eq=False)
-class Linear(LayerOp):
+class LinearOp(LayerOp):
     weights: Sequence[Weight]  # their outputs lie side by side
     bias: torch.Tensor | None
     activation: str | None = None  # of a gate and up projection in one weight
@@ -68,21 +68,21 @@ _PLAIN_FORWARDS = {
 }
 
 
-def _shorten(layer: Any, weights: Sequence[Weight]) -> Linear | None:
+def _shorten(layer: Any, weights: Sequence[Weight]) -> LinearOp | None:
     """On one card, vLLM's forward only reshapes around the product, which ours does not need and
     which costs as much host time as the launch."""
     if not isinstance(layer, LinearBase):
         return None
     if type(layer).forward not in _PLAIN_FORWARDS or layer.tp_size > 1:
         # It keeps its own forward, and the product inside is still one node of a trace.
-        product = Linear(weights, None)
+        product = LinearOp(weights, None)
         layer.quant_method.apply = lambda layer, x, bias=None: (
             product(x) if bias is None else product(x) + bias
         )
         return product
     return_bias = layer.return_bias
     added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
-    op = Linear(weights, None if added is None else added.data)
+    op = LinearOp(weights, None if added is None else added.data)
 
     def forward(x: torch.Tensor) -> Any:
         return (op(x), returned) if return_bias else op(x)
@@ -91,8 +91,8 @@ def _shorten(layer: Any, weights: Sequence[Weight]) -> Linear | None:
     return op
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
-    method, on = getattr(layer, "quant_method", None), device.current()
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
+    method, device = getattr(layer, "quant_method", None), current_device()
     if isinstance(method, QuantizedLinearMethod):
         weights = method.weights
     else:
@@ -104,11 +104,11 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
             return None  # the look-up itself is not a product
         weights = [dense_weight(layer.weight.data)]
     labels = dict.fromkeys(weight.label for weight in weights)
-    rows = on.dense_gemv_rows if list(labels) == ["16-bit"] else on.manifest.skinny_rows
+    rows = device.dense_gemv_rows if list(labels) == ["16-bit"] else device.manifest.skinny_rows
     note = f"torch's matrix product above {rows} rows"
     if not all(weight.kernel_names for weight in weights):
         note = "torch's matrix product, since the width is not a multiple of 8"
-    return Served(
+    return LayerBinding(
         f"{' + '.join(labels)} linear",
         [name for weight in weights for name in weight.kernel_names],
         note,

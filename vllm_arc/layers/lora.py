@@ -10,12 +10,12 @@ from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 from vllm.model_executor.layers.linear import LinearBase
 
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
-from vllm_arc.ops.low_rank import KERNEL_ROWS, add_adapters, kernel_name, kernel_reads
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.ops.lora import KERNEL_ROWS, add_lora, kernel_name, kernel_reads
 
 
-class Adapters(PunicaWrapperBase):
+class ArcPunicaWrapper(PunicaWrapperBase):
     """It reads whole buffers, of which a graph's padding rows may see a stale part."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -39,15 +39,15 @@ class Adapters(PunicaWrapperBase):
     ) -> None:
         """vLLM has folded the scale into `b`."""
         for part, own_a, own_b in zip(y.split(list(widths), -1), a, b, strict=True):
-            add_adapters(part, x, own_a[:, 0], own_b[:, 0], self._token_lora_indices)
+            add_lora(part, x, own_a[:, 0], own_b[:, 0], self._token_lora_indices)
 
     def add_lora_embedding(self, y: Tensor, x: Tensor, b: Tensor, **_: object) -> None:
-        add_adapters(y, x, None, b[:, 0], self._token_lora_indices)
+        add_lora(y, x, None, b[:, 0], self._token_lora_indices)
 
     def add_lora_logits(
         self, y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float, **_: object
     ) -> None:
-        add_adapters(y[:, : b.shape[2]], x, a[:, 0], b[:, 0], self._sampler_indices)
+        add_lora(y[:, : b.shape[2]], x, a[:, 0], b[:, 0], self._sampler_indices)
 
     def add_shrink(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError("vllm-arc does not serve fully sharded LoRA layers or classifier heads.")
@@ -56,7 +56,7 @@ class Adapters(PunicaWrapperBase):
 
 
 @dataclass(eq=False)
-class Adapted(LayerOp):
+class LoRAOp(LayerOp):
     """A layer's product and its adapters."""
 
     apply: Callable[[Tensor], Tensor]
@@ -71,19 +71,19 @@ class Adapted(LayerOp):
         return [inputs[0].new_empty((*rows, self.width), dtype=self.dtype)]
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if not isinstance(layer, BaseLayerWithLoRA):
         return None
     op, width = None, getattr(layer, "input_size", 0)
     if isinstance(layer.base_layer, LinearBase):
-        product = Adapted(layer.apply, sum(layer.output_slices), dtype)
+        product = LoRAOp(layer.apply, sum(layer.output_slices), dtype)
         layer.apply, op = (
             lambda x, bias=None: product(x) if bias is None else product(x) + bias,
             product,
         )
     elif hasattr(layer.base_layer, "embedding_dim"):
-        look_up = Adapted(layer.forward, layer.base_layer.embedding_dim, dtype)
+        look_up = LoRAOp(layer.forward, layer.base_layer.embedding_dim, dtype)
         layer.forward, op = lambda ids: look_up(ids), look_up
         width = layer.lora_b_stacked.shape[-1]  # the look-up gives a row of the rank's width
     where = f"above {KERNEL_ROWS} rows" if kernel_reads(width) else "at this width"
-    return Served("LoRA", [kernel_name(dtype)], f"torch's matrix product {where}", op)
+    return LayerBinding("LoRA", [kernel_name(dtype)], f"torch's matrix product {where}", op)

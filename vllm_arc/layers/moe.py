@@ -11,47 +11,49 @@ from vllm.distributed import get_dp_group, get_tp_group, tensor_model_parallel_a
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from vllm_arc import device
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
+from vllm_arc.device import current_device
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops.moe.experts import Experts
 from vllm_arc.ops.moe.mlp import expert_mlp
-from vllm_arc.ops.moe.offload import Offloaded
+from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.moe.routing import Routing, route
 from vllm_arc.ops.tensors import suffix
 
 
 @dataclass(eq=False)
-class Mixture(LayerOp):
+class MoEOp(LayerOp):
     """Of x; the router's logits or, without a `routing`, its choices and weights; and optionally
     the shared experts' output."""
 
     experts: Experts
     routing: Routing | None
     shared_scale: float = 1.0
-    local_of: Tensor | None = None  # int32: this rank's number for each expert, or -1
-    across: Any = None  # the data parallel ranks, if they share the experts
+    expert_map: Tensor | None = None  # int32: this rank's number for each expert, or -1
+    dp_communicator: Any = None  # the data parallel ranks, if they share the experts
 
     def run(self, *inputs: Tensor) -> Tensor:
         x, *rest = inputs
         if self.routing:
             rest[:1] = route(rest[0], self.routing)
-        choices, weights, *shared = rest
-        if self.across is None:
-            return self._own_experts(x, choices, weights, *shared)
+        topk_ids, weights, *shared = rest
+        if self.dp_communicator is None:
+            return self._own_experts(x, topk_ids, weights, *shared)
         most = max(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist())
-        padding, start = (0, 0, 0, most - len(x)), most * self.across.rank_in_group
-        everyones = (self.across.all_gather(pad(own, padding), 0) for own in (x, choices, weights))
-        out = self.across.all_reduce(self._own_experts(*everyones))[start : start + len(x)]
+        padding, start = (0, 0, 0, most - len(x)), most * self.dp_communicator.rank_in_group
+        everyones = (
+            self.dp_communicator.all_gather(pad(own, padding), 0) for own in (x, topk_ids, weights)
+        )
+        out = self.dp_communicator.all_reduce(self._own_experts(*everyones))[start : start + len(x)]
         return out.add(shared[0], alpha=self.shared_scale) if shared else out
 
     def _own_experts(
-        self, x: Tensor, choices: Tensor, weights: Tensor, shared: Tensor | None = None
+        self, x: Tensor, topk_ids: Tensor, weights: Tensor, shared: Tensor | None = None
     ) -> Tensor:
-        if self.local_of is not None:
+        if self.expert_map is not None:
             # The CPU device captures a graph on choices that are not computed yet.
-            choices = self.local_of[choices.clamp(0, len(self.local_of) - 1)]
-        return expert_mlp(x, self.experts, choices, weights, shared, self.shared_scale)
+            topk_ids = self.expert_map[topk_ids.clamp(0, len(self.expert_map) - 1)]
+        return expert_mlp(x, self.experts, topk_ids, weights, shared, self.shared_scale)
 
     def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
         return super().empty_outputs(inputs[0])
@@ -62,7 +64,7 @@ def _refuse(layer: Any, what: str) -> ValueError:
 
 
 def _floats(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.data.to(device.current().torch_device, torch.float32)
+    return None if tensor is None else tensor.data.to(current_device().torch_device, torch.float32)
 
 
 def _routing(layer: Any, output_scale: float) -> Routing:
@@ -89,24 +91,24 @@ def _routing(layer: Any, output_scale: float) -> Routing:
     )
 
 
-def _spread(layer: Any, op: Mixture) -> Callable[[Tensor], Tensor]:
+def _spread(layer: Any, op: MoEOp) -> Callable[[Tensor], Tensor]:
     """Tells `op` of the other ranks, and gives what completes its result."""
-    op.local_of, ranks = layer.routed_experts.expert_map, get_tp_group()
+    op.expert_map, ranks = layer.routed_experts.expert_map, get_tp_group()
     if layer.moe_config.dp_size > 1:
-        op.across = get_dp_group().device_communicator
+        op.dp_communicator = get_dp_group().device_communicator
     if ranks.world_size == 1 or layer.moe_config.skip_final_all_reduce:
         return lambda out: out
     return tensor_model_parallel_all_reduce
 
 
-def _take_over(layer: Any, experts: Experts, dtype: torch.dtype) -> Mixture:
+def _take_over(layer: Any, experts: Experts, dtype: torch.dtype) -> MoEOp:
     shared = layer.shared_experts and layer.shared_experts._layer
     gate, scale = layer.gate, layer.routed_scaling_factor
     # In fp16 DeepSeek scales all else down, rather than the experts up.
     guarded = (
         layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and shared and dtype == torch.float16
     )
-    op = Mixture(experts, _routing(layer, 1.0 if guarded else scale), 1 / scale if guarded else 1.0)
+    op = MoEOp(experts, _routing(layer, 1.0 if guarded else scale), 1 / scale if guarded else 1.0)
     complete = _spread(layer, op)
 
     def forward(
@@ -122,9 +124,9 @@ def _take_over(layer: Any, experts: Experts, dtype: torch.dtype) -> Mixture:
     return op
 
 
-def _take_over_routed(layer: Any, experts: Experts) -> Mixture:
+def _take_over_routed(layer: Any, experts: Experts) -> MoEOp:
     """Transformers' models choose their experts themselves."""
-    op = Mixture(experts, None)
+    op = MoEOp(experts, None)
     complete = _spread(layer, op)
 
     def forward(
@@ -136,7 +138,7 @@ def _take_over_routed(layer: Any, experts: Experts) -> Mixture:
     return op
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if not isinstance(layer, MoERunner):
         return None
     experts, kind = layer.routed_experts.quant_method.experts, suffix(dtype)
@@ -156,16 +158,16 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         notes.append("routing on torch's own operations")
     else:
         raise _refuse(layer, f"a {type(layer).__name__}")
-    if op.local_of is not None or op.across is not None:
+    if op.expert_map is not None or op.dp_communicator is not None:
         notes.append("sharing among ranks on torch's own operations")
     scratch = 0
-    if isinstance(experts.records, Offloaded):
-        scratch = experts.records.most_spare_bytes
+    if isinstance(experts.records, OffloadedExperts):
+        scratch = experts.records.max_spare_bytes
         names += ["admit_experts", "fetch_experts"]
         notes.append(
             f"in host memory, with {len(experts.records.slots)} of {experts.count} resident"
         )
     read = layer.routed_experts.top_k * experts.record_bytes
-    return Served(
+    return LayerBinding(
         f"{experts.label} experts", names, "; ".join(notes), op, read, scratch, repacked=True
     )

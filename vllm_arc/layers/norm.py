@@ -7,8 +7,8 @@ import torch
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from vllm_arc import compat
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops import norm
 from vllm_arc.ops.tensors import suffix
 
@@ -17,7 +17,7 @@ _WEIGHT_OFFSETS = {RMSNorm.forward_native: 0.0, GemmaRMSNorm.forward_native: 1.0
 
 
 @dataclass(eq=False)
-class Norm(LayerOp):
+class RMSNormOp(LayerOp):
     """Of x; or of x and a residual, and then it gives their sum too."""
 
     weight: torch.Tensor | None
@@ -32,14 +32,14 @@ class Norm(LayerOp):
         )
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     offset = _WEIGHT_OFFSETS.get(getattr(type(layer), "forward_native", None))
     weighted = getattr(layer, "has_weight", True)
     if offset is None or getattr(layer, "variance_size_override", None):
         return None
     if weighted and layer.weight.dtype != dtype:
         return None
-    op = Norm(layer.weight.data if weighted else None, layer.variance_epsilon, offset)
+    op = RMSNormOp(layer.weight.data if weighted else None, layer.variance_epsilon, offset)
 
     def forward(x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         # A few models keep their residual stream in float32.
@@ -50,6 +50,6 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
 
     compat.set_forward(layer, forward)
     run = 1 if layer.weight.shape[0] % 8 else 8
-    return Served(
+    return LayerBinding(
         "Gemma RMSNorm" if offset else "RMSNorm", [f"rms_norm_{suffix(dtype)}_{run}"], op=op
     )

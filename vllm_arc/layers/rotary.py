@@ -12,11 +12,12 @@ from vllm.model_executor.layers.rotary_embedding import (
     RotaryEmbedding,
 )
 
-from vllm_arc import compat, device
-from vllm_arc.layers.op import LayerOp
-from vllm_arc.layers.report import Served
+from vllm_arc import compat
+from vllm_arc.device import current_device
+from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops import reference
-from vllm_arc.ops.enter_attention import Rotation
+from vllm_arc.ops.qk_norm_rope import RopeTables
 from vllm_arc.ops.rotary import rotary, rotary_heads_first
 from vllm_arc.ops.tensors import suffix
 
@@ -25,15 +26,15 @@ _PLAIN_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbeddi
 
 
 @dataclass(eq=False)
-class Rotary(LayerOp):
+class RopeOp(LayerOp):
     """Of the queries, the keys if there are any, and the positions."""
 
-    rotation: Rotation
+    rope: RopeTables
     head_size: int
 
     def run(self, *inputs: torch.Tensor) -> Any:
         query, *key, positions = inputs
-        by = self.rotation
+        by = self.rope
         positions = positions.flatten() if by.axis_of_pair is None else positions
         tokens = query.shape[0] if query.dim() < 4 else positions.shape[-1]
         queries = query.reshape(tokens, -1, self.head_size)
@@ -48,7 +49,7 @@ class Rotary(LayerOp):
         return super().empty_outputs(*inputs[:-1])
 
 
-class HeadsFirstRotary(LayerOp):
+class HeadsFirstRopeOp(LayerOp):
     """Of Transformers' queries, keys, cosines and sines."""
 
     def run(self, *inputs: torch.Tensor) -> Pair:
@@ -59,7 +60,7 @@ class HeadsFirstRotary(LayerOp):
         return [x.transpose(1, 2) for x in empty]
 
 
-_HEADS_FIRST = HeadsFirstRotary()
+_HEADS_FIRST = HeadsFirstRopeOp()
 
 
 def _axis_of_pair(layer: Any) -> torch.Tensor:
@@ -69,17 +70,17 @@ def _axis_of_pair(layer: Any) -> torch.Tensor:
     if layer.mrope_interleaved:
         pairs = torch.arange(len(axes), device="cpu")
         axes = (pairs % 3).where(pairs // 3 < sizes[pairs % 3], 0)
-    return axes.to(device.current().torch_device, torch.int32)
+    return axes.to(current_device().torch_device, torch.int32)
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     # Scaled variants (Llama 3, YaRN) only compute another table, so they are served too.
     multimodal = type(layer) is MRotaryEmbedding and layer.mrope_section
     if not multimodal and getattr(type(layer), "forward_native", None) not in _PLAIN_ROTATIONS:
         return None
-    cos, sin = layer.cos_sin_cache.to(device.current().torch_device, dtype).chunk(2, dim=-1)
+    cos, sin = layer.cos_sin_cache.to(current_device().torch_device, dtype).chunk(2, dim=-1)
     axes = _axis_of_pair(layer) if multimodal else None
-    op = Rotary(Rotation(cos, sin, not layer.is_neox_style, axes), layer.head_size)
+    op = RopeOp(RopeTables(cos, sin, not layer.is_neox_style, axes), layer.head_size)
 
     def forward(
         positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
@@ -87,7 +88,7 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         return (op(query, positions), None) if key is None else op(query, key, positions)
 
     compat.set_forward(layer, forward)
-    return Served("rotary embedding", [f"rotary_{suffix(dtype)}"], op=op)
+    return LayerBinding("rotary embedding", [f"rotary_{suffix(dtype)}"], op=op)
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def _is_neox(function: Callable[..., Pair]) -> bool:
     return True
 
 
-def bind_transformers(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[Served]:
+def bind_transformers(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[LayerBinding]:
     _HEADS_FIRST.fallback = ""
     for module in compat.transformers_modules(model):
         function = getattr(module, "apply_rotary_pos_emb", None)
@@ -135,7 +136,7 @@ def bind_transformers(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[Se
             continue
         if not isinstance(function, _TransformersRotary):
             if not _is_neox(function):
-                yield Served("rotary embedding", [], "torch's own operations")
+                yield LayerBinding("rotary embedding", [], "torch's own operations")
                 continue
             compat.set_transformers_rotary(module, _TransformersRotary(function))
-        yield Served("rotary embedding", [f"rotary_{suffix(dtype)}"], op=_HEADS_FIRST)
+        yield LayerBinding("rotary embedding", [f"rotary_{suffix(dtype)}"], op=_HEADS_FIRST)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from vllm_arc import compat
-from vllm_arc.layers.report import Served
+from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.ops.attention import kernel_names
 from vllm_arc.ops.encoder_attention import encoder_attention
-from vllm_arc.ops.enter_attention import Rotation
+from vllm_arc.ops.qk_norm_rope import RopeTables
 from vllm_arc.ops.tensors import suffix
 
 
-def bind(layer: Any, dtype: torch.dtype) -> Served | None:
+def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if type(layer).__name__ != "Qwen2_5_VisionAttention":
         return None
     compat.interpolate_patch_positions_in_torch()
@@ -28,11 +28,11 @@ def bind(layer: Any, dtype: torch.dtype) -> Served | None:
         **_: object,
     ) -> Tensor:
         queries, keys, values = layer.qkv(x)[0].view(len(x), 3, -1, size).unbind(1)
-        rotation = Rotation(rotary_pos_emb_cos.to(dtype), rotary_pos_emb_sin.to(dtype))
-        out = encoder_attention(queries, keys, values, rotation, cu_seqlens)
+        rope = RopeTables(rotary_pos_emb_cos.to(dtype), rotary_pos_emb_sin.to(dtype))
+        out = encoder_attention(queries, keys, values, rope, cu_seqlens)
         return layer.proj(out.view(len(x), 1, -1))[0]
 
     layer.forward = forward
-    return Served(
-        "vision attention", [f"enter_attention_{suffix(dtype)}", kernel_names(dtype, size)[0]]
+    return LayerBinding(
+        "vision attention", [f"qk_norm_rope_kv_write_{suffix(dtype)}", kernel_names(dtype, size)[0]]
     )

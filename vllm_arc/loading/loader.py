@@ -12,9 +12,9 @@ from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
 from vllm_arc import compat
 from vllm_arc.device import DeviceError, watchdog
-from vllm_arc.loading import missing, order, unused
-from vllm_arc.loading.order import NamedTensor
-from vllm_arc.quantization import pending
+from vllm_arc.loading import missing_weights, tensor_order, unused_weights
+from vllm_arc.loading.tensor_order import NamedTensor
+from vllm_arc.quantization import unpacked_layers
 
 _NAMES_SHOWN = 8
 _DOWNLOAD_AGAIN = "Download it again, or check that its config.json belongs to these weights."
@@ -42,7 +42,7 @@ class ArcModelLoader(DefaultModelLoader):
         super().__init__(load_config)
         self._checks = self.enable_weights_track is not False
         self.enable_weights_track = True  # so that track_weights_loading() is called
-        self._ledger = unused.Ledger()
+        self._ledger = unused_weights.Ledger()
         self._files: list[str] = []
         self._loaded: set[str] | None = None
         self._current: str | None = None  # the tensor that the model is taking
@@ -56,8 +56,10 @@ class ArcModelLoader(DefaultModelLoader):
 
     def _get_weights_iterator(self, source: Any) -> Iterator[NamedTensor]:
         tensors = super()._get_weights_iterator(source)  # downloads, which is not timed
-        names = [source.prefix + name for path in self._files for name in order.tensor_names(path)]
-        blocks = order.whole_blocks(tensors, names)
+        names = [
+            source.prefix + name for path in self._files for name in tensor_order.tensor_names(path)
+        ]
+        blocks = tensor_order.whole_blocks(tensors, names)
         return self._open.enter_context(contextlib.closing(self._hand_over(blocks)))
 
     def _hand_over(self, blocks: Iterable[list[NamedTensor]]) -> Generator[NamedTensor, None, None]:
@@ -66,7 +68,7 @@ class ArcModelLoader(DefaultModelLoader):
                 for self._current, tensor in block:
                     yield self._current, self._ledger.watch(self._current, tensor)
                 self._current = None
-                pending.pack_complete_layers()
+                unpacked_layers.pack_complete_layers()
 
     def track_weights_loading(
         self, model: torch.nn.Module, loaded_weights: set[str] | None, quantized: bool = False
@@ -78,10 +80,10 @@ class ArcModelLoader(DefaultModelLoader):
             return super().load_model(*args, **kwargs)
 
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
-        self._ledger = unused.Ledger()
+        self._ledger = unused_weights.Ledger()
         if self._checks:
-            missing.mark_unfilled(model)
-        with self._naming_the_tensor(), compat.noting_dropped_weights(unused.mark_used):
+            missing_weights.mark_unfilled(model)
+        with self._naming_the_tensor(), compat.noting_dropped_weights(unused_weights.mark_used):
             super().load_weights(model, model_config)
         self._open.close()
         self._open.enter_context(_watching())  # for what is packed after the last tensor
@@ -106,7 +108,9 @@ class ArcModelLoader(DefaultModelLoader):
 
     def _account(self, model: torch.nn.Module, config: ModelConfig) -> None:
         is_draft = config.runner_type == "draft"
-        _refuse_any(missing.unfilled(model, self._loaded, is_draft), "it lacks", _DOWNLOAD_AGAIN)
+        _refuse_any(
+            missing_weights.unfilled(model, self._loaded, is_draft), "it lacks", _DOWNLOAD_AGAIN
+        )
         if get_tp_group().is_last_rank:
             problem = "its config implies a smaller shape for"
             _refuse_any(self._ledger.too_large(), problem, _DOWNLOAD_AGAIN)

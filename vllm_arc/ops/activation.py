@@ -2,8 +2,8 @@
 
 import torch
 
-from vllm_arc import device
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.device import current_device
+from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.tensors import dense_rows, suffix
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
@@ -27,7 +27,7 @@ def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
     x = dense_rows(x.reshape(-1, 2 * width))
     run = 1 if (width | x.stride(0)) % 8 or x.data_ptr() % 16 else 8
     groups_per_row = ceil_div(width, run * _THREADS)
-    device.current().kernels[f"gated_activation_{suffix(x.dtype)}_{run}"].launch(
+    current_device().kernels[f"gated_activation_{suffix(x.dtype)}_{run}"].launch(
         x.shape[0] * groups_per_row,
         _THREADS,
         out=out,

@@ -11,17 +11,17 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_arc import device
-from vllm_arc.ops import plans
-from vllm_arc.ops.cache_formats import Packing, plain_arguments
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.device import current_device
+from vllm_arc.ops import launch_geometry
+from vllm_arc.ops.kv_cache_formats import KVCacheFormat, plain_arguments
+from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.tensors import aligned, is_aligned, suffix
 
 # A head size runs on the first of these that holds it.
 KERNEL_HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 HEAD_SIZES = range(32, KERNEL_HEAD_SIZES[-1] + 1, 8)
 _KERNEL_HEAD = {d: next(k for k in KERNEL_HEAD_SIZES if k >= d) for d in HEAD_SIZES}
-LATENT_SIZE = 576  # the most
+MLA_HEAD_SIZE = 576  # the most
 PAGE_MULTIPLE = 16
 
 
@@ -55,18 +55,18 @@ class Scoring:
                 raise ValueError(f"Attention's {name} must be positive, not {value}.")
 
 
-def _variant(dtype: torch.dtype, head_size: int, latent: bool, packing: Packing | None) -> str:
+def _variant(dtype: torch.dtype, head_size: int, mla: bool, kv_format: KVCacheFormat | None) -> str:
     """The name of a kernel, with a gap for its phase."""
-    if packing:
-        return f"packed_{{}}_{suffix(dtype)}_{packing.kernel_head}"
-    return f"{{}}_{suffix(dtype)}_{LATENT_SIZE if latent else _KERNEL_HEAD[head_size]}"
+    if kv_format:
+        return f"packed_{{}}_{suffix(dtype)}_{kv_format.kernel_head}"
+    return f"{{}}_{suffix(dtype)}_{MLA_HEAD_SIZE if mla else _KERNEL_HEAD[head_size]}"
 
 
 def kernel_names(
-    dtype: torch.dtype, head_size: int, latent: bool = False, packing: Packing | None = None
+    dtype: torch.dtype, head_size: int, mla: bool = False, kv_format: KVCacheFormat | None = None
 ) -> list[str]:
-    tiled = map(_variant(dtype, head_size, latent, packing).format, ("prefill", "decode"))
-    writer = "packed_enter_attention" if packing else "write_cache"
+    tiled = map(_variant(dtype, head_size, mla, kv_format).format, ("prefill", "decode"))
+    writer = "packed_qk_norm_rope_kv_write" if kv_format else "write_cache"
     return [*tiled, f"merge_splits_{suffix(dtype)}", f"{writer}_{suffix(dtype)}"]
 
 
@@ -95,11 +95,13 @@ def write_cache(
             f"Keys {list(keys.shape)}, values {list(values.shape)} and {slots.shape[0]} slots do "
             f"not fit a cache of {list(cache.shape)}."
         )
-    on = device.current()
+    device = current_device()
     keys, values = aligned(keys), aligned(values)
-    on.kernels[f"write_cache_{suffix(cache.dtype)}"].launch(
+    device.kernels[f"write_cache_{suffix(cache.dtype)}"].launch(
         slots.shape[0],
-        plans.group_threads(on.card, on.manifest.subgroup_size, kv_heads * head_size // 8),
+        launch_geometry.group_threads(
+            device.card, device.manifest.subgroup_size, kv_heads * head_size // 8
+        ),
         cache=cache,
         keys=keys,
         values=values,
@@ -123,14 +125,14 @@ def _check(
     cache: torch.Tensor,
     batch: RaggedBatch,
     scoring: Scoring,
-    packing: Packing | None,
+    kv_format: KVCacheFormat | None,
 ) -> None:
     _, heads, head_size = queries.shape
-    latent = cache.shape[3] == head_size <= LATENT_SIZE and head_size % 16 == 0
-    if packing is None:
-        check_cache(cache, head_size // 2 if latent else head_size)
-    elif packing.head_size != head_size:
-        raise ValueError(f"Queries of {head_size} do not fit keys of {packing.head_size}.")
+    mla = cache.shape[3] == head_size <= MLA_HEAD_SIZE and head_size % 16 == 0
+    if kv_format is None:
+        check_cache(cache, head_size // 2 if mla else head_size)
+    elif kv_format.head_size != head_size:
+        raise ValueError(f"Queries of {head_size} do not fit keys of {kv_format.head_size}.")
     if heads % cache.shape[1]:
         raise ValueError(f"{heads} query heads cannot share {cache.shape[1]} KV heads evenly.")
     if out.shape != queries.shape or out.stride(1) != head_size or not is_aligned(out):
@@ -154,7 +156,7 @@ def ragged_paged_attention(
     batch: RaggedBatch,
     scoring: Scoring,
     gates: torch.Tensor | None = None,
-    packing: Packing | None = None,
+    kv_format: KVCacheFormat | None = None,
 ) -> None:
     """Attention of queries [T, heads, D] over a cache that already holds their own keys.
 
@@ -163,18 +165,18 @@ def ragged_paged_attention(
     With `gates`, of the queries' shape, the output is multiplied by their sigmoid. With a
     `packing`, the queries are those of enter_attention() or transform_queries().
     """
-    _check(out, queries, cache, batch, scoring, packing)
+    _check(out, queries, cache, batch, scoring, kv_format)
     if gates is not None and gates.shape != queries.shape:
         raise ValueError(
             f"Gates of {list(gates.shape)} do not fit queries of {list(queries.shape)}."
         )
-    on = device.current()
+    device = current_device()
     tokens, heads, head_size = queries.shape
     _, kv_heads, page_size, content = cache.shape
-    variant = _variant(queries.dtype, head_size, content == head_size, packing)
-    stored = packing.arguments(cache) if packing else plain_arguments(cache)
+    variant = _variant(queries.dtype, head_size, content == head_size, kv_format)
+    stored = kv_format.arguments(cache) if kv_format else plain_arguments(cache)
     sequences, decodes, group = batch.kv_lens.shape[0], batch.decodes, heads // kv_heads
-    kind, lanes = suffix(queries.dtype), on.manifest.subgroup_size
+    kind, lanes = suffix(queries.dtype), device.manifest.subgroup_size
     queries, gates = aligned(queries), None if gates is None else aligned(gates)
     shared = {
         "out": out,
@@ -192,13 +194,13 @@ def ragged_paged_attention(
 
     def launch(phase: str, blocks: int, keys: int, **work: object) -> None:
         """A work-group sees at most `keys` keys."""
-        kernel, groups = on.kernels[variant.format(phase)], blocks * kv_heads
+        kernel, groups = device.kernels[variant.format(phase)], blocks * kv_heads
         operations = 4 * tiling(phase)[1] * keys * kernel.constants["head"]
-        most = plans.groups_per_launch(on.card, on.manifest.target, operations)
+        most = launch_geometry.groups_per_launch(device.card, device.manifest.target, operations)
         for first in range(0, groups, most):
             kernel.launch(
                 min(groups - first, most),
-                plans.attention_subgroups(kernel.constants) * lanes,
+                launch_geometry.attention_subgroups(kernel.constants) * lanes,
                 first_group=first,
                 all_groups=groups,
                 queries=queries,
@@ -215,7 +217,7 @@ def ragged_paged_attention(
                 kv_heads=kv_heads,
                 group=group,
                 causal=scoring.causal,
-                scale=scoring.scale * (packing.key_scale if packing else 1),
+                scale=scoring.scale * (kv_format.key_scale if kv_format else 1),
                 soft_cap=scoring.soft_cap or 0.0,
                 **stored,
                 **shared,
@@ -223,8 +225,8 @@ def ragged_paged_attention(
             )
 
     def tiling(phase: str) -> tuple[Mapping[str, int], int]:
-        c = on.kernels[variant.format(phase)].constants
-        return c, c["teams"] * c["tiles"] * on.manifest.tile_columns
+        c = device.kernels[variant.format(phase)].constants
+        return c, c["teams"] * c["tiles"] * device.manifest.tile_columns
 
     keys = batch.page_table.shape[1] * page_size
     if decodes < sequences:
@@ -247,7 +249,7 @@ def ragged_paged_attention(
     )
     if scoring.window:
         keys = min(keys, scoring.window + 15 + batch.decode_tokens)
-    splits, wanted = plans.decode_splits(on.card, constants, blocks * kv_heads, keys)
+    splits, wanted = launch_geometry.decode_splits(device.card, constants, blocks * kv_heads, keys)
     partials = None
     if splits > 1:
         partials = out.new_empty((slots, heads, splits, head_size + 4), dtype=torch.float32)
@@ -261,7 +263,7 @@ def ragged_paged_attention(
         **split,
     )
     if splits > 1:
-        merge = on.kernels[f"merge_splits_{kind}"]
+        merge = device.kernels[f"merge_splits_{kind}"]
         subgroups = min(ceil_div(wanted, merge.constants["batch"]), merge.constants["subgroups"])
         merge.launch(
             slots * heads * ceil_div(head_size, 4 * lanes),

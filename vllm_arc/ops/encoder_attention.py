@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from vllm_arc.ops.attention import PAGE_MULTIPLE, RaggedBatch, Scoring, ragged_paged_attention
-from vllm_arc.ops.enter_attention import Rotation, enter_attention, unrotated
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.launch_geometry import ceil_div
+from vllm_arc.ops.qk_norm_rope import RopeTables, qk_norm_rope_kv_write, unrotated
 
 
 def encoder_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    rotation: Rotation | None,
+    rope: RopeTables | None,
     starts: Tensor,
     scoring: Scoring | None = None,
 ) -> Tensor:
@@ -29,8 +29,8 @@ def encoder_attention(
         (ceil_div(tokens, PAGE_MULTIPLE), *shape), (PAGE_MULTIPLE * row, pitch, row, 1)
     )
     slots = torch.arange(tokens, device=queries.device)
-    queries = enter_attention(
-        disjoint, queries, keys.flatten(1), values.flatten(1), slots, rotation or unrotated(keys)
+    queries = qk_norm_rope_kv_write(
+        disjoint, queries, keys.flatten(1), values.flatten(1), slots, rope or unrotated(keys)
     )
 
     offsets = torch.arange(0, tokens, PAGE_MULTIPLE, dtype=torch.int32, device=queries.device)

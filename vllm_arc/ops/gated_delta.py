@@ -11,28 +11,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vllm_arc import device
-from vllm_arc.ops import plans
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.device import current_device
+from vllm_arc.ops import launch_geometry
+from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.tensors import dense_rows, suffix
 
 HEAD_SIZES = range(8, 129, 8)
-TAPS = 4
-MOST_SHORT_TOKENS = 8
+CONV_WIDTH = 4
+MAX_SHORT_TOKENS = 8
 _CHUNK, _HEAD = 16, HEAD_SIZES[-1]  # see csrc/gdn/sequence.hpp
 
 
 @dataclass(frozen=True, slots=True)
-class DeltaRule:
+class GatedDeltaParams:
     """A token has two projections. The first is its queries, keys, values and output gates; the
     second is its inputs to beta and to the decay. If `grouped`, each has those parts for the first
     key head and its value heads, then for the second, and so on."""
 
     key_heads: int
     key_size: int
-    taps: Tensor  # [4, channels], of the queries, keys and values; the last is the newest token's
+    conv_weight: (
+        Tensor  # [4, channels], of the queries, keys and values; the last is the newest token's
+    )
     decay_rates: Tensor  # float32 [value heads]: log decay = -rate * softplus(input + bias)
-    step_bias: Tensor  # float32 [value heads]
+    dt_bias: Tensor  # float32 [value heads]
     norm_weight: Tensor  # [value_size]
     epsilon: float
     grouped: bool = False
@@ -45,13 +47,17 @@ class DeltaRule:
                 f"Gated delta heads of {self.key_size} and {self.value_size} are not multiples of "
                 "8 up to 128."
             )
-        if self.value_heads % self.key_heads or self.step_bias.shape != self.decay_rates.shape:
+        if self.value_heads % self.key_heads or self.dt_bias.shape != self.decay_rates.shape:
             raise ValueError(
                 f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly."
             )
-        if self.taps.shape != (TAPS, self.channels) or not self.taps.is_contiguous():
+        if (
+            self.conv_weight.shape != (CONV_WIDTH, self.channels)
+            or not self.conv_weight.is_contiguous()
+        ):
             raise ValueError(
-                f"The convolution must be [{TAPS}, {self.channels}], not {list(self.taps.shape)}."
+                f"The convolution must be [{CONV_WIDTH}, {self.channels}], "
+                f"not {list(self.conv_weight.shape)}."
             )
 
     @property
@@ -94,7 +100,7 @@ def kernel_names(dtype: torch.dtype) -> list[str]:
     return [f"{stage}_{suffix(dtype)}" for stage in stages]
 
 
-def chunk_scratch(out: Tensor, rule: DeltaRule, sequences: int) -> dict[str, Tensor]:
+def chunk_scratch(out: Tensor, rule: GatedDeltaParams, sequences: int) -> dict[str, Tensor]:
     """What passes between the chunked kernels: about as large as the first projection."""
     chunks = out.shape[0] // _CHUNK + sequences
     members = chunks * rule.value_heads
@@ -110,10 +116,10 @@ def _check(
     out: Tensor,
     projected: Tensor,
     gate_inputs: Tensor,
-    windows: Tensor,
+    conv_states: Tensor,
     states: Tensor,
     batch: StateBatch,
-    rule: DeltaRule,
+    rule: GatedDeltaParams,
 ) -> None:
     tokens, sequences = out.shape[0], batch.kv_lens.shape[0]
     widths = rule.width, rule.channels + rule.width, 2 * rule.value_heads
@@ -128,19 +134,19 @@ def _check(
         and states.stride()[1:] == (rule.value_size * size, size, 1)
         and states.dtype in (torch.float32, out.dtype)
         and (states.data_ptr() | states.stride(0) * states.element_size()) % 16 == 0
-        and windows.shape[1] >= TAPS - 1
-        and (windows.shape[2], *windows.stride()[1:]) == (rule.channels, rule.channels, 1)
+        and conv_states.shape[1] >= CONV_WIDTH - 1
+        and (conv_states.shape[2], *conv_states.stride()[1:]) == (rule.channels, rule.channels, 1)
     ):
         raise ValueError(
             f"States of {list(states.shape)} in {states.dtype} and windows of "
-            f"{list(windows.shape)} are not this layer's, in dense, aligned pages."
+            f"{list(conv_states.shape)} are not this layer's, in dense, aligned pages."
         )
     if not (
         batch.cu_q_lens.shape[0] == sequences + 1
         and batch.page_table.shape[0] >= sequences
         and (batch.sources is None or batch.sources.shape[0] >= sequences)
         and batch.page_table.stride(1) == batch.kv_lens.stride(0) == batch.cu_q_lens.stride(0) == 1
-        and 1 <= batch.short_tokens <= min(MOST_SHORT_TOKENS, batch.page_table.shape[1])
+        and 1 <= batch.short_tokens <= min(MAX_SHORT_TOKENS, batch.page_table.shape[1])
     ):
         raise ValueError(
             "kv_lens, cu_q_lens, page_table and short_tokens do not describe one batch."
@@ -151,10 +157,10 @@ def gated_delta(
     out: Tensor,
     projected: Tensor,
     gate_inputs: Tensor,
-    windows: Tensor,
+    conv_states: Tensor,
     states: Tensor,
     batch: StateBatch,
-    rule: DeltaRule,
+    rule: GatedDeltaParams,
 ) -> None:
     """Fills out [T, value heads * value_size], and advances the convolution's `windows`
     [pages, at least 3, channels] and the `states` [pages, value heads, value_size, key_size].
@@ -162,9 +168,9 @@ def gated_delta(
     A sequence without earlier tokens starts from zero, whatever its pages hold. Rows of `out` that
     belong to no sequence are left alone.
     """
-    _check(out, projected, gate_inputs, windows, states, batch, rule)
-    on, sequences = device.current(), batch.kv_lens.shape[0]
-    lanes, ratio = on.manifest.subgroup_size, rule.value_heads // rule.key_heads
+    _check(out, projected, gate_inputs, conv_states, states, batch, rule)
+    device, sequences = current_device(), batch.kv_lens.shape[0]
+    lanes, ratio = device.manifest.subgroup_size, rule.value_heads // rule.key_heads
     projected, gate_inputs = dense_rows(projected), dense_rows(gate_inputs)
     step, prepare, scan, gate = kernel_names(out.dtype)
     shape = {
@@ -188,13 +194,13 @@ def gated_delta(
         "grouped": rule.grouped,
     }
     before = {
-        "windows": windows,
-        "window_page_stride": windows.stride(0),
-        "taps": rule.taps,
+        "conv_states": conv_states,
+        "window_page_stride": conv_states.stride(0),
+        "conv_weight": rule.conv_weight,
         "gate_inputs": gate_inputs,
         "gate_stride": gate_inputs.stride(0),
         "decay_rates": rule.decay_rates,
-        "step_bias": rule.step_bias,
+        "dt_bias": rule.dt_bias,
         "beta_scale": rule.beta_scale,
     }
     state = {
@@ -210,8 +216,8 @@ def gated_delta(
     shape_and_out = {**shape, "out": out, "out_stride": out.stride(0)}
 
     if batch.has_short:
-        threads = plans.group_threads(on.card, lanes, (2 + ratio) * _HEAD)
-        on.kernels[step].launch(
+        threads = launch_geometry.group_threads(device.card, lanes, (2 + ratio) * _HEAD)
+        device.kernels[step].launch(
             sequences * rule.key_heads,
             threads,
             **shape_and_out,
@@ -224,13 +230,16 @@ def gated_delta(
     if not batch.has_long:
         return
     scratch = chunk_scratch(out, rule, sequences)
-    per_chunk = scratch["vectors"].shape[0], plans.group_threads(on.card, lanes, _HEAD)
-    on.kernels[prepare].launch(
+    per_chunk = (
+        scratch["vectors"].shape[0],
+        launch_geometry.group_threads(device.card, lanes, _HEAD),
+    )
+    device.kernels[prepare].launch(
         *per_chunk, sequences=sequences, **scratch, **shape, **pages, **inputs, **before
     )
-    tiling = on.kernels[scan].constants
-    blocks = ceil_div(rule.value_size, tiling["teams"] * on.manifest.tile_columns)
-    on.kernels[scan].launch(
+    tiling = device.kernels[scan].constants
+    blocks = ceil_div(rule.value_size, tiling["teams"] * device.manifest.tile_columns)
+    device.kernels[scan].launch(
         sequences * rule.value_heads * blocks,
         tiling["teams"] * _HEAD // tiling["slice"] * lanes,
         **scratch,
@@ -238,4 +247,4 @@ def gated_delta(
         **pages,
         **state,
     )
-    on.kernels[gate].launch(*per_chunk, sequences=sequences, **shape_and_out, **inputs, **after)
+    device.kernels[gate].launch(*per_chunk, sequences=sequences, **shape_and_out, **inputs, **after)

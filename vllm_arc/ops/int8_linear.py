@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_arc import device
-from vllm_arc.ops import plans, slabs
+from vllm_arc.device import current_device
+from vllm_arc.ops import launch_geometry, packed_gemm
 from vllm_arc.ops.activation import gated_activation
+from vllm_arc.ops.launch_geometry import K_TILE_SIZE
 from vllm_arc.ops.linear import check_operands, output_width
-from vllm_arc.ops.plans import SLAB_DEPTH
 from vllm_arc.ops.tensors import packed_rows, suffix
 
 
@@ -25,7 +25,7 @@ class Int8Weight:
 
     def kernel_names(self) -> list[str]:
         kind = suffix(self.dtype)
-        tiled = device.current().row_variants(f"gemv_w8a8_{kind}")
+        tiled = current_device().row_variants(f"gemv_w8a8_{kind}")
         return [f"quantize_rows_{kind}", *tiled, "repack_int8", f"rescale_int32_{kind}"]
 
 
@@ -39,26 +39,26 @@ def pack(
             f"W8A8 needs a width that is a multiple of 8 and one scale per output, not a weight of "
             f"[{n}, {k}] with scales {list(scales.shape)}."
         )
-    plain = slabs.padded(values, 0)
-    words = slabs.empty_words(plain, 8)
-    slabs.launch_per_slab("repack_int8", words, plain=plain, unpack=False)
+    plain = packed_gemm.padded(values, 0)
+    words = packed_gemm.empty_words(plain, 8)
+    packed_gemm.launch_per_k_tile("repack_int8", words, plain=plain, unpack=False)
     return Int8Weight(dtype, n, k, words, scales.float().contiguous(), input_scale)
 
 
 def empty_codes(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Room for x [..., k] in int8, with k padded to whole slabs, and for each row's scale."""
     *outer, k = x.shape
-    codes = x.new_empty((*outer, k + -k % SLAB_DEPTH), dtype=torch.int8)
+    codes = x.new_empty((*outer, k + -k % K_TILE_SIZE), dtype=torch.int8)
     return codes, x.new_empty(outer, dtype=torch.float32)
 
 
 def quantize_rows(x: torch.Tensor, fixed_scale: float | None) -> tuple[torch.Tensor, torch.Tensor]:
-    on, k = device.current(), x.shape[-1]
+    device, k = current_device(), x.shape[-1]
     rows = x.numel() // k
     codes, scales = empty_codes(x)
-    on.kernels[f"quantize_rows_{suffix(x.dtype)}"].launch(
+    device.kernels[f"quantize_rows_{suffix(x.dtype)}"].launch(
         rows,
-        plans.group_threads(on.card, on.manifest.subgroup_size, k // 8),
+        launch_geometry.group_threads(device.card, device.manifest.subgroup_size, k // 8),
         out=codes,
         scales=scales,
         x=packed_rows(x),
@@ -76,15 +76,15 @@ def _by_library(
     weight: Int8Weight,
     bias: torch.Tensor | None,
 ) -> None:
-    on, (rows, k) = device.current(), codes.shape
-    for part in slabs.output_ranges(weight.n, k + 4 * rows):
-        words = weight.words[slabs.tiles_of(part)]
-        plain = codes.new_empty((len(words) * on.manifest.tile_columns, k))
-        slabs.launch_per_slab("repack_int8", words, plain=plain, unpack=True)
-        sums, n = on.int8_matmul(codes, plain), part.stop - part.start
-        on.kernels[f"rescale_int32_{suffix(out.dtype)}"].launch(
+    device, (rows, k) = current_device(), codes.shape
+    for part in packed_gemm.output_ranges(weight.n, k + 4 * rows):
+        words = weight.words[packed_gemm.tiles_of(part)]
+        plain = codes.new_empty((len(words) * device.manifest.tile_columns, k))
+        packed_gemm.launch_per_k_tile("repack_int8", words, plain=plain, unpack=True)
+        sums, n = device.int8_matmul(codes, plain), part.stop - part.start
+        device.kernels[f"rescale_int32_{suffix(out.dtype)}"].launch(
             rows,
-            plans.group_threads(on.card, on.manifest.subgroup_size, n),
+            launch_geometry.group_threads(device.card, device.manifest.subgroup_size, n),
             out=out[:, part],
             sums=sums,
             x_scales=x_scales,
@@ -114,17 +114,19 @@ def multiply_codes(
     activation: str | None = None,
 ) -> torch.Tensor:
     """int8_linear() of activations that are quantized already."""
-    on, rows, k = device.current(), x_scales.numel(), weight.words.shape[1] * SLAB_DEPTH
+    device, rows, k = current_device(), x_scales.numel(), weight.words.shape[1] * K_TILE_SIZE
     check_operands(codes, weight.n, k, bias)
-    if activation and not slabs.has_epilogue(on, rows, weight.n):
+    if activation and not packed_gemm.has_epilogue(device, rows, weight.n):
         return gated_activation(multiply_codes(codes, x_scales, weight, bias), activation)
     out = codes.new_empty(
         (*codes.shape[:-1], output_width(weight.n, activation)), dtype=weight.dtype
     )
-    if rows > on.manifest.skinny_rows:
+    if rows > device.manifest.skinny_rows:
         _by_library(out.view(rows, -1), codes.view(rows, k), x_scales, weight, bias)
     elif rows:
-        slabs.plan_gemv(on, f"gemv_w8a8_{suffix(weight.dtype)}", rows, weight.n, k, activation)(
+        packed_gemm.plan_gemv(
+            device, f"gemv_w8a8_{suffix(weight.dtype)}", rows, weight.n, k, activation
+        )(
             out=out,
             x=codes,
             packed=weight.words,

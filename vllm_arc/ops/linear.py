@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
-from vllm_arc.ops import plans
+from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.activation import activation_code, gated_activation
 from vllm_arc.ops.tensors import is_aligned, packed_rows, suffix
 
@@ -31,12 +31,14 @@ def suits_gemv(weight: torch.Tensor) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    on: Device, dtype: torch.dtype, rows: int, n: int, k: int, activation: str | None
+    device: Device, dtype: torch.dtype, rows: int, n: int, k: int, activation: str | None
 ) -> Callable[..., None]:
-    kernel = on.kernel_for_rows(f"dense_gemv_{suffix(dtype)}", rows)
-    code, lanes = activation_code(activation, n), on.manifest.subgroup_size
+    kernel = device.kernel_for_rows(f"dense_gemv_{suffix(dtype)}", rows)
+    code, lanes = activation_code(activation, n), device.manifest.subgroup_size
     n = output_width(n, activation)
-    grid = plans.dense_gemv(on.card, kernel.constants, lanes, rows, n, k, bool(activation))
+    grid = launch_geometry.dense_gemv(
+        device.card, kernel.constants, lanes, rows, n, k, bool(activation)
+    )
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
     return functools.partial(kernel.launch, grid.groups, grid.splits * lanes, **sizes)
 
@@ -49,13 +51,13 @@ def linear(
 ) -> torch.Tensor:
     n, k = weight.shape
     check_operands(x, n, k, bias)
-    on = device.current()
+    device = current_device()
     rows = x.numel() // k
-    if not 0 < rows <= on.dense_gemv_rows or not suits_gemv(weight):
-        out = on.matmul(x, weight, bias)
+    if not 0 < rows <= device.dense_gemv_rows or not suits_gemv(weight):
+        out = device.matmul(x, weight, bias)
         return gated_activation(out, activation) if activation else out
     out = x.new_empty((*x.shape[:-1], output_width(n, activation)))
-    _plan(on, x.dtype, rows, n, k, activation)(
+    _plan(device, x.dtype, rows, n, k, activation)(
         out=out, x=packed_rows(x), weight=weight, bias=bias, weight_stride=weight.stride(0)
     )
     return out

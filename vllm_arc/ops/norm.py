@@ -2,8 +2,8 @@
 
 import torch
 
-from vllm_arc import device
-from vllm_arc.ops import plans
+from vllm_arc.device import current_device
+from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.int8_linear import empty_codes
 from vllm_arc.ops.tensors import dense_rows, packed_rows, suffix
 
@@ -36,15 +36,15 @@ def _launch(
     if residual is not None:
         addresses |= residual.data_ptr()
     run = 1 if (width | outer_stride | inner_stride) % 8 or addresses % 16 else 8
-    on = device.current()
+    device = current_device()
     name = f"rms_norm_{suffix(x.dtype)}_{run}"
     if codes is not None:
         if run != 8:
             raise ValueError("Quantizing needs aligned rows whose width is a multiple of 8.")
         name = f"rms_norm_int8_{suffix(x.dtype)}"
-    on.kernels[name].launch(
+    device.kernels[name].launch(
         out.numel() // width,
-        plans.group_threads(on.card, on.manifest.subgroup_size, width // run),
+        launch_geometry.group_threads(device.card, device.manifest.subgroup_size, width // run),
         out=out,
         residual_out=residual_out,
         x=x,

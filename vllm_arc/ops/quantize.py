@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from vllm_arc import device
-from vllm_arc.ops.formats import FP8, INT4, INT8, Quantized
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.device import current_device
+from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.tensors import suffix
+from vllm_arc.ops.weight_formats import FP8, INT4, INT8, QuantizedWeight
 
 _SUBGROUPS = 8
 _VALUES_AT_ONCE = 1 << 21
@@ -24,24 +24,24 @@ def _grouped(weight: torch.Tensor, size: int) -> torch.Tensor:
     return weight.reshape(len(weight), -1, size)
 
 
-def sym_int4(weight: torch.Tensor) -> Quantized:
+def sym_int4(weight: torch.Tensor) -> QuantizedWeight:
     """With the scale that minimises each group's squared error, weighted by magnitude."""
     n, k = weight.shape
     size = group_size_for(k)
     values = _grouped(weight, size).contiguous()
     codes = values.new_empty(values.shape, dtype=torch.uint8)
     scales = values.new_empty(values.shape[:2])
-    on = device.current()
-    on.kernels[f"search_int4_{suffix(weight.dtype)}"].launch(
+    device = current_device()
+    device.kernels[f"search_int4_{suffix(weight.dtype)}"].launch(
         ceil_div(scales.numel(), _SUBGROUPS),
-        _SUBGROUPS * on.manifest.subgroup_size,
+        _SUBGROUPS * device.manifest.subgroup_size,
         codes=codes,
         scales=scales,
         weights=values,
         groups=scales.numel(),
         size=size,
     )
-    return Quantized(INT4, codes.view(n, -1)[:, :k], scales, size)
+    return QuantizedWeight(INT4, codes.view(n, -1)[:, :k], scales, size)
 
 
 def _by_peak(
@@ -66,18 +66,18 @@ def _by_peak(
     return codes, scales
 
 
-def sym_int8(weight: torch.Tensor) -> Quantized:
+def sym_int8(weight: torch.Tensor) -> QuantizedWeight:
     size = group_size_for(weight.shape[1])
     parts = _by_peak(weight, size, 127, weight.dtype, lambda x: x.round_().add_(128).byte())
-    return Quantized(INT8, *parts, size)
+    return QuantizedWeight(INT8, *parts, size)
 
 
-def fp8(weight: torch.Tensor) -> Quantized:
+def fp8(weight: torch.Tensor) -> QuantizedWeight:
     def encode(levels: torch.Tensor) -> torch.Tensor:
         return levels.to(torch.float8_e4m3fn).view(torch.uint8)
 
     size = FP8.group_sizes[0]
-    return Quantized(FP8, *_by_peak(weight, size, 448, torch.float32, encode), size)
+    return QuantizedWeight(FP8, *_by_peak(weight, size, 448, torch.float32, encode), size)
 
 
 SCHEMES = {"sym_int4": sym_int4, "sym_int8": sym_int8, "fp8": fp8}

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
-from vllm_arc import device
-from vllm_arc.ops import slabs
+from vllm_arc.device import current_device
+from vllm_arc.ops import packed_gemm
 from vllm_arc.ops.activation import gated_activation
-from vllm_arc.ops.formats import Format, Quantized
+from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
 from vllm_arc.ops.linear import check_operands, output_width
-from vllm_arc.ops.plans import SLAB_DEPTH, ceil_div
 from vllm_arc.ops.tensors import packed_rows, suffix
+from vllm_arc.ops.weight_formats import QuantizedWeight, WeightFormat
 
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
     """In the layout of the device and target that packed it."""
 
-    format: Format
+    format: WeightFormat
     dtype: torch.dtype  # of the activations
     n: int
     k: int
@@ -34,13 +34,13 @@ class PackedWeight:
 
     def kernel_names(self) -> list[str]:
         dequantizer = f"dequantize_{self.format.name}_{suffix(self.dtype)}"
-        return [*device.current().row_variants(self.family), dequantizer]
+        return [*current_device().row_variants(self.family), dequantizer]
 
 
-def pack(weight: Quantized, dtype: torch.dtype) -> PackedWeight:
+def pack(weight: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
     form, size, (n, k) = weight.format, weight.kernel_group_size, weight.codes.shape
-    codes = slabs.padded(weight.codes, form.zero_code)
-    words = slabs.empty_words(codes, form.bits)
+    codes = packed_gemm.padded(weight.codes, form.zero_code)
+    words = packed_gemm.empty_words(codes, form.bits)
 
     def tiled(per_group: torch.Tensor) -> torch.Tensor:
         starts = torch.arange(ceil_div(k, size), device=codes.device) * size
@@ -54,7 +54,7 @@ def pack(weight: Quantized, dtype: torch.dtype) -> PackedWeight:
     if zeros is not None and k % size:
         # The rest of a short last group must hold the zero point, to count for nothing.
         codes[:n, k:] = zeros[:, -1:]
-    slabs.launch_per_slab(f"pack_{form.bits}", words, codes=codes)
+    packed_gemm.launch_per_k_tile(f"pack_{form.bits}", words, codes=codes)
     return PackedWeight(
         form,
         dtype,
@@ -71,11 +71,11 @@ def pack(weight: Quantized, dtype: torch.dtype) -> PackedWeight:
 def dequantize(weight: PackedWeight, outputs: slice | None = None) -> torch.Tensor:
     """Some rows of the weight, from a multiple of 64 on."""
     outputs = outputs or slice(0, weight.n)
-    tiles = slabs.tiles_of(outputs)
+    tiles = packed_gemm.tiles_of(outputs)
     words, scales = weight.words[tiles], weight.scales[tiles]
-    shape = (len(words) * scales.shape[2], words.shape[1] * SLAB_DEPTH)
+    shape = (len(words) * scales.shape[2], words.shape[1] * K_TILE_SIZE)
     out = words.new_empty(shape, dtype=weight.dtype)
-    slabs.launch_per_slab(
+    packed_gemm.launch_per_k_tile(
         f"dequantize_{weight.format.name}_{suffix(weight.dtype)}",
         words,
         out=out,
@@ -94,21 +94,21 @@ def quantized_linear(
 ) -> torch.Tensor:
     n, k = weight.n, weight.k
     check_operands(x, n, k, bias)
-    on = device.current()
+    device = current_device()
     rows = x.numel() // k
-    if activation and not slabs.has_epilogue(on, rows, n):
+    if activation and not packed_gemm.has_epilogue(device, rows, n):
         return gated_activation(quantized_linear(x, weight, bias), activation)
     out = x.new_empty((*x.shape[:-1], output_width(n, activation)))
-    if rows > on.manifest.skinny_rows:
+    if rows > device.manifest.skinny_rows:
         x, flat = x.reshape(rows, k), out.view(rows, n)
-        for part in slabs.output_ranges(n, 2 * k):
-            on.matmul(
+        for part in packed_gemm.output_ranges(n, 2 * k):
+            device.matmul(
                 x, dequantize(weight, part), None if bias is None else bias[part], flat[:, part]
             )
     elif rows:
         if extra := -k % 32:
             x = pad(x, (0, extra))
-        slabs.plan_gemv(on, weight.family, rows, n, k + extra, activation)(
+        packed_gemm.plan_gemv(device, weight.family, rows, n, k + extra, activation)(
             out=out,
             x=packed_rows(x),
             packed=weight.words,

@@ -7,11 +7,11 @@ import torch
 from torch.nn import functional
 
 from vllm_arc.ops.attention import RaggedBatch, Scoring
-from vllm_arc.ops.cache_formats import FORMATS, Coding, Packing, centroids
-from vllm_arc.ops.enter_attention import HeadNorms, Rotation
-from vllm_arc.ops.formats import FP8, INT4, MXFP4, Quantized
-from vllm_arc.ops.gated_delta import DeltaRule, StateBatch
+from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch
+from vllm_arc.ops.kv_cache_formats import FORMATS, Coding, KVCacheFormat, centroids
 from vllm_arc.ops.moe.routing import Routing
+from vllm_arc.ops.qk_norm_rope import QKNorm, RopeTables
+from vllm_arc.ops.weight_formats import FP8, INT4, MXFP4, QuantizedWeight
 
 
 def write_cache(
@@ -53,10 +53,13 @@ def _coded(x: torch.Tensor, coding: Coding, scale: float) -> torch.Tensor:
     return hadamard(nearest * (length / nearest.norm(dim=-1, keepdim=True)).half())
 
 
-def as_cached(keys: torch.Tensor, values: torch.Tensor, packing: Packing) -> torch.Tensor:
+def as_cached(keys: torch.Tensor, values: torch.Tensor, kv_format: KVCacheFormat) -> torch.Tensor:
     """What a quantized cache keeps of keys and values [..., D], as [..., 2 * D]."""
     parts = zip(
-        (keys, values), FORMATS[packing.name], (packing.key_scale, packing.value_scale), strict=True
+        (keys, values),
+        FORMATS[kv_format.name],
+        (kv_format.key_scale, kv_format.value_scale),
+        strict=True,
     )
     return torch.cat([_coded(x.float(), coding, scale) for x, coding, scale in parts], -1)
 
@@ -100,7 +103,7 @@ def ragged_paged_attention(
 
 
 def _delta_inputs(
-    projected: torch.Tensor, gate_inputs: torch.Tensor, rule: DeltaRule
+    projected: torch.Tensor, gate_inputs: torch.Tensor, rule: GatedDeltaParams
 ) -> list[torch.Tensor]:
     """Queries, keys, values, output gates, and the inputs of beta and the decay, each [T, ...]."""
     groups, keys = rule.key_heads if rule.grouped else 1, rule.key_heads * rule.key_size
@@ -112,15 +115,15 @@ def _delta_inputs(
 def gated_delta(
     projected: torch.Tensor,
     gate_inputs: torch.Tensor,
-    windows: torch.Tensor,
+    conv_states: torch.Tensor,
     states: torch.Tensor,
     batch: StateBatch,
-    rule: DeltaRule,
+    rule: GatedDeltaParams,
 ) -> torch.Tensor:
     """Token by token. Gives the rows that belong to a sequence, and changes the pages."""
     *mixed, z, b, a = _delta_inputs(projected, gate_inputs, rule)
     inputs, ratio = torch.cat(mixed, -1), rule.value_heads // rule.key_heads
-    decays = (-rule.decay_rates * functional.softplus(a + rule.step_bias)).exp()
+    decays = (-rule.decay_rates * functional.softplus(a + rule.dt_bias)).exp()
     betas, starts, outputs = rule.beta_scale * b.sigmoid(), batch.cu_q_lens.tolist(), []
 
     def column(tokens: int) -> int:
@@ -133,15 +136,15 @@ def gated_delta(
     for s, end in enumerate(batch.kv_lens.tolist()):
         pages, length = batch.page_table[s].tolist(), starts[s + 1] - starts[s]
         window, state = (
-            torch.zeros_like(windows[0, :3]).float(),
+            torch.zeros_like(conv_states[0, :3]).float(),
             torch.zeros_like(states[0]).float(),
         )
         if 0 < length < end:
             page = pages[column(end - length) if batch.sources is None else int(batch.sources[s])]
-            window, state = windows[page, :3].float(), states[page].float()
+            window, state = conv_states[page, :3].float(), states[page].float()
         for t, token in enumerate(range(starts[s], starts[s + 1])):
             seen = torch.cat([window, inputs[token, None]])
-            window, convolved = seen[1:], functional.silu((seen * rule.taps).sum(0))
+            window, convolved = seen[1:], functional.silu((seen * rule.conv_weight).sum(0))
             q, k, v = convolved.split([part.shape[1] for part in mixed])
             state, k = state * decays[token, :, None, None], unit(k)
             state = state + betas[token, :, None, None] * (v.view(len(k), -1, 1) - state @ k) * k.mT
@@ -150,7 +153,7 @@ def gated_delta(
             if t < length - 1 < batch.short_tokens:
                 kept = [column(end) + t + 1, *[column(done)] * (column(done) < column(done + 1))]
             for page in filter(None, (pages[index] for index in kept)):
-                windows[page, :3], states[page] = window, state
+                conv_states[page, :3], states[page] = window, state
             if length <= batch.short_tokens:  # the next token sees what a step of its own would
                 state = state.to(states.dtype).float()
     z = z[: starts[-1]]
@@ -210,12 +213,12 @@ def rotary_heads_first(
     return queries.transpose(0, 1)[None], keys.transpose(0, 1)[None]
 
 
-def enter_attention(
+def qk_norm_rope_kv_write(
     queries: torch.Tensor,
     keys: torch.Tensor,
-    rotation: Rotation,
+    rope: RopeTables,
     positions: torch.Tensor | None,
-    norms: HeadNorms | None,
+    norms: QKNorm | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The queries, and the keys that write_cache() would be given."""
     if norms:
@@ -224,11 +227,11 @@ def enter_attention(
     return rotary(
         queries,
         keys,
-        rotation.cos,
-        rotation.sin,
+        rope.cos,
+        rope.sin,
         positions,
-        rotation.interleaved,
-        rotation.axis_of_pair,
+        rope.interleaved,
+        rope.axis_of_pair,
     )
 
 
@@ -250,10 +253,10 @@ def route(logits: torch.Tensor, by: Routing) -> tuple[torch.Tensor, torch.Tensor
     counted = 1 if by.bias is None else min(2, grouped.shape[2])
     order = grouped.topk(counted).values.sum(-1).argsort(descending=True, stable=True)
     keys = grouped.masked_fill(order.argsort()[..., None] >= by.top_groups, -torch.inf).flatten(1)
-    choices = keys.argsort(descending=True, stable=True)[:, : by.top_k]
-    weights = scores.gather(1, choices)
+    topk_ids = keys.argsort(descending=True, stable=True)[:, : by.top_k]
+    weights = scores.gather(1, topk_ids)
     weights = by.scale * (weights / weights.sum(-1, keepdim=True) if by.renormalize else weights)
-    return choices.int(), weights * (1 if by.expert_scales is None else by.expert_scales[choices])
+    return topk_ids.int(), weights * (1 if by.expert_scales is None else by.expert_scales[topk_ids])
 
 
 def expert_mlp(
@@ -261,7 +264,7 @@ def expert_mlp(
     matrices: Sequence[Sequence[torch.Tensor]],
     activation: str,
     biases: Sequence[torch.Tensor] | None,
-    choices: torch.Tensor,
+    topk_ids: torch.Tensor,
     weights: torch.Tensor,
 ) -> torch.Tensor:
     """`matrices` has each expert's gate, up and down; `biases` is those three, [experts, n]."""
@@ -274,11 +277,11 @@ def expert_mlp(
             hidden = gated * (1.702 * gated).sigmoid() * (linear_part.clamp(-7, 7) + 1)
         else:
             hidden = gated_activation(torch.cat([gated, linear_part], dim=-1), activation)
-        out += (weights * (choices == expert)).sum(-1, keepdim=True) * linear(hidden, down, own[2])
+        out += (weights * (topk_ids == expert)).sum(-1, keepdim=True) * linear(hidden, down, own[2])
     return out
 
 
-def dequantize(weight: Quantized) -> torch.Tensor:
+def dequantize(weight: QuantizedWeight) -> torch.Tensor:
     def per_weight(per_group: torch.Tensor) -> torch.Tensor:
         return per_group.float().repeat_interleave(weight.group_size, 1)[:, : weight.codes.shape[1]]
 
@@ -292,14 +295,14 @@ def dequantize(weight: Quantized) -> torch.Tensor:
     return (codes.float() - zeros) * scales
 
 
-def round_to_int4(weight: torch.Tensor, group_size: int) -> Quantized:
+def round_to_int4(weight: torch.Tensor, group_size: int) -> QuantizedWeight:
     """Plain round-to-nearest, which sym_int4 improves on: the extreme value takes the code -8."""
     n, k = weight.shape
     values = functional.pad(weight.float(), (0, -k % group_size)).view(n, -1, group_size)
     low, high = values.amin(-1), values.amax(-1)
     scales = (torch.where(high > -low, high, low) / -8).to(weight.dtype)
     codes = (values / scales[..., None]).nan_to_num().round().clamp(-8, 7) + 8
-    return Quantized(INT4, codes.byte().view(n, -1)[:, :k], scales, group_size)
+    return QuantizedWeight(INT4, codes.byte().view(n, -1)[:, :k], scales, group_size)
 
 
 def quantize_rows(x: torch.Tensor, fixed_scale: float | None) -> torch.Tensor:
@@ -325,12 +328,12 @@ def top_k_top_p(
     return logits
 
 
-def add_adapters(
+def add_lora(
     y: torch.Tensor,
     x: torch.Tensor,
     a: torch.Tensor | None,
     b: torch.Tensor,
-    adapter_of: torch.Tensor,
+    lora_indices: torch.Tensor,
 ) -> torch.Tensor:
-    inner = x.float()[..., None] if a is None else a[adapter_of].float() @ x.float()[..., None]
-    return y.float() + (b[adapter_of].float() @ inner)[..., 0] * (adapter_of >= 0)[:, None]
+    inner = x.float()[..., None] if a is None else a[lora_indices].float() @ x.float()[..., None]
+    return y.float() + (b[lora_indices].float() @ inner)[..., 0] * (lora_indices >= 0)[:, None]

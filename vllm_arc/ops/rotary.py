@@ -2,8 +2,8 @@
 
 import torch
 
-from vllm_arc import device
-from vllm_arc.ops import plans
+from vllm_arc.device import current_device
+from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.tensors import dense_rows, suffix
 
 _SUBGROUPS = 8
@@ -19,7 +19,7 @@ def _misfit(queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor) -> Val
 def position_arguments(
     positions: torch.Tensor | None, axis_of_pair: torch.Tensor | None, pairs: int
 ) -> dict[str, object]:
-    """See csrc/fused/angles.hpp."""
+    """See csrc/fused/cos_sin_index.hpp."""
     if positions is None or positions.numel() == positions.shape[-1]:
         return {
             "positions": None if positions is None else positions.contiguous(),
@@ -38,10 +38,10 @@ def position_arguments(
 
 
 def _launch(queries: torch.Tensor, vectors: int, /, **arguments: object) -> None:
-    on = device.current()
-    on.kernels[f"rotary_{suffix(queries.dtype)}"].launch(
-        plans.ceil_div(vectors, _SUBGROUPS),
-        _SUBGROUPS * on.manifest.subgroup_size,
+    device = current_device()
+    device.kernels[f"rotary_{suffix(queries.dtype)}"].launch(
+        launch_geometry.ceil_div(vectors, _SUBGROUPS),
+        _SUBGROUPS * device.manifest.subgroup_size,
         queries=queries,
         **arguments,
     )

@@ -1,12 +1,12 @@
 """Choosing tokens from logits [rows, vocabulary].
 
-`request_of` (int64 [rows]) says which entry of the per-request tensors applies to a row.
+`idx_mapping` (int64 [rows]) says which entry of the per-request tensors applies to a row.
 """
 
 import torch
 
-from vllm_arc import device
-from vllm_arc.ops import plans
+from vllm_arc.device import current_device
+from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.tensors import is_aligned, suffix
 
 _TOKENS_PER_PART = 2048
@@ -20,9 +20,11 @@ def launch_on_logits(name: str, logits: torch.Tensor, groups: int, /, **argument
     """Launches a kernel whose work-groups each loop over a row's vocabulary."""
     if logits.stride(1) != 1:
         raise ValueError("The rows of the logits must be contiguous.")
-    on = device.current()
-    threads = plans.group_threads(on.card, on.manifest.subgroup_size, logits.shape[1])
-    on.kernels[name].launch(
+    device = current_device()
+    threads = launch_geometry.group_threads(
+        device.card, device.manifest.subgroup_size, logits.shape[1]
+    )
+    device.kernels[name].launch(
         groups, threads, logits=logits, logits_stride=logits.stride(0), **arguments
     )
 
@@ -49,7 +51,7 @@ def top_k_top_p(
 
 def sample(
     logits: torch.Tensor,
-    request_of: torch.Tensor,
+    idx_mapping: torch.Tensor,
     temperatures: torch.Tensor | None,
     seeds: torch.Tensor | None,
     positions: torch.Tensor | None,
@@ -58,9 +60,9 @@ def sample(
     """One token a row: the first largest logit at temperature zero, otherwise a draw that depends
     only on the seed and the position. `divide` is false if the temperature is already applied.
     A row whose request is negative is greedy, and needs none of the three."""
-    on = device.current()
+    device = current_device()
     rows, vocabulary = logits.shape
-    parts = max(min(4 * on.card.cores // max(rows, 1), vocabulary // _TOKENS_PER_PART), 1)
+    parts = max(min(4 * device.card.cores // max(rows, 1), vocabulary // _TOKENS_PER_PART), 1)
     tokens = logits.new_empty(rows, dtype=torch.int64)
     candidates = logits.new_empty((rows, parts, 2), dtype=torch.int32)
     launch_on_logits(
@@ -69,7 +71,7 @@ def sample(
         rows * parts,
         tokens=tokens,
         candidates=candidates,
-        request_of=request_of.contiguous(),
+        idx_mapping=idx_mapping.contiguous(),
         temperatures=temperatures,
         seeds=seeds,
         positions=None if positions is None else positions.contiguous(),
@@ -78,8 +80,8 @@ def sample(
         divide=divide,
     )
     if parts > 1:
-        threads = plans.group_threads(on.card, on.manifest.subgroup_size, parts)
-        on.kernels["pick_candidate"].launch(
+        threads = launch_geometry.group_threads(device.card, device.manifest.subgroup_size, parts)
+        device.kernels["pick_candidate"].launch(
             rows, threads, tokens=tokens, candidates=candidates, parts=parts
         )
     return tokens

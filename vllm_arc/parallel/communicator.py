@@ -15,10 +15,11 @@ from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.logger import init_logger
 
-from vllm_arc import device, envs
+from vllm_arc import envs
+from vllm_arc.device import current_device
 from vllm_arc.device.graphs import outside_graphs
-from vllm_arc.parallel import check, links
-from vllm_arc.parallel.roll_call import roll_call
+from vllm_arc.parallel import link_check, links
+from vllm_arc.parallel.rendezvous import roll_call
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -58,7 +59,7 @@ class ArcCommunicator(DeviceCommunicatorBase):
             os.environ.setdefault("LOCAL_WORLD_SIZE", str(sum(together)))
             os.environ.setdefault("LOCAL_RANK", str(sum(together[: self.rank_in_group])))
             backend, limit = (
-                device.current().dist_backend,
+                current_device().dist_backend,
                 timedelta(seconds=30 * envs.rank_timeout()),
             )
             group: Any = dist.new_group(self.ranks, limit, backend, use_local_synchronization=True)
@@ -67,7 +68,7 @@ class ArcCommunicator(DeviceCommunicatorBase):
         staged: Any = partial(links.OverNetwork, self.cpu_group)
         if all(exchange("the count of machines", all(together))):
             staged = partial(links.SharedMemory, self.rank_in_group, self.world_size, exchange)
-        self.link = check.choose(self.rank_in_group, peer, staged, exchange)
+        self.link = link_check.choose(self.rank_in_group, peer, staged, exchange)
         logger.info("The ranks %s (%s) exchange tensors by %s", self.ranks, kind, self.link.name)
 
     def _collect(self, name: str, out: Tensor, x: Tensor) -> None:

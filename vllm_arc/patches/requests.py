@@ -13,7 +13,7 @@ from vllm.v1.engine.core_client import InprocClient
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from vllm_arc import request_limits
+from vllm_arc.config import sampling_params
 
 
 def _check_requests_at_the_door() -> None:
@@ -28,7 +28,7 @@ def _check_requests_at_the_door() -> None:
                 settings, probe = processor.generation_config_fields, SamplingParams()
                 probe.update_from_generation_config(settings, processor.renderer.get_eos_token_id())
                 end_tokens = probe.all_stop_token_ids
-            request_limits.check(params, end_tokens)
+            sampling_params.check(params, end_tokens)
         return original(processor, params, supported_tasks)
 
     InputProcessor._validate_params = validate_params

@@ -14,10 +14,10 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from vllm_arc import options
+from vllm_arc.config import additional_config
 from vllm_arc.ops import quantize
-from vllm_arc.quantization.method import QuantizedLinearMethod
-from vllm_arc.quantization.readers import ACT_ORDER, Packing
+from vllm_arc.quantization.linear_method import QuantizedLinearMethod
+from vllm_arc.quantization.readers import ACT_ORDER, CheckpointLayout
 
 Settings = dict[str, Any]
 WAY_OUT = (
@@ -48,7 +48,7 @@ def fused_parts(prefix: str, packed_modules: Mapping[str, list[str]]) -> list[st
 
 
 def lm_head_wanted() -> bool:
-    return options.quantize_lm_head(get_current_vllm_config())
+    return additional_config.quantize_lm_head(get_current_vllm_config())
 
 
 class ArcQuantizationConfig(QuantizationConfig):
@@ -62,11 +62,14 @@ class ArcQuantizationConfig(QuantizationConfig):
         SERVED.update(dict.fromkeys(cls.__dict__.get("names", ()), cls))
 
     def __init__(
-        self, packing: Packing | None = None, lm_head: bool = False, scheme: str | None = None
+        self,
+        layout: CheckpointLayout | None = None,
+        lm_head: bool = False,
+        scheme: str | None = None,
     ) -> None:
         """`lm_head` says that the checkpoint's is quantized; `scheme` quantizes while loading."""
         super().__init__()
-        self._packing, self._lm_head, self._scheme = packing or Packing(), lm_head, scheme
+        self._layout, self._lm_head, self._scheme = layout or CheckpointLayout(), lm_head, scheme
 
     @classmethod
     def get_name(cls) -> str:
@@ -100,17 +103,17 @@ class ArcQuantizationConfig(QuantizationConfig):
 
         return WeightsMapper()
 
-    def packing_of(self, layer: torch.nn.Module, prefix: str) -> Packing | None:
+    def layout_of(self, layer: torch.nn.Module, prefix: str) -> CheckpointLayout | None:
         """None for an LM head that the checkpoint keeps in 16 bits."""
-        return self._packing if isinstance(layer, LinearBase) or self._lm_head else None
+        return self._layout if isinstance(layer, LinearBase) or self._lm_head else None
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if getattr(layer, "kv_cache_dtype", None) in ("fp8", "fp8_e4m3"):
             return BaseKVCacheMethod(self)  # it loads the cache's scales, if there are any
         if not isinstance(layer, LinearBase | ParallelLMHead):
             return None
-        packing, scheme = self.packing_of(layer, prefix), self._scheme
-        if isinstance(layer, ParallelLMHead) and packing is None:
+        layout, scheme = self.layout_of(layer, prefix), self._scheme
+        if isinstance(layer, ParallelLMHead) and layout is None:
             if not lm_head_wanted():
                 return None
             # Four bits hurt the head most, so in a quantized checkpoint it gets eight.
@@ -119,17 +122,19 @@ class ArcQuantizationConfig(QuantizationConfig):
         # builds up in the state. A vision tower only ever has large products, which would not gain.
         exact = isinstance(layer, GateLinear) or {"in_proj_ba", "visual"} & {*prefix.split(".")}
         quantizer = quantize.SCHEMES[scheme] if scheme and not exact else None
-        method = QuantizedLinearMethod(prefix, packing or Packing(), quantizer)
+        method = QuantizedLinearMethod(prefix, layout or CheckpointLayout(), quantizer)
         # The Transformers backend adds to the mapping after it has made the layer.
         method.parts = lambda: [
-            (name, self.packing_of(layer, name) or Packing())
+            (name, self.layout_of(layer, name) or CheckpointLayout())
             for name in fused_parts(prefix, self.packed_modules_mapping)
         ]
         return method
 
-    def for_experts(self, prefix: str) -> tuple[Packing, Callable[[torch.Tensor], Any] | None]:
+    def for_experts(
+        self, prefix: str
+    ) -> tuple[CheckpointLayout, Callable[[torch.Tensor], Any] | None]:
         """`prefix` names one of the projections, each a plain linear layer to a checkpoint."""
-        return self._packing, quantize.SCHEMES[self._scheme] if self._scheme else None
+        return self._layout, quantize.SCHEMES[self._scheme] if self._scheme else None
 
 
 def stores_small_head(settings: Settings) -> bool:
@@ -222,7 +227,7 @@ class GptqConfig(ArcQuantizationConfig):
         layout: Any = config.get("checkpoint_format") or config.get("format") or "gptq"
         if layout not in ("gptq", "gptq_v2"):
             raise refuse(f"GPTQ checkpoints in the {layout} format")
-        return cls(Packing(layout, config.get("sym", True)), bool(config.get("lm_head")))
+        return cls(CheckpointLayout(layout, config.get("sym", True)), bool(config.get("lm_head")))
 
 
 class AwqConfig(ArcQuantizationConfig):
@@ -237,7 +242,7 @@ class AwqConfig(ArcQuantizationConfig):
             layout := str(config.get("version") or config.get("format") or "gemm").lower()
         ) != "gemm":
             raise refuse(f"AWQ checkpoints in the {layout} format")
-        return cls(Packing("awq"), bool(config.get("lm_head")))
+        return cls(CheckpointLayout("awq"), bool(config.get("lm_head")))
 
 
 class AutoRoundConfig(ArcQuantizationConfig):
@@ -264,7 +269,9 @@ class AutoRoundConfig(ArcQuantizationConfig):
             raise refuse(f"AutoRound checkpoints packed as {layout}")
         if config.get("rotation_config") or config.get("hadamard_config"):
             raise refuse("AutoRound checkpoints with online rotations")
-        return cls(Packing(cls._WORDS[layout], config.get("sym", True)), stores_small_head(config))
+        return cls(
+            CheckpointLayout(cls._WORDS[layout], config.get("sym", True)), stores_small_head(config)
+        )
 
 
 class CompressedTensorsConfig(ArcQuantizationConfig):
@@ -278,7 +285,7 @@ class CompressedTensorsConfig(ArcQuantizationConfig):
         # As in compressed-tensors itself, a layer's name outranks a pattern that matches it.
         schemes = sorted(parsed.target_scheme_map.items(), key=lambda s: ("re:" in s[0], s[0]))
         parsed.target_scheme_map = dict(schemes)
-        self._packings = {self._packing_from(scheme) for _, scheme in schemes}
+        self._layouts = {self._layout_from(scheme) for _, scheme in schemes}
 
     @classmethod
     def from_config(cls, config: Settings) -> ArcQuantizationConfig:
@@ -296,39 +303,39 @@ class CompressedTensorsConfig(ArcQuantizationConfig):
         return cls(compressed_tensors.CompressedTensorsConfig.from_config(config))
 
     @staticmethod
-    def _packing_from(scheme: Settings) -> Packing:
+    def _layout_from(scheme: Settings) -> CheckpointLayout:
         weights, inputs = scheme["weights"], scheme.get("input_activations")
         # Arc has no FP8 or FP4 matrix unit, so those activations stay in 16 bits.
         if weights is None or inputs is None or inputs.type != "int":
-            return Packing(symmetric=weights is None or weights.symmetric)
+            return CheckpointLayout(symmetric=weights is None or weights.symmetric)
         if (weights.num_bits, inputs.num_bits) != (8, 8):
             raise refuse(f"W{weights.num_bits}A{inputs.num_bits}")
         if not (weights.symmetric and inputs.symmetric) or weights.strategy == "group":
             raise refuse("W8A8 with zero points or grouped scales")
-        return Packing(int8_inputs="dynamic" if inputs.dynamic else "static")
+        return CheckpointLayout(int8_inputs="dynamic" if inputs.dynamic else "static")
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._parsed.apply_vllm_mapper(hf_to_vllm_mapper)
 
-    def _packing_by_name(self, prefix: str) -> Packing | None:
+    def _layout_by_name(self, prefix: str) -> CheckpointLayout | None:
         """To the tool that wrote the checkpoint, a head or an expert was a plain linear layer."""
         scheme = self._parsed.get_scheme_dict(_LINEAR, prefix)
-        return scheme and replace(self._packing_from(scheme), spare_scales=True)
+        return scheme and replace(self._layout_from(scheme), spare_scales=True)
 
-    def packing_of(self, layer: torch.nn.Module, prefix: str) -> Packing | None:
+    def layout_of(self, layer: torch.nn.Module, prefix: str) -> CheckpointLayout | None:
         if isinstance(layer, LinearBase):
-            return self._packing_by_name(prefix) or Packing()
+            return self._layout_by_name(prefix) or CheckpointLayout()
         model = get_current_vllm_config().model_config
         tied = getattr(model.hf_text_config, "tie_word_embeddings", False)
         if tied and self._parsed.get_scheme_dict(layer, prefix) is None:
             return None
-        return self._packing_by_name(prefix)
+        return self._layout_by_name(prefix)
 
-    def for_experts(self, prefix: str) -> tuple[Packing, None]:
+    def for_experts(self, prefix: str) -> tuple[CheckpointLayout, None]:
         # Matching tens of thousands of names takes seconds, and 16-bit experts fit any packing.
-        if len(self._packings) == 1:
-            return replace(next(iter(self._packings)), spare_scales=True), None
-        return self._packing_by_name(prefix) or Packing(), None
+        if len(self._layouts) == 1:
+            return replace(next(iter(self._layouts)), spare_scales=True), None
+        return self._layout_by_name(prefix) or CheckpointLayout(), None
 
 
 def register() -> None:

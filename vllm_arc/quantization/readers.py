@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from vllm_arc.ops.formats import FP8, INT4, INT8, MXFP4, Quantized
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.launch_geometry import ceil_div
+from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4, QuantizedWeight
 
 Tensors = Mapping[str, Tensor]
 
@@ -29,7 +29,7 @@ ACT_ORDER = (
 
 
 @dataclass(frozen=True)
-class Packing:
+class CheckpointLayout:
     # Of `qweight`. Plain GPTQ stores zero points less one; its second version does not.
     words: Literal["gptq", "gptq_v2", "awq"] | None = None
     symmetric: bool = True
@@ -45,7 +45,7 @@ class W8A8:
     input_scale: float | None
 
 
-def missing(tensors: Tensors, packing: Packing) -> list[str]:
+def missing(tensors: Tensors, layout: CheckpointLayout) -> list[str]:
     """The tensors that a layer still lacks, given those that it has."""
     if "qweight" in tensors or "qzeros" in tensors or "scales" in tensors:
         needed = ["qweight", "qzeros", "scales"]
@@ -54,19 +54,19 @@ def missing(tensors: Tensors, packing: Packing) -> list[str]:
     else:
         needed = ["weight_packed" if "weight_packed" in tensors else "weight"]
         needed += [] if "weight_scale_inv" in tensors or not tensors else ["weight_scale"]
-        needed += [] if packing.symmetric or packing.words else ["weight_zero_point"]
-        needed += ["input_scale"] if packing.int8_inputs == "static" else []
+        needed += [] if layout.symmetric or layout.words else ["weight_zero_point"]
+        needed += ["input_scale"] if layout.int8_inputs == "static" else []
     return [name for name in needed if name not in tensors]
 
 
-def _check_all_are_used(tensors: Tensors, packing: Packing) -> None:
+def _check_all_are_used(tensors: Tensors, layout: CheckpointLayout) -> None:
     # Activations stay in 16 bits unless the scheme is W8A8, and the shapes are known.
     known = {"input_scale", "weight_shape"}
     if "qweight" in tensors:
         known |= {"qweight", "qzeros", "scales"}
     elif "weight_packed" in tensors:
         known |= {"weight_packed", "weight_scale", "weight_zero_point"}
-    elif tensors["weight"].dtype not in _UNQUANTIZED or packing.spare_scales:
+    elif tensors["weight"].dtype not in _UNQUANTIZED or layout.spare_scales:
         scale = "weight_scale" if "weight_scale" in tensors else "weight_scale_inv"
         known |= {"weight", scale, "weight_zero_point"}
     else:
@@ -129,16 +129,16 @@ def _row_scales(scales: Tensor, n: int, k: int) -> Tensor:
     return _expect("scale", scales, n, scales.shape[-1])
 
 
-def _integers(bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Quantized:
+def _integers(bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedWeight:
     size = _group_size(scales, codes.shape[1])
-    return Quantized(INT4 if bits == 4 else INT8, codes, scales, size, zeros)
+    return QuantizedWeight(INT4 if bits == 4 else INT8, codes, scales, size, zeros)
 
 
-def _gptq_or_awq(tensors: Tensors, packing: Packing, n: int, k: int) -> Quantized:
+def _gptq_or_awq(tensors: Tensors, layout: CheckpointLayout, n: int, k: int) -> QuantizedWeight:
     words, scales = tensors["qweight"], tensors["scales"]
-    if packing.words is None:
+    if layout.words is None:
         raise ValueError("it has a qweight, which its quantization_config does not describe")
-    if packing.words == "awq":
+    if layout.words == "awq":
         bits = _bits("qweight", words, 1, n)
 
         def columns(packed: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ def _gptq_or_awq(tensors: Tensors, packing: Packing, n: int, k: int) -> Quantize
         codes, zeros = _fields(words.T, bits)[:, :k], _fields(tensors["qzeros"], bits)[:, :n].T
         middle = 1 << (bits - 1)
         # Writers of symmetric checkpoints disagree about the one that is taken off.
-        if packing.words == "gptq" and not (packing.symmetric and (zeros == middle).all()):
+        if layout.words == "gptq" and not (layout.symmetric and (zeros == middle).all()):
             zeros = (zeros + 1) & (2 * middle - 1)
     _expect("unpacked qweight", codes, n, k)
     return _integers(bits, codes, _expect("scales", scales, len(scales), n).T, zeros)
@@ -166,20 +166,20 @@ def _zero_points(tensors: Tensors, bits: int, n: int) -> Tensor | None:
     return (zeros.int() + (1 << (bits - 1))).byte().reshape(-1, groups).expand(n, -1)
 
 
-def _packed(tensors: Tensors, packing: Packing, n: int, k: int) -> Quantized:
+def _packed(tensors: Tensors, layout: CheckpointLayout, n: int, k: int) -> QuantizedWeight:
     words, scales = tensors["weight_packed"], tensors["weight_scale"]
     if words.dtype == torch.uint8:
         if scales.dtype != torch.uint8:
             raise ValueError("NVFP4 is not served. Use an MXFP4, int4 or FP8 checkpoint")
         _check_no_zero_points(tensors, "MXFP4")
         codes = _fields(_expect("weight_packed", words, n, k // 2), 4)
-        return Quantized(MXFP4, codes, scales, MXFP4.group_sizes[0])
+        return QuantizedWeight(MXFP4, codes, scales, MXFP4.group_sizes[0])
     bits = _bits("weight_packed", words, 1, k)
     codes = _expect("unpacked weight", _fields(words, bits)[:, :k], n, k)
     return _integers(bits, codes, _row_scales(scales, n, k), _zero_points(tensors, bits, n))
 
 
-def _bytes(tensors: Tensors, packing: Packing, n: int, k: int) -> Quantized | W8A8:
+def _bytes(tensors: Tensors, layout: CheckpointLayout, n: int, k: int) -> QuantizedWeight | W8A8:
     weight = _expect("weight", tensors["weight"], n, k)
     stored = tensors["weight_scale" if "weight_scale" in tensors else "weight_scale_inv"]
     if not stored.is_floating_point() or weight.dtype not in (torch.int8, torch.float8_e4m3fn):
@@ -187,21 +187,23 @@ def _bytes(tensors: Tensors, packing: Packing, n: int, k: int) -> Quantized | W8
     scales, codes = _row_scales(stored, n, k), weight.view(torch.uint8)
     if weight.dtype != torch.int8:
         _check_no_zero_points(tensors, "FP8")
-        return Quantized(FP8, codes, scales, _group_size(scales, k))
-    if packing.int8_inputs is None:
+        return QuantizedWeight(FP8, codes, scales, _group_size(scales, k))
+    if layout.int8_inputs is None:
         return _integers(8, codes ^ 128, scales, _zero_points(tensors, 8, n))
     _check_no_zero_points(tensors, "W8A8")
-    fixed = float(tensors["input_scale"]) if packing.int8_inputs == "static" else None
+    fixed = float(tensors["input_scale"]) if layout.int8_inputs == "static" else None
     return W8A8(weight, _expect("scale", scales, n, 1)[:, 0], fixed)
 
 
-def read(tensors: Tensors, packing: Packing, n: int, k: int) -> Tensor | Quantized | W8A8:
+def read(
+    tensors: Tensors, layout: CheckpointLayout, n: int, k: int
+) -> Tensor | QuantizedWeight | W8A8:
     """A weight of [n, k], once nothing is missing. Raises ValueError if the tensors do not fit."""
-    _check_all_are_used(tensors, packing)
+    _check_all_are_used(tensors, layout)
     if "qweight" in tensors:
-        return _gptq_or_awq(tensors, packing, n, k)
+        return _gptq_or_awq(tensors, layout, n, k)
     if "weight_packed" in tensors:
-        return _packed(tensors, packing, n, k)
+        return _packed(tensors, layout, n, k)
     if tensors["weight"].dtype in _UNQUANTIZED:
         return _expect("weight", tensors["weight"], n, k)
-    return _bytes(tensors, packing, n, k)
+    return _bytes(tensors, layout, n, k)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_arc.ops.formats import Quantized
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.launch_geometry import ceil_div
+from vllm_arc.ops.weight_formats import QuantizedWeight
 from vllm_arc.quantization.readers import W8A8
 from vllm_arc.quantization.weights import Plain
 
@@ -24,7 +24,7 @@ def rows(part: Plain, chosen: slice | Tensor) -> Plain:
 def first_column(part: Plain, start: int) -> int:
     """Where columns() must begin to include `start`: within a group, at a multiple of the smallest
     group that the format's kernels have."""
-    if not isinstance(part, Quantized) or part.scales.shape[1] == 1:
+    if not isinstance(part, QuantizedWeight) or part.scales.shape[1] == 1:
         return start
     return start - start % part.format.group_sizes[-1]
 
@@ -39,7 +39,9 @@ def columns(part: Plain, start: int, end: int) -> Plain:
     firsts = start + size * torch.arange(ceil_div(end - start, size), device=part.codes.device)
     groups = firsts // part.group_size
     zeros = None if part.zeros is None else part.zeros[:, groups]
-    return Quantized(part.format, part.codes[:, start:end], part.scales[:, groups], size, zeros)
+    return QuantizedWeight(
+        part.format, part.codes[:, start:end], part.scales[:, groups], size, zeros
+    )
 
 
 def expert_span(width: int, rank: int, ranks: int) -> tuple[int, int]:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops import int8_linear, linear, quantized_linear
-from vllm_arc.ops.formats import Quantized
 from vllm_arc.ops.tensors import suffix
+from vllm_arc.ops.weight_formats import QuantizedWeight
 from vllm_arc.quantization.readers import W8A8
 
-Plain = Tensor | Quantized | W8A8
+Plain = Tensor | QuantizedWeight | W8A8
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class Weight:
 
 
 def _kind(part: Plain) -> object:
-    if isinstance(part, Quantized):
+    if isinstance(part, QuantizedWeight):
         return part.format, part.group_size
     return ("w8a8", part.input_scale) if isinstance(part, W8A8) else None
 
@@ -47,7 +47,7 @@ def _join(parts: list[Any], name: str) -> Any:
     return tensors[0] if len(tensors) == 1 or tensors[0] is None else torch.cat(tensors)
 
 
-def _with_zeros(part: Quantized) -> Quantized:
+def _with_zeros(part: QuantizedWeight) -> QuantizedWeight:
     if part.zeros is not None:
         return part
     middle = torch.full_like(part.scales, part.format.zero_code, dtype=torch.uint8)
@@ -61,7 +61,7 @@ def check_scales(scales: Tensor, dtype: torch.dtype) -> None:
 
 def _pack(parts: list[Any], dtype: torch.dtype) -> Weight:
     first = parts[0]
-    if isinstance(first, Quantized):
+    if isinstance(first, QuantizedWeight):
         if any(part.zeros is not None for part in parts):
             parts = list(map(_with_zeros, parts))
         joined = replace(
@@ -83,7 +83,7 @@ def _pack(parts: list[Any], dtype: torch.dtype) -> Weight:
 def dense_weight(dense: Tensor) -> Weight:
     """It names no kernel if our GEMV cannot read its rows, which leaves it all to torch."""
     family = f"dense_gemv_{suffix(dense.dtype)}"
-    names = device.current().row_variants(family) if linear.suits_gemv(dense) else []
+    names = current_device().row_variants(family) if linear.suits_gemv(dense) else []
     return Weight("16-bit", len(dense), dense, linear.linear, names)
 
 

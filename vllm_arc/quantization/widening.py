@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from vllm_arc.ops import reference
-from vllm_arc.ops.formats import INT4, INT8, Format, Quantized
+from vllm_arc.ops.weight_formats import INT4, INT8, QuantizedWeight, WeightFormat
 
 # A format and the kernels' group size. None stands for 16 bits.
-Kind = tuple[Format, int] | None
+Kind = tuple[WeightFormat, int] | None
 
 
-def kind_of(weight: Tensor | Quantized) -> Kind:
-    return (weight.format, weight.kernel_group_size) if isinstance(weight, Quantized) else None
+def kind_of(weight: Tensor | QuantizedWeight) -> Kind:
+    return (
+        (weight.format, weight.kernel_group_size) if isinstance(weight, QuantizedWeight) else None
+    )
 
 
 def common_kind(kinds: Collection[Kind]) -> Kind:
@@ -26,7 +28,7 @@ def common_kind(kinds: Collection[Kind]) -> Kind:
     return widest, min(size for _, size in integers)
 
 
-def widen(weight: Tensor | Quantized, kind: Kind) -> Tensor | Quantized:
+def widen(weight: Tensor | QuantizedWeight, kind: Kind) -> Tensor | QuantizedWeight:
     """`weight` is [n, k], and `kind` is what common_kind() gave for a set with its own."""
     if isinstance(weight, Tensor):
         return weight
@@ -35,6 +37,6 @@ def widen(weight: Tensor | Quantized, kind: Kind) -> Tensor | Quantized:
     (form, size), codes = kind, weight.codes
     groups = torch.arange(0, codes.shape[1], size, device=codes.device) // weight.group_size
     if weight.zeros is not None:
-        return Quantized(form, codes, weight.scales[:, groups], size, weight.zeros[:, groups])
+        return QuantizedWeight(form, codes, weight.scales[:, groups], size, weight.zeros[:, groups])
     codes = codes + (form.zero_code - weight.format.zero_code)
-    return Quantized(form, codes, weight.scales[:, groups], size)
+    return QuantizedWeight(form, codes, weight.scales[:, groups], size)

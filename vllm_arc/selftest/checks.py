@@ -7,20 +7,19 @@ from itertools import product
 
 import torch
 
-from vllm_arc import device
-from vllm_arc.device import watchdog
+from vllm_arc.device import DeviceError, current_device, watchdog
 from vllm_arc.device.graphs import KINDS as GRAPH_KINDS
-from vllm_arc.ops import attention, cache_formats, gated_delta
-from vllm_arc.ops.formats import FP8, INT4, INT8, MXFP4
+from vllm_arc.ops import attention, gated_delta, kv_cache_formats
 from vllm_arc.ops.tensors import suffix
+from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4
 from vllm_arc.selftest import problems
-from vllm_arc.selftest.examples import EXAMPLES
+from vllm_arc.selftest.runner_examples import EXAMPLES
 
 DTYPES = (torch.bfloat16, torch.float16)
 # A row's error, relative to its length, may be this many times the dtype's precision. Right kernels
 # stay under 2; a wrong layout or a dropped term is off by tens in bf16 and hundreds in fp16.
 _ROUNDINGS = 4
-_HEAD_SIZES = (*attention.KERNEL_HEAD_SIZES, attention.LATENT_SIZE)
+_HEAD_SIZES = (*attention.KERNEL_HEAD_SIZES, attention.MLA_HEAD_SIZE)
 _FORMATS = [(form, size) for form in (INT4, INT8, FP8, MXFP4) for size in form.group_sizes]
 
 
@@ -62,15 +61,17 @@ def _check(
 
 def _variants(family: str) -> list[tuple[int, tuple[str, ...]]]:
     """The rows of each variant of a product's kernel, and its name."""
-    on = device.current()
-    return [(on.manifest.kernels[n].constants["rows"], (n,)) for n in on.row_variants(family)]
+    device = current_device()
+    return [
+        (device.manifest.kernels[n].constants["rows"], (n,)) for n in device.row_variants(family)
+    ]
 
 
 def _products(dtype: torch.dtype) -> Iterator[Check]:
     """Each variant of each kernel, and then the regime of torch's library."""
-    on, kind = device.current(), suffix(dtype)
-    check, many = partial(_check, dtype, "gemm"), on.manifest.skinny_rows + 1
-    for rows, names in (*_variants(f"dense_gemv_{kind}"), (on.dense_gemv_rows + 1, ())):
+    device, kind = current_device(), suffix(dtype)
+    check, many = partial(_check, dtype, "gemm"), device.manifest.skinny_rows + 1
+    for rows, names in (*_variants(f"dense_gemv_{kind}"), (device.dense_gemv_rows + 1, ())):
         yield check(f"16-bit, {rows} rows", partial(problems.dense, rows=rows), names, rows == 1)
     for form, size in _FORMATS:
         variants = _variants(f"gemv_{form.name}_{kind}_g{size}")
@@ -82,20 +83,20 @@ def _products(dtype: torch.dtype) -> Iterator[Check]:
     library_kernels = f"quantize_rows_{kind}", "repack_int8", f"rescale_int32_{kind}"
     for rows, names in (*_variants(f"gemv_w8a8_{kind}"), (many, library_kernels)):
         yield check(f"W8A8, {rows} rows", partial(problems.w8a8, rows=rows), names, rows == 1)
-    yield check("LoRA adapters", problems.adapters, [f"low_rank_{kind}"])
+    yield check("LoRA adapters", problems.lora, [f"lora_{kind}"])
     yield check("int4 scale search", problems.int4_search, [f"search_int4_{kind}"])
 
 
-def _mixtures(dtype: torch.dtype, served: bool) -> Iterator[Check]:
+def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
     """A problem of several tokens also sorts them by expert, and combines the results."""
     check = partial(_check, dtype, "moe")
     for form, size in ((None, 128), *_FORMATS):
         name = form.name if form else "plain"
         for rows, names in _variants(f"experts_{name}_{suffix(dtype)}_g{size}"):
-            problem = partial(problems.mixture, form=form, group_size=size, tokens=rows)
+            problem = partial(problems.moe, form=form, group_size=size, tokens=rows)
             quick = served and form in (None, INT4) and size == 128 and rows <= 8
             yield check(f"{name} experts in groups of {size}, {rows} tokens", problem, names, quick)
-    problem = partial(problems.mixture, form=None, group_size=128, tokens=3, resident=2)
+    problem = partial(problems.moe, form=None, group_size=128, tokens=3, resident=2)
     yield check("offloaded experts", problem, ["admit_experts", "fetch_experts"], served)
 
 
@@ -106,9 +107,11 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
         problem = partial(problems.paged_attention, head_size=head, decode=phase == "decode")
         names = [f"{phase}_{kind}_{head}"]
         yield check(f"{phase}, heads of {head}", problem, names, head == served_head)
-    packed_head = next((size for size in cache_formats.KERNEL_HEAD_SIZES if size >= served_head), 0)
+    packed_head = next(
+        (size for size in kv_cache_formats.KERNEL_HEAD_SIZES if size >= served_head), 0
+    )
     for head, name, phase in product(
-        cache_formats.KERNEL_HEAD_SIZES, cache_formats.FORMATS, ("prefill", "decode")
+        kv_cache_formats.KERNEL_HEAD_SIZES, kv_cache_formats.FORMATS, ("prefill", "decode")
     ):
         if name not in (cache, "turboquant_4bit_nc") and head != 128:
             continue
@@ -126,10 +129,10 @@ def _of_dtype(
     dtype: torch.dtype, served_head: int, experts: bool, hybrid: bool, cache: str
 ) -> Iterator[Check]:
     check, kind = partial(_check, dtype), suffix(dtype)
-    yield check("torch", "torch's matrix product", problems.library_product, [], True)
+    yield check("torch", "torch's matrix product", problems.library_gemm, [], True)
     yield from _attention(dtype, served_head, cache)
     yield from _products(dtype)
-    yield from _mixtures(dtype, experts)
+    yield from _moe(dtype, experts)
     step, *chunked = gated_delta.kernel_names(dtype)
     for what, names in (("gated delta step", [step]), ("chunked gated delta rule", chunked)):
         yield check(
@@ -142,17 +145,17 @@ def _of_dtype(
         yield check("fused", f"activations of {width}", problem, [f"gated_activation_{kind}_{run}"])
     names = [f"rms_norm_int8_{kind}"]
     yield check("fused", "RMSNorm to int8", problems.norm_to_int8, names, allowance=0.015)
-    names = [f"{name}_{kind}" for name in ("rotary", "enter_attention", "write_cache")]
-    yield check("fused", "rotary and cache write", problems.rotation, names, True)
+    names = [f"{name}_{kind}" for name in ("rotary", "qk_norm_rope_kv_write", "write_cache")]
+    yield check("fused", "rotary and cache write", problems.rope, names, True)
     yield check("runner", "greedy sampling", problems.sampler, [f"count_nans_{kind}"], True)
     yield check("runner", "random sampling", problems.draws, [f"sample_{kind}"])
-    for graphs in device.current().graphs_to_try():
+    for graphs in current_device().graphs_to_try():
         problem = partial(problems.graph_replay, kind=graphs)
         yield check("graphs", f"replay of {GRAPH_KINDS[graphs]}", problem, [])
 
 
 def _without_dtype(experts: bool) -> Iterator[Check]:
-    routers = tuple(name for name in device.current().manifest.kernels if name.startswith("route_"))
+    routers = tuple(name for name in current_device().manifest.kernels if name.startswith("route_"))
     yield Check("moe", "grouped routing", None, problems.grouped_routing, experts, 1e-4, routers)
     check = partial(_check, None, "runner")
     yield check("top-k and top-p", problems.truncation, ["top_k_top_p"])
@@ -198,7 +201,7 @@ def run(check: Check) -> Result:
             torch.default_generator.manual_seed(0)
             worst = torch.stack([_worst_row(*pair) for pair in check.problem()]).max() / tolerance
     except torch.OutOfMemoryError as error:
-        raise device.DeviceError(
+        raise DeviceError(
             f"The card has no memory left for the self-test of {check.name}. Close other programs "
             "that use it, or take a smaller model."
         ) from error

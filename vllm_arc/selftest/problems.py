@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops import (
     activation,
     attention,
@@ -25,20 +25,20 @@ from vllm_arc.ops import (
     rotary,
     sampling,
 )
-from vllm_arc.ops.cache_formats import Packing, slot_bytes
-from vllm_arc.ops.enter_attention import (
-    HeadNorms,
-    Rotation,
-    enter_attention,
-    transform_queries,
-    write_packed,
-)
-from vllm_arc.ops.formats import FP8, MXFP4, Format, Quantized
-from vllm_arc.ops.gated_delta import DeltaRule, StateBatch, gated_delta
-from vllm_arc.ops.low_rank import add_adapters
+from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch, gated_delta
+from vllm_arc.ops.kv_cache_formats import KVCacheFormat, slot_bytes
+from vllm_arc.ops.lora import add_lora
 from vllm_arc.ops.moe import experts
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.routing import Routing, route
+from vllm_arc.ops.qk_norm_rope import (
+    QKNorm,
+    RopeTables,
+    qk_norm_rope_kv_write,
+    transform_queries,
+    write_packed,
+)
+from vllm_arc.ops.weight_formats import FP8, MXFP4, QuantizedWeight, WeightFormat
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 
@@ -53,7 +53,7 @@ def copied(value: Any, to: torch.device) -> Any:
 
 
 def _there(value: Any) -> Any:
-    return copied(value, device.current().torch_device)
+    return copied(value, current_device().torch_device)
 
 
 def _compare(ours: Any, oracle: Any, *operands: object) -> Pairs:
@@ -93,16 +93,19 @@ def activations(dtype: torch.dtype, width: int) -> Pairs:
         )
 
 
-def rotation(dtype: torch.dtype) -> Pairs:
+def rope(dtype: torch.dtype) -> Pairs:
     q, k, v = _random(dtype, 5, 6, 128), _random(dtype, 5, 2, 128), _random(dtype, 5, 2, 128)
-    by, positions = Rotation(*_random(dtype, 2, 9, 64)), torch.randint(9, (5,))
+    by, positions = RopeTables(*_random(dtype, 2, 9, 64)), torch.randint(9, (5,))
     yield from _compare(rotary.rotary, reference.rotary, q, k, by.cos, by.sin, positions)
 
-    head_norms = HeadNorms(_random(dtype, 128), _random(dtype, 128), 1e-5)
+    head_norms = QKNorm(_random(dtype, 128), _random(dtype, 128), 1e-5)
     slots, expected = torch.tensor([31, 0, -1, 16, 7]), torch.ones(2, 2, 16, 256)
-    queries, keys = reference.enter_attention(q, k, by, positions, head_norms)
+    queries, keys = reference.qk_norm_rope_kv_write(q, k, by, positions, head_norms)
     cache, flat = _there(expected.to(dtype)), (x.flatten(1) for x in (q, k, v))
-    yield enter_attention(cache, *map(_there, (*flat, slots, by, positions, head_norms))), queries
+    yield (
+        qk_norm_rope_kv_write(cache, *map(_there, (*flat, slots, by, positions, head_norms))),
+        queries,
+    )
     reference.write_cache(expected, keys, v.float(), slots)
     yield cache, expected
     attention.write_cache(cache, _there(k), _there(v), _there(slots))
@@ -115,7 +118,7 @@ def paged_attention(
 ) -> Pairs:
     """Decode is long enough to be split. Slots past a sequence's end hold NaN."""
     q_lens, kv_lens = ((2, 1), (290, 17)) if decode else ((21, 2), (37, 17))
-    content = head_size if head_size == attention.LATENT_SIZE else 2 * head_size
+    content = head_size if head_size == attention.MLA_HEAD_SIZE else 2 * head_size
     cache, table = _random(dtype, 40, 1, 16, content), torch.randperm(40).int().view(2, 20)
     for pages, length in zip(table, kv_lens, strict=True):
         cache[pages[length // 16], :, length % 16 :] = torch.nan
@@ -125,33 +128,36 @@ def paged_attention(
     scoring = attention.Scoring(head_size**-0.5, sinks=torch.randn(3))
 
     queries = _random(dtype, sum(q_lens), 3, head_size)
-    there, inputs, packing = _there(cache), _there(queries), None
+    there, inputs, kv_format = _there(cache), _there(queries), None
     if stored_as:
-        packing, halves = Packing(stored_as, head_size), there.flatten(0, 2)[:, None].chunk(2, -1)
+        kv_format, halves = (
+            KVCacheFormat(stored_as, head_size),
+            there.flatten(0, 2)[:, None].chunk(2, -1),
+        )
         there = there.new_empty((40, 1, 16, slot_bytes(stored_as, head_size)), dtype=torch.uint8)
-        write_packed(there, halves[0], halves[1], _there(torch.arange(640)), packing)
-        inputs = transform_queries(there, inputs, packing)
-        cache = reference.as_cached(cache[..., :head_size], cache[..., head_size:], packing)
+        write_packed(there, halves[0], halves[1], _there(torch.arange(640)), kv_format)
+        inputs = transform_queries(there, inputs, kv_format)
+        cache = reference.as_cached(cache[..., :head_size], cache[..., head_size:], kv_format)
     out = torch.zeros_like(inputs)
     attention.ragged_paged_attention(
-        out, inputs, there, _there(batch), _there(scoring), None, packing
+        out, inputs, there, _there(batch), _there(scoring), None, kv_format
     )
     yield out, reference.ragged_paged_attention(queries, cache, batch, scoring)
 
 
-def adapters(dtype: torch.dtype) -> Pairs:
+def lora(dtype: torch.dtype) -> Pairs:
     y, x, a, b = (
         _random(dtype, *shape) for shape in ((3, 1100), (3, 200), (2, 8, 200), (2, 1100, 8))
     )
     chosen = torch.tensor([1, -1, 0])
-    add_adapters(ours := _there(y), *map(_there, (x, a, b, chosen)))
-    yield ours, reference.add_adapters(y, x, a, b, chosen)
+    add_lora(ours := _there(y), *map(_there, (x, a, b, chosen)))
+    yield ours, reference.add_lora(y, x, a, b, chosen)
 
 
 def delta_rule(dtype: torch.dtype, chunked: bool) -> Pairs:
     """One sequence goes on from a state, and one starts on a page of NaN."""
     q_lens = (37, 18) if chunked else (3, 1)
-    rule = DeltaRule(
+    rule = GatedDeltaParams(
         1,
         128,
         _random(dtype, 4, 512) / 2,
@@ -170,13 +176,13 @@ def delta_rule(dtype: torch.dtype, chunked: bool) -> Pairs:
         has_short=not chunked,
         has_long=chunked,
     )
-    windows, states = _random(dtype, 7, 3, 512), torch.randn(7, 2, 128, 128) / 16
-    windows[4] = states[4] = torch.nan
-    operands = _random(dtype, sum(q_lens), 768), _random(dtype, sum(q_lens), 4), windows, states
+    conv_states, states = _random(dtype, 7, 3, 512), torch.randn(7, 2, 128, 128) / 16
+    conv_states[4] = states[4] = torch.nan
+    operands = _random(dtype, sum(q_lens), 768), _random(dtype, sum(q_lens), 4), conv_states, states
     out, *moved = map(_there, (torch.zeros(sum(q_lens), 256, dtype=dtype), *operands, batch, rule))
     gated_delta(out, *moved)
     yield out, reference.gated_delta(*operands, batch, rule)
-    yield moved[2], windows
+    yield moved[2], conv_states
     yield moved[3].flatten(2), states.flatten(2)
 
 
@@ -197,8 +203,8 @@ def dense(dtype: torch.dtype, rows: int) -> Pairs:
 
 
 def _quantized_weight(
-    dtype: torch.dtype, form: Format, group_size: int, n: int, k: int
-) -> Quantized:
+    dtype: torch.dtype, form: WeightFormat, group_size: int, n: int, k: int
+) -> QuantizedWeight:
     codes, shape = torch.randint(1 << form.bits, (n, k), dtype=torch.uint8), (n, k // group_size)
     scales, zeros = (torch.rand(shape) + 0.5) / (8 << form.bits), None
     if form == FP8:
@@ -207,19 +213,19 @@ def _quantized_weight(
         scales = torch.randint(119, 123, shape)
     else:
         zeros = torch.randint(1 << form.bits, shape, dtype=torch.uint8)
-    return Quantized(form, codes, scales.to(form.scale_dtype or dtype), group_size, zeros)
+    return QuantizedWeight(form, codes, scales.to(form.scale_dtype or dtype), group_size, zeros)
 
 
-def mixture(
+def moe(
     dtype: torch.dtype,
-    form: Format | None,
+    form: WeightFormat | None,
     group_size: int,
     tokens: int,
     resident: int | None = None,
 ) -> Pairs:
     """Two of four experts. Several tokens take the grouped kernel that holds as many rows."""
 
-    def matrix(n: int, k: int) -> Tensor | Quantized:
+    def matrix(n: int, k: int) -> Tensor | QuantizedWeight:
         return (
             _quantized_weight(dtype, form, group_size, n, k) if form else _random(dtype, n, k) / 16
         )
@@ -243,7 +249,7 @@ def grouped_routing() -> Pairs:
         yield from zip(route(_there(logits), _there(by)), reference.route(logits, by), strict=True)
 
 
-def quantized(dtype: torch.dtype, form: Format, group_size: int, rows: int) -> Pairs:
+def quantized(dtype: torch.dtype, form: WeightFormat, group_size: int, rows: int) -> Pairs:
     k = 384
     weight = _quantized_weight(dtype, form, group_size, 128, k)
     packed, x = quantized_linear.pack(_there(weight), dtype), _random(dtype, rows, k)
@@ -310,19 +316,19 @@ def truncation() -> Pairs:
 
 def bookkeeping() -> Pairs:
     """Positions, and the cache slots that they give through a page table found by its address."""
-    on = device.current()
+    device = current_device()
     requests, starts = _there(torch.tensor([1, 0])), _there(_ints(0, 1, 4))
     positions, lengths, slots = (
         _there(torch.zeros(4).long()),
         _there(_ints(9, 9, 9)),
         _there(torch.zeros(5).long()),
     )
-    shared = {"request_of": requests, "cu_q_lens": starts, "positions": positions, "requests": 2}
-    lanes, table = on.manifest.subgroup_size, _there(_ints([3, 1], [2, 5]))
-    on.kernels["positions"].launch(
+    shared = {"idx_mapping": requests, "cu_q_lens": starts, "positions": positions, "requests": 2}
+    lanes, table = device.manifest.subgroup_size, _there(_ints([3, 1], [2, 5]))
+    device.kernels["positions"].launch(
         2, lanes, seq_lens=lengths, computed=_there(_ints(15, 7)), capacity=3, **shared
     )
-    on.kernels["slot_mappings"].launch(
+    device.kernels["slot_mappings"].launch(
         3,
         lanes,
         slots=slots,
@@ -340,21 +346,21 @@ def bookkeeping() -> Pairs:
     yield same, torch.ones(len(same))
 
 
-def library_product(dtype: torch.dtype) -> Pairs:
+def library_gemm(dtype: torch.dtype) -> Pairs:
     """Long enough that sums kept in 16 bits would show."""
     x, weight, bias = _random(dtype, 70, 4096), _random(dtype, 96, 4096), _random(dtype, 96)
-    yield from _compare(device.current().matmul, reference.linear, x, weight, bias)
+    yield from _compare(current_device().matmul, reference.linear, x, weight, bias)
 
 
 def graph_replay(dtype: torch.dtype, kind: str | None = None) -> Pairs:
     """Of a kernel of ours, one of torch's, and one of its library's."""
     x, later, weight = (_random(dtype, rows, 512) for rows in (9, 9, 72))
-    x, there, matmul = _there(x), _there(weight), device.current().matmul
+    x, there, matmul = _there(x), _there(weight), current_device().matmul
 
     def step() -> Tensor:
         return norm.rms_norm(matmul(x + 1, there, None), None, 1e-5)
 
-    with device.current().capturing(kind) as new_graph:
+    with current_device().capturing(kind) as new_graph:
         step()
         result = (graph := new_graph(False)).capture(step)
     x.copy_(later)

@@ -9,23 +9,25 @@ from pathlib import Path
 
 import torch
 
-from vllm_arc import device, envs, files
+from vllm_arc import envs
+from vllm_arc.device import current_device
 from vllm_arc.selftest.checks import Result
+from vllm_arc.utils import atomic_write
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 
 def identity() -> dict[str, str]:
-    on = device.current()
+    device = current_device()
     modules = hashlib.sha256()
-    for kernel in on.manifest.kernels.values():
+    for kernel in device.manifest.kernels.values():
         modules.update(kernel.path.read_bytes() if kernel.path.exists() else b"")
     return {
-        "card": on.card.name,
-        "driver": on.driver,
+        "card": device.card.name,
+        "driver": device.driver,
         "torch": torch.__version__,
         "vllm-arc": metadata.version("vllm-arc"),
-        "kernels": f"{on.manifest.target} {modules.hexdigest()[:12]}",
+        "kernels": f"{device.manifest.target} {modules.hexdigest()[:12]}",
     }
 
 
@@ -46,7 +48,7 @@ def load() -> dict[str, Result]:
 def store(results: Iterable[Result]) -> None:
     merged = load() | {result.name: result for result in results}
     try:
-        files.write_whole(_path(), json.dumps([vars(result) for result in merged.values()]))
+        atomic_write.write_whole(_path(), json.dumps([vars(result) for result in merged.values()]))
     except OSError as error:
         logger.warning(
             "The self-test's results could not be kept (%s), so it will run at every start. "

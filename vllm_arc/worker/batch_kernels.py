@@ -6,26 +6,28 @@ Each function takes the arguments of the vLLM function or kernel that overrides.
 import torch
 from torch import Tensor
 
-from vllm_arc import device
-from vllm_arc.ops import plans
+from vllm_arc.device import current_device
+from vllm_arc.ops import launch_geometry
 
 _ROW_ITEMS = 256
 
 
 def launch_groups(name: str, groups: int, /, **arguments: object) -> None:
     """Launches a kernel whose work-groups each loop over one row."""
-    on = device.current()
-    threads = plans.group_threads(on.card, on.manifest.subgroup_size, _ROW_ITEMS)
-    on.kernels[name].launch(groups, threads, **arguments)
+    device = current_device()
+    threads = launch_geometry.group_threads(device.card, device.manifest.subgroup_size, _ROW_ITEMS)
+    device.kernels[name].launch(groups, threads, **arguments)
 
 
 def launch_per_request(name: str, rows: Tensor | int, /, **arguments: object) -> None:
     """Launches a kernel that gives each row a thread. `rows` is their requests, or their number."""
-    on = device.current()
+    device = current_device()
     if isinstance(rows, Tensor):
-        arguments["request_of"], rows = rows, rows.shape[0]
-    threads = on.manifest.subgroup_size
-    on.kernels[name].launch(plans.ceil_div(rows, threads), threads, requests=rows, **arguments)
+        arguments["idx_mapping"], rows = rows, rows.shape[0]
+    threads = device.manifest.subgroup_size
+    device.kernels[name].launch(
+        launch_geometry.ceil_div(rows, threads), threads, requests=rows, **arguments
+    )
 
 
 def apply_writes(
@@ -56,7 +58,7 @@ def apply_writes(
 
 def gather_block_tables(
     grid: tuple[int, int],
-    request_of: Tensor,
+    idx_mapping: Tensor,
     sources: Tensor,
     destinations: Tensor,
     strides: Tensor,
@@ -73,7 +75,7 @@ def gather_block_tables(
     launch_groups(
         "gather_block_tables",
         groups * rows,
-        request_of=request_of,
+        idx_mapping=idx_mapping,
         sources=sources,
         destinations=destinations,
         strides=strides,
@@ -90,7 +92,7 @@ def gather_block_tables(
 def slot_mappings(
     grid: tuple[int, int],
     capacity: int,
-    request_of: Tensor,
+    idx_mapping: Tensor,
     cu_q_lens: Tensor,
     token_positions: Tensor,
     tables: Tensor,
@@ -109,7 +111,7 @@ def slot_mappings(
         "slot_mappings",
         groups * rows,
         slots=slots,
-        request_of=request_of,
+        idx_mapping=idx_mapping,
         cu_q_lens=cu_q_lens,
         positions=token_positions,
         tables=tables,
@@ -137,7 +139,7 @@ def prefill_inputs(
         idx_mapping.shape[0],
         input_ids=input_ids,
         upcoming=next_prefill_tokens,
-        request_of=idx_mapping,
+        idx_mapping=idx_mapping,
         cu_q_lens=query_start_loc,
         history=all_token_ids,
         prefill_lens=prefill_len,
@@ -160,7 +162,7 @@ def positions(
         max(idx_mapping.shape[0], 1),
         positions=pos,
         seq_lens=seq_lens,
-        request_of=idx_mapping,
+        idx_mapping=idx_mapping,
         cu_q_lens=query_start_loc,
         computed=num_computed_tokens,
         requests=idx_mapping.shape[0],
@@ -176,7 +178,7 @@ def axis_positions(
     _request_stride: int,
     longest: int,
     shifts: Tensor,
-    request_of: Tensor,
+    idx_mapping: Tensor,
     cu_q_lens: Tensor,
     prefill_lens: Tensor,
     token_positions: Tensor,
@@ -189,7 +191,7 @@ def axis_positions(
         out=out,
         of_prompts=of_prompts,
         shifts=shifts,
-        request_of=request_of,
+        idx_mapping=idx_mapping,
         cu_q_lens=cu_q_lens,
         prefill_lens=prefill_lens,
         positions=token_positions,
@@ -249,7 +251,7 @@ def count_sampled(
     return num_sampled, rejected
 
 
-def finish_step(
+def post_update(
     idx_mapping: Tensor,
     num_computed_tokens: Tensor,
     last_sampled_tokens: Tensor,
@@ -266,7 +268,7 @@ def finish_step(
     if draft_tokens is not None:
         raise NotImplementedError("vllm-arc does not relay drafts between pipeline stages.")
     launch_per_request(
-        "finish_step",
+        "post_update",
         idx_mapping,
         computed=num_computed_tokens,
         last_sampled=last_sampled_tokens,
@@ -285,7 +287,7 @@ def finish_step(
 
 def advance(idx_mapping: Tensor, num_computed_tokens: Tensor, query_start_loc: Tensor) -> None:
     launch_per_request(
-        "finish_step",
+        "post_update",
         idx_mapping,
         computed=num_computed_tokens,
         cu_q_lens=query_start_loc,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from vllm_arc import device
+from vllm_arc.device import DeviceError, current_device
 
 
 def _extent(view: Tensor) -> tuple[int, int]:
@@ -18,7 +18,7 @@ def _extent(view: Tensor) -> tuple[int, int]:
 def materialize(planned: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Real tensors for the layers' views of one buffer on the meta device. Layers that overlap
     there, as those of different cache groups do, still overlap in the same way."""
-    on = device.current()
+    device = current_device()
     regions: list[list[int]] = []
     for begin, end in sorted(map(_extent, planned.values())):
         if regions and begin < regions[-1][1]:
@@ -26,15 +26,15 @@ def materialize(planned: Mapping[str, Tensor]) -> dict[str, Tensor]:
         else:
             regions.append([begin, end])
     largest = max((end - begin for begin, end in regions), default=0)  # an encoder has no cache
-    if on.largest_allocation and largest > on.largest_allocation:
-        raise device.DeviceError(
-            f"The KV cache needs {largest / 2**30:.1f} GiB in one piece, but {on.card.name} "
+    if device.largest_allocation and largest > device.largest_allocation:
+        raise DeviceError(
+            f"The KV cache needs {largest / 2**30:.1f} GiB in one piece, but {device.card.name} "
             "allocates under 4 GiB at once. Lower --kv-cache-memory-bytes, and leave "
             "VLLM_KV_CACHE_LAYOUT unset."
         )
     caches = {}
     for begin, end in regions:
-        memory = torch.zeros(end - begin, dtype=torch.int8, device=on.torch_device)
+        memory = torch.zeros(end - begin, dtype=torch.int8, device=device.torch_device)
         for name, view in planned.items():
             if begin <= (start := _extent(view)[0]) < end:
                 offset = (start - begin) // view.element_size()

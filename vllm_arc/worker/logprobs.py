@@ -35,7 +35,7 @@ def requested_token_ids(
     sampled: Tensor,
     top: Tensor,
     _top_stride: int,
-    request_of: Tensor,
+    idx_mapping: Tensor,
     custom_counts: Tensor,
     custom: Tensor,
     _custom_stride: int,
@@ -48,8 +48,8 @@ def requested_token_ids(
     def fit(ids: Tensor) -> Tensor:
         return torch.nn.functional.pad(ids, (0, width - ids.shape[1]))
 
-    counts = custom_counts[request_of, None]
-    ids = fit(custom[request_of])
+    counts = custom_counts[idx_mapping, None]
+    ids = fit(custom[idx_mapping])
     if NUM_TOPK:
         ids = torch.where(counts > 0, ids, fit(top))
     wanted = torch.arange(width, device=out.device) < torch.where(counts > 0, counts, NUM_TOPK)

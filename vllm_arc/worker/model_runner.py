@@ -9,17 +9,18 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import KVBlockZeroer
 
-from vllm_arc import architectures, compat, device, request_limits
+from vllm_arc import compat
 from vllm_arc.compilation.fusion import FusionReport, fuse
-from vllm_arc.device import watchdog
+from vllm_arc.config import cuda_only_models, sampling_params
+from vllm_arc.device import current_device, watchdog
 from vllm_arc.layers import bind_kernels
-from vllm_arc.quantization.method import Progress
+from vllm_arc.loading.damaged_files import naming_damaged_files
+from vllm_arc.loading.lora_manager import CheckingLoRAManager
+from vllm_arc.quantization.linear_method import Progress
 from vllm_arc.scheduler import ADAPTER_FAILED
 from vllm_arc.worker import kv_memory
-from vllm_arc.worker.checkpoints import naming_damaged_files
-from vllm_arc.worker.failures import MaskWatch
-from vllm_arc.worker.lora_manager import CheckingLoRAManager
-from vllm_arc.worker.replay import StepGraphs
+from vllm_arc.worker.graphs.step_graphs import StepGraphs
+from vllm_arc.worker.request_failures import MaskWatch
 from vllm_arc.worker.speculation import nans_of_requests
 
 logger = init_logger(f"vllm.{__name__}")
@@ -36,11 +37,11 @@ class ArcModelRunner(GPUModelRunner):
         model, draft = self.get_model(), getattr(self.speculator, "model", None)
         with watchdog.deadline("loading weights", watchdog.START_UP_STEPS):
             self.kernel_report = bind_kernels(model, self.model_config.dtype, draft)
-            device.current().synchronize()
+            current_device().synchronize()
 
     def _refusing_what_needs_cuda(self) -> AbstractContextManager[None]:
-        on_nvidia = device.current().torch_type == "cuda"
-        return architectures.refusing_what_needs_cuda(self.model_config.architectures, on_nvidia)
+        on_nvidia = current_device().torch_type == "cuda"
+        return cuda_only_models.refusing_what_needs_cuda(self.model_config.architectures, on_nvidia)
 
     def load_lora_model(self, *args: Any, **kwargs: Any) -> torch.nn.Module:
         model = super().load_lora_model(*args, **kwargs)
@@ -49,11 +50,11 @@ class ArcModelRunner(GPUModelRunner):
 
     def prepare_kernels(self) -> None:
         """Builds the kernels of the loaded model, and fuses it."""
-        on = device.current()
+        device = current_device()
         model, draft = self.get_model(), getattr(self.speculator, "model", None)
         names = sorted(self.kernel_report.kernel_names())
         for name in tqdm(names, "Building kernels", disable=not self.load_config.use_tqdm_on_load):
-            on.kernels[name]
+            device.kernels[name]
         step = partial(self._dummy_run, skip_attn=True, is_profile=True)
         both = torch.nn.ModuleList([model] if draft is None else [model, draft])
         traceable = compat.take_compiled_modules(both)
@@ -64,7 +65,7 @@ class ArcModelRunner(GPUModelRunner):
         ):
             step(self.decode_query_len)
         lines = "\n  ".join(self.kernel_report.lines())
-        logger.info("The %s kernels that serve this model:\n  %s", on.manifest.target, lines)
+        logger.info("The %s kernels that serve this model:\n  %s", device.manifest.target, lines)
         self.fusion_report = FusionReport()
         if self.compilation_config.mode != CompilationMode.NONE:
             with watchdog.deadline("its first step", watchdog.START_UP_STEPS):
@@ -87,8 +88,8 @@ class ArcModelRunner(GPUModelRunner):
     def add_requests(self, scheduler_output: Any) -> None:
         """A max_tokens of sys.maxsize means no limit, but vLLM's runner keeps it in 32 bits."""
         for request in scheduler_output.scheduled_new_reqs:
-            if (params := request.sampling_params) and params.max_tokens > request_limits.LONGEST:
-                params.max_tokens = request_limits.LONGEST
+            if (params := request.sampling_params) and params.max_tokens > sampling_params.LONGEST:
+                params.max_tokens = sampling_params.LONGEST
         super().add_requests(scheduler_output)
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:

@@ -30,11 +30,11 @@ def count_nans(logits: Tensor) -> Tensor:
 
 
 def temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
-    edit_rows("temperature", logits, request_of=expanded_idx_mapping, temperatures=temperature)
+    edit_rows("temperature", logits, idx_mapping=expanded_idx_mapping, temperatures=temperature)
 
 
 def min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
-    edit_rows("min_p", logits, request_of=expanded_idx_mapping, shares=min_p)
+    edit_rows("min_p", logits, idx_mapping=expanded_idx_mapping, shares=min_p)
 
 
 def top_k_top_p(
@@ -84,7 +84,7 @@ def penalties(
         "penalties",
         logits,
         logits.shape[0],
-        request_of=expanded_idx_mapping,
+        idx_mapping=expanded_idx_mapping,
         input_ids=token_ids,
         draft_depth=expanded_local_pos,
         repetition=repetition_penalty,
@@ -116,7 +116,7 @@ def token_lists(
     edit_rows(
         "token_lists",
         logits,
-        request_of=expanded_idx_mapping,
+        idx_mapping=expanded_idx_mapping,
         positions=pos,
         allowed=allowed_token_ids,
         allowed_counts=num_allowed_token_ids,
@@ -150,7 +150,7 @@ def bad_words(
         "bad_words",
         logits,
         logits.shape[0],
-        request_of=expanded_idx_mapping,
+        idx_mapping=expanded_idx_mapping,
         input_ids=input_ids,
         draft_depth=expanded_local_pos,
         words=bad_word_token_ids,
@@ -186,7 +186,7 @@ def thinking_budget(
         "thinking_budget",
         logits,
         logits.shape[0],
-        request_of=expanded_idx_mapping,
+        idx_mapping=expanded_idx_mapping,
         input_ids=input_ids,
         draft_depth=expanded_local_pos,
         budgets=thinking_token_budget,

@@ -103,7 +103,7 @@ def nans_of_requests(nans: Tensor, cu_logits: Tensor, most: int) -> Tensor:
     return nans[logits_rows(cu_logits, most)[0]].amax(1)
 
 
-def likeliest(logits: Tensor) -> Tensor:
+def greedy_argmax(logits: Tensor) -> Tensor:
     nobody = logits.new_full(logits.shape[:1], -1, dtype=torch.int64)
     return sampling.sample(logits, nobody, None, None, None)
 
@@ -126,7 +126,7 @@ def shift_inputs(
         shifted_positions=input_buffers.positions,
         last_indices=last_token_indices,
         draft_step=current_draft_step,
-        request_of=input_batch.idx_mapping,
+        idx_mapping=input_batch.idx_mapping,
         cu_q_lens=input_batch.query_start_loc,
         input_ids=input_batch.input_ids,
         positions=input_batch.positions,
@@ -217,7 +217,7 @@ class NgramSpeculator(NgramGPUSpeculator):
             "look_up_ngrams",
             rows,
             drafts=drafts,
-            request_of=input_batch.idx_mapping,
+            idx_mapping=input_batch.idx_mapping,
             history=history,
             history_lens=requests.total_len.gpu,
             last_sampled=requests.last_sampled_tokens,

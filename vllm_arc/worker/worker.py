@@ -15,13 +15,14 @@ from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_arc import compat, device, envs, sizing
-from vllm_arc.device import watchdog
-from vllm_arc.parallel import cards, communicator, pipeline, roll_call
-from vllm_arc.selftest import gate
-from vllm_arc.worker import replay
-from vllm_arc.worker.kernel_needs import kernels_of
+from vllm_arc import compat, envs
+from vllm_arc.config import sizing
+from vllm_arc.device import current_device, watchdog
+from vllm_arc.parallel import affinity, communicator, pipeline, rendezvous
+from vllm_arc.selftest import startup_gate
+from vllm_arc.worker.graphs import step_graphs
 from vllm_arc.worker.model_runner import ArcModelRunner
+from vllm_arc.worker.required_kernels import required_kernels
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -59,12 +60,12 @@ class ArcWorker(Worker):
         return ArcModelRunner(self.vllm_config, self.device)
 
     def init_device(self) -> None:
-        on = device.current()
-        on.select(cards.own_index(self.parallel_config, self.local_rank))
-        self._meeting = roll_call.await_workers(
+        device = current_device()
+        device.select(affinity.own_index(self.parallel_config, self.local_rank))
+        self._meeting = rendezvous.await_workers(
             self.parallel_config, self.rank, self.distributed_init_method
         )
-        self.device = on.torch_device
+        self.device = device.torch_device
         if not _running:
             destroy_model_parallel()  # a start that failed has left the groups of its own model
         _starting.clear()
@@ -72,15 +73,17 @@ class ArcWorker(Worker):
         compat.keep_process_groups_while(_any_running)
         # A user who sizes the cache knows better than our guess at what other programs hold.
         free = (
-            on.most_free_memory() if self.cache_config.kv_cache_memory_bytes else on.free_memory()
+            device.max_free_memory()
+            if self.cache_config.kv_cache_memory_bytes
+            else device.free_memory()
         )
-        sizing.check_fit(self.vllm_config, on.card.name, on.total_memory(), free)
+        sizing.check_fit(self.vllm_config, device.card.name, device.total_memory(), free)
         if envs.graphs() != "auto":
-            on.graphs_to_try()  # refuses a kind that the card lacks
-        on.limit_memory()
+            device.graphs_to_try()  # refuses a kind that the card lacks
+        device.limit_memory()
         if envs.selftest():
             model = self.model_config
-            gate.admit(
+            startup_gate.admit(
                 model.dtype,
                 model.get_head_size(),
                 model.is_moe,
@@ -88,8 +91,10 @@ class ArcWorker(Worker):
                 self.cache_config.cache_dtype,
                 quantized=model.quantization is not None,
             )
-            on = device.current()
-        logger.info("vllm-arc runs on %s, with the %s kernels", on.card.name, on.manifest.target)
+            device = current_device()
+        logger.info(
+            "vllm-arc runs on %s, with the %s kernels", device.card.name, device.manifest.target
+        )
         with watchdog.deadline("joining the other ranks", watchdog.START_UP_STEPS):
             init_worker_distributed_environment(
                 self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -105,20 +110,22 @@ class ArcWorker(Worker):
         while True:
             super().load_model(load_dummy_weights=load_dummy_weights)
             # vLLM drops to one thread here, taking the CPU for a mere host.
-            if not device.current().is_gpu:
+            if not current_device().is_gpu:
                 torch.set_num_threads(threads)
             if not envs.selftest() or self._kernels_pass():
                 break
             logger.warning("The model is loaded again, to pack its weights for the new kernels.")
             self._start_over()
-        device.current().limit_memory()
+        current_device().limit_memory()
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.prepare_kernels()
 
     def _kernels_pass(self) -> bool:
         """On every rank, since making a runner takes them all."""
-        names = kernels_of(self.model_runner.kernel_report, self.vllm_config)
-        passed = gate.admit_kernels(names, self.model_config.dtype, self.cache_config.cache_dtype)
+        names = required_kernels(self.model_runner.kernel_report, self.vllm_config)
+        passed = startup_gate.admit_kernels(
+            names, self.model_config.dtype, self.cache_config.cache_dtype
+        )
         return not communicator.first_problem(None if passed else "a kernel failed")
 
     def _start_over(self) -> None:
@@ -132,25 +139,25 @@ class ArcWorker(Worker):
     def determine_available_memory(self) -> int:
         if chosen := self.cache_config.kv_cache_memory_bytes:
             return chosen
-        on = device.current()
+        device = current_device()
         with (
             set_current_vllm_config(self.vllm_config),
             watchdog.deadline("its largest step", watchdog.START_UP_STEPS),
         ):
             layers = self.get_kv_cache_layer_configs().values()
-            budget = on.kv_cache_budget(
+            budget = device.kv_cache_budget(
                 self.cache_config.resolved_gpu_memory_utilization,
                 sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers),
                 self.model_runner.profile_run,
             )
-        if on.is_gpu:
+        if device.is_gpu:
             scratch = self.model_runner.kernel_report.scratch_bytes
-            budget -= replay.memory_estimate(self.vllm_config, scratch)
-        if on.largest_allocation and layers:
+            budget -= step_graphs.memory_estimate(self.vllm_config, scratch)
+        if device.largest_allocation and layers:
             # Layers of different kinds share their allocations, so the rarest kind counts.
             pieces = min(Counter(layer.manager_config for layer in layers).values())
             interleaved = not self.cache_config.get_resolved_kv_cache_layout().is_layer_compact
-            budget = min(budget, on.largest_allocation * (1 if interleaved else pieces))
+            budget = min(budget, device.largest_allocation * (1 if interleaved else pieces))
         logger.info("Available KV cache memory: %.2f GiB", budget / 2**30)
         return budget
 
@@ -159,9 +166,9 @@ class ArcWorker(Worker):
             self.model_runner.capture_graphs()
             # Real steps through the scheduler's interface, so that the first request finds the
             # runner's and the sampler's kernels built. vLLM's own warm-up would launch Triton.
-            if device.current().is_gpu:
+            if current_device().is_gpu:
                 warmup_kernels(self.model_runner, super().execute_model, super().sample_tokens)
-        device.current().limit_memory()  # the driver's own share has grown
+        current_device().limit_memory()  # the driver's own share has grown
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         _running.add(self)

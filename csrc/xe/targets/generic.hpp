@@ -1,6 +1,6 @@
 // Meteor Lake, unknown GPUs and the CPU device: the tile as multiply-adds on sub-groups of 16.
 // Every lane reads the shared operand from the same address, so no shuffle is needed.
-// load_rows and Panel keep the contracts stated in xe2.hpp.
+// load_fragment_a and SlmTile keep the contracts stated in xe2.hpp.
 #pragma once
 
 namespace xe {
@@ -17,25 +17,25 @@ XE_FN bf16 round_to_bf16(f32 x) { return round_to_bf16_by_integers(x); }
 
 // An operand is a view of memory, read while multiplying.
 template <class T, int kRows>
-struct Rows {
+struct FragmentA {
   In<u32> row[kRows];
 };
 
 template <class T>
-struct Columns {
+struct FragmentB {
   f32 value[16];
 };
 
 template <>
-struct Columns<i8x2> : Pairs {};
+struct FragmentB<i8x2> : PackedB {};
 
 // Weights are widened anyway, and bf16 widens with one integer operation.
 template <class T>
 using WeightOperand = bf16;
 
 template <class T>
-XE_FN Columns<T> to_columns(const Pairs& pairs) {
-  Columns<T> columns;
+XE_FN FragmentB<T> to_fragment_b(const PackedB& pairs) {
+  FragmentB<T> columns;
   XE_UNROLL for (int i = 0; i < 8; ++i) {
     const u32 pair = pairs.pair[0][i];
     columns.value[2 * i] = to_float(T(pair & 0xffff));
@@ -45,13 +45,13 @@ XE_FN Columns<T> to_columns(const Pairs& pairs) {
 }
 
 template <>
-XE_FN Columns<i8x2> to_columns(const Pairs& pairs) {
+XE_FN FragmentB<i8x2> to_fragment_b(const PackedB& pairs) {
   return {pairs};
 }
 
 template <class T>
-XE_FN Columns<T> to_columns(const Sums<8>& top, const Sums<8>& bottom) {
-  Columns<T> columns;
+XE_FN FragmentB<T> to_fragment_b(const Accumulator<8>& top, const Accumulator<8>& bottom) {
+  FragmentB<T> columns;
   XE_UNROLL for (int i = 0; i < 8; ++i) {
     columns.value[i] = top.value[0][i];
     columns.value[8 + i] = bottom.value[0][i];
@@ -60,7 +60,7 @@ XE_FN Columns<T> to_columns(const Sums<8>& top, const Sums<8>& bottom) {
 }
 
 template <class T, int kRows>
-XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
+XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
   XE_UNROLL for (int r = 0; r < kRows; ++r) {
     steps[0].row[r] = reinterpret_cast<In<u32>>(base + ((r < live_rows ? r * pitch : 0) + k));
     steps[1].row[r] = steps[0].row[r] + 8;
@@ -68,7 +68,7 @@ XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live
 }
 
 template <class T, class W, int kRows>
-XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Columns<W>& columns) {
+XE_FN void multiply_add(Accumulator<kRows>& sums, const FragmentA<T, kRows>& rows, const FragmentB<W>& columns) {
   XE_UNROLL for (int r = 0; r < kRows; ++r) {
     XE_UNROLL for (int i = 0; i < 8; ++i) {
       const u32 pair = rows.row[r][i];
@@ -79,8 +79,8 @@ XE_FN void multiply_add(Sums<kRows>& sums, const Rows<T, kRows>& rows, const Col
 }
 
 template <int kRows>
-XE_FN void multiply_add(Sums<kRows, i32>& sums, const Rows<i8x2, kRows>& rows,
-                        const Columns<i8x2>& columns) {
+XE_FN void multiply_add(Accumulator<kRows, i32>& sums, const FragmentA<i8x2, kRows>& rows,
+                        const FragmentB<i8x2>& columns) {
   XE_UNROLL for (int i = 0; i < 32; ++i) {
     const i32 weight = i32(columns.pair[0][i / 4] << (24 - i % 4 * 8)) >> 24;
     XE_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -89,23 +89,23 @@ XE_FN void multiply_add(Sums<kRows, i32>& sums, const Rows<i8x2, kRows>& rows,
   }
 }
 
-XE_FN void store_sums(Local<f32> to, const Sums<8>& sums) {
+XE_FN void store_accumulator(Local<f32> to, const Accumulator<8>& sums) {
   XE_UNROLL for (int r = 0; r < 8; ++r) to[r * kSubgroupSize + lane()] = sums.value[0][r];
 }
-XE_FN Sums<8> load_sums(Local<f32> from) {
-  Sums<8> sums;
+XE_FN Accumulator<8> load_accumulator(Local<f32> from) {
+  Accumulator<8> sums;
   XE_UNROLL for (int r = 0; r < 8; ++r) sums.value[0][r] = from[r * kSubgroupSize + lane()];
   return sums;
 }
 
 template <class Cell, int kWidth, bool kTransposed>
-struct PanelRows {
+struct SlmTileRows {
   Local<Cell> corner;
 };
 
 template <class T, class Cell, int kWidth, bool kTransposed>
-XE_FN void multiply_add(Sums<8>& sums, const PanelRows<Cell, kWidth, kTransposed>& rows,
-                        const Columns<T>& columns) {
+XE_FN void multiply_add(Accumulator<8>& sums, const SlmTileRows<Cell, kWidth, kTransposed>& rows,
+                        const FragmentB<T>& columns) {
   // In memory order, so that neighbouring reads merge.
   XE_UNROLL for (int i = 0; i < 128; ++i) {
     const int r = kTransposed ? i % 8 : i / 16, k = kTransposed ? i / 8 : i % 16;
@@ -115,10 +115,10 @@ XE_FN void multiply_add(Sums<8>& sums, const PanelRows<Cell, kWidth, kTransposed
 }
 
 template <class T, int kHeight, int kWidth, bool kTransposed>
-struct Panel {
+struct SlmTile {
   // Widened once while filling, where 64 KB of local memory allows it.
   using Cell = typename Choose<(kWidth <= 256), f32, T>::Type;
-  using Operand = PanelRows<Cell, kWidth, kTransposed>;
+  using Operand = SlmTileRows<Cell, kWidth, kTransposed>;
   static constexpr int kBytes = kHeight * kWidth * sizeof(Cell);
   static constexpr int kFillWidth = 16;
   Local<u8> memory;

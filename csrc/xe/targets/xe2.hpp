@@ -13,7 +13,8 @@ namespace xe {
 // The operands of two consecutive products: 32 values of kRows rows, from column `k` of a matrix
 // whose base is 64-byte aligned. Rows from `live_rows` (at least one) on hold no meaning.
 template <class T, int kRows>
-XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
+XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows,
+                           int k) {
   u16 block[2 * kRows];
   xmx::load_2d<kRows>(block, base, 2 * pitch, live_rows, 2 * pitch, k, 0);
   XE_UNROLL for (int i = 0; i < 2 * kRows; ++i) steps[i / kRows].element[i % kRows] = block[i];
@@ -22,7 +23,7 @@ XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live
 // A [kHeight, kWidth] matrix staged in local memory. read() gives a 16 x 16 block as two operands:
 // its upper and lower eight rows, or those of its transpose.
 template <class T, int kHeight, int kWidth, bool kTransposed>
-struct Panel : OperandGrid<T, kHeight, kWidth, kTransposed> {
+struct SlmTile : OperandGrid<T, kHeight, kWidth, kTransposed> {
   static constexpr int kFillWidth = 32;
 
   // One sub-group copies 16 x kFillWidth values, from `column` of the block to (row, column).

@@ -1,5 +1,5 @@
 // Alchemist and Arrow Lake-H: DPAS on sub-groups of 8, and no 2D block loads.
-// load_rows and Panel keep the contracts stated in xe2.hpp.
+// load_fragment_a and SlmTile keep the contracts stated in xe2.hpp.
 #pragma once
 
 namespace xe {
@@ -12,7 +12,8 @@ inline constexpr bool kWideBlocks = true;
 namespace xe {
 
 template <class T, int kRows>
-XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
+XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows,
+                           int k) {
   XE_UNROLL for (int r = 0; r < kRows; ++r) {
     const In<T> row = base + ((r < live_rows ? r * pitch : 0) + k);
     const auto v = __spirv_SubgroupBlockReadINTEL<Vector<u32, 2>>(reinterpret_cast<In<u32>>(row));
@@ -22,7 +23,7 @@ XE_FN void load_rows(Rows<T, kRows> (&steps)[2], In<T> base, int pitch, int live
 }
 
 template <class T, int kHeight, int kWidth, bool kTransposed>
-struct Panel : OperandGrid<T, kHeight, kWidth, kTransposed> {
+struct SlmTile : OperandGrid<T, kHeight, kWidth, kTransposed> {
   static constexpr int kFillWidth = 16;
 
   XE_FN void fill(int row, int column, const RowBlock<T>& from) const {

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 
 
 def _copy_bandwidth() -> float:
     """In GB/s, of random data, since some cards compress their memory."""
-    on = device.current()
-    source = torch.rand(1 << 25, device=on.torch_device)
+    device = current_device()
+    source = torch.rand(1 << 25, device=device.torch_device)
     target, times = torch.empty_like(source), []
     for _ in range(20):
-        on.synchronize()
+        device.synchronize()
         start = time.perf_counter()
         target.copy_(source)
-        on.synchronize()
+        device.synchronize()
         times.append(time.perf_counter() - start)
     return 2 * source.nbytes / min(times) / 1e9
 
@@ -32,7 +32,7 @@ def _start(model: str, options: Sequence[str], longest: int, batch: int) -> Any:
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from vllm_arc import sizing
+    from vllm_arc.config import sizing
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-arc bench MODEL --"))
     parser.set_defaults(
@@ -88,7 +88,7 @@ def _round(engine: Any, inputs: int, outputs: int, batch: int) -> tuple[float, f
 def measure(
     model: str, options: Sequence[str], pairs: Sequence[tuple[int, int]], batch: int, rounds: int
 ) -> dict[str, Any]:
-    on = device.current()
+    device = current_device()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     engine, needs = _start(model, options, max(map(sum, pairs)), batch)
     try:
@@ -99,10 +99,10 @@ def measure(
         for inputs, outputs in pairs:
             _, *times = (_round(engine, inputs, outputs, batch) for _ in range(rounds + 1))
             first, between = map(statistics.median, zip(*times, strict=True))
-            measured.append((inputs, outputs, first, between, on.peak_memory()))
+            measured.append((inputs, outputs, first, between, device.peak_memory()))
     finally:
         engine.engine_core.shutdown()
-    bandwidth = on.card.bandwidth or _copy_bandwidth()
+    bandwidth = device.card.bandwidth or _copy_bandwidth()
     rows = []
     for inputs, outputs, first, between, peak in measured:
         step_bytes = weight_bytes + (batch * needs.kv_bytes(inputs + outputs // 2) if needs else 0)
@@ -118,10 +118,10 @@ def measure(
                 "bandwidth_percent": round(100 * step_bytes / between / (bandwidth * 1e9), 1),
             }
         )
-    how = "rated" if on.card.bandwidth else "measured by a copy"
+    how = "rated" if device.card.bandwidth else "measured by a copy"
     return {
         "model": model,
-        "card": on.card.name,
+        "card": device.card.name,
         "bandwidth": f"{bandwidth:.0f} GB/s {how}",
         "rows": rows,
     }

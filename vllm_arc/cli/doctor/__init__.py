@@ -5,7 +5,15 @@ The exit status is 1 if there is an error, and 0 if there are at most warnings."
 import argparse
 
 from vllm_arc import envs
-from vllm_arc.cli.doctor import driver, hardware, packages, probing, report, serving, variables
+from vllm_arc.cli.doctor import (
+    driver,
+    hardware,
+    packages,
+    probe_runner,
+    report,
+    torch_device,
+    variables,
+)
 from vllm_arc.cli.doctor.findings import Finding
 from vllm_arc.cli.doctor.host import Host
 from vllm_arc.device import sysfs
@@ -45,15 +53,15 @@ def _wants_the_cpu() -> bool:
 def examine(host: Host, gpus: list[sysfs.PciGpu], timeout: float | None) -> list[Finding]:
     limits = (timeout, None) if timeout else (DEFAULT_TIMEOUT, _LOADING_SECONDS)
     if _wants_the_cpu():
-        (cpu,) = probing.run(["cpu"], host, *limits)
+        (cpu,) = probe_runner.run(["cpu"], host, *limits)
         return [
             *hardware.check_unused(gpus),
             *packages.check(host, on_gpu=False),
             *variables.check(on_gpu=False),
-            *serving.check_cpu(cpu),
+            *torch_device.check_cpu(cpu),
         ]
-    level_zero, torch = probing.run(["level_zero", "torch"], host, *limits)
-    working = serving.working_ids(torch)
+    level_zero, torch = probe_runner.run(["level_zero", "torch"], host, *limits)
+    working = torch_device.working_ids(torch)
     has_hardware = bool(gpus or working or host.wsl)
     failed = torch.ending != "done"
     return [
@@ -61,7 +69,7 @@ def examine(host: Host, gpus: list[sysfs.PciGpu], timeout: float | None) -> list
         *(driver.check(host, gpus, level_zero, bool(working)) if has_hardware else ()),
         *packages.check(host, on_gpu=has_hardware),
         *variables.check(on_gpu=True),
-        *(serving.check_gpu(host, torch, level_zero) if has_hardware or failed else ()),
+        *(torch_device.check_gpu(host, torch, level_zero) if has_hardware or failed else ()),
     ]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_arc.cli.doctor.findings import Finding, error, ok, warning
 from vllm_arc.cli.doctor.host import Host, numbers
-from vllm_arc.cli.doctor.probing import Outcome
+from vllm_arc.cli.doctor.probe_runner import Outcome
 from vllm_arc.device.sysfs import PciGpu, name_of
 
 _DRIVER, _LOADER = "libze_intel_gpu.so.1", "libze_loader.so.1"

@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import fx
 
-from vllm_arc.compilation.passes import angles, attention, linear, norm
+from vllm_arc.compilation.passes import attention, linear, norm, rope_tables
 
 Pass = Callable[[fx.Node], bool]
 
@@ -19,9 +19,9 @@ def in_order(longest: int) -> dict[str, Pass]:
         "gate/up + activation": linear.fold_activation,
         "residual add + RMSNorm": norm.fold_add,
         "RMSNorm + int8 quantization": norm.fold_quantization,
-        "QK-norm + rotary + cache write": attention.fold_entry,
+        "QK-norm + rotary + cache write": attention.fold_qk_norm_rope,
         "attention + output gate": attention.fold_gate,
-        "rotary angles from a table": partial(angles.tabulate, longest=longest, tables={}),
+        "rotary angles from a table": partial(rope_tables.tabulate, longest=longest, tables={}),
     }
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from vllm_arc.attention.backend import ArcAttentionImpl
-from vllm_arc.compilation.passes.nodes import (
+from vllm_arc.compilation.passes.fx_utils import (
     alike,
     erase_unused,
     inputs_of,
@@ -26,10 +26,10 @@ from vllm_arc.compilation.passes.nodes import (
     undisturbed,
 )
 from vllm_arc.compilation.program import function_of
-from vllm_arc.layers.attention import Attend
-from vllm_arc.layers.norm import Norm
-from vllm_arc.layers.rotary import HeadsFirstRotary, Rotary
-from vllm_arc.ops.enter_attention import HeadNorms, Rotation, enter_attention
+from vllm_arc.layers.attention import AttentionOp
+from vllm_arc.layers.norm import RMSNormOp
+from vllm_arc.layers.rotary import HeadsFirstRopeOp, RopeOp
+from vllm_arc.ops.qk_norm_rope import QKNorm, RopeTables, qk_norm_rope_kv_write
 
 # These keep every element. Slices do not, and could keep all of the traced step but not of others.
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
@@ -37,12 +37,12 @@ _PERMUTATIONS = ("transpose", "permute")
 
 
 @dataclass(eq=False)
-class EnterAndAttend(Attend):
+class FusedAttentionOp(AttentionOp):
     """Of projected queries, keys and values, and then the positions; or, without a `rotation`,
     Transformers' cosines and sines of each token. If `gated`, the output gates come last."""
 
-    rotation: Rotation | None
-    norms: HeadNorms | None
+    rope: RopeTables | None
+    norms: QKNorm | None
     gated: bool = False
 
     def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
@@ -56,13 +56,13 @@ class EnterAndAttend(Attend):
         heads = len(out), -1, layer.head_size
         q, k, v = inputs[0].reshape(heads), *(x.reshape(len(out), -1) for x in inputs[1:3])
         gates = inputs[-1].reshape(heads) if self.gated else None
-        if self.rotation:
-            rotation, positions = self.rotation, inputs[3]
+        if self.rope:
+            rope, positions = self.rope, inputs[3]
         else:
             cos, sin = (table[0, :, : table.shape[2] // 2] for table in inputs[3:5])
-            rotation, positions = Rotation(cos, sin), None
-        q = enter_attention(
-            cache, q, k, v, slots, rotation, positions, self.norms, layer.impl.packing
+            rope, positions = RopeTables(cos, sin), None
+        q = qk_norm_rope_kv_write(
+            cache, q, k, v, slots, rope, positions, self.norms, layer.impl.kv_format
         )
         layer.impl.attend(out.view(q.shape), q, cache, batch, gates)
 
@@ -74,7 +74,7 @@ class _Path:
     source: fx.Node
     steps: list[fx.Node]
     rotary: fx.Node
-    norm: Norm | None
+    norm: RMSNormOp | None
 
 
 def _follow(node: Any, index: int, head_size: int) -> _Path | None:
@@ -88,10 +88,10 @@ def _follow(node: Any, index: int, head_size: int) -> _Path | None:
         elif (
             not rotary
             and which == index
-            and (is_op(producer, Rotary) or is_op(producer, HeadsFirstRotary))
+            and (is_op(producer, RopeOp) or is_op(producer, HeadsFirstRopeOp))
         ):
             rotary, earlier = producer, producer.args[index]
-        elif rotary and not norm and is_op(node, Norm) and node.meta["shape"][-1] == head_size:
+        elif rotary and not norm and is_op(node, RMSNormOp) and node.meta["shape"][-1] == head_size:
             norm, earlier = node.target, node.args[0]
         else:
             break
@@ -115,29 +115,29 @@ def _keeps_order(path: _Path, head_size: int) -> bool:
             if step.all_input_nodes != [step.args[0]]:
                 return False
             indices = function_of(step)(indices, *step.args[1:], **step.kwargs)
-        elif is_op(step, Norm):
+        elif is_op(step, RMSNormOp):
             rows = indices.flatten(0, -2)
             if not torch.equal(rows[rows[:, 0].argsort()], heads):
                 return False
         else:
-            seen = indices[0].transpose(0, 1) if is_op(path.rotary, HeadsFirstRotary) else indices
+            seen = indices[0].transpose(0, 1) if is_op(path.rotary, HeadsFirstRopeOp) else indices
             if len(seen) != tokens or not torch.equal(seen.flatten(), ordered):
                 return False
-            if is_op(path.rotary, HeadsFirstRotary) and seen.shape[-1] != head_size:
+            if is_op(path.rotary, HeadsFirstRopeOp) and seen.shape[-1] != head_size:
                 return False
     return torch.equal(indices.flatten(), ordered)
 
 
-def _head_norms(query: Norm | None, key: Norm | None) -> HeadNorms | None:
+def _head_norms(query: RMSNormOp | None, key: RMSNormOp | None) -> QKNorm | None:
     if not query or not key or query.weight is None or key.weight is None:
         return None
     if (query.epsilon, query.weight_offset) != (key.epsilon, key.weight_offset):
         return None
-    return HeadNorms(query.weight, key.weight, query.epsilon, query.weight_offset)
+    return QKNorm(query.weight, key.weight, query.epsilon, query.weight_offset)
 
 
-def fold_entry(node: fx.Node) -> bool:
-    if not is_op(node, Attend) or not op_of(node).writes_cache or len(node.args) != 3:
+def fold_qk_norm_rope(node: fx.Node) -> bool:
+    if not is_op(node, AttentionOp) or not op_of(node).writes_cache or len(node.args) != 3:
         return False
     layer, inputs = op_of(node).layer, inputs_of(node)
     q, k = (_follow(inputs[index], index, layer.head_size) for index in range(2))
@@ -153,7 +153,7 @@ def fold_entry(node: fx.Node) -> bool:
         and undisturbed(q.rotary, node)
     ):
         return False
-    node.target = EnterAndAttend(layer, getattr(rotary, "rotation", None), norms)
+    node.target = FusedAttentionOp(layer, getattr(rotary, "rope", None), norms)
     node.args = (q.source, k.source, inputs[2], *q.rotary.args[2:])
     erase_unused(inputs[:2])
     return True
@@ -165,7 +165,7 @@ def fold_gate(node: fx.Node) -> bool:
         return False
     attention, sigmoid = inputs_of(node)
     if not (
-        is_op(attention, EnterAndAttend)
+        is_op(attention, FusedAttentionOp)
         and not op_of(attention).gated
         and len(attention.users) == 1
         and getattr(sigmoid, "target", None) in (torch.sigmoid, "sigmoid")

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from torch import fx
 
-from vllm_arc.compilation.passes.nodes import addends, alike, inputs_of, is_op, op_of, substitute
-from vllm_arc.layers.activation import Gated
-from vllm_arc.layers.linear import Linear
+from vllm_arc.compilation.passes.fx_utils import addends, alike, inputs_of, is_op, op_of, substitute
+from vllm_arc.layers.activation import GatedActivationOp
+from vllm_arc.layers.linear import LinearOp
 
 
 def _is_private_product(node: fx.Node) -> bool:
-    return is_op(node, Linear) and len(node.users) == 1 and op_of(node).activation is None
+    return is_op(node, LinearOp) and len(node.users) == 1 and op_of(node).activation is None
 
 
 def fold_bias(node: fx.Node) -> bool:
@@ -30,7 +30,7 @@ def fold_bias(node: fx.Node) -> bool:
 
 def fold_activation(node: fx.Node) -> bool:
     """gated_activation(linear(x))"""
-    if not is_op(node, Gated):
+    if not is_op(node, GatedActivationOp):
         return False
     (product,) = inputs_of(node)
     if not _is_private_product(product) or len(op_of(product).weights) != 1:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from vllm_arc.compilation.passes.nodes import (
+from vllm_arc.compilation.passes.fx_utils import (
     addends,
     alike,
     erase_unused,
@@ -18,16 +18,16 @@ from vllm_arc.compilation.passes.nodes import (
     substitute,
     undisturbed,
 )
-from vllm_arc.layers.linear import Linear
-from vllm_arc.layers.norm import Norm
-from vllm_arc.layers.op import LayerOp
+from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.linear import LinearOp
+from vllm_arc.layers.norm import RMSNormOp
 from vllm_arc.ops.int8_linear import Int8Weight, multiply_codes
 from vllm_arc.ops.norm import rms_norm_to_int8
 
 
 def fold_add(node: fx.Node) -> bool:
     """norm(x + residual), as Transformers' models write it."""
-    if not is_op(node, Norm) or len(node.args) != 1:
+    if not is_op(node, RMSNormOp) or len(node.args) != 1:
         return False
     (total,) = inputs_of(node)
     terms = addends(total)
@@ -43,10 +43,10 @@ def fold_add(node: fx.Node) -> bool:
 
 
 @dataclass(eq=False)
-class NormToInt8(LayerOp):
+class NormToInt8Op(LayerOp):
     """Gives codes and scales, and with a residual the sum."""
 
-    norm: Norm
+    norm: RMSNormOp
     fixed_scale: float | None
 
     def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -57,8 +57,8 @@ class NormToInt8(LayerOp):
 
 
 @dataclass(eq=False)
-class LinearOfInt8(LayerOp):
-    linear: Linear
+class Int8LinearOp(LayerOp):
+    linear: LinearOp
 
     def run(self, *inputs: Tensor) -> Tensor:
         by = self.linear
@@ -67,21 +67,21 @@ class LinearOfInt8(LayerOp):
 
 def fold_quantization(node: fx.Node) -> bool:
     """A W8A8 product of a norm that nothing else uses."""
-    if not is_op(node, Linear) or len(op_of(node).weights) != 1:
+    if not is_op(node, LinearOp) or len(op_of(node).weights) != 1:
         return False
     weight, (normed,) = op_of(node).weights[0].stored, inputs_of(node)
     source, index = result_of(normed)
     norm: Any = source if index == 0 else normed
-    if not isinstance(weight, Int8Weight) or not is_op(norm, Norm) or len(normed.users) != 1:
+    if not isinstance(weight, Int8Weight) or not is_op(norm, RMSNormOp) or len(normed.users) != 1:
         return False
     with_residual = len(norm.args) == 2
     sums = [user for user in norm.users if user is not normed] if with_residual else []
     if with_residual == (norm is normed) or any(result_of(user)[1] != 1 for user in sums):
         return False
-    fused = insert(norm, NormToInt8(norm.target, weight.input_scale), norm.args)
+    fused = insert(norm, NormToInt8Op(norm.target, weight.input_scale), norm.args)
     for total in sums:
         total.args = (fused, 2)
     node.args = tuple(insert(norm, operator.getitem, (fused, i)) for i in range(2))
-    node.target = LinearOfInt8(op_of(node))
+    node.target = Int8LinearOp(op_of(node))
     erase_unused([normed])
     return True

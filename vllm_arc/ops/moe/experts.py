@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_arc import device
-from vllm_arc.ops import quantized_linear, slabs
-from vllm_arc.ops.formats import Quantized
-from vllm_arc.ops.moe.offload import Offloaded
+from vllm_arc.device import current_device
+from vllm_arc.ops import packed_gemm, quantized_linear
+from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.tensors import suffix
+from vllm_arc.ops.weight_formats import QuantizedWeight
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "clamped_swiglu")  # see csrc/fused/activations.hpp
 
@@ -31,8 +31,8 @@ class Matrix:
     zero_code: int = 0
 
 
-def pack(weight: Tensor | Quantized, dtype: torch.dtype) -> Matrix:
-    if isinstance(weight, Quantized):
+def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
+    if isinstance(weight, QuantizedWeight):
         packed, form = quantized_linear.pack(weight, dtype), weight.format
         family = f"experts_{form.name}_{suffix(dtype)}_g{packed.group_size}"
         return Matrix(
@@ -45,9 +45,9 @@ def pack(weight: Tensor | Quantized, dtype: torch.dtype) -> Matrix:
             packed.zeros,
             form.zero_code,
         )
-    plain = slabs.padded(weight.to(dtype), 0)
-    words = slabs.empty_words(plain, 16)
-    slabs.launch_per_slab("pack_16", words, pairs=plain.view(torch.int32))
+    plain = packed_gemm.padded(weight.to(dtype), 0)
+    words = packed_gemm.empty_words(plain, 16)
+    packed_gemm.launch_per_k_tile("pack_16", words, pairs=plain.view(torch.int32))
     return Matrix(
         "16-bit", f"experts_plain_{suffix(dtype)}_g128", weight.shape[0], weight.shape[1], words
     )
@@ -67,14 +67,14 @@ class Experts:
     label: str
     count: int
     record_bytes: int
-    records: Tensor | Offloaded  # uint8 [count, record_bytes]
+    records: Tensor | OffloadedExperts  # uint8 [count, record_bytes]
     gate_up: Projection
     down: Projection
     activation: str
 
     def kernel_names(self) -> list[str]:
         families = dict.fromkeys((self.gate_up.family, self.down.family))
-        return [name for family in families for name in device.current().row_variants(family)]
+        return [name for family in families for name in current_device().row_variants(family)]
 
 
 def _parts(halves: Sequence[Matrix], with_zeros: bool) -> dict[str, list[Tensor]]:
@@ -131,13 +131,13 @@ def assemble(
         )
         projections.append(Projection(first.family, n, _round_up(first.k), layout, bias))
 
-    records: Tensor | Offloaded
+    records: Tensor | OffloadedExperts
     if resident is None:
         records = gate.words.new_empty((len(matrices), offset), dtype=torch.uint8)
         for record, own in zip(records, pieces, strict=True):
             torch.cat(own, out=record)
     else:
-        records = Offloaded(map(torch.cat, pieces), len(matrices), offset, resident)
+        records = OffloadedExperts(map(torch.cat, pieces), len(matrices), offset, resident)
     label = " + ".join(dict.fromkeys((gate.label, down.label)))
     return Experts(
         label, len(matrices), offset, records, projections[0], projections[1], activation

@@ -4,38 +4,45 @@ launches depend on the number of tokens alone."""
 import torch
 from torch import Tensor
 
-from vllm_arc import device
-from vllm_arc.ops import plans
+from vllm_arc.device import current_device
+from vllm_arc.ops import launch_geometry
+from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.moe.experts import ACTIVATIONS, Experts, Projection
-from vllm_arc.ops.moe.offload import Offloaded
-from vllm_arc.ops.plans import ceil_div
+from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.tensors import packed_rows, suffix
 
 _UNUSED = {"pairs_per_row": 1, "pairs_per_x": 1, "row_splits": 1, "addend_scale": 0.0}
 
 
 class _Step:
-    def __init__(self, experts: Experts, choices: Tensor) -> None:
-        self._experts, self._choices = experts, choices
+    def __init__(self, experts: Experts, topk_ids: Tensor) -> None:
+        self._experts, self._choices = experts, topk_ids
         self._where = {"records": experts.records}
-        if isinstance(experts.records, Offloaded):
-            addresses, self._spare = experts.records.fetch(choices)
+        if isinstance(experts.records, OffloadedExperts):
+            addresses, self._spare = experts.records.fetch(topk_ids)
             self._where = {"addresses": addresses}
 
     def _multiply(
         self, by: Projection, x: Tensor, rows: int, height: int, units: int, **work: object
     ) -> Tensor:
         """`units` work-groups for each block of outputs, on a kernel of `height` rows."""
-        on, experts = device.current(), self._experts
-        kernel, gated = on.kernel_for_rows(by.family, height), by is experts.gate_up
+        device, experts = current_device(), self._experts
+        kernel, gated = device.kernel_for_rows(by.family, height), by is experts.gate_up
         depth = self._choices.shape[1] if "weights" in work else 1
-        grid = plans.expert_product(
-            on.card, kernel.constants, on.manifest.tile_columns, units, by.n, by.k, depth, gated
+        grid = launch_geometry.expert_gemm(
+            device.card,
+            kernel.constants,
+            device.manifest.tile_columns,
+            units,
+            by.n,
+            by.k,
+            depth,
+            gated,
         )
         out = x.new_empty((rows, by.n))
         kernel.launch(
             grid.groups,
-            grid.splits * on.manifest.subgroup_size,
+            grid.splits * device.manifest.subgroup_size,
             out=out,
             x=x,
             bias=by.bias,
@@ -50,10 +57,10 @@ class _Step:
         return out
 
     def by_pairs(self, x: Tensor, weights: Tensor, **addend: object) -> Tensor:
-        choices, experts = self._choices, self._experts
-        (tokens, top_k), pairs = choices.shape, choices.numel()
+        topk_ids, experts = self._choices, self._experts
+        (tokens, top_k), pairs = topk_ids.shape, topk_ids.numel()
         hidden = self._multiply(
-            experts.gate_up, x, pairs, 1, pairs, choices=choices, pairs_per_x=top_k
+            experts.gate_up, x, pairs, 1, pairs, topk_ids=topk_ids, pairs_per_x=top_k
         )
         return self._multiply(
             experts.down,
@@ -61,28 +68,28 @@ class _Step:
             tokens,
             1,
             tokens,
-            choices=choices,
+            topk_ids=topk_ids,
             weights=weights,
             pairs_per_row=top_k,
             **addend,
         )
 
     def by_experts(self, x: Tensor, weights: Tensor, **addend: object) -> Tensor:
-        on, choices, experts = device.current(), self._choices, self._experts
-        (tokens, top_k), pairs, width = choices.shape, choices.numel(), x.shape[1]
-        lanes = on.manifest.subgroup_size
-        rows, first_rows = choices.new_empty(pairs), choices.new_empty(experts.count + 1)
-        on.kernels["sort_by_expert"].launch(
+        device, topk_ids, experts = current_device(), self._choices, self._experts
+        (tokens, top_k), pairs, width = topk_ids.shape, topk_ids.numel(), x.shape[1]
+        lanes = device.manifest.subgroup_size
+        rows, first_rows = topk_ids.new_empty(pairs), topk_ids.new_empty(experts.count + 1)
+        device.kernels["sort_by_expert"].launch(
             experts.count,
-            plans.group_threads(on.card, lanes, pairs // 32),
+            launch_geometry.group_threads(device.card, lanes, pairs // 32),
             rows=rows,
             first_rows=first_rows,
-            choices=choices,
+            topk_ids=topk_ids,
             pairs=pairs,
         )
         out, ordered = x.new_empty(x.shape), x.new_empty((pairs, width))
-        threads = plans.group_threads(on.card, lanes, width // 8)
-        on.kernels["gather_rows"].launch(
+        threads = launch_geometry.group_threads(device.card, lanes, width // 8)
+        device.kernels["gather_rows"].launch(
             pairs,
             threads,
             out=ordered.view(torch.int32),
@@ -94,7 +101,7 @@ class _Step:
         # Routing is uneven, so plan for twice an expert's mean number of rows.
         height = min(max(2 * ceil_div(pairs, experts.count), 2), max(tokens, 2))
         for by in (experts.gate_up, experts.down):
-            splits = ceil_div(height, on.kernel_for_rows(by.family, height).constants["rows"])
+            splits = ceil_div(height, device.kernel_for_rows(by.family, height).constants["rows"])
             ordered = self._multiply(
                 by,
                 ordered,
@@ -104,7 +111,7 @@ class _Step:
                 first_rows=first_rows,
                 row_splits=splits,
             )
-        on.kernels[f"combine_experts_{suffix(x.dtype)}"].launch(
+        device.kernels[f"combine_experts_{suffix(x.dtype)}"].launch(
             tokens,
             threads,
             out=out,
@@ -121,7 +128,7 @@ class _Step:
 def expert_mlp(
     x: Tensor,
     experts: Experts,
-    choices: Tensor,
+    topk_ids: Tensor,
     weights: Tensor,
     addend: Tensor | None = None,
     addend_scale: float = 1.0,
@@ -129,17 +136,17 @@ def expert_mlp(
     """For x [tokens, hidden] and what route() gives. `addend` is the shared experts' output.
     A choice of -1 is another rank's, and adds nothing."""
     if not (
-        x.shape == (choices.shape[0], experts.gate_up.k)
-        and choices.shape == weights.shape
+        x.shape == (topk_ids.shape[0], experts.gate_up.k)
+        and topk_ids.shape == weights.shape
         and (addend is None or addend.shape == x.shape)
     ):
         raise ValueError(
-            f"x {list(x.shape)}, choices {list(choices.shape)}, their weights and the addend do "
+            f"x {list(x.shape)}, choices {list(topk_ids.shape)}, their weights and the addend do "
             f"not fit experts of hidden size {experts.gate_up.k}."
         )
-    step = _Step(experts, choices.contiguous())
+    step = _Step(experts, topk_ids.contiguous())
     # While few pairs share an expert, reading it once for each costs less than sorting them.
-    few = 2 * choices.numel() <= experts.count or x.shape[0] <= 1
+    few = 2 * topk_ids.numel() <= experts.count or x.shape[0] <= 1
     return (step.by_pairs if few else step.by_experts)(
         packed_rows(x),
         weights.contiguous(),

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from vllm_arc import device
-from vllm_arc.ops import plans
+from vllm_arc.device import current_device
+from vllm_arc.ops import launch_geometry
 
 
 def _host_records(count: int, size: int) -> Iterator[Tensor]:
@@ -14,14 +14,14 @@ def _host_records(count: int, size: int) -> Iterator[Tensor]:
     while count:
         some = max(min(1 << (count * size).bit_length() - 1, 1 << 30) // size, 1)
         yield from torch.empty(
-            (some, size), dtype=torch.uint8, device="cpu", pin_memory=device.current().is_gpu
+            (some, size), dtype=torch.uint8, device="cpu", pin_memory=current_device().is_gpu
         )
         count -= some
 
 
-class Offloaded:
+class OffloadedExperts:
     def __init__(self, records: Iterable[Tensor], count: int, size: int, resident: int) -> None:
-        where, resident = device.current().torch_device, min(resident, count)
+        where, resident = current_device().torch_device, min(resident, count)
         self._on_host = list(_host_records(count, size))
         # At first the slots hold the first experts.
         self.slots = torch.empty((resident, size), dtype=torch.uint8, device=where)
@@ -36,18 +36,18 @@ class Offloaded:
         self._last_used = torch.zeros(count + 1, dtype=torch.int64, device=where)
 
     @property
-    def most_spare_bytes(self) -> int:
+    def max_spare_bytes(self) -> int:
         return (len(self._on_host) - len(self.slots)) * self.slots.shape[1]
 
-    def fetch(self, choices: Tensor) -> tuple[Tensor, Tensor]:
+    def fetch(self, topk_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Brings the chosen experts to the device. Gives their addresses by expert, and the spare
         room that some of those point into, which must be held for as long as they are used."""
-        on, (resident, size), count = device.current(), self.slots.shape, len(self._on_host)
-        spare = self.slots.new_empty((max(min(count, choices.numel()) - resident, 0), size))
+        device, (resident, size), count = current_device(), self.slots.shape, len(self._on_host)
+        spare = self.slots.new_empty((max(min(count, topk_ids.numel()) - resident, 0), size))
         addresses = self._sources.new_empty(count)
-        misses = choices.new_empty(1 + count)
-        threads = plans.group_threads(on.card, on.manifest.subgroup_size, 256)
-        on.kernels["admit_experts"].launch(
+        misses = topk_ids.new_empty(1 + count)
+        threads = launch_geometry.group_threads(device.card, device.manifest.subgroup_size, 256)
+        device.kernels["admit_experts"].launch(
             1,
             threads,
             addresses=addresses,
@@ -55,16 +55,16 @@ class Offloaded:
             last_used=self._last_used,
             slot_of=self._slot_of,
             holder=self.holder,
-            choices=choices,
+            topk_ids=topk_ids,
             slots=self.slots,
             spare=spare,
             record_bytes=size,
-            pairs=choices.numel(),
+            pairs=topk_ids.numel(),
             experts=count,
             slot_count=resident,
         )
-        on.kernels["fetch_experts"].launch(
-            2 * on.card.cores,
+        device.kernels["fetch_experts"].launch(
+            2 * device.card.cores,
             threads,
             addresses=addresses,
             sources=self._sources,

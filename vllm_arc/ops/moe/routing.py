@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vllm_arc import device
+from vllm_arc.device import current_device
 from vllm_arc.ops.sampling import logits_suffix
 from vllm_arc.ops.tensors import dense_rows
 
-MOST_EXPERTS = 512
+MAX_EXPERTS = 512
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Routing:
 
     def __post_init__(self) -> None:
         if not (
-            0 < self.top_groups <= self.groups <= self.experts <= MOST_EXPERTS
+            0 < self.top_groups <= self.groups <= self.experts <= MAX_EXPERTS
             and self.experts % self.groups == 0
             and 0 < self.top_k <= self.experts // self.groups * self.top_groups
             and all(
@@ -35,11 +35,11 @@ class Routing:
         ):
             raise ValueError(
                 f"Cannot choose {self.top_k} of {self.experts} experts from {self.top_groups} of "
-                f"{self.groups} groups. At most {MOST_EXPERTS} experts in equal groups are served."
+                f"{self.groups} groups. At most {MAX_EXPERTS} experts in equal groups are served."
             )
 
     def kernel_name(self, kind: str) -> str:
-        return f"route_{kind}_{128 if self.experts <= 128 else MOST_EXPERTS}"
+        return f"route_{kind}_{128 if self.experts <= 128 else MAX_EXPERTS}"
 
 
 def route(logits: Tensor, by: Routing) -> tuple[Tensor, Tensor]:
@@ -47,16 +47,16 @@ def route(logits: Tensor, by: Routing) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     if experts != by.experts:
         raise ValueError(f"There are {experts} logits a token, but {by.experts} experts.")
-    on, logits = device.current(), dense_rows(logits)
-    choices = logits.new_empty((tokens, by.top_k), dtype=torch.int32)
+    device, logits = current_device(), dense_rows(logits)
+    topk_ids = logits.new_empty((tokens, by.top_k), dtype=torch.int32)
     weights = logits.new_empty((tokens, by.top_k), dtype=torch.float32)
-    on.kernels[by.kernel_name(logits_suffix(logits))].launch(
+    device.kernels[by.kernel_name(logits_suffix(logits))].launch(
         tokens,
-        on.manifest.subgroup_size,
-        choices=choices,
+        device.manifest.subgroup_size,
+        topk_ids=topk_ids,
         weights=weights,
         logits=logits,
         logits_stride=logits.stride(0),
         **vars(by),
     )
-    return choices, weights
+    return topk_ids, weights

@@ -1,0 +1,119 @@
+"""DeepSeek's multi-head latent attention, with absorbed weights.
+
+The cache holds one latent vector a token, and its rotated key. The key half of `kv_b_proj` is
+applied to the queries instead of to the cache, and its value half to the result. That leaves plain
+attention with one KV head whose key is also its value, in prefill as in decode.
+"""
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+
+from vllm_arc.ops.attention import MLA_HEAD_SIZE
+
+
+class MLAInnerAttention(Attention):
+    """To vLLM, a layer whose key and value are the two halves of the cached vector."""
+
+
+class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        scale: float,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        q_lora_rank: int | None,
+        kv_lora_rank: int,
+        mla_modules: Any,
+        cache_config: Any = None,
+        quant_config: Any = None,
+        prefix: str = "",
+        **_: object,
+    ) -> None:
+        # The base class would build vLLM's own latent attention layer.
+        torch.nn.Module.__init__(self)
+        size = kv_lora_rank + qk_rope_head_dim
+        if mla_modules.is_sparse or size % 16 or not 64 <= size <= MLA_HEAD_SIZE:
+            raise ValueError(
+                "vllm-arc does not serve sparse latent attention, or a latent vector that is not a "
+                f"multiple of 16 from 64 to {MLA_HEAD_SIZE}. Use a model like DeepSeek-V2-Lite."
+            )
+        self._heads, self._q_rank, self._rank, self._value_size = (
+            num_heads,
+            q_lora_rank,
+            kv_lora_rank,
+            v_head_dim,
+        )
+        self._query_parts = [qk_nope_head_dim, qk_rope_head_dim]
+        for name in (field.name for field in dataclasses.fields(mla_modules)):
+            part = getattr(mla_modules, name)
+            if part is None or isinstance(part, torch.nn.Module):
+                setattr(self, name, part)
+        text_config = get_current_vllm_config().model_config.hf_text_config
+        if mla_modules.rotary_emb and getattr(text_config, "rope_interleave", True) is False:
+            # vLLM's DeepSeek always pairs neighbours. Its rotary layers are shared, hence the copy.
+            self.rotary_emb = copy.copy(mla_modules.rotary_emb)
+            self.rotary_emb.is_neox_style = True
+        self.mla_attn = MLAInnerAttention(
+            num_heads, size // 2, scale, 1, cache_config=cache_config, prefix=f"{prefix}.attn"
+        )
+
+    def absorb_weights(self) -> None:
+        """Multiplying the identity gives the matrix, whatever its format."""
+        like = self.kv_a_layernorm.weight
+        matrix = self.kv_b_proj(torch.eye(self._rank, dtype=like.dtype, device=like.device))[0]
+        per_head = matrix.unflatten(1, (self._heads, -1)).transpose(0, 1)
+        keys, values = per_head.split([self._query_parts[0], self._value_size], dim=2)
+        self.into_latent, self.out_of_latent = keys.mT.contiguous(), values.contiguous()
+
+    def forward(
+        self,
+        positions: Tensor,
+        hidden_states: Tensor,
+        llama_4_scaling: Tensor | None = None,
+        skip_o_proj: bool = False,
+    ) -> Tensor:
+        if self._q_rank is None:
+            queries, cached = (
+                self.q_proj(hidden_states)[0],
+                self.kv_a_proj_with_mqa(hidden_states)[0],
+            )
+        else:
+            both = self.fused_qkv_a_proj(hidden_states)[0]
+            queries = self.q_b_proj(self.q_a_layernorm(both[:, : self._q_rank]))[0]
+            cached = both[:, self._q_rank :]
+        queries = queries.unflatten(1, (self._heads, -1))
+        if llama_4_scaling is not None:
+            queries = queries * llama_4_scaling
+        plain, rotated = queries.split(self._query_parts, dim=2)
+        key = cached[:, None, self._rank :]
+        if self.rotary_emb is not None:
+            rotated, key = self.rotary_emb(positions, rotated, key)
+        absorbed = torch.bmm(plain.transpose(0, 1), self.into_latent).transpose(0, 1)
+        latent = torch.cat([self.kv_a_layernorm(cached[:, : self._rank]), key[:, 0]], dim=1)
+        mixed = self.mla_attn(torch.cat([absorbed, rotated], dim=2), latent)
+        out = (
+            torch.bmm(mixed[..., : self._rank].transpose(0, 1), self.out_of_latent)
+            .transpose(0, 1)
+            .flatten(1)
+        )
+        if self.g_proj is not None:
+            out = out * self.g_proj(hidden_states)[0].sigmoid()
+        return out if skip_o_proj else self.o_proj(out)[0]
+
+
+@functools.cache
+def register() -> None:
+    MultiHeadLatentAttentionWrapper.register_oot(
+        AbsorbedMLA, name="MultiHeadLatentAttentionWrapper"
+    )

@@ -1,0 +1,33 @@
+"""Which attention backend serves a layer."""
+
+from vllm.triton_utils import HAS_TRITON
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
+
+from vllm_arc.attention.backend import ArcAttentionBackend
+from vllm_arc.device import current_device
+
+
+def backend_path(selected: AttentionBackendEnum | None, layer: AttentionSelectorConfig) -> str:
+    if selected == AttentionBackendEnum.TRITON_ATTN:
+        if not (HAS_TRITON and current_device().is_gpu):
+            raise ValueError(
+                "--attention-backend TRITON_ATTN needs a GPU and a Triton that supports it. Leave "
+                "the option out to use vllm-arc's attention."
+            )
+        return selected.get_path()
+    if selected not in (None, AttentionBackendEnum.CUSTOM):
+        raise ValueError(
+            f"vllm-arc does not serve --attention-backend {selected.name}. Leave the option out, "
+            "or use TRITON_ATTN."
+        )
+    if reasons := ArcAttentionBackend.validate_configuration(
+        device_capability=None, **layer._asdict()
+    ):
+        raise ValueError(
+            f"vllm-arc's attention cannot serve this model: {'; '.join(reasons)} (head size "
+            f"{layer.head_size}, block size {layer.block_size}). It takes head sizes from 32 to "
+            "512 in steps of 8, and block sizes in steps of 16. Where Triton works, "
+            "--attention-backend TRITON_ATTN covers more."
+        )
+    return f"{ArcAttentionBackend.__module__}.{ArcAttentionBackend.__qualname__}"

@@ -1,0 +1,65 @@
+"""Our backend for torch.compile, and the one call of a model that goes through it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from vllm.sequence import IntermediateTensors
+
+from vllm_arc import compat
+from vllm_arc.compilation.trace_format import Trace, UntraceableError, record
+from vllm_arc.layers.layer_op import LayerOp, tracing
+
+_receiver: ContextVar[Callable[[fx.Graph, Sequence[object]], None]] = ContextVar("receiver")
+
+
+def backend(module: fx.GraphModule, examples: Sequence[object], **_: object) -> Callable[..., Any]:
+    """Hands the graph to trace_call(). Dynamo's rewritten function is run only that once, to show
+    how the results are returned, so it gets their positions in their place."""
+    _receiver.get()(module.graph, examples)
+    results = module.graph.output_node().args[0]
+    assert isinstance(results, Sequence)
+    return lambda *inputs: tuple(torch.tensor(position) for position in range(len(results)))
+
+
+def tensor_inputs(args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Tensor]:
+    named = {str(position): value for position, value in enumerate(args)} | dict(kwargs)
+    for name, value in list(named.items()):
+        if isinstance(value, IntermediateTensors):
+            named |= {f"{name}.{key}": tensor for key, tensor in value.items()}
+    return {name: value for name, value in named.items() if isinstance(value, Tensor)}
+
+
+def trace_call(
+    module: torch.nn.Module,
+    ops: Mapping[str, LayerOp],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    tokens: int,
+) -> Trace:
+    """Traces module(*args, **kwargs), a step of `tokens` tokens."""
+    traces: list[Trace] = []
+    inputs = tensor_inputs(args, kwargs)
+    token = _receiver.set(
+        lambda graph, examples: traces.append(record(graph, examples, module, inputs, tokens))
+    )
+    try:
+        with tracing(ops):
+            returned = compat.call_through_dynamo(module, args, kwargs)
+    finally:
+        _receiver.reset(token)
+    names = list(returned.tensors) if isinstance(returned, IntermediateTensors) else None
+    returned = tuple(returned.tensors.values()) if names else returned
+    results = returned if type(returned) is tuple else (returned,)
+    if len(traces) != 1 or not all(isinstance(r, Tensor) and r.dim() == 0 for r in results):
+        raise UntraceableError("it does not return just tensors, from one graph")
+    output = traces[0][-1]
+    computed = output["args"][0]["tuple"]
+    if {int(position) for position in results} != set(range(len(computed))):
+        raise UntraceableError("it keeps results elsewhere than in its return value")
+    ordered = [computed[int(position)] for position in results]
+    output["args"] = [{"tuple": ordered} if type(returned) is tuple else ordered[0]]
+    output["names"] = names  # of what a pipeline stage hands on
+    return traces[0]

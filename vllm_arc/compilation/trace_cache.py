@@ -1,0 +1,93 @@
+"""Traces on disk, so that Dynamo runs only at a model's first start. They are stored before fusion
+and hold no weights. An entry that is stale or damaged is traced again."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from vllm import envs as vllm_envs
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+
+from vllm_arc import envs
+from vllm_arc.compilation.trace_format import Trace, module_tensors
+from vllm_arc.device import current_device
+from vllm_arc.utils import atomic_write
+
+logger = init_logger(f"vllm.{__name__}")
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def _file_digests(paths: Iterable[Path | str]) -> dict[str, str]:
+    # Code that was compiled from a string has no file.
+    found = (path for path in map(Path, paths) if path.is_file())
+    return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in found}
+
+
+def _describe(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, value.device
+    return value if isinstance(value, bool | int | float | str | None) else type(value)
+
+
+def key(config: VllmConfig, module: torch.nn.Module, arguments: Mapping[str, object]) -> str:
+    """Of all that a trace depends on, except the traced source files, which its entry lists."""
+    return _digest(
+        [
+            [metadata.version(name) for name in ("vllm", "transformers")],
+            torch.__version__,
+            _file_digests(_PACKAGE.rglob("*.py")),
+            current_device().manifest.target,
+            config.compile_factors(),
+            config.model_config.hf_config.to_json_string(),
+            config.compilation_config.splitting_ops,
+            vllm_envs.compile_factors(),
+            {name: _describe(value) for name, value in arguments.items()},
+            {name: _describe(value) for name, value in module_tensors(module).items()},
+            # Dynamo bakes numbers into the graph, and a checkpoint may have supplied them.
+            {
+                prefix: (
+                    type(layer),
+                    {name: _describe(value) for name, value in vars(layer).items()},
+                )
+                for prefix, layer in module.named_modules()
+            },
+        ]
+    )
+
+
+def _path(entry: str) -> Path:
+    return envs.cache_directory() / "traces" / f"{entry}.json"
+
+
+def load(entry: str) -> Trace | None:
+    if vllm_envs.VLLM_DISABLE_COMPILE_CACHE:
+        return None
+    try:
+        stored = json.loads(_path(entry).read_text())
+        intact = stored["digest"] == _digest(stored["trace"])
+        current = stored["sources"] == _file_digests(stored["sources"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return stored["trace"] if intact and current else None
+
+
+def store(entry: str, trace: Trace, sources: Iterable[Path]) -> None:
+    if vllm_envs.VLLM_DISABLE_COMPILE_CACHE:
+        return
+    content = {"sources": _file_digests(sources), "digest": _digest(trace), "trace": trace}
+    try:
+        atomic_write.write_whole(_path(entry), json.dumps(content))
+    except OSError as error:
+        logger.warning(
+            "The trace could not be cached (%s). Set VLLM_CACHE_ROOT to a writable directory.",
+            error,
+        )

@@ -1,0 +1,162 @@
+"""How much memory a model needs, from its config alone."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+
+from vllm_arc.config import additional_config
+from vllm_arc.ops.kv_cache_formats import FORMATS, slot_bytes
+from vllm_arc.quantization import configs
+
+logger = init_logger(f"vllm.{__name__}")
+
+# With scales for groups of 128.
+SCHEME_BITS = {"sym_int8": 8.125, "fp8": 8.0, "sym_int4": 4.125}
+# Kept in hand when a length is chosen or suggested, for activations and graphs.
+_WORKING_BYTES = 3 << 28
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A lower bound, so that a model is never refused wrongly."""
+
+    linear: int  # parameters
+    head: int  # parameters of an LM head that is not the embedding
+    other: int
+    bits: float  # of a linear weight
+    head_bits: float
+    caches: tuple[
+        tuple[int, int | None], ...
+    ]  # of each layer: a token's bytes, and its window; 1 for a state
+    experts: int = 0  # parameters, among the linear ones
+    expert_count: int = 0  # in a layer
+    top_k: int = 0
+    offloaded: float = 0.0  # the share of the layers whose experts are in host memory
+    resident: int = 0  # of each of those layers' experts
+
+    @property
+    def host_bytes(self) -> int:
+        return int(self.experts * self.offloaded * self.bits / 8)
+
+    @property
+    def weight_bytes(self) -> int:
+        whole = (self.linear * self.bits + self.head * self.head_bits) / 8 + 2 * self.other
+        return int(whole - self.host_bytes * (1 - self.resident / max(self.expert_count, 1)))
+
+    def kv_bytes(self, tokens: int) -> int:
+        return sum(size * min(window or tokens, tokens) for size, window in self.caches)
+
+    def longest_within(self, memory: float, most: int) -> int:
+        """In steps of 256 tokens, or `most` itself."""
+        room = memory - self.weight_bytes - _WORKING_BYTES
+        lengths = (most, *range(most // 256 * 256, 0, -256))
+        return next((length for length in lengths if self.kv_bytes(length) <= room), 0)
+
+
+def _stored_bits(settings: Any) -> Iterator[int]:
+    """Every weight width that a checkpoint's quantization_config names."""
+    if isinstance(settings, dict):
+        yield from (
+            settings[key]
+            for key in ("bits", "w_bit", "num_bits")
+            if isinstance(settings.get(key), int)
+        )
+        for value in settings.values():
+            yield from _stored_bits(value)
+
+
+def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
+    model, text = config.model_config, config.model_config.hf_text_config
+    layers = text.num_hidden_layers - (getattr(text, "num_kv_shared_layers", 0) or 0)
+    kinds = getattr(text, "layer_types", None) or [None] * layers
+    packed, skipped = (
+        config.cache_config.cache_dtype,
+        {*config.cache_config.kv_cache_dtype_skip_layers},
+    )
+    for layer, kind in enumerate(kinds[:layers]):
+        shape = model.model_arch_config[layer]
+        window = None if kind == "full_attention" else model.get_sliding_window()
+        if kind == "linear_attention":
+            state = (
+                text.linear_num_value_heads * text.linear_value_head_dim * text.linear_key_head_dim
+            )
+            yield state * (4 if config.cache_config.mamba_ssm_cache_dtype == "float32" else 2), 1
+        elif model.use_mla:
+            yield 2 * shape.head_size, window
+        elif packed in FORMATS and not skipped & {str(layer), "sliding_window" if window else ""}:
+            yield shape.total_num_kv_heads * slot_bytes(packed, shape.head_size), window
+        else:
+            yield 4 * shape.total_num_kv_heads * shape.head_size, window
+
+
+def _whole(config: VllmConfig) -> Footprint | None:
+    from transformers import AutoModel, AutoModelForCausalLM
+
+    model, text = config.model_config, config.model_config.hf_text_config
+    try:
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(
+                copy.deepcopy(text), trust_remote_code=False
+            )
+            towers = []
+            if model.supports_multimodal_inputs:
+                towers = [AutoModel.from_config(copy.deepcopy(model.hf_config.vision_config))]
+    except Exception as error:  # any model's constructor may raise anything
+        logger.info("The model's size is not checked before loading: %r", error)
+        return None
+    matrices = {id(p): p.numel() for p in skeleton.parameters() if p.dim() > 1}
+    for layer in skeleton.modules():
+        if isinstance(layer, torch.nn.Embedding):
+            matrices.pop(id(layer.weight), None)
+    head = matrices.pop(id(getattr(skeleton.get_output_embeddings(), "weight", None)), 0)
+    linear = sum(matrices.values())
+
+    stored = getattr(model.hf_config, "quantization_config", None) or {}
+    default = SCHEME_BITS.get(model.quantization, 4) if model.quantization else 16
+    bits = min(_stored_bits(stored), default=default)
+    small_head = additional_config.quantize_lm_head(config) or configs.stores_small_head(stored)
+    other = sum(p.numel() for p in skeleton.parameters()) - linear - head
+    # A tower is not quantized while loading, but a checkpoint's may be.
+    other += int(sum(tower.num_parameters() for tower in towers) * (bits / 16 if stored else 1))
+    if model.runner_type == "pooling":
+        head = 0
+    needs = Footprint(linear, head, other, bits, bits if small_head else 16, tuple(_caches(config)))
+
+    # Transformers keeps each projection of a layer's experts in one tensor.
+    stacks = {
+        name: p for name, p in skeleton.named_parameters() if p.dim() == 3 and "conv" not in name
+    }
+    if not (model.is_moe and stacks):
+        return needs
+    count, top_k = len(next(iter(stacks.values()))), model.get_num_experts_per_tok()
+    moe_layers, offload = len(stacks) // 2, additional_config.offload(config)
+    return replace(
+        needs,
+        experts=sum(p.numel() for p in stacks.values()),
+        expert_count=count,
+        top_k=top_k,
+        offloaded=min(offload.layers / max(moe_layers, 1), 1),
+        resident=offload.resident_in(0, count, top_k) or 0,
+    )
+
+
+def footprint(config: VllmConfig) -> Footprint | None:
+    """Of one rank. None for an encoder, or a model that Transformers cannot build."""
+    parallel = config.parallel_config
+    if config.model_config.attn_type == "encoder_only" or (whole := _whole(config)) is None:
+        return None
+    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    experts = whole.experts // ranks // parallel.data_parallel_size
+    return replace(
+        whole,
+        linear=(whole.linear - whole.experts) // ranks + experts,
+        experts=experts,
+        head=whole.head // ranks,
+        other=whole.other // ranks,
+        caches=tuple((size // ranks, window) for size, window in whole.caches),
+    )

@@ -1,0 +1,134 @@
+"""The defaults that follow a card's memory, and the check that a model fits it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+
+from vllm_arc.config.memory_footprint import SCHEME_BITS, Footprint, footprint
+from vllm_arc.device import host_memory
+
+logger = init_logger(f"vllm.{__name__}")
+
+GIB = 1 << 30
+# Up to this many GiB: the tokens of a step, and its requests. A step's activations and logits come
+# out of the KV cache's share.
+_BATCHES = ((10, 1024, 32), (20, 2048, 64), (28, 4096, 128), (float("inf"), 4096, 256))
+# Qwen's largest image is 16,384 tokens, and its activations take about half of this.
+_FULL_IMAGE_BYTES, _SMALL_IMAGE_TOKENS = 4 * GIB, 2048
+_SHORTEST_LENGTH, _USEFUL_LENGTH = 256, 2048
+_OFFLOADED_LENGTH = 16384
+
+
+def batch_defaults(memory: int) -> tuple[int, int]:
+    return next((tokens, requests) for most, tokens, requests in _BATCHES if memory <= most * GIB)
+
+
+def fit_defaults(config: VllmConfig, total: int) -> None:
+    """Shortens the context and shrinks images where the user chose neither and memory is short."""
+    model, cache = config.model_config, config.cache_config
+    if model is None or cache.kv_cache_memory_bytes:
+        return
+    media = model.multimodal_config if model.supports_multimodal_inputs else None
+    free_images = media is not None and not media.mm_processor_kwargs
+    free_length = model.original_max_model_len is None and model.runner_type == "generate"
+    if not (free_length or free_images) or (needs := footprint(config)) is None:
+        return
+    memory = total * cache.resolved_gpu_memory_utilization
+    longest = needs.longest_within(memory, model.max_model_len)
+    if free_length and longest >= min(_USEFUL_LENGTH, model.max_model_len):
+        if longest < model.max_model_len:
+            logger.warning(
+                "The model's context of %d tokens does not fit, so it is at most %d. For more, try "
+                "--kv-cache-dtype fp8 or --quantization sym_int4.",
+                model.max_model_len,
+                longest,
+            )
+        # The runner's buffers follow this bound. vLLM lowers it to what is left after loading.
+        model.max_model_len, model.original_max_model_len = longest, -1
+    if media is not None and free_images and memory - needs.weight_bytes < _FULL_IMAGE_BYTES:
+        vision = model.hf_config.vision_config
+        side = vision.patch_size * vision.spatial_merge_size
+        media.mm_processor_kwargs = {"max_pixels": _SMALL_IMAGE_TOKENS * side * side}
+        logger.warning(
+            "Memory is short, so images are scaled down as by --mm-processor-kwargs '%s'.",
+            json.dumps(media.mm_processor_kwargs),
+        )
+
+
+def _with_offload(needs: Footprint, memory: float, length: int) -> tuple[int, int] | None:
+    """The most resident experts that leave room for a fair context, and that context."""
+    length = min(length, _OFFLOADED_LENGTH)
+    for resident in range(needs.expert_count - 1, needs.top_k - 1, -1):
+        choice = replace(needs, offloaded=1, resident=resident)
+        # A prefill step holds one layer's other experts on the card as well, and so do the graphs.
+        spare = 2 * choice.host_bytes / len(needs.caches)
+        if choice.longest_within(memory - spare, length) == length:
+            return resident, length
+    return None
+
+
+def _ways_to_fit(needs: Footprint, memory: float, length: int) -> Iterator[str]:
+    choices = {"": needs}
+    if needs.bits == 16:
+        choices |= {
+            f"--quantization {name}": replace(needs, bits=SCHEME_BITS[name])
+            for name in ("sym_int8", "sym_int4")
+        }
+    flags, smallest = list(choices.items())[-1]
+    offloading = None
+    if needs.experts and (found := _with_offload(smallest, memory, length)):
+        setting = json.dumps({"offload_expert_layers": "all", "resident_experts": found[0]})
+        ram = replace(smallest, offloaded=1).host_bytes / GIB
+        offloading = f"{flags} --max-model-len {found[1]} --additional-config '{setting}'"
+        offloading += f" (slower, and takes {ram:.0f} GiB of RAM)"
+    if needs.head and needs.head_bits == 16:
+        head = """--additional-config '{"quantize_lm_head": true}'"""
+        choices[f"{flags} {head}"] = replace(smallest, head_bits=4.125 if flags else 8.125)
+    for flags, choice in choices.items():
+        longest = choice.longest_within(memory, length)
+        if longest == length:
+            yield flags.strip()
+            return
+        if longest >= _USEFUL_LENGTH:
+            yield f"{flags} --max-model-len {longest}".strip()
+    if offloading:
+        yield offloading.strip()
+
+
+def check_fit(config: VllmConfig, card: str, total: int, free: int) -> None:
+    """Refuses a model whose weights and longest request's KV cache exceed the memory."""
+    needs = footprint(config)
+    if needs is None:
+        return
+    model, cache = config.model_config, config.cache_config
+    if needs.host_bytes > (ram := host_memory.available()):
+        raise ValueError(
+            f"The offloaded experts need {needs.host_bytes / GIB:.1f} GiB of RAM, but only "
+            f"{ram / GIB:.1f} GiB is available. Lower offload_expert_layers, or quantize the model."
+        )
+    # vLLM shortens an `auto` length to what fits.
+    length = model.max_model_len
+    if model.original_max_model_len == -1:
+        length = min(length, _SHORTEST_LENGTH)
+    share = 1.0 if cache.kv_cache_memory_bytes else cache.resolved_gpu_memory_utilization
+    kv_bytes = cache.kv_cache_memory_bytes or needs.kv_bytes(length)
+    memory = min(total * share, free)
+    if needs.weight_bytes + kv_bytes <= memory:
+        return
+    ways = [way for way in _ways_to_fit(needs, memory, length) if way]
+    if cache.kv_cache_memory_bytes and needs.weight_bytes < memory:
+        ways.insert(0, "a smaller --kv-cache-memory-bytes")
+    if needs.longest_within(min(free, total * 0.97), length) == length and share < 0.97:
+        ways.insert(0, "--gpu-memory-utilization 0.97")
+    if free < total * share and needs.longest_within(total * share, length) == length:
+        ways.insert(0, "closing the other programs that use its memory")
+    advice = f"It should fit with: {'; or '.join(ways)}." if ways else "Use a smaller model."
+    cache_for = "" if cache.kv_cache_memory_bytes else f" for {length} tokens"
+    raise ValueError(
+        f"{model.model} does not fit on {card}: it needs at least "
+        f"{needs.weight_bytes / GIB:.1f} GiB for weights and {kv_bytes / GIB:.1f} GiB for the KV "
+        f"cache{cache_for}, and may use {memory / GIB:.1f} of {total / GIB:.1f} GiB. {advice}"
+    )

@@ -1,0 +1,55 @@
+"""Quantized weights in plain form: what checkpoint readers and quantizers make, and what pack()
+and the references take."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vllm_arc.ops.launch_geometry import ceil_div
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    name: str
+    bits: int
+    group_sizes: tuple[int, ...]  # that the kernels have, largest first
+    zero_code: int  # the code of 0.0 when there is no zero point
+    scale_dtype: torch.dtype | None  # None for the activations'
+
+
+INT4 = WeightFormat("int4", 4, (128, 64, 32), 8, None)  # (code - zero point) * scale
+INT8 = WeightFormat("int8", 8, (128, 64, 32), 128, None)
+FP8 = WeightFormat("fp8", 8, (128,), 0, torch.float32)  # E4M3 * scale
+MXFP4 = WeightFormat("mxfp4", 4, (32,), 0, torch.uint8)  # E2M1 * 2^(scale - 127)
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    format: WeightFormat
+    codes: torch.Tensor  # uint8 [n, k], one code a byte
+    scales: torch.Tensor  # [n, groups]; the last group may be short
+    group_size: int  # k for a scale per output channel
+    zeros: torch.Tensor | None = None  # uint8 [n, groups]
+
+    def __post_init__(self) -> None:
+        n, k = self.codes.shape
+        shape = (n, ceil_div(k, self.group_size))
+        for name, tensor in (("Scales", self.scales), ("Zero points", self.zeros)):
+            if tensor is not None and tensor.shape != shape:
+                raise ValueError(
+                    f"{name} {list(tensor.shape)} do not fit a weight of [{n}, {k}] in groups of "
+                    f"{self.group_size}."
+                )
+
+    @property
+    def kernel_group_size(self) -> int:
+        """The kernels' largest group that lies within one of ours; scales are repeated to it."""
+        if self.scales.shape[1] == 1:
+            return self.format.group_sizes[0]
+        for size in self.format.group_sizes:
+            if self.group_size % size == 0:
+                return size
+        raise ValueError(
+            f"{self.format.name} weights in groups of {self.group_size} are not served. Groups "
+            f"must be a multiple of {self.format.group_sizes[-1]}, or whole channels."
+        )

@@ -1,0 +1,243 @@
+"""The linear method of every quantized model.
+
+It takes a layer's tensors as the checkpoint yields them, and packs the layer once its block of the
+checkpoint is over. So loading peaks at the final weights plus one layer, on the host and on
+the device.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from vllm_arc.device import current_device
+from vllm_arc.ops.weight_formats import QuantizedWeight
+from vllm_arc.quantization import readers, shards, unpacked_layers
+from vllm_arc.quantization.weights import Plain, Weight, after_zeros, multiply, pack_parts
+
+# What a linear layer may have in a checkpoint, and which dimension runs over its outputs.
+TENSORS = {
+    **dict.fromkeys(("weight", "weight_packed", "weight_zero_point"), 0),
+    **dict.fromkeys(("weight_scale", "weight_scale_inv"), 0),
+    **dict.fromkeys(("qweight", "qzeros", "scales"), 1),
+    **dict.fromkeys(("g_idx", "weight_g_idx", "weight_shape", "input_scale"), None),
+}
+_LAYERS_WITH_PLAIN_SHARDS = (
+    "ReplicatedLinear",
+    "ColumnParallelLinear",
+    "MergedColumnParallelLinear",
+    "QKVParallelLinear",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+)
+
+
+class Progress:
+    """One bar for the layers of the model that is loading."""
+
+    _waiting: ClassVar[int] = 0
+    _bar: ClassVar[tqdm | None] = None
+
+    @classmethod
+    def expect(cls) -> None:
+        cls._waiting += 1
+
+    @classmethod
+    def advance(cls, shown: bool) -> None:
+        if cls._bar is None:
+            cls._bar = tqdm(desc="Packing layers", total=cls._waiting, disable=not shown)
+        cls._bar.update()
+        cls._waiting -= 1
+        if cls._waiting <= 0:
+            cls._bar.close()
+            cls._bar = None
+
+    @classmethod
+    def abandon(cls, layer: str, cause: ValueError) -> ValueError:
+        cls.reset()
+        return ValueError(
+            f"vllm-arc cannot load {layer}: {str(cause).rstrip('.')}. If the checkpoint is "
+            "damaged, download it again; a 16-bit one works with --quantization sym_int4."
+        )
+
+    @classmethod
+    def reset(cls) -> None:
+        if cls._bar is not None:
+            cls._bar.close()
+        cls._waiting, cls._bar = 0, None
+        unpacked_layers.forget()
+
+
+class QuantizedLinearMethod(LinearMethodBase):
+    def __init__(
+        self,
+        name: str,
+        layout: readers.CheckpointLayout,
+        quantizer: Callable[[Tensor], QuantizedWeight] | None = None,
+    ) -> None:
+        """`quantizer` is for weights that arrive in 16 bits."""
+        self._name, self._quantizer = name, quantizer
+        # The name and the packing of each part of a fused layer, as the checkpoint has them.
+        self.parts: Callable[[], list[tuple[str, readers.CheckpointLayout]]] = lambda: [
+            (name, layout)
+        ]
+        self._layout = layout
+        self._load_config = get_current_vllm_config().load_config
+        self._tensors: dict[tuple[int, ...], dict[str, Tensor]] = {}  # by the shards they hold
+        self._tied: Tensor | None = None
+        self.weights: list[Weight] = []
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        if type(layer).weight_loader.__qualname__.split(".")[0] not in _LAYERS_WITH_PLAIN_SHARDS:
+            raise ValueError(f"vllm-arc cannot quantize {self._name}, a {type(layer).__name__}.")
+        self._dtype, self._k, rank = params_dtype, input_size, layer.tp_rank
+        start = rank * input_size_per_partition % input_size
+        self._columns, self._lead = (start, start + input_size_per_partition), 0
+        # Each shard's rows in the checkpoint; and the first and the number of this rank's.
+        if vocabulary := getattr(layer, "org_vocab_size", None):
+            # An LM head is padded, but its checkpoint is not, and the spare logits are never used.
+            first, own = layer.shard_indices.padded_org_vocab_start_index, output_partition_sizes[0]
+            self._sizes, self._rows = (
+                [vocabulary],
+                [(first, own if layer.tp_size > 1 else vocabulary)],
+            )
+        else:
+            ranks = output_size // sum(output_partition_sizes)
+            # Where there are fewer KV heads than ranks, several ranks have the same.
+            copies = [1, *[getattr(layer, "num_kv_head_replicas", 1)] * len(output_partition_sizes)]
+            shares = list(zip(output_partition_sizes, copies, strict=False))
+            self._sizes = [size * ranks // alike for size, alike in shares]
+            self._rows = [(rank % ranks // alike * size, size) for size, alike in shares]
+        self._shard_ids = list(getattr(layer, "shard_ids", range(len(self._sizes))))
+        # Models hand tensors over either to the layer or to a parameter of the tensor's name.
+        layer.load_weights = lambda weights: self._load_named(layer, weights)
+        for name, output_dim in TENSORS.items():
+            inlet: Any = torch.nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
+            inlet.output_dim = output_dim
+            inlet.weight_loader = lambda _, *given, name=name: self._receive(name, *given)
+            layer.register_parameter(name, inlet)
+        Progress.expect()
+
+    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        layer.weight = self._tied = embed_tokens.weight
+        return layer
+
+    @contextlib.contextmanager
+    def _naming_the_layer(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise Progress.abandon(self._name, error) from None
+
+    def _load_named(self, layer: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
+        for name, tensor in weights:
+            shard = getattr(tensor, "shard_id", None)
+            if name != "bias":
+                self._receive(name, tensor, shard)
+            elif layer.bias is not None:
+                layer.bias.weight_loader(layer.bias, tensor, *([] if shard is None else [shard]))
+            yield name
+
+    def _receive(self, name: str, tensor: Tensor, shard: Any = None) -> None:
+        ids = self._shard_ids if shard is None else shard if isinstance(shard, tuple) else [shard]
+        held = tuple(self._shard_ids.index(one) for one in ids)
+        with self._naming_the_layer():
+            if name not in TENSORS:
+                raise ValueError(f"it has a tensor '{name}', of a format that is not served")
+            if name.endswith("g_idx"):
+                return readers.check_group_order(tensor)
+            if self.weights or name in (tensors := self._tensors.setdefault(held, {})):
+                raise ValueError(f"its {name} comes twice, or apart from the rest of its block")
+            tensors[name] = tensor.detach()
+            unpacked_layers.add(self)
+
+    def _part(self, held: tuple[int, ...]) -> tuple[str, readers.CheckpointLayout]:
+        """One tensor may hold several shards, as the first of Qwen3.5's `in_proj_qkvz` does."""
+        if len(held) == len(self._sizes):
+            return self._name, self._layout
+        parts = self.parts()
+        return parts[held[0] if len(parts) == len(self._sizes) else -bool(held[0])]
+
+    def _lacking(self) -> Iterator[str]:
+        """What the checkpoint has yet to give, in words."""
+        given = {shard for held in self._tensors for shard in held}
+        absent: dict[tuple[int, ...], list[str]] = {
+            (shard,): ["weights"] for shard in range(len(self._sizes)) if shard not in given
+        }
+        for held, tensors in self._tensors.items():
+            absent[held] = readers.missing(tensors, self._part(held)[1])
+        for held, names in absent.items():
+            if names and (part := self._part(held)[0]) != self._name:
+                yield f"{', '.join(names)} of {part.rpartition('.')[2]}"
+            elif names:
+                yield ", ".join(names)
+
+    def pack_if_complete(self) -> None:
+        if self.weights or any(self._lacking()):
+            return
+        with self._naming_the_layer():
+            if sum(map(len, self._tensors)) != len(self._sizes):
+                raise ValueError("the checkpoint has it both fused and in parts")
+            parts = [self._convert(held) for held in sorted(self._tensors)]
+            self.weights = [
+                after_zeros(weight, self._lead) for weight in pack_parts(parts, self._dtype)
+            ]
+        Progress.advance(self._load_config.use_tqdm_on_load)
+
+    def _own_rows(self, part: Plain, held: tuple[int, ...], where: torch.device) -> Plain:
+        if all(self._rows[i] == (0, self._sizes[i]) for i in held):
+            return part
+        offsets = accumulate((self._sizes[i] for i in held), initial=0)
+        spans = [
+            offset
+            + (self._rows[i][0] + torch.arange(self._rows[i][1])).clamp(max=self._sizes[i] - 1)
+            for i, offset in zip(held, offsets, strict=False)
+        ]
+        return shards.rows(part, torch.cat(spans).to(where))
+
+    def _convert(self, held: tuple[int, ...]) -> Plain:
+        where, n = current_device().torch_device, sum(self._sizes[i] for i in held)
+        tensors = {name: tensor.to(where) for name, tensor in self._tensors.pop(held).items()}
+        part = self._own_rows(readers.read(tensors, self._part(held)[1], n, self._k), held, where)
+        if isinstance(part, Tensor):
+            part = part.to(self._dtype)
+            part = self._quantizer(part) if self._quantizer else part
+        if self._columns != (0, self._k):  # after quantizing, so that it is that of one card
+            start, end = self._columns
+            self._lead = start - shards.first_column(part, start)
+            part = shards.columns(part, start - self._lead, end)
+        return part
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.weights:
+            return
+        if self._tied is not None and not self._tensors:
+            own = self._rows[0][1]  # the embedding is this rank's part already
+            self._sizes, self._rows = [own], [(0, own)]
+            self._receive("weight", self._tied.data[:own])
+        elif self._load_config.load_format == "dummy":
+            self._receive(
+                "weight", torch.randn(sum(self._sizes), self._k, device=layer.weight.device) / 1e3
+            )
+        if lacking := dict.fromkeys(self._lacking()):
+            with self._naming_the_layer():
+                raise ValueError(f"the checkpoint lacks its {', and its '.join(lacking)}")
+        unpacked_layers.pack_complete_layers()
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return multiply(x, self.weights, bias)

@@ -1,0 +1,87 @@
+"""The self-test before serving, and what follows from it."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+
+import torch
+
+from vllm_arc.device import DeviceError, current_device, use_device
+from vllm_arc.selftest import checks, verdicts
+from vllm_arc.selftest.checks import Check, Result
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+
+def _failures(chosen: Callable[[], Iterable[Check]]) -> list[Result]:
+    """Runs the checks that have not passed before. A failure may be a passing one, such as a lack
+    of memory, so each is tried again."""
+    known = verdicts.load()
+    due = [check for check in chosen() if check.name not in known or known[check.name].problem]
+    if not due:
+        return []
+    device = current_device()
+    logger.info("Self-testing the %s kernels on %s", device.manifest.target, device.card.name)
+    results = [checks.run(check) for check in due]
+    verdicts.store(results)
+    return [result for result in results if result.problem]
+
+
+def _listed(failures: Sequence[Result]) -> str:
+    return "; ".join(f"{failure.name}: {failure.problem}" for failure in failures[:4])
+
+
+def admit(
+    dtype: torch.dtype,
+    head_size: int,
+    experts: bool = False,
+    hybrid: bool = False,
+    cache: str = "auto",
+    quantized: bool = True,
+) -> None:
+    """Before the weights load: leaves a device in use that passes the quick checks in `dtype`, or
+    raises. Failures that were found before, by the full self-test too, are checked again."""
+
+    def chosen() -> Iterator[Check]:
+        failed = {name for name, result in verdicts.load().items() if result.problem}
+        for check in checks.checks((dtype,), head_size, experts, hybrid, cache):
+            of_codes = any("_int4_" in name or "_w8a8_" in name for name in check.kernels)
+            due = check.name in failed or (check.quick and (quantized or not of_codes))
+            if due and check.family != "graphs":  # those are checked at every start
+                yield check
+
+    _judge(chosen, dtype)
+
+
+def admit_kernels(names: Set[str], dtype: torch.dtype, cache: str = "auto") -> bool:
+    """Once the weights have shown which kernels they need: whether those may serve. If not, the
+    generic kernels are in use now, and the weights need packing for them. Raises if those fail."""
+    device = current_device()
+    # The generic kernels have other names, which the next call will bring.
+    _judge(
+        lambda: checks.for_kernels(names, dtype, cache) if current_device() is device else [], dtype
+    )
+    return current_device() is device
+
+
+def _judge(chosen: Callable[[], Iterable[Check]], dtype: torch.dtype) -> None:
+    device, failures = current_device(), _failures(chosen)
+    if failures and device.manifest.has_fallback and all(f.family != "torch" for f in failures):
+        logger.error(
+            "\n%s\nThe %s (XMX) kernels FAILED their self-test on %s (%s).\nFALLING BACK to the "
+            "generic kernels, which are several times slower. Update the GPU driver, and please "
+            "report the output of `vllm-arc selftest`.\n%s",
+            "!" * 80,
+            device.manifest.target,
+            device.card.name,
+            _listed(failures),
+            "!" * 80,
+        )
+        use_device(device.with_generic_kernels())
+        failures = _failures(chosen)
+    if failures:
+        other = "float16" if dtype == torch.bfloat16 else "bfloat16"
+        raise DeviceError(
+            f"{device.card.name} fails the self-test in {str(dtype).removeprefix('torch.')}, so it "
+            f"would give wrong answers ({_listed(failures)}). Try --dtype {other}, or update the "
+            "GPU driver. `vllm-arc selftest` prints a full report."
+        )

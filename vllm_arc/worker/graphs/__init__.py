@@ -1,0 +1,1 @@
+"""Captures the model's step as graphs, checks them and replays them."""

@@ -1,0 +1,104 @@
+"""A made-up step in the runner's own buffers, for capturing a graph and for checking it."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
+
+from vllm_arc.ops.launch_geometry import ceil_div
+
+_CONTEXT = 3  # tokens before the step's own, in a check
+
+
+class DummyStep:
+    def __init__(self, runner: Any, tokens: int, decode: bool) -> None:
+        """All its rows are padding, which writes nothing to the cache."""
+        self._runner, self._tokens, buffers = runner, tokens, runner.input_buffers
+        requests = (
+            tokens // runner.decode_query_len
+            if decode
+            else max(min(2, tokens, runner.max_num_reqs), ceil_div(tokens, runner.max_model_len))
+        )
+        self._requests, self._pages = requests, 0
+        self._metadata, self._slots = prepare_inputs_to_capture(
+            requests,
+            tokens,
+            runner.model_state,
+            buffers,
+            runner.block_tables,
+            runner.attn_groups,
+            runner.kv_cache_config,
+            full_cudagraph=decode,
+            max_query_len=runner.decode_query_len if decode else None,
+        )
+        self._embeds = runner.uses_inputs_embeds and runner.is_first_pp_rank
+        self._handed = None if runner.is_first_pp_rank else runner.intermediate_tensors[:tokens]
+        embeddings = runner.model_state.dummy_inputs_embeds(tokens) if self._embeds else None
+        takes_ids = (embeddings is None and runner.is_first_pp_rank) or requires_raw_input_tokens(
+            runner.model
+        )
+        self._inputs = {
+            "input_ids": buffers.input_ids[:tokens] if takes_ids else None,
+            "positions": buffers.positions[:tokens],
+            "inputs_embeds": embeddings,
+            "intermediate_tensors": self._handed,
+            **runner.model_state.prepare_dummy_inputs(requests, tokens),
+        }
+
+    def context(self, with_attention: bool = True) -> AbstractContextManager[None]:
+        return set_forward_context(
+            self._metadata if with_attention else None,
+            self._runner.vllm_config,
+            num_tokens=self._tokens,
+            num_tokens_across_dp=torch.full(
+                (self._runner.dp_size,), self._tokens, dtype=torch.int32
+            ),
+            slot_mapping=self._slots if with_attention else None,
+            is_padding=self._runner.input_buffers.is_padding[: self._tokens],
+        )
+
+    def forward(self) -> torch.Tensor:
+        return self._runner.model(**self._inputs)
+
+    def randomize(self) -> None:
+        """Gives the requests tokens, positions, lengths and pages unlike those of the capture, so
+        that a graph that has kept any of them shows it. The pages are in use by no one yet."""
+        runner, generator = self._runner, torch.Generator().manual_seed(self._tokens)
+        buffers, tables = runner.input_buffers, runner.block_tables
+        ids = buffers.input_ids[: self._tokens]
+        ids.copy_(torch.randint(runner.vocab_size, (self._tokens,), generator=generator))
+        for tensor in self._handed.tensors.values() if self._handed else ():
+            tensor.copy_(torch.randn(tensor.shape, generator=generator))
+        if self._embeds:
+            runner.model_state.dummy_inputs_embeds(self._tokens, ids)
+        starts = buffers.query_start_loc[: self._requests + 1].cpu().long()
+        counts = starts.diff()
+        context = min(_CONTEXT, runner.max_model_len - int(counts.max()))
+        request = torch.repeat_interleave(counts)
+        positions = torch.arange(self._tokens) - starts[request] + context
+        self._inputs["positions"].copy_(positions)
+        buffers.seq_lens[: self._requests].copy_(counts + context)
+
+        # A request that finds no room reads page 0, which stays empty, and writes nothing.
+        widths = [
+            ceil_div(int(counts.max()) + context, group.block_size)
+            + (0 if group.uses_slot_mapping else runner.num_speculative_steps)
+            for group in runner.kv_cache_config.kv_cache_groups
+        ]
+        live = min(self._requests, (runner.kv_cache_config.num_blocks - 1) // sum(widths))
+        self._pages = 1 + live * sum(widths)
+        pages = torch.zeros(self._requests, sum(widths), dtype=torch.int64)
+        pages[:live] = 1 + torch.arange(live * sum(widths)).view(live, sum(widths))
+        for group, table in enumerate(pages.split(widths, dim=1)):
+            size = tables.block_sizes[group]
+            tables.input_block_tables[group][: self._requests, : widths[group]].copy_(table)
+            slots = table[request, positions // size] * size + positions % size
+            tables.slot_mappings[group, : self._tokens].copy_(slots.where(request < live, -1))
+
+    def clear_pages(self) -> None:
+        """So that a run starts from the same cache as the one before, and cannot profit from it."""
+        for cache in self._runner.kv_caches:
+            cache[: self._pages].zero_()
