@@ -1,5 +1,9 @@
 """vLLM on Intel Arc GPUs. The two entry points import nothing until vLLM calls them."""
 
+from vllm_arc import aliases
+
+aliases.install()
+
 
 def register_platform() -> str | None:
     """The platform's class path, or None to leave vLLM's own choice alone."""

@@ -1,0 +1,106 @@
+"""What earlier releases offered still resolves, through vllm_arc/aliases/table.py.
+
+released_api.txt is the output of tests.support.public_api for the released source."""
+
+import ast
+import dataclasses
+import functools
+import importlib
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.public_api import assigned_attributes
+from vllm_arc.aliases import table
+
+RELEASED = Path(__file__).with_name("released_api.txt").read_text().splitlines()
+
+
+@functools.cache
+def instance_attributes(owner):
+    ours = [one for one in owner.__mro__ if one.__module__.startswith(("vllm_arc", "tools"))]
+    return {
+        name
+        for one in {owner, *ours}
+        for name in (
+            *vars(one).get("__annotations__", ()),
+            *assigned_attributes(ast.parse(inspect.getsource(one))),
+        )
+    }
+
+
+def row(rows, defined):
+    return rows.get(f"{defined.__module__}:{defined.__qualname__}", {})
+
+
+def accepted_parameters(defined, is_method):
+    """Returns today's signature, and the old names that the table gives to its parameters."""
+    signature = inspect.signature(defined)
+    if is_method:
+        signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+    if inspect.isclass(defined):
+        defined = defined.__init__ if inspect.isfunction(defined.__init__) else defined.__new__
+    return signature, row(table.ARGUMENTS, defined)
+
+
+def check_call(signature, renamed, released):
+    """Every call that the released parameters allowed must bind, each value to its own name."""
+    positional, _, keywords = (re.findall(r"\w+=?", part) for part in released.partition("*"))
+    today = {one: renamed.get(one.rstrip("="), one.rstrip("=")) for one in positional + keywords}
+    by_name = {name: name for name in today.values()}
+    assert signature.bind(**by_name)
+    signature.bind(**{name: name for one, name in today.items() if not one.endswith("=")})
+    bound = signature.bind(*map(today.get, positional), **{today[one]: today[one] for one in keywords})
+    for name, value in bound.arguments.items():
+        assert value == name or isinstance(value, tuple | dict), f"{value} now goes to {name}"
+
+
+def check(line):
+    module, name, member, parameters = re.fullmatch(
+        r"([\w.]+)(?::(\w+))?(?:\.(\w+))?(?:\((.*)\))?", line
+    ).groups()
+    found, is_method = importlib.import_module(module), False
+    if name:
+        found = getattr(found, name)
+    if member:
+        for owner in found.__mro__:
+            member = row(table.MEMBERS, owner).get(member, member)
+        if not hasattr(found, member):
+            assert member in instance_attributes(found), f"there is no attribute {member}"
+            return
+        is_method = inspect.isfunction(inspect.getattr_static(found, member))
+        found = getattr(found, member)
+    if parameters is not None:
+        check_call(*accepted_parameters(found, is_method), parameters)
+
+
+def test_the_released_api_resolves():
+    broken = []
+    for line in RELEASED:
+        try:
+            check(line)
+        except (ImportError, AttributeError, TypeError, AssertionError) as error:
+            broken.append(f"{line}: {error}")
+    assert not broken, "Add rows to vllm_arc/aliases/table.py for:\n" + "\n".join(broken)
+
+
+def test_old_names_reach_the_same_objects():
+    from vllm_arc.ops import cache_formats, kv_cache_formats
+    from vllm_arc.ops.gated_delta import DeltaRule, GatedDeltaParams
+
+    assert cache_formats is kv_cache_formats is sys.modules["vllm_arc.ops.cache_formats"]
+    assert cache_formats.__name__ == cache_formats.__spec__.name == "vllm_arc.ops.kv_cache_formats"
+    assert cache_formats.Packing is kv_cache_formats.KVCacheFormat
+    with pytest.raises(AttributeError, match="has no attribute 'Unknown'"):
+        _ = cache_formats.Unknown
+
+    weight, ones = torch.zeros(4, 384), torch.ones(1)
+    rule = DeltaRule(
+        1, 128, taps=weight, decay_rates=ones, step_bias=ones, norm_weight=torch.ones(128), epsilon=0.1
+    )
+    assert type(rule) is GatedDeltaParams and rule.taps is rule.conv_weight is weight
+    assert dataclasses.replace(rule, taps=weight + 1).conv_weight.all()
