@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.driver.stand_in import CARDS
+from tests.driver.stand_in import CARDS, TESTED
+from tests.support.marks import cases, slow
 from tools.simulator.cards import CARDS as SIMULATED
 from vllm_arc.device.cards import DISCRETE, FAMILIES, OFFERED_SHARE
 
@@ -26,13 +27,14 @@ def assert_the_table_agrees(gpu):
     assert ("native" in gpu["graphs"]) == (8 not in sizes)
 
 
-@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("name", cases(CARDS, slow_ones=CARDS.keys() - TESTED))
 def test_each_generation(name, described):
     assert_the_table_agrees(gpu := described(name))
     if name in SIMULATED:
         assert SIMULATED[name].device_id == gpu["device_id"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device_id", DISCRETE, ids=hex)
 def test_each_card_of_the_table(device_id, stack):
     ours = DISCRETE[device_id]
@@ -55,6 +57,7 @@ def test_the_doctor(card, stack):
     assert said["torch"][0][1].startswith("GPU 0 answers")
 
 
+@pytest.mark.slow
 def test_gpus_of_two_generations_are_numbered_as_the_mask_counts(stack):
     """Level Zero lists the B580 first, and torch offers nothing else."""
     for first, order in (("a770", [0x56A0, 0xE20B]), ("meteor-lake", [0xE20B, 0x7D55])):
@@ -76,8 +79,8 @@ def test_a_process_that_sees_two_cards_mirrors_its_memory(stack):
     ("cards", "position", "mask", "name", "first"),
     [
         (["b580", "b70"], None, None, "Arc Pro B70", "1"),
-        (["a770", "b580"], None, None, "Arc B580", "1"),
-        (["b580", "b70"], 1, "1,0", "Arc B580", "1"),
+        slow(["a770", "b580"], None, None, "Arc B580", "1"),
+        slow(["b580", "b70"], 1, "1,0", "Arc B580", "1"),
     ],
 )
 def test_an_engine_in_the_users_process_sees_one(stack, cards, position, mask, name, first):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.driver import planning
+from tests.support.marks import cases
 from vllm_arc.device.cards import Card
 from vllm_arc.device.manifest import SHIPPED_KERNELS, Manifest
 from vllm_arc.selftest import checks
@@ -24,7 +25,9 @@ def refused(stack, tmp_path):
     return launch
 
 
-@pytest.mark.parametrize("name", planning.ENGINES)
+@pytest.mark.parametrize(
+    "name", cases(planning.ENGINES, slow_ones=planning.ENGINES.keys() - {"dense-int4"})
+)
 def test_what_an_engine_plans(name, card, described, refused, tmp_path, monkeypatch):
     monkeypatch.setattr("vllm_arc.envs.cache_directory", lambda: tmp_path / "cache")
     with planning.planning_for(Card(**described(card)["card"])) as device:
@@ -38,6 +41,7 @@ def test_what_an_engine_plans(name, card, described, refused, tmp_path, monkeypa
     assert refused(card, device.planned | device.tested) == {}
 
 
+@pytest.mark.slow
 def test_every_shipped_kernel_as_the_selftest_plans_it(card, described, refused):
     facts = Card(**described(card)["card"])
     with planning.planning_for(facts) as device:

@@ -15,6 +15,7 @@ from tests.support.engines import (
     random_prompts,
     tiny_model,
 )
+from tests.support.marks import slow
 from tests.support.parity import ask, assert_parity, errors
 from vllm_arc.ops import reference
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat
@@ -53,9 +54,9 @@ def assert_rounds_alike(llm, oracle, kv_formats, chosen):
 @pytest.mark.parametrize(
     ("family", "name", "layers", "slot_bytes", "options"),
     [
-        ("gpt-oss", "fp8_e5m2", [0, 1], 128, {}),
+        slow("gpt-oss", "fp8_e5m2", [0, 1], 128, {}),
         ("gpt-oss", "turboquant_k3v4_nc", [2, 3], 62, {}),
-        (
+        slow(
             "qwen3.5",
             "turboquant_4bit_nc",
             [1],
@@ -65,10 +66,8 @@ def assert_rounds_alike(llm, oracle, kv_formats, chosen):
         ("qwen3.5", "int8_per_token_head", [1], 136, {}),
         ("llama", "turboquant_3bit_nc", [2], 54, {"enforce_eager": True}),
         ("llama", "turboquant_3bit_nc", [0, 1], 54, {"enforce_eager": True, **ALL_LAYERS}),
-        pytest.param(
-            "gpt-oss", "turboquant_4bit_nc", [0, 1], 70, ALL_LAYERS, marks=pytest.mark.slow
-        ),
-        ("qwen3", "turboquant_k8v4", [2], 100, {}),
+        slow("gpt-oss", "turboquant_4bit_nc", [0, 1], 70, ALL_LAYERS),
+        slow("qwen3", "turboquant_k8v4", [2], 100, {}),
     ],
 )
 def test_formats(family, name, layers, slot_bytes, options, rounding, tmp_path):

@@ -99,6 +99,7 @@ def another_kernel(module):
     return module.with_name("positions.spv").read_bytes()
 
 
+@pytest.mark.slow
 @on_the_cpu
 @pytest.mark.parametrize(
     ("damage", "reported"),
@@ -258,6 +259,7 @@ def test_the_bench_command(tmp_path, capfd):
             cli.main([*command, *wrong])
 
 
+@pytest.mark.slow
 @on_the_cpu
 def test_an_unguarded_script_on_stdin_with_two_engines(tmp_path):
     tiny_model("qwen3", tmp_path)

@@ -10,6 +10,7 @@ from tests.engine.test_quantization import ct, gptq
 from tests.support.checkpoints import editing, gpt_oss_mxfp4
 from tests.support.engines import HYBRIDS, MOE_MODELS, tiny_model
 from tests.support.images import tiny_processor, tiny_vision_model
+from tests.support.marks import cases
 from vllm_arc.config.memory_footprint import footprint
 from vllm_arc.loading.loader import ArcModelLoader
 
@@ -41,7 +42,9 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", cases(KINDS, slow_ones=["deepseek-v2", "deepseek-v3", "deepseek-v3 in int4", "vision"])
+)
 def test_against_the_bytes_that_are_loaded(kind, tmp_path, monkeypatch):
     family, writer, options = KINDS[kind]
     if writer is tiny_vision_model:

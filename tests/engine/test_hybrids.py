@@ -15,6 +15,7 @@ from tests.support.engines import (
     random_prompts,
     tiny_model,
 )
+from tests.support.marks import slow
 from tests.support.memory import GuardedMemory
 from tests.support.parity import FP16_ERROR, FP16_WORST, assert_parity
 
@@ -49,8 +50,8 @@ def errors_at_lengths(llm, oracle, tokens, lengths):
     return errors.mean(1)
 
 
-@pytest.mark.parametrize("quantization", [None, "int4"])
-@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe"])
+@pytest.mark.parametrize("quantization", [None, slow("int4")])
+@pytest.mark.parametrize("family", ["qwen3.5", slow("qwen3.5-moe")])
 def test_every_length_to_200_and_8192(family, quantization, tmp_path):
     oracle = tiny_model(family, tmp_path, max_position_embeddings=2 * LONG, num_attention_heads=2)
     mixture, options = family.endswith("moe"), {}
@@ -86,7 +87,7 @@ def test_every_length_to_200_and_8192(family, quantization, tmp_path):
     ("family", "options"),
     [
         ("qwen3-next", {"dtype": "float16"}),
-        (
+        slow(
             "qwen3.5",
             {"dtype": "bfloat16", "enforce_eager": True, "mamba_ssm_cache_dtype": "float32"},
         ),

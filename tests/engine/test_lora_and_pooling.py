@@ -16,6 +16,7 @@ from tests.support.engines import (
     random_prompts,
     tiny_model,
 )
+from tests.support.marks import slow
 from tests.support.parity import FP16_ERROR, Reply, assert_close_in_fp16, errors
 
 pytestmark = pytest.mark.usefixtures("main_device")
@@ -42,7 +43,7 @@ def adapter(model, directory, rank, targets):
 
 
 @pytest.mark.parametrize(
-    ("family", "quantization"), [("llama", "sym_int4"), ("qwen3", None), ("qwen3.5", None)]
+    ("family", "quantization"), [("llama", "sym_int4"), ("qwen3", None), slow("qwen3.5", None)]
 )
 def test_several_adapters_in_one_batch(family, quantization, tmp_path):
     from vllm import SamplingParams

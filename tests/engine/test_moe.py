@@ -21,6 +21,7 @@ from tests.support.engines import (
     random_prompts,
     tiny_model,
 )
+from tests.support.marks import cases
 from tests.support.parity import assert_parity
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
 
@@ -88,7 +89,7 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", cases(FORMATS, slow_ones=["awq", "ct-w8a16"]))
 def test_quantized_experts_and_quantized_latent_attention(name, tmp_path):
     write, label = FORMATS[name]
     family, sizes = "qwen3-moe", {"hidden_size": 256, "num_attention_heads": 4}
@@ -153,6 +154,7 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_forty_layers_peak_near_their_final_size(tmp_path, monkeypatch):
     from vllm_arc.worker.model_runner import ArcModelRunner
 
@@ -187,6 +189,7 @@ def test_a_missing_expert_is_named(tmp_path):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", [None, "sym_int4"])
 def test_granite(quantization):
     question = [

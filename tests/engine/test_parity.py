@@ -21,6 +21,7 @@ from tests.support.engines import (
     random_prompts,
     tiny_model,
 )
+from tests.support.marks import cases
 from tests.support.parity import assert_parity
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
 
@@ -120,7 +121,9 @@ def test_the_start_up_log_names_what_falls_back_to_torch(
 _CHOSEN = ("num_experts_per_tok", "top_k_experts")
 
 
-@pytest.mark.parametrize("family", TINY | MOE_MODELS | HYBRIDS)
+@pytest.mark.parametrize(
+    "family", cases(TINY | MOE_MODELS | HYBRIDS, slow_ones=["deepseek-v2", "deepseek-v3", "gemma4"])
+)
 def test_bf16(family, tmp_path):
     given = (TINY | MOE_MODELS | HYBRIDS)[family][1]
     changes = {key: 8 for key in _CHOSEN if key in given}
@@ -131,6 +134,7 @@ def test_bf16(family, tmp_path):
         assert_parity(llm, oracle, PROMPTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", devices.SIMULATED)
 def test_on_arc_machine_code(card, tmp_path):
     oracle = quantized_like_the_engine(tiny_model("mistral", tmp_path), "sym_int4")

@@ -17,6 +17,7 @@ from tests.support.engines import (
     random_prompts,
     tiny_model,
 )
+from tests.support.marks import cases
 from tests.support.parity import ask, assert_parity, errors
 from vllm_arc.ops import reference
 from vllm_arc.quantization import linear_method
@@ -98,7 +99,11 @@ def linear_kinds(llm):
     return {what.removesuffix(" linear") for what in served if what.endswith(" linear")}
 
 
-@pytest.mark.parametrize("name", FORMATS)
+# Each of these runs auto-round twice, and "auto-round-mixed" covers most of its reader.
+SLOW_FORMATS = ("auto-round-zeros", "auto-round-8", "auto-round-as-gptq", "auto-round-as-awq")
+
+
+@pytest.mark.parametrize("name", cases(FORMATS, SLOW_FORMATS))
 def test_formats(name, tmp_path):
     write, kinds = FORMATS[name]
     # Llama runs through vLLM's Transformers backend, Qwen3 in vLLM's own code.

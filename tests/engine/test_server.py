@@ -103,6 +103,7 @@ def test_the_log_says_what_serves_the_model(server):
     assert ("gemv_int4_bf16_g64_1" in log) == (server.scheme == "sym_int4")
 
 
+@pytest.mark.slow
 def test_a_short_load(server):
     if server.scheme != "sym_int4":
         pytest.skip("the other server has the small cache")

@@ -8,6 +8,13 @@ from tests.support.memory import GuardedMemory
 from vllm_arc.device.cards import DISCRETE
 
 
+def pytest_itemcollected(item):
+    """Marks a test as slow if it has `slow_if_simulated` and runs on a simulated card."""
+    simulated = item.callspec.params["each_device"] in devices.SIMULATED
+    if simulated and item.get_closest_marker("slow_if_simulated"):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_guarded(request, each_device):
     torch.manual_seed(zlib.crc32(request.node.name.encode()))
@@ -16,7 +23,10 @@ def seeded_and_guarded(request, each_device):
     memory.check()
 
 
-@pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+@pytest.fixture(
+    params=[pytest.param(torch.float16, marks=pytest.mark.slow_if_simulated), torch.bfloat16],
+    ids=["f16", "bf16"],
+)
 def dtype(request):
     return request.param
 

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tests.support import memory
 from tests.support.attention import problem
+from tests.support.marks import slow
 from tests.support.memory import place
 from vllm_arc.ops import attention, reference
 from vllm_arc.ops.encoder_attention import encoder_attention
@@ -20,7 +21,7 @@ def test_mixed_batch(dtype):
     problem(MIXED, dtype).check()
 
 
-@pytest.mark.parametrize("head_size", [32, 72, 80, 96, 128, 192, 256, 512])
+@pytest.mark.parametrize("head_size", [32, 72, 80, slow(96), 128, slow(192), 256, slow(512)])
 def test_head_sizes(head_size, gpu_sized_groups):
     problem([(1, 150), (11, 40)], head_size=head_size, kv_heads=1, sinks=True).check()
 

@@ -155,11 +155,13 @@ def test_identical_keys_without_decay():
     hard.check()
 
 
+@pytest.mark.slow
 def test_every_length_up_to_200(each_device):
     lengths = (2, 15, 16, 17, 69) if devices.is_simulated(each_device) else range(1, 201)
     problem([(n, n) for n in lengths], heads=(1, 1), sizes=(32, 32), sigmoid_gate=True).check()
 
 
+@pytest.mark.slow
 def test_8192_tokens(each_device):
     tokens = 256 if devices.is_simulated(each_device) else 8192
     problem([(tokens, tokens)], sizes=(128, 32)).check()
@@ -173,7 +175,9 @@ def test_eight_steps_with_a_16_bit_state():
         steps.projected.normal_()
 
 
-@pytest.mark.parametrize("accepted", range(5))
+@pytest.mark.parametrize(
+    "accepted", [0, *(pytest.param(n, marks=pytest.mark.slow_if_simulated) for n in range(1, 5))]
+)
 @pytest.mark.parametrize("known", [7, 13, 11, 16])
 def test_rejected_drafts_leave_no_trace(accepted, known):
     """A step verifies four drafts beside a decode and a prefill, at and across a block's end. The

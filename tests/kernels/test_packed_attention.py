@@ -9,6 +9,7 @@ import torch
 from tests.support import memory
 from tests.support.attention import problem
 from tests.support.launches import launches
+from tests.support.marks import slow
 from tests.support.memory import assert_matches, place
 from tests.support.packed import unpack
 from vllm_arc.ops import launch_geometry, reference
@@ -92,11 +93,11 @@ def test_a_mixed_batch(name, dtype):
     ("head_size", "name"),
     [
         (32, "turboquant_3bit_nc"),
-        (96, "int8_per_token_head"),
+        slow(96, "int8_per_token_head"),
         (128, "turboquant_4bit_nc"),
-        (160, "fp8"),
+        slow(160, "fp8"),
         (256, "turboquant_k3v4_nc"),
-        (512, "turboquant_k8v4"),
+        slow(512, "turboquant_k8v4"),
     ],
 )
 def test_head_sizes(head_size, name):

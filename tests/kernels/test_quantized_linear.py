@@ -130,6 +130,7 @@ def test_nan_stays_in_its_row(dtype):
         assert actual.isnan().all(-1).tolist() == actual.isnan().any(-1).tolist() == [0, 1, 0]
 
 
+@pytest.mark.slow_if_simulated
 @pytest.mark.parametrize(("k", "group_size"), [(4096, 128), (576, 64), (896, 128), (100, 32)])
 def test_sym_int4_is_close_to_the_best_scale(k, group_size, dtype):
     weight = random(16, k, dtype=dtype, scale=0.05)

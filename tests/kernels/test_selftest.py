@@ -21,6 +21,7 @@ def test_right_kernels_pass(each_device):
             assert not checks.run(check).problem, check.name
 
 
+@pytest.mark.slow_if_simulated
 @pytest.mark.usefixtures("gpu_sized_groups")
 def test_the_full_form_reaches_every_kernel_of_the_model(each_device):
     with launches(dry=True) as names:

@@ -15,6 +15,7 @@ import pytest
 
 from tests.parallel.conftest import MODELS
 from tests.support.engines import engine, generate, random_prompts
+from tests.support.marks import slow
 from tests.support.servers import ROOT, free_port, serving
 
 PROMPTS = random_prompts(3, 12, 90, 30)
@@ -29,7 +30,6 @@ SERVER = [
     "--max-num-seqs=4",
     "--kv-cache-memory-bytes=64M",
 ]
-MOE_MODELS = ("moe", "int4-hybrid-moe", "mxfp4")
 BASIC = ("dense", "int4-hybrid-moe")
 RAY_TOKEN = secrets.token_hex(32)  # a process keeps the first one that it reads
 
@@ -79,7 +79,14 @@ def first_of_two_machines():
 
 @pytest.mark.parametrize(
     ("split", "checkpoint"),
-    [*(("tp", m) for m in MODELS), *(("pp", m) for m in BASIC), *(("ep", m) for m in MOE_MODELS)],
+    [
+        *(slow("tp", model) for model in MODELS),
+        ("pp", "dense"),
+        slow("pp", "int4-hybrid-moe"),
+        slow("ep", "moe"),
+        ("ep", "int4-hybrid-moe"),
+        slow("ep", "mxfp4"),
+    ],
     indirect=["checkpoint"],
 )
 def test_one_machine(split, checkpoint, assert_as_one_process):
@@ -89,6 +96,7 @@ def test_one_machine(split, checkpoint, assert_as_one_process):
     assert_as_one_process(replies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["int4-hybrid-moe"], indirect=True)
 def test_four_ranks(checkpoint, assert_as_one_process, monkeypatch):
     monkeypatch.setenv("ZE_AFFINITY_MASK", "2,3,4,5")
@@ -107,6 +115,7 @@ def test_a_flipped_byte_means_host_staging(checkpoint, assert_as_one_process, ca
     assert_as_one_process(replies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "checkpoint"),
     [*(("dp", m) for m in BASIC), ("dp+ep", "int4-hybrid-moe")],
@@ -135,6 +144,7 @@ def test_data_parallel_servers(split, checkpoint, assert_as_one_process):
     assert_as_one_process(replies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
 def test_a_rank_that_dies_ends_the_server(checkpoint):
     with serving(checkpoint, checkpoint / "log", *SERVER, "--tensor-parallel-size=2") as server:
@@ -144,6 +154,7 @@ def test_a_rank_that_dies_ends_the_server(checkpoint):
     assert "VllmWorker-1 died" in server.log.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
 def test_two_machines_without_ray(checkpoint, assert_as_one_process):
     options = *SERVER, *first_of_two_machines()
@@ -165,6 +176,7 @@ def test_two_machines_without_ray(checkpoint, assert_as_one_process):
     assert_as_one_process(replies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "checkpoint"),
     [("tp", "dense"), ("dp", "moe"), ("machines", "dense")],
@@ -233,6 +245,7 @@ def two_nodes(monkeypatch):
                         process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
 @pytest.mark.parametrize("worker", ["Reporting", "OnItsOwnMachine"])
 def test_two_ray_nodes(worker, checkpoint, two_nodes, assert_as_one_process):

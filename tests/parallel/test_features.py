@@ -10,7 +10,7 @@ from tests.support.engines import assert_same_tokens, engine, generate, random_p
 from tests.support.images import IMAGE, tiny_processor, tiny_vision_model
 from tests.support.parity import FP16_ERROR, Reply, assert_close_in_fp16
 
-pytestmark = pytest.mark.usefixtures("main_device")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("main_device")]
 
 
 @pytest.fixture(autouse=True)

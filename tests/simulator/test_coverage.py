@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from tests.kernels import test_sampling, test_speculation
@@ -7,6 +8,7 @@ from vllm_arc import compat
 from vllm_arc.selftest import checks
 
 
+@pytest.mark.slow
 def test_every_shipped_kernel_is_executed(simulated):
     """The model's kernels by the full self-test, and the runner's by the cases of their tests."""
     simulated.executed.clear()

@@ -64,6 +64,7 @@ def test_two_periods_of_layers_stand_for_all():
         repeated("wwenqadnudh", 5)
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     cases = "--cases", "^moe int4 1$|^int4 129x|^fp8 cache 1x", "--cards", "b580"
     report = json.loads(estimate(*cases, "--json", "--profile", tmp_path).stdout)

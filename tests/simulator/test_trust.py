@@ -11,6 +11,7 @@ import torch
 
 from tests.kernels.test_quantized_linear import check_gemm
 from tests.support import devices
+from tests.support.marks import cases, slow
 from tests.support.memory import GuardedMemory
 from tools.build_kernels import spirv_compiler
 from tools.catalog import instances
@@ -31,8 +32,8 @@ TYPES = {
 }
 
 
-@pytest.mark.parametrize("card", devices.SIMULATED)
-@pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("card", cases(devices.SIMULATED, slow_ones=devices.SIMULATED[1:]))
+@pytest.mark.parametrize("everything", [False, slow(True)])
 def test_the_generic_kernels(card, everything):
     """They use no XMX, and the SYCL CPU device runs the same modules."""
     some = checks.checks((torch.bfloat16,), 64, experts=True, hybrid=True)
@@ -76,7 +77,7 @@ def is_right(binary, dtype, layout):
     ("dtype", "layout"),
     [
         (torch.bfloat16, "row_major"),
-        (torch.float16, "ext_intel_packed"),
+        slow(torch.float16, "ext_intel_packed"),
         (torch.int8, "ext_intel_packed"),
     ],
     ids=str,
