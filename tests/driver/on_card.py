@@ -58,7 +58,7 @@ def describe():
 
 
 def launch(path):
-    """Of each [kernel, work-groups, work-items] in a file: why it missed the card, if it did."""
+    """Launches each [kernel, work-groups, work-items] of a file. Returns why any failed."""
     device, problems = current_device(), {}
 
     def alone(one):

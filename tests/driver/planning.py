@@ -33,7 +33,7 @@ _BATCHES = [(1,), (3, 4), (9,) * 9, (17,), (33,) * 17, (128,), (129, 5), (2100, 
 
 
 class PlanningDevice(CpuDevice):
-    """Of its kernels only the runner's execute, on the CPU device, so that an engine advances."""
+    """Records launches. Only the runner's kernels execute, so that an engine advances."""
 
     dense_gemv_rows = Device.dense_gemv_rows
 

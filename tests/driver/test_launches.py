@@ -12,7 +12,7 @@ from vllm_arc.device.manifest import SHIPPED_KERNELS, Manifest
 from vllm_arc.selftest import checks
 
 
-def required_kernels(launches):
+def kernels_of(launches):
     return {kernel for kernel, _, _ in launches}
 
 
@@ -33,11 +33,11 @@ def test_what_an_engine_plans(name, card, described, refused, tmp_path, monkeypa
     with planning.planning_for(Card(**described(card)["card"])) as device:
         monkeypatch.setattr(checks, "run", device.pass_check)
         planning.serve(name, tmp_path)
-    kernels = required_kernels(device.planned)
+    kernels = kernels_of(device.planned)
     assert all(
         any(part in one for one in kernels) for part in ("prefill", "decode", "gemv", "top_k")
     )
-    assert kernels <= required_kernels(device.tested), "They would serve without a self-test."
+    assert kernels <= kernels_of(device.tested), "They would serve without a self-test."
     assert refused(card, device.planned | device.tested) == {}
 
 
@@ -49,17 +49,21 @@ def test_every_shipped_kernel_as_the_selftest_plans_it(card, described, refused)
             if check.family != "graphs":
                 checks.run(check)
     shipped = Manifest.read(SHIPPED_KERNELS / facts.target).kernels
-    assert required_kernels(device.planned) == set(shipped)
+    assert kernels_of(device.planned) == set(shipped)
     assert refused(card, device.planned) == {}
 
 
-@pytest.mark.parametrize(("card", "most"), [("b580", 512), ("a770", 512)])
-def test_the_build_options_arrive(card, most, described, refused):
+@pytest.mark.parametrize(("card", "max_work_items"), [("b580", 512), ("a770", 512)])
+def test_the_build_options_arrive(card, max_work_items, described, refused):
     """Large registers halve a core's threads, and so the largest work-group."""
     kernels = Manifest.read(SHIPPED_KERNELS / described(card)["card"]["target"]).kernels
     large = next(name for name, kernel in kernels.items() if kernel.large_registers)
-    tried = [(large, 1, most), (large, 1, 2 * most), ("positions", 1, 2 * most)]
-    assert list(refused(card, tried)) == [f"{large} 1 {2 * most}"]
+    tried = [
+        (large, 1, max_work_items),
+        (large, 1, 2 * max_work_items),
+        ("positions", 1, 2 * max_work_items),
+    ]
+    assert list(refused(card, tried)) == [f"{large} 1 {2 * max_work_items}"]
 
 
 def test_a_failed_build_is_an_error_that_the_card_survives(card, described, stack, tmp_path):

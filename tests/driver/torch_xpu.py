@@ -29,7 +29,7 @@ native_attempts = 0
 
 
 def counted(what):
-    """Of the "kernels" that reached a card, or the "exports" of memory from one."""
+    """Counts the "kernels" that reached a card, or the "exports" of memory from one."""
     return ctypes.c_uint64.in_dll(ctypes.CDLL(None), f"stand_in_{what}").value
 
 

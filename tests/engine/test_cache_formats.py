@@ -28,7 +28,7 @@ ALL_LAYERS = {"additional_config": {"turboquant_boundary_layers": 0}}
 
 @pytest.fixture
 def rounding(monkeypatch):
-    """Makes Transformers round keys and values as a cache does, in layers that have a packing."""
+    """Makes Transformers round keys and values as a cache does, in layers that have a format."""
     kv_formats = {}
     for module in (modeling_llama, modeling_qwen3, modeling_qwen3_5, modeling_gpt_oss):
 

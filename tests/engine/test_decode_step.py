@@ -31,7 +31,7 @@ READS = ("torch.item", "torch._local_scalar_dense")
 
 
 def decode_step_launches(llm):
-    """Of one greedy step without graphs: inside the model, and around it."""
+    """Returns the launches of one greedy step without graphs: inside the model, and around it."""
     runner, steps = model_runner(llm), []
     runner.cudagraph_manager = StepGraphs()
     with launches() as names:

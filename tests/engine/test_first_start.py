@@ -62,7 +62,7 @@ def test_it_runs_once_per_card_driver_and_version(new_user, main_device, monkeyp
     assert counts[0] == counts[2] == counts[3] > 8 and counts[1] == 0
 
 
-def test_bf16_is_refused_where_torchs_product_is_wrong(new_user, main_device, monkeypatch):
+def test_bf16_is_refused_where_torchs_matmul_is_wrong(new_user, main_device, monkeypatch):
     def summed_in_16_bits(x, weight, bias, out=None):
         total = bias.expand(len(x), -1)
         for column in range(x.shape[1]):
@@ -83,7 +83,7 @@ def test_bf16_is_refused_where_torchs_product_is_wrong(new_user, main_device, mo
 
 
 def doubled_ones(module):
-    """The int4 product sums its inputs by multiplying them with ones."""
+    """The int4 GEMV sums its inputs by multiplying them with ones."""
     words, at = array.array("I", module.read_bytes()), 5
     while at < len(words):
         if words[at] == 4 << 16 | 43:  # OpConstant, of one word
@@ -132,7 +132,7 @@ def test_a_wrong_module_among_the_xmx_kernels(
     assert "FALLING BACK" in message and "int4 in groups of 128" in message and reported in message
 
 
-def sums_for_products(module):
+def adding_in_place_of_multiplying(module):
     words, at = array.array("I", module.read_bytes()), 5
     while at < len(words):
         if words[at] & 0xFFFF == 133:  # OpFMul becomes OpFAdd
@@ -155,7 +155,7 @@ def test_a_wrong_module_that_only_this_checkpoint_launches(name, check, new_user
 
     shutil.copytree(SHIPPED_KERNELS / "xe2", tmp_path / "kernels" / "xe2")
     module = tmp_path / "kernels" / "xe2" / f"{name}.spv"
-    module.write_bytes(sums_for_products(module))
+    module.write_bytes(adding_in_place_of_multiplying(module))
     oracle = tiny_model("qwen3", tmp_path, hidden_size=256, intermediate_size=256)
     compressed(oracle, tmp_path, "FP8_DYNAMIC")
     with (

@@ -26,7 +26,7 @@ GATES = ("lm_head", "in_proj_a", "in_proj_b")
 
 
 def errors_at_lengths(llm, oracle, tokens, lengths):
-    """For each prefix of `tokens`, the error of the likeliest log-probabilities after it, and
+    """Returns, for each prefix of `tokens`, the error of the top log-probabilities after it and
     after one more token, which is decoded from the state that the prefix left."""
     oracle.set_attn_implementation("sdpa")
     with torch.no_grad():
@@ -54,8 +54,8 @@ def errors_at_lengths(llm, oracle, tokens, lengths):
 @pytest.mark.parametrize("family", ["qwen3.5", slow("qwen3.5-moe")])
 def test_every_length_to_200_and_8192(family, quantization, tmp_path):
     oracle = tiny_model(family, tmp_path, max_position_embeddings=2 * LONG, num_attention_heads=2)
-    mixture, options = family.endswith("moe"), {}
-    if quantization and mixture:
+    is_moe, options = family.endswith("moe"), {}
+    if quantization and is_moe:
         oracle = with_separate_experts(
             lambda *given: vllm_packed(*given, "gptq", 4, 64, True, keep=GATES), oracle, tmp_path
         )
@@ -144,14 +144,14 @@ def test_prefix_caching_preemption_and_launches(tmp_path):
             ).abs().mean() <= FP16_ERROR
         inside, _ = decode_step_launches(llm)
     assert inside[0] == "torch.embedding" and not any(n.startswith("torch.") for n in inside[1:])
-    product, norm = "dense_gemv_f16_1", "rms_norm_f16_8"
+    gemv, norm = "dense_gemv_f16_1", "rms_norm_f16_8"
     assert inside[-9:-1] == [
         norm,
-        product,
-        product,
+        gemv,
+        gemv,
         "delta_step_f16",
-        product,
+        gemv,
         norm,
-        product,
-        product,
+        gemv,
+        gemv,
     ]

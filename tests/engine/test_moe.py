@@ -1,4 +1,4 @@
-"""Mixtures of experts and latent attention, against Transformers in float32."""
+"""Mixture-of-experts (MoE) models and MLA, against Transformers in float32."""
 
 import gc
 
@@ -90,7 +90,7 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("name", cases(FORMATS, slow_ones=["awq", "ct-w8a16"]))
-def test_quantized_experts_and_quantized_latent_attention(name, tmp_path):
+def test_quantized_experts_and_quantized_mla(name, tmp_path):
     write, label = FORMATS[name]
     family, sizes = "qwen3-moe", {"hidden_size": 256, "num_attention_heads": 4}
     if write is None:
@@ -127,7 +127,7 @@ def test_offload_changes_no_result_and_a_block_takes_four_launches(tmp_path):
 
 
 class PeakMemory(TorchDispatchMode):
-    """Of the tensors that operations make, which leaves out the checkpoint's mapped file."""
+    """Tracks the tensors that operations make, which leaves out the checkpoint's mapped file."""
 
     def __init__(self, least=4096):
         super().__init__()

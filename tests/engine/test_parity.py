@@ -75,7 +75,7 @@ def test_unfused(family, tmp_path):
     served = {what for what, kernels, _ in report.counts if kernels}
     assert {"attention", "16-bit linear", "rotary embedding"} <= served
     assert any("RMSNorm" in what for what in served) and any("mul" in what for what in served)
-    # Besides the token look-up, all that is left to torch is Transformers' angles.
+    # Besides the token look-up, all that is left to torch is Transformers' cos/sin tables.
     assert all("Embedding" in name for name in report.on_torch), report.on_torch
 
 

@@ -24,7 +24,7 @@ from vllm_arc.quantization import linear_method
 
 pytestmark = pytest.mark.usefixtures("main_device")
 
-# Enough tokens for the library's product, then decodes of two rows and one.
+# Enough tokens for torch.matmul, then decodes of two rows and one.
 PROMPTS = random_prompts(5, 300)
 WIDTHS = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
 CHANNEL = {"strategy": "channel", "group_size": None}
@@ -165,20 +165,20 @@ def test_loading_holds_one_layer_at_a_time(packed, tmp_path, monkeypatch):
     model = tiny_model("qwen3", tmp_path, num_hidden_layers=12)
     if packed:
         gptq(4, 64, True)(model, tmp_path)
-    methods, most_open = set(), 0
+    methods, max_open = set(), 0
     receive = linear_method.QuantizedLinearMethod._receive
 
     def watched(self, *arguments):
-        nonlocal most_open
+        nonlocal max_open
         receive(self, *arguments)
         methods.add(self)
-        most_open = max(most_open, sum(bool(m._tensors) for m in methods))
+        max_open = max(max_open, sum(bool(m._tensors) for m in methods))
 
     monkeypatch.setattr(linear_method.QuantizedLinearMethod, "_receive", watched)
     with engine(tmp_path, dtype="float16", quantization=None if packed else "sym_int4") as llm:
         left = sum(p.numel() for n, p in model_runner(llm).model.named_parameters() if "proj" in n)
     # The four linear layers of a decoder layer wait for its end.
-    assert len(methods) == 48 and most_open == 4 and left == 0
+    assert len(methods) == 48 and max_open == 4 and left == 0
     assert not any(m._tensors for m in methods)
 
 

@@ -19,7 +19,7 @@ from tests.support.images import tiny_processor
 
 pytestmark = pytest.mark.usefixtures("main_device")
 
-# More rows than the LoRA kernel takes, so that all slots meet in torch's product.
+# More rows than the LoRA kernel takes, so that all slots meet in torch.matmul.
 (PROMPT,) = random_prompts(100)
 OPTIONS = {"dtype": "float16", "enforce_eager": True, "skip_tokenizer_init": False}
 

@@ -189,7 +189,7 @@ def test_any_sampling_parameters_give_a_reply_or_a_4xx(server):
 
     requests = list(odd_requests(generator, 120))
     canary = {"prompt": "The United States of", "temperature": 0, "max_tokens": 1, "logprobs": 0}
-    # The rows of a step choose the kernel of its products, and each kernel rounds in its own way.
+    # The rows of a step choose the kernel of its GEMMs, and each kernel rounds in its own way.
     crowds = (post(canary | {"prompt": [canary["prompt"]] * size}) for size in (1, 8, 40))
     right = [one["logprobs"]["token_logprobs"] for c in crowds for one in c.json()["choices"]]
     with ThreadPoolExecutor(8) as pool:

@@ -136,7 +136,7 @@ def test_rejected_drafts_leave_no_trace(speculating):
 
 
 def test_sampling_keeps_the_distribution(speculating):
-    """Of the second token, which is the first that can be a draft, among four allowed ones."""
+    """Checks the second token, which is the first that can be a draft, among four allowed ones."""
     llm, oracle, *_ = speculating
     allowed, prompt, count = [10, 11, 12, 13], [10, 11, 12, 13, 11], 240
     with torch.no_grad():

@@ -198,6 +198,6 @@ def test_bad_arguments_are_named():
 
 
 @pytest.mark.parametrize(("size", "heads"), [(576, 16), (80, 3)])
-def test_latent(size, heads):
+def test_mla(size, heads):
     lengths = [(1, 300), (1, 17), (5, 21)]
     problem(lengths, torch.float16, size, kv_heads=1, group=heads, mla=True).check()

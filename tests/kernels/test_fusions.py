@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 @pytest.mark.parametrize(("head_size", "pairs"), [(64, 32), (80, 10), (256, 128)])
 @pytest.mark.parametrize("offset", [None, 0.0, 1.0], ids=["unnormed", "plain", "gemma"])
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_enter_attention(head_size, pairs, offset, interleaved, dtype):
+def test_qk_norm_rope_kv_write(head_size, pairs, offset, interleaved, dtype):
     q, k, v = random(7, 10, head_size, dtype=dtype).split([6, 2, 2], dim=1)
     angles = torch.rand(50, pairs) * 6.3
     tables = place(torch.cat([angles.cos(), angles.sin()], dim=1), dtype).chunk(2, dim=1)
@@ -68,7 +68,7 @@ def check_gated(multiply, weight, rows, activation, dtype, quantized=lambda x: x
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(
     ("rows", "n", "k"),
-    [(1, 2, 8), (1, 134, 4104), (3, 64, 600), pytest.param(20, 8, 64, id="by_the_library")],
+    [(1, 2, 8), (1, 134, 4104), (3, 64, 600), pytest.param(20, 8, 64, id="by_matmul")],
 )
 def test_dense_with_an_activation(rows, n, k, activation, dtype):
     weight = random(n, k, dtype=dtype, scale=k**-0.5)

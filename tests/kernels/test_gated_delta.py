@@ -97,14 +97,12 @@ def problem(
         max(kv_len for _, kv_len in lengths) // page_tokens if page_tokens else 0
     )
     table = (torch.randperm(len(lengths) * columns) + 1).view(-1, columns).int()
-    # As in vLLM, a page holds a window with spare rows, then the states, then padding.
-    window_bytes, state_dtype = 2 * 4 * channels, torch.float32 if wide else dtype
+    # As in vLLM, a page holds a conv state with spare rows, then the states, then padding.
+    conv_bytes, state_dtype = 2 * 4 * channels, torch.float32 if wide else dtype
     state_bytes = heads[1] * sizes[0] * sizes[1] * state_dtype.itemsize
-    pages = place(
-        torch.full((table.numel() + 1, window_bytes + state_bytes + 48), 255), torch.uint8
-    )
-    conv_states = pages[:, :window_bytes].view(dtype).unflatten(1, (4, channels))
-    states = pages[:, window_bytes:-48].view(state_dtype).unflatten(1, (heads[1], *sizes[::-1]))
+    pages = place(torch.full((table.numel() + 1, conv_bytes + state_bytes + 48), 255), torch.uint8)
+    conv_states = pages[:, :conv_bytes].view(dtype).unflatten(1, (4, channels))
+    states = pages[:, conv_bytes:-48].view(state_dtype).unflatten(1, (heads[1], *sizes[::-1]))
     for row, (q_len, kv_len) in zip(table, lengths, strict=True):
         if kv_len > q_len:
             page = row[(kv_len - q_len - 1) // page_tokens if page_tokens else 0]

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 @pytest.mark.parametrize("rows", [1, 2, 4, 7])
 @pytest.mark.parametrize(("n", "k"), [(5, 8), (67, 576), (130, 896), (16, 4104)])
 def test_dense(rows, n, k, dtype, each_device, monkeypatch):
-    monkeypatch.setattr(each_device, "dense_gemv_rows", rows)  # our kernel, not the library
+    monkeypatch.setattr(each_device, "dense_gemv_rows", rows)  # our kernel, not torch.matmul
     x, bias = random(rows, k, dtype=dtype), random(n, dtype=dtype)
     weight = random(n, k + 8, dtype=dtype)[:, :k]
     assert_matches(linear(x, weight, bias), reference.linear(x, weight, bias))

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
         (65, 40, 64, 8),
         (70, 40, None, 8),
     ],
-    ids=lambda value: "by_the_library" if value in (65, 70) else None,
+    ids=lambda value: "by_matmul" if value in (65, 70) else None,
 )
 def test_each_row_gets_its_own_adapter(rows, n, k, rank, dtype):
     wide, x = random(rows, n + 16, dtype=dtype), random(rows, k or rank, dtype=dtype)
@@ -34,7 +34,7 @@ def test_each_row_gets_its_own_adapter(rows, n, k, rank, dtype):
     assert torch.equal(wide[lora_indices < 0], before[lora_indices < 0])
 
 
-@pytest.mark.parametrize("rows", [8, pytest.param(72, id="by_the_library")])
+@pytest.mark.parametrize("rows", [8, pytest.param(72, id="by_matmul")])
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 @pytest.mark.parametrize("factor", "ab")
 def test_a_weight_that_is_not_finite_reaches_only_its_own_rows(rows, value, factor):

@@ -98,7 +98,7 @@ class Layer:
         x, *chosen = self.inputs(tokens, top_k)
         shared = random(*x.shape, dtype=self.dtype, scale=0.1)
         expected = reference.expert_mlp(x, self.exact, self.activation, self.biases, *chosen)
-        # The activation's result is rounded, and so is each expert's in a grouped product.
+        # The activation's result is rounded, and so is each expert's in a grouped GEMM.
         assert_matches(
             expert_mlp(x, self.assemble(), *chosen, shared, 0.5),
             expected + shared.float() / 2,

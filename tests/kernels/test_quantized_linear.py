@@ -9,7 +9,7 @@ from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4, QuantizedWeight
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
 F16, BF16 = torch.float16, torch.bfloat16
-# Format, n, k, group size, zero points. Several widths end within a slab, or within a group.
+# Format, n, k, group size, zero points. Several widths end within a K tile, or within a group.
 WEIGHTS = {
     "int4-g128": (INT4, 33, 896, 128, False),
     "int4-g64-zeros": (INT4, 70, 576, 64, True),

@@ -26,7 +26,7 @@ def test_a_boundary_inside_a_group(width, ranks, form, group, main_device):
     x = random(1, width, dtype=F16)
     expected = x.float() @ reference.dequantize(weight).T
 
-    def product(start, end):
+    def partial_sum(start, end):
         first = shards.first_column(weight, start)
         (packed,) = pack_parts([shards.columns(weight, first, end)], F16)
         return multiply(x[:, start:end], [after_zeros(packed, start - first)], None).float()
@@ -35,4 +35,6 @@ def test_a_boundary_inside_a_group(width, ranks, form, group, main_device):
     of_experts = [shards.expert_span(width, rank, ranks) for rank in range(ranks)]
     assert all(start % 128 == 0 and start < end for start, end in of_experts)
     for spans in (even, of_experts):
-        assert (sum(product(*span) for span in spans) - expected).norm() < 2e-3 * expected.norm()
+        assert (
+            sum(partial_sum(*span) for span in spans) - expected
+        ).norm() < 2e-3 * expected.norm()

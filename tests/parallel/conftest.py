@@ -38,13 +38,15 @@ MODELS = {
 def checkpoint(request, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ARC_SELFTEST", "off")
     monkeypatch.setenv("ZE_AFFINITY_MASK", "2,3")
-    family, changes, kv_format = MODELS[request.param]
+    family, changes, quantization = MODELS[request.param]
     model = tiny_model(family, tmp_path, **changes)
-    if callable(kv_format):
-        kv_format(model, tmp_path)
-    elif kv_format:
+    if callable(quantization):
+        quantization(model, tmp_path)
+    elif quantization:
         with_separate_experts(
-            lambda *given: vllm_packed(*given, "gptq_v2", *kv_format, keep=GATES), model, tmp_path
+            lambda *given: vllm_packed(*given, "gptq_v2", *quantization, keep=GATES),
+            model,
+            tmp_path,
         )
     tiny_processor().tokenizer.save_pretrained(tmp_path)
     return tmp_path

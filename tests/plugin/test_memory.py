@@ -226,7 +226,7 @@ def test_a_model_that_cannot_fit_is_refused_with_options_that_do(qwen3_8b):
         sizing.check_fit(qwen3_8b(), "Arc A310", 4 * GIB, 4 * GIB)
 
 
-def test_offload_is_suggested_for_a_mixture_that_is_too_large(tmp_path, monkeypatch):
+def test_offload_is_suggested_for_a_moe_model_that_is_too_large(tmp_path, monkeypatch):
     """35B parameters, of which 3B are active, in int4 on 12 GiB."""
     shape = {
         "num_hidden_layers": 40,

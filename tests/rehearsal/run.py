@@ -26,8 +26,8 @@ def sanitized(tool):
     options = ["--tool", tool, "--error-exitcode", "9", "--target-processes", "application-only"]
     options += ["--launch-timeout", "0"]  # imports take longer than its default
     filters = ["--kernel-name", f"regex=^({pattern})(_|$)"]
-    # racecheck itself faults on some of cuBLAS's small products, even with none of ours running.
-    chosen = ["-k", "not selftest and not by_the_library"]
+    # racecheck itself faults on some of cuBLAS's small GEMMs, even with none of ours running.
+    chosen = ["-k", "not selftest and not by_matmul"]
     return ["compute-sanitizer", *options, *filters, *PYTEST, *chosen, *KERNEL_TESTS]
 
 

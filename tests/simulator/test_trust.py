@@ -82,7 +82,7 @@ def is_right(binary, dtype, layout):
     ],
     ids=str,
 )
-def test_a_joint_matrix_product(dtype, layout, simulated, tmp_path):
+def test_a_joint_matrix_gemm(dtype, layout, simulated, tmp_path):
     binary = joint_matrix(simulated, dtype, layout, tmp_path)
     assert is_right(binary, dtype, layout)
 

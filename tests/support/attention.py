@@ -51,7 +51,7 @@ class Problem:
         )
         if self.gates is not None:
             expected *= self.gates[: len(expected)].float().sigmoid()
-        # On XMX the softmax weights are rounded to 16 bits before the second product.
+        # On XMX the softmax weights are rounded to 16 bits before the second GEMM.
         assert_matches(out[: len(expected)], expected, roundings=5)
         assert out[len(expected) :].isnan().all(), "padding rows were written"
 

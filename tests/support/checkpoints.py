@@ -165,7 +165,7 @@ def auto_round(model, directory, layout, **settings):
 
 
 def with_separate_experts(write, model, directory):
-    """Runs a writer on a mixture. Transformers stacks its experts in memory, but the tools want
+    """Runs a writer on a MoE model. Transformers stacks its experts in memory, but the tools want
     each to be a linear layer, as in the checkpoint. Gives the model that the result stands for."""
     tree = torch.nn.Module()
     tree.config = model.config

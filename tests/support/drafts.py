@@ -9,7 +9,7 @@ from tests.support.engines import tiny_model
 
 
 class Head(torch.nn.Module):
-    """Of Transformers' parts, which has no MTP head itself."""
+    """An MTP head made of Transformers' layers, since Transformers has none itself."""
 
     def __init__(self, model):
         super().__init__()
@@ -34,9 +34,9 @@ class Head(torch.nn.Module):
                 )
             )
             length = x.shape[1]
-            angles = body.rotary_emb(x, torch.arange(length).expand(3, 1, -1))
+            cos_sin = body.rotary_emb(x, torch.arange(length).expand(3, 1, -1))
             mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
-            last = self.norm(self.layers[0](x, angles, attention_mask=mask))[:, -1:]
+            last = self.norm(self.layers[0](x, cos_sin, attention_mask=mask))[:, -1:]
             logits.append(model.lm_head(last)[0, 0])
             tokens.append(int(logits[-1].argmax()))
             hidden = torch.cat([hidden, last], 1)

@@ -242,8 +242,8 @@ def random_prompts(*lengths, seed=1):
 
 
 def assert_same_tokens(ours, theirs):
-    """Of outputs with two log-probabilities. Batches of other shapes round differently, so two
-    replies may part where the two likeliest tokens are within that error of each other."""
+    """Compares outputs that have two log-probabilities. Batches of other shapes round differently,
+    so two replies may part where the top two tokens are within that error of each other."""
     for one, other in zip(ours, theirs, strict=True):
         one, other = one.outputs[0], other.outputs[0]
         for mine, token, ranks in zip(one.token_ids, other.token_ids, other.logprobs, strict=True):

@@ -6,7 +6,7 @@ from vllm_arc.ops.kv_cache_formats import FORMATS, Coding, centroids
 
 
 def _decode(codes, scales, coding, layer_scale):
-    """Of bytes [blocks, ...], to [blocks, 16 slots, D]."""
+    """Decodes bytes [blocks, ...] to [blocks, 16 slots, D]."""
     planes, width = {8: (2, 16), 4: (1, 16), 3: (1, 12)}[coding.bits]
     rows = codes.unflatten(1, (-1, planes, 16, width)).permute(0, 3, 1, 2, 4).flatten(2)
     if coding <= Coding.E5M2:

@@ -69,7 +69,7 @@ class Errors:
 
     @property
     def mean(self):
-        """Of prefill or of decode, whichever is larger."""
+        """The mean error of prefill or of decode, whichever is larger."""
         phases = self.means[self.in_decode], self.means[~self.in_decode]
         return max(float(phase.mean()) for phase in phases if len(phase))
 
@@ -129,7 +129,7 @@ def assert_close_in_bf16(replies, oracle):
 
 
 def assert_parity(llm, oracle, prompts, new_tokens=16):
-    """Of the five likeliest log-probabilities and the chosen one, at every position."""
+    """Checks the top five log-probabilities and the chosen one, at every position."""
     in_bf16 = llm.model_config.dtype == torch.bfloat16
     check = assert_close_in_bf16 if in_bf16 else assert_close_in_fp16
     check(ask(llm, prompts, new_tokens), oracle)

@@ -36,7 +36,7 @@ class Server:
         raise AssertionError(f"The server did not start:\n{self.log.read_text()[-8000:]}")
 
     def survivors(self):
-        """Of its session, after a moment for the last ones to end."""
+        """Returns the processes of its session, after a moment for the last ones to end."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
