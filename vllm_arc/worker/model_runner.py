@@ -20,8 +20,8 @@ from vllm_arc.quantization.linear_method import Progress
 from vllm_arc.scheduler import ADAPTER_FAILED
 from vllm_arc.worker import kv_memory
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
+from vllm_arc.worker.logits_rows import nans_of_requests
 from vllm_arc.worker.request_failures import MaskWatch
-from vllm_arc.worker.speculation import nans_of_requests
 
 logger = init_logger(f"vllm.{__name__}")
 

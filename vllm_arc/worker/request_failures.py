@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_arc.ops import sampling
 from vllm_arc.scheduler import NO_TOKEN_LEFT
-from vllm_arc.worker.speculation import logits_rows
+from vllm_arc.worker.logits_rows import logits_rows
 
 
 class MaskWatch:

@@ -1,0 +1,31 @@
+"""Temperature and Gumbel-max sampling."""
+
+from torch import Tensor
+
+from vllm_arc.ops import sampling
+from vllm_arc.ops.sampling import edit_rows
+
+
+def gumbel_sample(
+    logits: Tensor,  # [num_logits, vocab_size]
+    expanded_idx_mapping: Tensor,  # [num_logits]
+    temperature: Tensor,  # [max_num_reqs]
+    seed: Tensor,  # [max_num_reqs]
+    pos: Tensor,  # [num_logits]
+    apply_temperature: bool,
+    is_drafting: bool,
+    **options: object,
+) -> Tensor:
+    """Returns one token for each row of logits. vLLM's further `options` must all be off."""
+    if is_drafting or any(value is not None and value is not False for value in options.values()):
+        raise NotImplementedError("vllm-arc does not serve draft or float64 sampling.")
+    return sampling.sample(logits, expanded_idx_mapping, temperature, seed, pos, apply_temperature)
+
+
+def apply_temperature(
+    logits: Tensor,  # [num_logits, vocab_size]
+    expanded_idx_mapping: Tensor,  # [num_logits]
+    temperature: Tensor,  # [max_num_reqs]
+) -> None:
+    """Divides each row by its request's temperature, in place."""
+    edit_rows("temperature", logits, idx_mapping=expanded_idx_mapping, temperatures=temperature)

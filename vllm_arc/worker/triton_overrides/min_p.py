@@ -1,0 +1,14 @@
+"""Min-p filtering of logits."""
+
+from torch import Tensor
+
+from vllm_arc.ops.sampling import edit_rows
+
+
+def apply_min_p(
+    logits: Tensor,  # [num_logits, vocab_size]
+    expanded_idx_mapping: Tensor,  # [num_logits]
+    min_p: Tensor,  # [max_num_reqs]
+) -> None:
+    """Masks, in place, the tokens whose probability is under `min_p` times the largest."""
+    edit_rows("min_p", logits, idx_mapping=expanded_idx_mapping, shares=min_p)
