@@ -20,7 +20,7 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 MASK = "ZE_AFFINITY_MASK"
 _spawning = threading.Lock()
-_LIST_CARDS = "from vllm_arc.parallel import cards; print('\\n', *cards.best_first())"
+_LIST_CARDS = f"from {__name__} import best_first; print('\\n', *best_first())"
 _LISTING_SECONDS = 300
 # Once this process's runtime sees only one of them: the cards that it could use, and that one.
 _usable: list[str] = []
