@@ -215,12 +215,16 @@ class Device(ABC):
         return info.name, fields, info.bytes, self.torch_device.index if self.is_gpu else -1
 
     def load(self, info: KernelInfo) -> Any:
+        """Returns the launcher's kernel object. The driver compiles it here."""
         launcher = self._launcher()
-        return launcher.Kernel(
-            self._queue_getter(),
-            info.path.read_bytes(),
-            info.name,
-            info.gpu_options if self.is_gpu else [],
-            launcher.Signature(*self.signature_of(info)),
-            not self.is_gpu,
-        )
+        queue, signature = self._queue_getter(), launcher.Signature(*self.signature_of(info))
+        options, blocking = info.gpu_options if self.is_gpu else [], not self.is_gpu
+
+        def make_kernel(module: bytes, **flags: bool) -> Any:
+            return launcher.Kernel(queue, module, info.name, options, signature, blocking, **flags)
+
+        return self._build(info.path.read_bytes(), make_kernel)
+
+    def _build(self, spirv: bytes, make_kernel: Callable[..., Any]) -> Any:
+        """Makes a kernel from SPIR-V. A device whose driver has no cache adds one here."""
+        return make_kernel(spirv)

@@ -17,7 +17,6 @@ from vllm_arc.device.cards import Card
 from vllm_arc.device.cpu_graph import CpuGraph
 from vllm_arc.device.errors import DeviceError
 from vllm_arc.device.graphs import Graph
-from vllm_arc.device.manifest import KernelInfo
 
 _DEFAULT_KV_CACHE_BYTES = 2 << 30
 _WIDENED_VALUES = 1 << 20
@@ -112,15 +111,12 @@ class CpuDevice(Device):
     def capturing(self, kind: str | None = None) -> Iterator[Callable[[bool], Graph]]:
         yield lambda piecewise: CpuGraph(piecewise, _queue())
 
-    def load(self, info: KernelInfo) -> Any:
-        launcher = self._launcher()
-        signature = launcher.Signature(*self.signature_of(info))
-
-        def make_kernel(module: bytes, is_binary: bool) -> Any:
-            return launcher.Kernel(_queue, module, info.name, [], signature, True, is_binary)
-
-        compiler = f"{self.card.name} {self.driver}"
-        return cpu_binaries.load_or_build(info.path.read_bytes(), compiler, make_kernel)
+    def _build(self, spirv: bytes, make_kernel: Callable[..., Any]) -> Any:
+        return cpu_binaries.load_or_build(
+            spirv,
+            f"{self.card.name} {self.driver}",
+            lambda module, is_binary: make_kernel(module, is_cpu_binary=is_binary),
+        )
 
     def _queue_getter(self) -> Callable[[], int]:
         return _queue
