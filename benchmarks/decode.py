@@ -6,7 +6,6 @@ python -m benchmarks.decode [--model NAME] [--quantization sym_int4|none]
 import argparse
 import json
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import torch
 
 from vllm_arc.device import current_device
+from vllm_arc.device.timing import wall_seconds
 
 PROMPT_TOKENS = 32
 
@@ -43,16 +43,10 @@ def _transformers(model: str, dtype: torch.dtype) -> Callable[[list[int], int], 
     return generate
 
 
-def _seconds(action: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
 def _rate(generate: Callable[[list[int], int], None], tokens: int) -> float:
     """Tokens a second after the first, so that prefill does not count."""
     run = partial(generate, list(range(100, 100 + PROMPT_TOKENS)))
-    return tokens / (_seconds(partial(run, tokens + 1)) - _seconds(partial(run, 1)))
+    return tokens / (wall_seconds(partial(run, tokens + 1)) - wall_seconds(partial(run, 1)))
 
 
 def main() -> None:

@@ -1,12 +1,12 @@
 """What one launch costs the host, without graphs."""
 
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
 from benchmarks.cases import randn
 from vllm_arc.device import current_device
+from vllm_arc.device.timing import wall_seconds
 from vllm_arc.ops.linear import linear
 from vllm_arc.ops.norm import rms_norm
 
@@ -14,14 +14,11 @@ _BURST = 200  # few enough for the queue to take them without making the host wa
 
 
 def _microseconds(call: Callable[[], object]) -> float:
-    samples = []
-    for _ in range(30):
-        current_device().synchronize()
-        start = time.perf_counter()
+    def burst() -> None:
         for _ in range(_BURST):
             call()
-        samples.append(1e6 * (time.perf_counter() - start) / _BURST)
-    return statistics.median(samples)
+
+    return 1e6 * statistics.median(wall_seconds(burst, wait=False) for _ in range(30)) / _BURST
 
 
 def measure() -> dict[str, float]:

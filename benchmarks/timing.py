@@ -8,6 +8,7 @@ import torch
 
 from vllm_arc.device import current_device
 from vllm_arc.device.gpu import GpuDevice
+from vllm_arc.device.timing import wall_seconds
 
 Call = Callable[[], torch.Tensor]
 
@@ -28,15 +29,6 @@ def copies_for(size: int) -> int:
     """How many copies of `size` bytes of data it takes for none to be served from a cache. A
     simulated card starts every launch with empty caches."""
     return 1 if _is_simulated() else -(-_ROTATED_BYTES // size)
-
-
-def _wall_seconds(action: Callable[[], object]) -> float:
-    device = current_device()
-    device.synchronize()
-    start = time.perf_counter()
-    action()
-    device.synchronize()
-    return time.perf_counter() - start
 
 
 def _replay_timer(device: GpuDevice, calls: Sequence[Call]) -> Callable[[], float]:
@@ -65,7 +57,7 @@ def median_seconds(calls: Sequence[Call], duration: float = 0.1) -> float:
     calls[0]()
 
     def launched() -> float:
-        return _wall_seconds(lambda: [call() for call in calls]) / len(calls)
+        return wall_seconds(lambda: [call() for call in calls]) / len(calls)
 
     timer, rough = launched, launched()
     if isinstance(device, GpuDevice):

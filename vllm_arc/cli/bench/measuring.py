@@ -11,20 +11,15 @@ from typing import Any
 import torch
 
 from vllm_arc.device import current_device
+from vllm_arc.device.timing import wall_seconds
 
 
 def _copy_bandwidth() -> float:
     """In GB/s, of random data, since some cards compress their memory."""
-    device = current_device()
-    source = torch.rand(1 << 25, device=device.torch_device)
-    target, times = torch.empty_like(source), []
-    for _ in range(20):
-        device.synchronize()
-        start = time.perf_counter()
-        target.copy_(source)
-        device.synchronize()
-        times.append(time.perf_counter() - start)
-    return 2 * source.nbytes / min(times) / 1e9
+    source = torch.rand(1 << 25, device=current_device().torch_device)
+    target = torch.empty_like(source)
+    fastest = min(wall_seconds(lambda: target.copy_(source)) for _ in range(20))
+    return 2 * source.nbytes / fastest / 1e9
 
 
 def _start(model: str, options: Sequence[str], longest: int, batch: int) -> Any:
