@@ -2,18 +2,18 @@
 
 import argparse
 import re
-from pathlib import Path
 
 from benchmarks import attention, cliffs, gated_delta, launch, linear, moe, packed_attention, report
 from benchmarks.cases import measure, measure_ceilings
 from benchmarks.devices import choose_device
+from benchmarks.output import add_output_argument
 from vllm_arc.device import current_device
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", default="", help="only names that match this pattern")
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
+    add_output_argument(parser)
     parser.add_argument("--no-build", action="store_true", help="the NVIDIA kernels are built")
     arguments = parser.parse_args()
     choose_device(not arguments.no_build)

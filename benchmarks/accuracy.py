@@ -7,10 +7,10 @@ The default, GSM8K on a W8A8 Llama 3.1 8B, needs a 12 GB card and should score a
 """
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
+from benchmarks.output import add_output_argument, write_json
 from vllm_arc.device import current_device
 
 MODEL = "RedHatAI/Meta-Llama-3.1-8B-Instruct-quantized.w8a8"
@@ -29,7 +29,7 @@ def _arguments(words: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--limit", type=int, help="only the first so many problems")
     parser.add_argument("--max-model-len", type=int, default=4096)
     parser.add_argument("--expect", type=float, help="fail if the first score is clearly lower")
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
+    add_output_argument(parser)
     arguments = parser.parse_args(words)
     if arguments.task.endswith((".yaml", ".yml")) and not Path(arguments.task).is_file():
         parser.error(f"--task: there is no file {arguments.task}")
@@ -68,9 +68,8 @@ def main(words: list[str] | None = None) -> None:
     print(f"\n{arguments.model} ({arguments.quantization or 'as stored'}) on {card.name}")
     for name, (value, error) in scores.items():
         print(f"{name:48}{value:.3f} +- {error:.3f}")
-    arguments.output.mkdir(parents=True, exist_ok=True)
     result = {"device": card.name, "model": arguments.model, "quantization": arguments.quantization}
-    (arguments.output / "accuracy.json").write_text(json.dumps({**result, **scores}, indent=2))
+    write_json(arguments.output / "accuracy.json", {**result, **scores})
 
     value, error = next(iter(scores.values()))
     if arguments.expect is not None and value + STANDARD_ERRORS * error < arguments.expect:

@@ -5,13 +5,13 @@ python -m benchmarks.cache_quality [--model NAME] [--formats ...] [--boundary-la
 
 import argparse
 import gc
-import json
 import math
 import random
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+from benchmarks.output import add_output_argument, write_json
+from benchmarks.perplexity import prompt_logprobs
 from vllm_arc.device import current_device
 from vllm_arc.ops.kv_cache_formats import FORMATS
 
@@ -52,19 +52,14 @@ def _measure(model: str, name: str, length: int | None, boundary: int | None) ->
         enable_prefix_caching=True,
         additional_config=settings,
     )
-    tokenizer, keys = (
-        llm.get_tokenizer(),
-        random.Random(0).sample(range(10000, 100000), len(OWNERS)),
-    )
+    tokenizer = llm.get_tokenizer()
+    keys = random.Random(0).sample(range(10000, 100000), len(OWNERS))
     text = _haystack(tokenizer, llm.model_config.max_model_len - ROOM, keys)
-    (read,) = llm.generate(
+    outputs = llm.generate(
         {"prompt_token_ids": text},
         SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False),
     )
-    logprobs = [
-        ranks[token].logprob
-        for token, ranks in zip(text[1:], read.prompt_logprobs[1:], strict=True)
-    ]
+    logprobs = prompt_logprobs(outputs)
     questions = (
         tokenizer.encode(f"\n\nWhat is the pass key of the {o}? The pass key of the {o} is")
         for o in OWNERS
@@ -97,16 +92,15 @@ def main() -> None:
     parser.add_argument(
         "--boundary-layers", type=int, help="that TurboQuant leaves in 16 bits at each end"
     )
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
+    add_output_argument(parser)
     arguments = parser.parse_args()
 
     rows = {}
     for name in arguments.formats:
         rows[name] = _measure(arguments.model, name, arguments.length, arguments.boundary_layers)
         print(f"{name}: {rows[name]}", flush=True)
-    arguments.output.mkdir(parents=True, exist_ok=True)
     result = {"device": current_device().card.name, "model": arguments.model, "formats": rows}
-    (arguments.output / "cache_quality.json").write_text(json.dumps(result, indent=2))
+    write_json(arguments.output / "cache_quality.json", result)
 
 
 if __name__ == "__main__":

@@ -4,14 +4,13 @@ python -m benchmarks.decode [--model NAME] [--quantization sym_int4|none]
 """
 
 import argparse
-import json
 import statistics
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 
+from benchmarks.output import add_output_argument, write_json
 from vllm_arc.device import current_device
 from vllm_arc.device.timing import wall_seconds
 
@@ -55,7 +54,7 @@ def main() -> None:
     parser.add_argument("--quantization", default="sym_int4")
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
+    add_output_argument(parser)
     arguments = parser.parse_args()
 
     quantization = None if arguments.quantization == "none" else arguments.quantization
@@ -77,9 +76,8 @@ def main() -> None:
     for name, rate in medians.items():
         spread = f"{min(rates[name][1:]):.1f} to {max(rates[name][1:]):.1f}"
         print(f"{name:24}{rate:8.1f} tokens/s ({spread})")
-    arguments.output.mkdir(parents=True, exist_ok=True)
     result = {"device": card.name, "model": arguments.model, "tokens_per_second": medians}
-    (arguments.output / "decode.json").write_text(json.dumps(result, indent=2))
+    write_json(arguments.output / "decode.json", result)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ python -m benchmarks.perplexity [--model NAME] [--text FILE] [--schemes ...]
 
 import argparse
 import gc
-import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 
+from benchmarks.output import add_output_argument, write_json
 from vllm_arc.device import current_device
 from vllm_arc.ops import quantize, reference
 from vllm_arc.ops.weight_formats import QuantizedWeight
@@ -55,6 +56,17 @@ def _weight_bytes(worker: Any) -> int:
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
+def prompt_logprobs(outputs: Sequence[Any]) -> list[float]:
+    """Returns the log-probability of every prompt token of vLLM's `outputs` but the first ones."""
+    return [
+        candidates[token].logprob
+        for output in outputs
+        for token, candidates in zip(
+            output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True
+        )
+    ]
+
+
 def _measure(model: str, scheme: str, text: str, windows: int) -> dict[str, float]:
     from vllm import LLM, SamplingParams
     from vllm.distributed import cleanup_dist_env_and_memory
@@ -72,13 +84,7 @@ def _measure(model: str, scheme: str, text: str, windows: int) -> dict[str, floa
         [{"prompt_token_ids": prompt} for prompt in prompts],
         SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False),
     )
-    logprobs = [
-        chances[token].logprob
-        for output in outputs
-        for token, chances in zip(
-            output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True
-        )
-    ]
+    logprobs = prompt_logprobs(outputs)
     weight_bytes = llm.collective_rpc(_weight_bytes)[0]
     llm.llm_engine.engine_core.shutdown()
     del llm
@@ -94,7 +100,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="default: Python's own language reference")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
+    add_output_argument(parser)
     arguments = parser.parse_args()
 
     text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
@@ -103,9 +109,8 @@ def main() -> None:
     print(f"\n{arguments.model} on {card.name}\n{'':16}{'perplexity':>12}{'weights':>14}")
     for scheme, row in rows.items():
         print(f"{scheme:16}{row['perplexity']:12.2f}{row['weight_mib']:10.0f} MiB")
-    arguments.output.mkdir(parents=True, exist_ok=True)
     result = {"device": card.name, "model": arguments.model, "schemes": rows}
-    (arguments.output / "perplexity.json").write_text(json.dumps(result, indent=2))
+    write_json(arguments.output / "perplexity.json", result)
 
 
 if __name__ == "__main__":

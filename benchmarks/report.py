@@ -1,11 +1,11 @@
 """A table, a JSON file and a plot of benchmark rows."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.cases import Row
+from benchmarks.output import write_json
 
 
 def describe(row: Row) -> str:
@@ -44,7 +44,6 @@ def write(
     by_rows: Mapping[str, Mapping[int, float]],
     launches: Mapping[str, float],
 ) -> None:
-    directory.mkdir(parents=True, exist_ok=True)
     result = {
         "device": card,
         "ceilings": ceilings,
@@ -52,6 +51,6 @@ def write(
         "int4_microseconds_by_rows": by_rows,
         "host_microseconds": launches,
     }
-    (directory / "kernels.json").write_text(json.dumps(result, indent=2))
+    write_json(directory / "kernels.json", result)
     if rows:
         _plot(directory / "kernels.png", card, rows)

@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks.load import mix
 from benchmarks.load.server import Server
+from benchmarks.output import add_output_argument
 
 # Room for about half of what 64 clients hold.
 SETTINGS = {
@@ -74,7 +75,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engine", action="store_true", help="no server; also runs on NVIDIA")
     parser.add_argument("--no-build", action="store_true", help="the NVIDIA kernels are built")
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
+    add_output_argument(parser)
     arguments = parser.parse_args()
     if arguments.requests < mix.ROUNDS or arguments.clients < 1:
         parser.error(f"it takes at least {mix.ROUNDS} requests and one client")

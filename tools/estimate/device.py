@@ -21,10 +21,10 @@ from tools.estimate.launches import Estimate
 from tools.simulator import native
 from tools.simulator.binary import Binary
 from tools.simulator.device import Arguments, SimulatedDevice, SimulatedKernel
+from vllm_arc.device.launch_list import ALLOCATION_OPS
 from vllm_arc.device.manifest import KernelInfo
 
 _aten = torch.ops.aten
-_ALLOCATIONS = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten.empty_strided)
 _LOOK_UPS = (_aten.embedding, _aten.index, _aten.index_select)
 _LARGEST_STEERING_TENSOR = 1 << 20  # in elements; larger tensors of integers are weights
 
@@ -54,7 +54,7 @@ class RandomAllocations(TorchDispatchMode):
         if function is _aten.randn.default:
             function = _aten.empty.memory_format
         result = function(*args, **(kwargs or {}))
-        return randomize(result) if function.overloadpacket in _ALLOCATIONS else result
+        return randomize(result) if function.overloadpacket in ALLOCATION_OPS else result
 
 
 class TorchKernels(TorchDispatchMode):
@@ -71,7 +71,7 @@ class TorchKernels(TorchDispatchMode):
         given, made = ([t for t in tree_leaves(x) if torch.is_tensor(t)] for x in (args, result))
         storages = [{t.untyped_storage().data_ptr() for t in some} for some in (given, made)]
         is_view = storages[1] <= storages[0] and not function._schema.is_mutable
-        if kind not in _ALLOCATIONS and not is_view and any(t.numel() for t in made):
+        if kind not in ALLOCATION_OPS and not is_view and any(t.numel() for t in made):
             size = sum(t.nbytes for t in (made if kind in _LOOK_UPS else given) + made)
             self._device.add_torch_kernel(f"torch.{kind.__name__}", size)
         return result

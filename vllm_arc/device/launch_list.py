@@ -17,7 +17,7 @@ from vllm_arc.device import runtime
 from vllm_arc.device.graphs import Graph
 
 _aten = torch.ops.aten
-_ALLOCATIONS = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten.empty_strided)
+ALLOCATION_OPS = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten.empty_strided)
 # These are repeated through their `out` forms, which saves a copy.
 _WRITE_IN_PLACE = (
     *(op.default for op in (_aten.mm, _aten.addmm, _aten.bmm, _aten._int_mm, _aten.linear)),
@@ -87,7 +87,7 @@ class Recorder(TorchDispatchMode):
             computes = torch.Tag.inplace_view not in function.tags
         else:
             is_new = bool(_storages(result) - _storages(args))
-            computes = is_new and function.overloadpacket not in _ALLOCATIONS
+            computes = is_new and function.overloadpacket not in ALLOCATION_OPS
         if computes:
             # Views, so that a later change of a tensor's shape in place does not reach the list.
             keep = self._alias or _aten.alias.default
