@@ -3,7 +3,16 @@
 import argparse
 import re
 
-from benchmarks import attention, cliffs, gated_delta, launch, linear, moe, packed_attention, report
+from benchmarks import (
+    attention,
+    gated_delta,
+    int4_row_sweep,
+    launch_overhead,
+    linear,
+    moe,
+    packed_attention,
+    report,
+)
 from benchmarks.cases import measure, measure_ceilings
 from benchmarks.devices import choose_device
 from benchmarks.output import add_output_argument
@@ -30,8 +39,8 @@ def main() -> None:
     for case in cases:
         rows.append(measure(case, ceilings))
         print(report.describe(rows[-1]), flush=True)
-    by_rows = cliffs.measure() if sweep and current_device().is_gpu else {}
-    launches = launch.measure() if host and current_device().is_gpu else {}
+    by_rows = int4_row_sweep.measure() if sweep and current_device().is_gpu else {}
+    launches = launch_overhead.measure() if host and current_device().is_gpu else {}
     report.write(arguments.output, card, ceilings, rows, by_rows, launches)
     print(f"kernels.json and kernels.png are in {arguments.output}")
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tools.estimate import calibration, counts, kernels, models, report
+from tools.estimate import benchmark_cases, calibration, counts, models, report
 from tools.estimate.device import EstimatingDevice, run_on
 from tools.estimate.rates import Range
 from tools.simulator.cards import CARDS
@@ -62,7 +62,10 @@ def _arguments() -> argparse.Namespace:
         arguments.cases, arguments.models, arguments.counts = "", "", True
 
     with EstimatingDevice("b580").in_use():
-        known = {"cases": [case.name for case in kernels.cases()], "models": list(models.MODELS)}
+        known = {
+            "cases": [case.name for case in benchmark_cases.cases()],
+            "models": list(models.MODELS),
+        }
     for option, names in known.items():
         pattern = getattr(arguments, option)
         chosen = [name for name in names if pattern is not None and re.search(pattern, name)]
@@ -91,7 +94,7 @@ def main() -> None:
     run = partial(run_on, effort=arguments.effort, profiles=arguments.profile)
     with ProcessPoolExecutor(_PROCESSES, context, max_tasks_per_child=1) as pool:
         cases = [
-            pool.submit(run, card, kernels.estimate_cases, arguments.cases)
+            pool.submit(run, card, benchmark_cases.estimate_cases, arguments.cases)
             for card in cards
             if arguments.cases
         ]

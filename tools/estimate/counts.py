@@ -9,9 +9,9 @@ from typing import Any
 
 from benchmarks import attention, gated_delta, linear, moe, packed_attention
 from benchmarks.cases import Contender
+from tools.estimate.benchmark_cases import WIDE_HEADS
 from tools.estimate.device import EstimatingDevice, RandomAllocations
-from tools.estimate.kernels import WIDE_HEADS
-from tools.estimate.loops import resident_groups, tallies
+from tools.estimate.trace_counts import resident_groups, tallies
 from tools.simulator import native
 from tools.simulator.binary import Binary
 from vllm_arc.ops.launch_geometry import ceil_div

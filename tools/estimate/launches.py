@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tools.estimate.loops import Tally, resident_groups, tallies
 from tools.estimate.rates import (
     CARD,
     CORE,
@@ -16,6 +15,7 @@ from tools.estimate.rates import (
     rated_bandwidth,
 )
 from tools.estimate.sampling import take_sample
+from tools.estimate.trace_counts import Tally, resident_groups, tallies
 from tools.simulator import native
 from tools.simulator.binary import Binary
 from tools.simulator.cards import SimulatedCard

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tools.estimate.benchmark_cases import CaseEstimate
 from tools.estimate.calibration import Comparison
-from tools.estimate.kernels import CaseEstimate
 from tools.estimate.models import ModelEstimate
 from tools.estimate.rates import OUTLOOKS, RATES, Range
 from tools.simulator.cards import CARDS

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tools.estimate.loops import resident_groups
+from tools.estimate.trace_counts import resident_groups
 from tools.simulator import native
 from tools.simulator.binary import Binary
 

@@ -93,7 +93,7 @@ def _table(rows: Sequence[Mapping[str, float]]) -> str:
 def run(arguments: argparse.Namespace) -> int:
     try:
         with _output_to_stderr():
-            from vllm_arc.cli.bench.measuring import measure
+            from vllm_arc.cli.bench.engine_timing import measure
 
             result = measure(
                 arguments.model,
