@@ -1,9 +1,10 @@
 """The `vllm-arc` command.
 
 A subcommand is a module of this package, with `add_arguments(parser)` and `run(arguments)`, which
-returns the exit status. Its docstring is its help, and it is given `--json`. What follows `--` is
-its `options`, if it sets `takes_options`. Only the one that is
-named gets imported, so that `doctor` works where torch does not.
+returns the exit status. Its docstring is its help, and it is given `--json`. If it sets
+`takes_options`, what follows `--` arrives as `arguments.options`.
+
+Only the named subcommand is imported, so that `doctor` works where torch does not.
 """
 
 import argparse
@@ -22,6 +23,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the subcommand that `argv` names, and returns the exit status."""
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("vllm-arc", description="Tools for vLLM on Intel Arc GPUs.")
     version = next((x.version for x in metadata.distributions(name="vllm-arc")), "not installed")

@@ -1,3 +1,5 @@
+"""Runs the `vllm-arc` command as `python -m vllm_arc.cli`."""
+
 import sys
 
 from vllm_arc.cli import main

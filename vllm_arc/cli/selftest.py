@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _table(results: Sequence["Result"]) -> str:
-    """Markdown. Passed checks are summed up by family, and each failure has a row."""
+    """Returns a Markdown table, with a row for each family's passes and one for each failure."""
     lines = ["| Family | Check | Error / tolerance | Result |", "|---|---|--:|---|"]
     for family in dict.fromkeys(result.family for result in results):
         own = [result for result in results if result.family == family]

@@ -1,4 +1,4 @@
-"""The device that this process computes on: the only code that knows xpu from cpu."""
+"""The device that this process computes on. Only this package tells an xpu from the CPU."""
 
 from typing import TYPE_CHECKING
 
@@ -14,8 +14,10 @@ _current: "Device | None" = None
 
 
 def find_device() -> "Device | None":
-    """The device that VLLM_ARC_DEVICE asks for; None if it is `auto` and there is no Intel GPU.
-    No runtime is started yet."""
+    """Returns the device that VLLM_ARC_DEVICE asks for, without starting a runtime.
+
+    The result is None if the variable is `auto` and there is no Intel GPU.
+    """
     global _current
     if _current is None:
         from vllm_arc.device import cpu, xpu
@@ -36,6 +38,7 @@ def find_device() -> "Device | None":
 
 
 def current_device() -> "Device":
+    """Returns this process's device, or raises a DeviceError that says why there is none."""
     device = _current or find_device()
     if device is None:
         from vllm_arc.device import xpu

@@ -1,4 +1,4 @@
-"""What every device offers, and the kernels loaded on it."""
+"""The interface of a device, and the kernels that are loaded on it."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -22,13 +22,15 @@ from vllm_arc.device.manifest import SHIPPED_KERNELS, KernelInfo, Manifest
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
+    """A kernel that is ready to launch, with its compile-time constants."""
+
     # launch(work_groups, threads_per_group, **the fields of the kernel's struct)
     launch: Callable[..., None]
     constants: Mapping[str, int]
 
 
 class Kernels(dict[str, Kernel]):
-    """Kernels by name. The driver finishes compiling each when it is first asked for."""
+    """Maps names to kernels. The driver finishes compiling each at its first look-up."""
 
     def __init__(self, device: "Device") -> None:
         self._device = device
@@ -38,7 +40,8 @@ class Kernels(dict[str, Kernel]):
         try:
             loaded = self._device.load(info)
         except RuntimeError as error:
-            # The driver's errors come as this very class. torch raises subclasses, Dynamo too.
+            # The driver's errors are plain RuntimeErrors. Subclasses come from torch or Dynamo, and
+            # pass through.
             if type(error) is not RuntimeError:
                 raise
             target = self._device.manifest.target
@@ -52,6 +55,8 @@ class Kernels(dict[str, Kernel]):
 
 
 class Device(ABC):
+    """One card, or the CPU: its memory, its queue, its graphs and its kernels."""
+
     torch_type: ClassVar[str]
     dist_backend: ClassVar[str]
     # Whether work is queued on streams, in memory that the host does not share.
@@ -71,32 +76,38 @@ class Device(ABC):
     @property
     @abstractmethod
     def card(self) -> Card:
-        """Starts the runtime, which does not survive a fork."""
+        """Returns the card's description.
+
+        This starts the runtime, which does not survive a fork.
+        """
 
     @property
     @abstractmethod
     def driver(self) -> str:
-        """Its version."""
+        """Returns the driver's version."""
 
     @property
     def largest_allocation(self) -> int | None:
-        """In bytes, where that is less than the memory."""
+        """Returns the most bytes that one allocation may have, or None if there is no such limit."""
         return None
 
     def in_order_of_preference(self) -> list[int]:
-        """The indices that select() takes."""
+        """Returns the indices that select() takes, the best device first."""
         return [0]
 
     def mask_numbers(self) -> list[int]:
-        """What ZE_AFFINITY_MASK calls the device at each index, while the mask is not set."""
+        """Returns each device's number for ZE_AFFINITY_MASK. The mask must not be set yet."""
         return sorted(self.in_order_of_preference())
 
     def on_a_side_stream(self) -> AbstractContextManager[object]:
-        """For a new thread, whose work then cannot hold up the main stream."""
+        """Returns a context for a new thread, whose work then cannot block the main stream."""
         return nullcontext()
 
     def with_generic_kernels(self) -> "Device":
-        """Another object, so that no plan that is cached for this one applies to it."""
+        """Returns a copy that uses the generic kernels.
+
+        Launch plans are cached by device object, so none of this device's applies to the copy.
+        """
         other = copy.copy(self)
         other._target, other._kernel_directory = "generic", SHIPPED_KERNELS
         other.kernels = Kernels(other)
@@ -118,31 +129,39 @@ class Device(ABC):
 
     @abstractmethod
     def free_memory(self) -> int:
-        """What this process can still take."""
+        """Returns the bytes that this process can still allocate."""
 
     def max_free_memory(self) -> int:
-        """The same, with nothing set aside for other programs where their share is not known."""
+        """Returns free_memory(), but with no allowance for other programs' unknown share."""
         return self.free_memory()
 
     @abstractmethod
-    def allocated_memory(self) -> int: ...
+    def allocated_memory(self) -> int:
+        """Returns the bytes that this process has allocated."""
 
     @abstractmethod
-    def peak_memory(self) -> int: ...
+    def peak_memory(self) -> int:
+        """Returns the most bytes that this process has held at once."""
 
     @abstractmethod
-    def kv_cache_budget(self, share: float, least: int, largest_step: Callable[[], None]) -> int:
-        """Bytes for the KV cache, once the model is loaded. The engine may use `share` of the
-        memory, the longest request needs `least`, and `largest_step` runs the model."""
+    def kv_cache_budget(
+        self, share: float, min_bytes: int, largest_step: Callable[[], None]
+    ) -> int:
+        """Returns the bytes for the KV cache, once the model is loaded.
+
+        The engine may use `share` of the memory, and the longest request needs `min_bytes`.
+        `largest_step` runs the model on its largest batch.
+        """
 
     def limit_memory(self) -> None:  # noqa: B027
-        """Makes an allocation beyond what is free now an ordinary error, where it would not be."""
+        """Makes allocating more than is free now an ordinary error, on a driver that overcommits."""
 
     def supported_graphs(self) -> tuple[str, ...]:
-        """The kinds of graph that the device says it has, best first. See graphs.KINDS."""
+        """Returns the kinds of graph that the device reports, best first. See graphs.KINDS."""
         return ("list",)
 
     def graphs_to_try(self) -> tuple[str, ...]:
+        """Returns the supported kinds of graph, or the one that VLLM_ARC_GRAPHS names."""
         chosen, supported = envs.graphs(), self.supported_graphs()
         if chosen not in ("auto", *supported):
             raise DeviceError(
@@ -153,42 +172,51 @@ class Device(ABC):
 
     @abstractmethod
     def capturing(self, kind: str | None = None) -> AbstractContextManager[Callable[[bool], Graph]]:
-        """Gives a function that makes a graph, piecewise or not, to capture within the context.
-        They are of that `kind`, or else of the first to try. They share their memory, so a replay
-        overwrites the results of the others. After a capture fails, make no more in that
-        context."""
+        """Returns a context for capturing graphs, which yields `new_graph(piecewise)`.
+
+        The graphs are of that `kind`, or else of the first of graphs_to_try(). They share their
+        memory, so a replay overwrites the results of the others. After a capture fails, make no
+        more graphs in the same context.
+        """
 
     def _launcher(self) -> ModuleType:
         return runtime.launcher()
 
     @abstractmethod
     def _queue_getter(self) -> Callable[[], int]:
-        """A function that gives the address of the queue to launch on."""
+        """Returns a function that gives the address of the queue to launch on."""
 
     def matmul(
         self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        out: torch.Tensor | None = None,
+        x: torch.Tensor,  # [..., K]
+        weight: torch.Tensor,  # [N, K]
+        bias: torch.Tensor | None,  # [N]
+        out: torch.Tensor | None = None,  # [M, N]
     ) -> torch.Tensor:
-        """x @ weight.T + bias for many rows, by torch's library (oneDNN on Arc). With `out`, which
-        may be some columns of a wider matrix, x has two dimensions."""
+        """Returns x @ weight.T + bias by torch's GEMM, which is oneDNN on Arc.
+
+        `out` may be some columns of a wider matrix. If it is given, `x` must have two dimensions.
+        """
         if out is None:
             return torch.nn.functional.linear(x, weight, bias)
         if bias is None:
             return torch.mm(x, weight.T, out=out)
         return torch.addmm(bias, x, weight.T, out=out)
 
-    def int8_matmul(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """x @ weight.T in int32, for more than 16 rows and sizes that are multiples of 8."""
+    def int8_matmul(
+        self,
+        x: torch.Tensor,  # [M, K]
+        weight: torch.Tensor,  # [N, K]
+    ) -> torch.Tensor:
+        """Returns x @ weight.T in int32. M must exceed 16, and K and N be multiples of 8."""
         return torch._int_mm(x, weight.T)
 
     @cached_property
     def manifest(self) -> Manifest:
+        """Returns the manifest of the kernels that this device runs."""
         target = self.card.target if self._target == "auto" else self._target
         manifest = Manifest.read(self._kernel_directory / target)
-        # The other generation's DPAS form is undefined behaviour, not an error.
+        # Another generation's DPAS instructions would give undefined behaviour, and no error.
         if manifest.needs_xmx and target != self.card.target:
             raise DeviceError(
                 f"VLLM_ARC_KERNELS={target} cannot run on {self.card.name}, which takes the "
@@ -197,17 +225,22 @@ class Device(ABC):
         return manifest
 
     def row_variants(self, family: str) -> list[str]:
-        """The kernels named `family`_<rows>, fewest rows first."""
+        """Returns the names of the kernels called `family`_<rows>, fewest rows first."""
         names = [name for name in self.manifest.kernels if name.rpartition("_")[0] == family]
         return sorted(names, key=lambda name: self.manifest.kernels[name].constants["rows"])
 
     def kernel_for_rows(self, family: str, rows: int) -> Kernel:
-        """The smallest variant that takes `rows` at once, or else the largest."""
+        """Returns the smallest variant that takes `rows` rows at once, or else the largest."""
         *smaller, largest = self.row_variants(family)
         fitting = (n for n in smaller if self.manifest.kernels[n].constants["rows"] >= rows)
         return self.kernels[next(fitting, largest)]
 
     def signature_of(self, info: KernelInfo) -> tuple[str, list[Any], int, int]:
+        """Returns the arguments of the launcher's Signature.
+
+        They are the kernel's name, its struct's fields and size, and the index of the GPU that its
+        tensors must be on, or -1 for the CPU.
+        """
         fields = [
             (name, kind, offset, dtype and getattr(torch, dtype))
             for name, kind, offset, dtype in info.fields

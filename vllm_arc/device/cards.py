@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 _THREADS_PER_ENGINE = 8
-# Of a card's memory, what the Linux driver offers. It keeps the rest for itself, although the total
-# that SYCL reports for Battlemage includes it.
+# The share of a card's memory that the Linux driver offers. It keeps the rest for itself, although
+# the total that SYCL reports for Battlemage includes it.
 OFFERED_SHARE = 0.95
 
 
 @dataclass(frozen=True)
 class Card:
+    """The facts about a card that launch geometry and the fit check use."""
+
     name: str
     target: str  # the best set of kernels that it can run
     cores: int
@@ -19,6 +21,7 @@ class Card:
 
     @property
     def threads(self) -> int:
+        """Returns the number of sub-groups that the whole card holds at once."""
         return self.cores * self.threads_per_core
 
 
@@ -31,7 +34,7 @@ def _battlemage(name: str, cores: int, bandwidth: float, gib: int) -> Card:
     return Card(name, "xe2", cores, 8 * _THREADS_PER_ENGINE, bandwidth, gib << 30)
 
 
-# By PCI device id, which, unlike the name, does not depend on the driver.
+# The key is the PCI device id, which, unlike the name, does not depend on the driver.
 DISCRETE = {
     0x56A0: _alchemist("Arc A770", 32, 560, None),  # sold with 8 GiB and with 16
     0x56A1: _alchemist("Arc A750", 28, 512, 8),
@@ -50,13 +53,13 @@ DISCRETE = {
 
 @dataclass(frozen=True)
 class Family:
-    """What a PCI id tells even of a GPU that comes in several sizes, or is not listed above."""
+    """A GPU generation. A PCI id tells this much even of a GPU that DISCRETE does not list."""
 
     name: str
-    target: str | None  # None where only the GPU's own report tells
+    target: str | None  # None where it must be derived from the GPU's Capabilities
     discrete: bool
     kernel_driver: str
-    linux: tuple[int, int] | None = None  # the oldest kernel for it, where that is a recent one
+    linux: tuple[int, int] | None = None  # the oldest Linux that supports it, if that is recent
 
 
 ALCHEMIST = Family("Alchemist", "xehpg", True, "i915")
@@ -89,7 +92,7 @@ FAMILIES = {device_id: family for family, ids in _FAMILIES.items() for device_id
 
 @dataclass(frozen=True)
 class Capabilities:
-    """A GPU's own report of itself."""
+    """What a GPU reports about itself through torch."""
 
     device_id: int
     name: str
@@ -100,10 +103,11 @@ class Capabilities:
 
 
 def identify(gpu: Capabilities) -> Card:
+    """Returns the table's card for this PCI id, or else one derived from the GPU's capabilities."""
     if card := DISCRETE.get(gpu.device_id):
         return card
-    # SYCL asks the ocloc library about DPAS, and denies it where that is not installed.
-    # DPAS works only at a GPU's smallest sub-group size.
+    # SYCL asks the ocloc library about DPAS, and reports none where that is not installed, so a
+    # known family's target takes precedence. DPAS works only at a GPU's smallest sub-group size.
     narrow = 8 in gpu.subgroup_sizes
     reported = "generic"
     if gpu.has_dpas and narrow:

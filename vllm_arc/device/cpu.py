@@ -19,11 +19,12 @@ from vllm_arc.device.errors import DeviceError
 from vllm_arc.device.graphs import Graph
 
 _DEFAULT_KV_CACHE_BYTES = 2 << 30
-_WIDENED_VALUES = 1 << 20
+_WIDENED_VALUES = 1 << 20  # weights that matmul() converts to float32 at a time
 
 
 @functools.cache
 def _queue() -> int:
+    """Returns the address of this process's one SYCL CPU queue."""
     # The wheel's own .icd file names a path that does not exist.
     if driver := runtime.library("intel-opencl-rt", "libintelocl.so"):
         listed = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
@@ -40,6 +41,8 @@ def _queue() -> int:
 
 
 class CpuDevice(Device):
+    """Runs the kernels on Intel's OpenCL CPU runtime. Launches are blocking."""
+
     torch_type = "cpu"
     dist_backend = "gloo"
     is_gpu = False
@@ -59,10 +62,10 @@ class CpuDevice(Device):
         return runtime.launcher().describe(_queue())["driver"]
 
     def select(self, index: int) -> None:
-        """Every process shares the one CPU."""
+        """Does nothing, since every process shares the one CPU."""
 
     def synchronize(self) -> None:
-        """Launches wait for their kernel, so nothing is ever pending."""
+        """Does nothing, since each launch waits for its kernel."""
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
@@ -79,9 +82,11 @@ class CpuDevice(Device):
     def allocated_memory(self) -> int:
         return psutil.Process().memory_info().rss
 
-    def kv_cache_budget(self, share: float, least: int, largest_step: Callable[[], None]) -> int:
+    def kv_cache_budget(
+        self, share: float, min_bytes: int, largest_step: Callable[[], None]
+    ) -> int:
         # RAM is shared with everything else, so take what is useful, not all that is allowed.
-        wanted = max(_DEFAULT_KV_CACHE_BYTES, least + least // 8)
+        wanted = max(_DEFAULT_KV_CACHE_BYTES, min_bytes + min_bytes // 8)
         return min(wanted, int(self.free_memory() * share))
 
     def matmul(
@@ -91,7 +96,8 @@ class CpuDevice(Device):
         bias: torch.Tensor | None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        # Without 16-bit instructions, torch's 16-bit product is many times slower than widening.
+        # On a CPU without 16-bit instructions, torch's 16-bit matmul is many times slower than
+        # converting to float32.
         if out is None:
             out = x.new_empty(*x.shape[:-1], weight.shape[0])
         wide = x.float()
@@ -103,7 +109,8 @@ class CpuDevice(Device):
         return out
 
     def int8_matmul(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        # torch's own is a scalar loop without VNNI. A float32 sum of 1024 products is exact.
+        # Without VNNI, torch._int_mm is a scalar loop. float32 holds a sum of 1024 int8 products
+        # exactly, so K is split into parts of that size.
         parts = zip(x.split(1024, dim=1), weight.split(1024, dim=1), strict=True)
         return functools.reduce(torch.add, ((a.float() @ b.float().T).int() for a, b in parts))
 

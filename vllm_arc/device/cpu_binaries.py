@@ -17,7 +17,11 @@ _VERSION = 1
 
 
 def load_or_build(spirv: bytes, compiler: str, make_kernel: Callable[[bytes, bool], Any]) -> Any:
-    """`compiler` names the CPU and the driver. `make_kernel(module, is_binary)` gives a kernel."""
+    """Returns a kernel from the cached binary, or compiles `spirv` and caches the result.
+
+    `compiler` names the CPU and its driver, and is part of the key. `make_kernel(module,
+    is_binary)` makes a kernel from either form.
+    """
     digest = hashlib.sha256(f"{_VERSION} {compiler}".encode() + spirv).hexdigest()
     path = envs.cache_directory() / "cpu-kernels" / f"{digest[:24]}.gz"
     # gzip's checksum keeps a damaged file from the driver, which would execute it.

@@ -1,4 +1,4 @@
-"""Graphs on the CPU device, whose runtime has none."""
+"""Graphs on the CPU device. Its runtime has none, so they are launch lists."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +11,8 @@ __all__ = ["CpuGraph", "Recorder"]
 
 
 class CpuGraph(LaunchList):
+    """A launch list that replays on the SYCL CPU queue at the address `queue`."""
+
     def __init__(self, piecewise: bool, queue: int) -> None:
         super().__init__(piecewise)
         self._queue = queue

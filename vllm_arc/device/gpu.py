@@ -18,12 +18,14 @@ from vllm_arc.device.memory_pool import MemoryPool
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
-# Taken as used by the driver and the desktop, when the driver does not say.
+# The memory that the driver and the desktop are assumed to hold, when the driver does not say.
 _UNSEEN_BYTES = 1 << 30
 _ALL_FREE = "it reports all of it, as i915 does to a process without CAP_PERFMON"
 
 
 class GpuDevice(Device):
+    """A GPU, through the torch module that `torch_type` names."""
+
     is_gpu = True
     _has_warned = False
     _own_share: ClassVar[float | None] = None  # the limit that limit_memory() set last
@@ -34,6 +36,7 @@ class GpuDevice(Device):
 
     @property
     def api(self) -> Any:
+        """Returns torch's module for this device, such as torch.xpu."""
         return getattr(torch, self.torch_type)
 
     @property
@@ -71,7 +74,7 @@ class GpuDevice(Device):
         return self.api.max_memory_reserved(self._index)
 
     def _reported_free_memory(self) -> int | str:
-        """Or why the driver's answer is of no use."""
+        """Returns the free bytes that the driver reports, or why its answer is of no use."""
         try:
             free, total = self.api.mem_get_info(self._index)
         except RuntimeError as error:
@@ -104,8 +107,10 @@ class GpuDevice(Device):
         return estimate
 
     def limit_memory(self) -> None:
-        """Intel's driver grants more than there is, and then loses the device when that is used.
-        So torch's allocator gets a limit, unless the user has set a lower one."""
+        """Limits torch's allocator to the free memory, unless the user has set a lower limit.
+
+        Intel's driver grants more memory than there is, and loses the device when that is used.
+        """
         total = self.api.get_device_properties(self._index).total_memory
         for_the_driver = self.total_memory() // 100
         usable = self.api.memory_reserved(self._index) + self.max_free_memory() - for_the_driver
@@ -117,7 +122,9 @@ class GpuDevice(Device):
     def _memory_share(self) -> float:
         return self.api.get_per_process_memory_fraction(self._index)
 
-    def kv_cache_budget(self, share: float, least: int, largest_step: Callable[[], None]) -> int:
+    def kv_cache_budget(
+        self, share: float, min_bytes: int, largest_step: Callable[[], None]
+    ) -> int:
         self.api.empty_cache()
         self.api.reset_peak_memory_stats(self._index)
         largest_step()
@@ -154,6 +161,6 @@ class GpuDevice(Device):
             self.synchronize()
 
     def _queue_getter(self) -> Callable[[], int]:
-        # The value of current_stream().sycl_queue, without making a Stream for every launch.
+        # This gives current_stream().sycl_queue without making a Stream object for every launch.
         raw_stream = getattr(torch._C, f"_{self.torch_type}_getCurrentRawStream")
         return functools.partial(raw_stream, self._index)

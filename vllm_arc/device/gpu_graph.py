@@ -1,4 +1,7 @@
-"""The three kinds of graph on a GPU. The graphs of one attempt share a pool of memory."""
+"""The three kinds of graph on a GPU: torch's native graphs, SYCL graphs and launch lists.
+
+The graphs that are captured in one context share a memory pool.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -32,7 +35,7 @@ class GpuGraph(Graph):
         pool: object,
         abandon: Callable[[], None] = lambda: None,
     ) -> None:
-        """`pool` is the id of a MemoryPool, and `abandon` its method."""
+        """`pool` is the id of a MemoryPool, and `abandon` is that pool's method of the same name."""
         super().__init__(piecewise)
         self._new_piece, self._pool, self._abandon = new_piece, pool, abandon
 
@@ -60,7 +63,9 @@ class GpuGraph(Graph):
         return unowned(tensor)
 
 
-class _LaunchersGraph(Graph):
+class _LauncherGraph(Graph):
+    """A graph that our launcher records. It manages the memory pool itself."""
+
     def __init__(
         self,
         piecewise: bool,
@@ -75,8 +80,8 @@ class _LaunchersGraph(Graph):
         return unowned(tensor)
 
 
-class SyclGraph(_LaunchersGraph):
-    """Recorded by the SYCL runtime, with whatever torch submits to the same queue."""
+class SyclGraph(_LauncherGraph):
+    """A graph that the SYCL runtime records, with whatever torch submits to the same queue."""
 
     def _begin(self) -> None:
         self._piece = self._launcher.SyclGraph(self._current_queue())
@@ -91,7 +96,9 @@ class SyclGraph(_LaunchersGraph):
         self.steps.append(lambda: piece.replay(current_queue()))
 
 
-class GpuLaunchList(_LaunchersGraph, LaunchList):
+class GpuLaunchList(_LauncherGraph, LaunchList):
+    """A launch list on a GPU. It holds only the addresses of its tensors, which the pool keeps."""
+
     def _new_recorder(self) -> Recorder:
         return Recorder(self._launcher, _unowned_on_a_gpu)
 

@@ -1,4 +1,4 @@
-"""Device work that is captured once and then replayed, whole or in pieces."""
+"""Graphs: device work that is captured once and then replayed, in full or piecewise."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +12,8 @@ KINDS = {"native": "native graphs", "sycl": "SYCL graphs", "list": "launch lists
 
 
 class Graph(ABC):
+    """A list of steps to replay: captured pieces, and the calls that run between them."""
+
     _capturing: ClassVar["Graph | None"] = None
 
     def __init__(self, piecewise: bool) -> None:
@@ -20,14 +22,15 @@ class Graph(ABC):
         self.steps: list[Callable[[], object]] = []
 
     @abstractmethod
-    def _begin(self) -> None: ...
+    def _begin(self) -> None:
+        """Starts capturing a piece."""
 
     @abstractmethod
     def _end(self) -> None:
         """Adds what was captured since _begin() to the steps."""
 
     def _alias(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor at the same address, for use between the pieces."""
+        """Returns a tensor at the same address, for a call between the pieces to keep."""
         return tensor
 
     def _set_open(self, wanted: bool) -> None:
@@ -54,8 +57,10 @@ class Graph(ABC):
 
 
 def outside_graphs(function: Callable[..., None], *tensors: torch.Tensor) -> None:
-    """Calls function(*tensors), which cannot be captured. A graph ends its piece here instead, and
-    makes the call at each replay."""
+    """Calls `function(*tensors)`, which no graph may capture.
+
+    During a capture, the graph ends its current piece instead, and makes the call at each replay.
+    """
     graph = Graph._capturing
     if graph is None:
         return function(*tensors)
@@ -65,7 +70,10 @@ def outside_graphs(function: Callable[..., None], *tensors: torch.Tensor) -> Non
 
 
 def between_pieces(function: Callable[..., None], *tensors: torch.Tensor) -> None:
-    """The same for launches that depend on the batch, which only a whole graph captures."""
+    """Calls `function(*tensors)`, whose launches depend on the batch.
+
+    A full graph captures the call. A piecewise graph treats it as outside_graphs() does.
+    """
     graph = Graph._capturing
     if graph is None or not graph._piecewise:
         return function(*tensors)

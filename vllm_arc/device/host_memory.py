@@ -6,7 +6,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
-# The mount, and the names of the limit, the use, and the page cache that can be dropped.
+# For each cgroup version: its mount point, its files for the limit and the usage, and the key in
+# memory.stat of the page cache that can be dropped.
 _V2 = "sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"
 _V1 = (
     "sys/fs/cgroup/memory",
@@ -24,7 +25,7 @@ def _read(path: Path) -> str:
 
 
 def _cgroups() -> Iterator[tuple[int, int]]:
-    """The limit and the use of this process's cgroup, and of each above it."""
+    """Yields the limit and the usage, in bytes, of this process's cgroup and of each ancestor."""
     for line in _read(ROOT / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -39,9 +40,10 @@ def _cgroups() -> Iterator[tuple[int, int]]:
 
 
 def total() -> int:
+    """Returns the bytes of RAM, or the tightest cgroup limit if that is lower."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroups())])
 
 
 def available() -> int:
-    """The page cache counts as available."""
+    """Returns the bytes that can still be allocated. The page cache counts as available."""
     return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroups())])

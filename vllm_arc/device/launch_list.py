@@ -1,6 +1,9 @@
-"""A graph that needs nothing from a driver: a list of our launches and of torch's operations,
-repeated on the same memory. C++ repeats each run of launches. Nothing else of the Python code runs
-again, as in a driver's graph."""
+"""Launch lists: graphs that need no support from a driver.
+
+A launch list records our kernel launches and torch's operations, and repeats them on the same
+memory. C++ repeats each run of consecutive launches. As with a driver's graph, no other Python code
+runs again.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -35,11 +38,13 @@ def _storages(values: object) -> set[int]:
 
 
 def _repeat_into(call: Callable[[], Any], results: list[torch.Tensor]) -> None:
+    """Calls `call`, and copies what it returns into `results`."""
     for result, fresh in zip(results, _tensors(call()), strict=True):
         result.copy_(fresh)
 
 
 def _repetition(function: Any, args: Any, kwargs: Any, result: Any) -> Callable[[], object]:
+    """Returns a function that repeats a torch operation and writes into the same `result`."""
     if function._schema.is_mutable:
         return partial(function, *args, **kwargs)
     # With a bias and more dimensions, linear's `out` form would round twice.
@@ -50,11 +55,12 @@ def _repetition(function: Any, args: Any, kwargs: Any, result: Any) -> Callable[
 
 
 class Recorder(TorchDispatchMode):
-    """Lists our launches, and those of torch's operations that compute.
+    """Records in `work` our launches, and those of torch's operations that compute.
 
-    Without `alias`, the list holds its tensors, and our launches do not run yet. With it, the list
-    holds only what `alias` makes of each tensor, and they do run: on a GPU, an operation of torch's
-    must not index by values that nothing has written."""
+    Without `alias`, the list keeps its tensors alive, and our launches do not run while they are
+    recorded. With it, the list holds only what `alias` makes of each tensor, and our launches do
+    run. A GPU needs that, because a torch operation there must not index by unwritten values.
+    """
 
     def __init__(
         self,
@@ -89,7 +95,7 @@ class Recorder(TorchDispatchMode):
             is_new = bool(_storages(result) - _storages(args))
             computes = is_new and function.overloadpacket not in ALLOCATION_OPS
         if computes:
-            # Views, so that a later change of a tensor's shape in place does not reach the list.
+            # The list keeps views, so that reshaping a tensor in place later does not affect it.
             keep = self._alias or _aten.alias.default
             kept = tree_map_only(torch.Tensor, keep, (args, kwargs or {}, result))
             self.work.append(_repetition(function, *kept))
@@ -97,6 +103,8 @@ class Recorder(TorchDispatchMode):
 
 
 class LaunchList(Graph):
+    """A graph whose pieces a Recorder captures."""
+
     _recorder: Recorder
 
     def _new_recorder(self) -> Recorder:
@@ -104,7 +112,7 @@ class LaunchList(Graph):
 
     @abstractmethod
     def _repeat(self, launches: list[Any]) -> Callable[[], object]:
-        """The step that repeats these launches of ours."""
+        """Returns the step that repeats this run of our launches."""
 
     def _begin(self) -> None:
         self._recorder = self._new_recorder().__enter__()

@@ -1,5 +1,7 @@
-"""Lists the GPUs through Level Zero itself, below SYCL and torch. A broken driver can crash or
-hang its caller, and a started one does not survive a fork."""
+"""Lists the GPUs through Level Zero itself, below SYCL and torch.
+
+A broken driver can crash or hang its caller, and a started one does not survive a fork.
+"""
 
 import ctypes
 import os
@@ -50,6 +52,8 @@ class _PciProperties(ctypes.Structure):
 
 
 class Gpu(NamedTuple):
+    """A GPU as Level Zero lists it."""
+
     number: int  # as ZE_AFFINITY_MASK counts, when it is not set
     device_id: int
     integrated: bool
@@ -62,6 +66,7 @@ def _call(function: Callable[..., int], *arguments: object) -> None:
 
 
 def _handles(function: Callable[..., int], *owner: c_void_p) -> list[c_void_p]:
+    """Calls an enumerating function twice: first for the count, and then for the handles."""
     count = c_uint32()
     _call(function, *owner, byref(count), None)
     handles = (c_void_p * count.value)()
@@ -70,7 +75,7 @@ def _handles(function: Callable[..., int], *owner: c_void_p) -> list[c_void_p]:
 
 
 def _address(loader: ctypes.CDLL, device: c_void_p) -> list[int]:
-    """Zeros where the driver does not know it."""
+    """Returns the device's PCI address, or zeros where the driver does not know it."""
     found = _PciProperties(stype=_STRUCTURE_PCI_PROPERTIES)
     if hasattr(loader, "zeDevicePciGetPropertiesExt"):
         loader.zeDevicePciGetPropertiesExt(device, byref(found))
@@ -78,8 +83,11 @@ def _address(loader: ctypes.CDLL, device: c_void_p) -> list[int]:
 
 
 def gpus() -> Iterator[Gpu]:
-    """Level Zero groups the GPUs by generation, but the mask counts through them all: discrete
-    ones first, and then by PCI address."""
+    """Yields the GPUs in the order that ZE_AFFINITY_MASK numbers them.
+
+    Level Zero groups the GPUs by generation, but the mask counts through them all: discrete ones
+    first, and then by PCI address.
+    """
     loader = ctypes.CDLL("libze_loader.so.1")
     _call(loader.zeInit, _INIT_GPU_ONLY)
     by_address_alone = os.environ.get("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "0") not in ("", "0")

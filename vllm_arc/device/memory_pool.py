@@ -12,13 +12,15 @@ import torch
 
 
 def signed(address: int) -> int:
-    """torch takes addresses as int64, and those of an Intel GPU can exceed 2^63."""
+    """Returns an address as the int64 that torch takes. An Intel GPU's can exceed 2^63."""
     return address - (address >> 63 << 64)
 
 
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor at the same address that does not keep the memory allocated. Holding the tensor
-    itself would keep every layer's activations, for every bucket."""
+    """Returns a tensor at the same address that does not keep the memory allocated.
+
+    Holding the tensor itself would keep every layer's activations, for every bucket.
+    """
     storage = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(
         signed(storage.data_ptr()), tensor.device, storage.nbytes()
@@ -28,7 +30,10 @@ def unowned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class MemoryPool:
-    """torch's MemPool wraps the same calls, but cannot clean up after a failed capture."""
+    """A private pool of torch's allocator.
+
+    torch's MemPool wraps the same calls, but cannot clean up after a failed capture.
+    """
 
     def __init__(self, torch_type: str, index: int) -> None:
         self._api, self._index = getattr(torch, torch_type), index
@@ -39,15 +44,21 @@ class MemoryPool:
         )
 
     def begin(self) -> None:
-        """This thread allocates from the pool until end(). It lasts as long as this object."""
+        """Makes this thread allocate from the pool until end().
+
+        The pool's memory stays reserved as long as this object lives.
+        """
         self._begin()
         release = weakref.finalize(self, self._release)
         release.atexit = False
 
     def abandon(self) -> None:
-        """Undoes what one of torch's graphs leaves when it fails. Its claim on the allocator would
-        keep that from ever freeing memory, and the random generator would stay in its capture."""
-        with contextlib.suppress(RuntimeError):  # it had ended its claim already
+        """Cleans up after one of torch's graphs has failed in its capture.
+
+        Otherwise the graph's claim on the pool would keep the allocator from ever freeing memory,
+        and the random generator would stay in capture mode.
+        """
+        with contextlib.suppress(RuntimeError):  # the graph has ended its claim already
             self.end()
             self._release()
         generator = self._api.default_generators[self._index]

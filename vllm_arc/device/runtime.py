@@ -11,7 +11,7 @@ from vllm_arc.device.errors import DeviceError
 
 
 def library(distribution: str, name: str) -> Path | None:
-    """A shared library that a Python distribution installed."""
+    """Returns the path of a shared library that a Python distribution installed, if it did."""
     try:
         files = metadata.files(distribution) or []
     except metadata.PackageNotFoundError:
@@ -21,9 +21,10 @@ def library(distribution: str, name: str) -> Path | None:
 
 @functools.cache
 def launcher() -> ModuleType:
+    """Returns the launcher's extension module, after loading the SYCL runtime that it needs."""
     try:
-        # torch's xpu build has loaded this very file already. The launcher then binds to it by
-        # name, which is what makes torch's queues usable.
+        # torch's xpu build has loaded the same file already. The launcher binds to that copy by its
+        # name, so the two share one runtime and the launcher can use torch's queues.
         if sycl := library("intel-sycl-rt", "libsycl.so.9"):
             ctypes.CDLL(str(sycl))
         return importlib.import_module("vllm_arc._launcher")

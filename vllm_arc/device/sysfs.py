@@ -1,5 +1,7 @@
-"""The Intel GPUs that Linux lists. Reading them needs no torch, driver library or permission, and
-does not wake a card."""
+"""The Intel GPUs that Linux lists in sysfs.
+
+Reading them needs no torch, driver library or permission, and does not wake a card.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +15,13 @@ _INTEGRATED_ADDRESS = "0000:00:02.0"
 
 @dataclass(frozen=True)
 class PciGpu:
+    """An Intel GPU on the PCI bus."""
+
     address: str
     device_id: int
     kernel_driver: str | None
     render_node: str | None  # such as /dev/dri/renderD128, which a container may still lack
-    bar_bytes: int | None  # the host's window onto a card's memory
+    bar_bytes: int | None  # the size of BAR 2, through which the host reaches the card's memory
 
     @property
     def card(self) -> Card | None:
@@ -37,6 +41,7 @@ class PciGpu:
 
 
 def name_of(device_id: int) -> str:
+    """Returns a name for a PCI device id: the card's, or else the family's with the id."""
     if card := DISCRETE.get(device_id):
         return card.name
     family = FAMILIES.get(device_id)
@@ -61,7 +66,10 @@ def _bar_bytes(directory: Path) -> int | None:
 
 
 def intel_gpus(root: Path = Path("/")) -> list[PciGpu]:
-    """Discrete cards first, then by address. A container sees all of its host's; WSL2 sees none."""
+    """Returns the Intel GPUs, discrete cards first and then by address.
+
+    A container sees all of its host's GPUs here, and WSL2 sees none.
+    """
     gpus = []
     for directory in root.glob("sys/bus/pci/devices/*"):
         if _number(directory / "vendor") != _INTEL:
@@ -69,7 +77,7 @@ def intel_gpus(root: Path = Path("/")) -> list[PciGpu]:
         device_id, pci_class = _number(directory / "device"), _number(directory / "class")
         if device_id is None or pci_class is None or pci_class >> 16 != _DISPLAY_CLASS:
             continue
-        if (directory / "physfn").exists():  # a share of a card, set aside for a virtual machine
+        if (directory / "physfn").exists():  # an SR-IOV function, set aside for a virtual machine
             continue
         driver, node = directory / "driver", next(directory.glob("drm/renderD*"), None)
         gpus.append(

@@ -1,5 +1,8 @@
-"""Ends the process when the device stops answering. A wait inside a driver cannot be interrupted,
-and a process that is stuck in one looks healthy, so only an exit lets a supervisor restart it."""
+"""Ends the process when the device stops answering.
+
+A wait inside a driver cannot be interrupted, and a process that is stuck in one looks healthy. Only
+an exit lets a supervisor restart it.
+"""
 
 import contextlib
 import faulthandler
@@ -14,16 +17,20 @@ from vllm_arc import envs
 from vllm_arc.device import current_device
 
 EXIT_STATUS = 70
-START_UP_STEPS = 10  # a phase of the start-up also has the driver compile kernels
+# A start-up phase gets the time of this many steps, because the driver also compiles kernels in it.
+START_UP_STEPS = 10
 _TICK = 0.25
 _GRACE = 5.0
 _GPU_SECONDS, _CPU_SECONDS = 120.0, 3600.0
 
 
 class _Watchdog:
-    """A Python thread watches and explains. In case the stuck call holds the interpreter's lock,
-    faulthandler's own thread ends the process a little later. That one is too dear to restart at
-    every step, so the Python thread keeps moving its deadline."""
+    """Counts down the open deadlines in a thread, which explains a missed one and exits.
+
+    The stuck call may hold the GIL, so faulthandler's native timer is a backstop that ends the
+    process a little later. Restarting that timer at every step would cost too much, so the watching
+    thread moves it instead.
+    """
 
     def __init__(self) -> None:
         # What is being waited for, and the seconds that it has left.
@@ -32,7 +39,7 @@ class _Watchdog:
         self._busy = threading.Event()
         threading.Thread(target=self._watch, name="vllm-arc watchdog", daemon=True).start()
 
-    def _back_up(self, seconds: float) -> None:
+    def _arm_backstop(self, seconds: float) -> None:
         faulthandler.dump_traceback_later(seconds + _GRACE, exit=True, file=2)
 
     def _watch(self) -> None:
@@ -49,7 +56,7 @@ class _Watchdog:
                 what, left = min(self._waits.values(), key=lambda wait: wait[1])
                 if left < -_TICK:
                     self._give_up(what)
-                self._back_up(left)
+                self._arm_backstop(left)
 
     def _give_up(self, what: str) -> None:
         print(
@@ -68,7 +75,7 @@ class _Watchdog:
         with self._lock:
             self._waits[key] = what, seconds
             if not self._busy.is_set():
-                self._back_up(seconds)
+                self._arm_backstop(seconds)
                 self._busy.set()
         try:
             yield
@@ -79,11 +86,15 @@ class _Watchdog:
 
 @functools.cache
 def _of_process(pid: int) -> _Watchdog:
+    """Returns this process's watchdog. The pid is the key because threads do not survive a fork."""
     return _Watchdog()
 
 
 def deadline(what: str, steps: int = 1) -> contextlib.AbstractContextManager[None]:
-    """Allows the context the time of so many steps."""
+    """Returns a context that ends the process if it lasts longer than `steps` step timeouts.
+
+    `what` names the work in the message, as in "the device did not finish a step".
+    """
     seconds = envs.step_timeout()
     if seconds is None:
         seconds = _GPU_SECONDS if current_device().is_gpu else _CPU_SECONDS

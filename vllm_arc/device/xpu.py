@@ -19,7 +19,7 @@ _LEFT_FOR_THE_SYSTEM = 2 << 30
 
 
 def why_unusable() -> str | None:
-    """What stands between this process and an Intel GPU, and the fix; None if nothing does."""
+    """Returns why this process cannot use an Intel GPU, with the fix, or None if it can."""
     if not torch.xpu._is_compiled():
         return (
             f"No Intel GPU can be used: torch {torch.__version__} is not an xpu build. Install "
@@ -38,6 +38,8 @@ def why_unusable() -> str | None:
 
 
 class XpuDevice(GpuDevice):
+    """An Arc card or an integrated Intel GPU."""
+
     torch_type = "xpu"
     dist_backend = "xccl"
 
@@ -46,8 +48,10 @@ class XpuDevice(GpuDevice):
         return torch.xpu.get_device_properties(self._index)
 
     def in_order_of_preference(self) -> list[int]:
-        """Discrete cards first, the largest of them first. An iGPU's memory says nothing: it is the
-        system's. Where the user has listed devices, their order stands."""
+        """Returns discrete cards first, the largest first, unless ZE_AFFINITY_MASK gives an order.
+
+        An integrated GPU comes last whatever its size, since its memory is the system's.
+        """
         if os.environ.get("ZE_AFFINITY_MASK", "").strip():
             return super().in_order_of_preference()
         # Until its runtime starts, torch also counts cards of generations that it will not offer.
@@ -59,7 +63,7 @@ class XpuDevice(GpuDevice):
         )
 
     def mask_numbers(self) -> list[int]:
-        """torch offers the GPUs of one generation, and the mask counts those of all."""
+        """Asks Level Zero, because torch offers one generation of GPUs and the mask counts all."""
         indices = super().mask_numbers()
         ids = {torch.xpu.get_device_properties(index).device_id for index in indices}
         with contextlib.suppress(OSError, DeviceError):  # torch reports a broken driver better
@@ -78,7 +82,10 @@ class XpuDevice(GpuDevice):
         return None if battlemage else _ALLOCATION_CAP
 
     def supported_graphs(self) -> tuple[str, ...]:
-        """torch's own graphs are recorded by the driver, which can do that from Xe2 on."""
+        """Asks the queue.
+
+        Native graphs are recorded by the driver, which can do that from Xe2 on.
+        """
         torch.xpu.init()
         graph, queue = self._launcher().SyclGraph, self._queue_getter()()
         has = {"native": graph.has_native_recording(queue), "sycl": graph.is_supported(queue)}
@@ -95,7 +102,7 @@ class XpuDevice(GpuDevice):
     def free_memory(self) -> int:
         if not self._properties.is_integrated_gpu:
             return super().free_memory()
-        # Its driver takes the page cache for used, when it answers at all.
+        # An integrated GPU's driver counts the page cache as used, if it answers at all.
         untaken = self.total_memory() - torch.xpu.memory_reserved(self._index)
         return max(min(untaken, host_memory.available() - _LEFT_FOR_THE_SYSTEM), 0)
 

@@ -26,6 +26,7 @@ def _unreadable_files(config: VllmConfig) -> Iterator[str]:
 
 @contextlib.contextmanager
 def naming_damaged_files(config: VllmConfig) -> Iterator[None]:
+    """Turns a safetensors error, which names no file, into one that names the damaged files."""
     try:
         yield
     except SafetensorError as error:

@@ -1,4 +1,4 @@
-"""vLLM's default model loader, which here uses every tensor or refuses the checkpoint by name."""
+"""vLLM's default model loader, extended to refuse a checkpoint that does not match the model."""
 
 import contextlib
 from collections.abc import Generator, Iterable, Iterator
@@ -24,11 +24,12 @@ _OR_UNCHECKED = (
 )
 
 
-def _watching() -> contextlib.AbstractContextManager[None]:
+def _loading_deadline() -> contextlib.AbstractContextManager[None]:
     return watchdog.deadline("loading weights", watchdog.START_UP_STEPS)
 
 
 def _refuse_any(names: Iterable[str], problem: str, way_out: str) -> None:
+    """Raises a ValueError that lists the first few `names`, if there are any."""
     if names := list(names):
         listed = ", ".join(names[:_NAMES_SHOWN])
         listed += f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
@@ -36,6 +37,11 @@ def _refuse_any(names: Iterable[str], problem: str, way_out: str) -> None:
 
 
 class ArcModelLoader(DefaultModelLoader):
+    """Loads a checkpoint block by block, and names any tensor that is missing or left over.
+
+    Quantized layers are packed after each block, as soon as their tensors are complete.
+    """
+
     enable_weights_track: bool | None
 
     def __init__(self, load_config: Any) -> None:
@@ -45,7 +51,7 @@ class ArcModelLoader(DefaultModelLoader):
         self._ledger = unused_weights.Ledger()
         self._files: list[str] = []
         self._loaded: set[str] | None = None
-        self._current: str | None = None  # the tensor that the model is taking
+        self._current: str | None = None  # the name of the tensor that the model is loading
         # A model may stop taking tensors early, which must not leave a deadline running.
         self._open = contextlib.ExitStack()
 
@@ -55,7 +61,7 @@ class ArcModelLoader(DefaultModelLoader):
         return prepared
 
     def _get_weights_iterator(self, source: Any) -> Iterator[NamedTensor]:
-        tensors = super()._get_weights_iterator(source)  # downloads, which is not timed
+        tensors = super()._get_weights_iterator(source)  # may download, so it has no deadline
         names = [
             source.prefix + name for path in self._files for name in tensor_order.tensor_names(path)
         ]
@@ -63,8 +69,9 @@ class ArcModelLoader(DefaultModelLoader):
         return self._open.enter_context(contextlib.closing(self._hand_over(blocks)))
 
     def _hand_over(self, blocks: Iterable[list[NamedTensor]]) -> Generator[NamedTensor, None, None]:
+        """Yields the tensors to the model's loader, and packs the finished layers after each block."""
         for block in blocks:
-            with _watching():
+            with _loading_deadline():
                 for self._current, tensor in block:
                     yield self._current, self._ledger.watch(self._current, tensor)
                 self._current = None
@@ -86,13 +93,16 @@ class ArcModelLoader(DefaultModelLoader):
         with self._naming_the_tensor(), compat.noting_dropped_weights(unused_weights.mark_used):
             super().load_weights(model, model_config)
         self._open.close()
-        self._open.enter_context(_watching())  # for what is packed after the last tensor
+        self._open.enter_context(_loading_deadline())  # for what is packed after the last tensor
         if self._checks:
             self._account(model, model_config)
 
     @contextlib.contextmanager
     def _naming_the_tensor(self) -> Iterator[None]:
-        """vLLM meets a wrong name or shape with an assertion, or with a list of every parameter."""
+        """Rewrites an error from the model's loader so that it names the current tensor.
+
+        vLLM answers a wrong name or shape with an assertion, or with a list of every parameter.
+        """
         try:
             yield
         except (DeviceError, torch.OutOfMemoryError):
@@ -107,6 +117,7 @@ class ArcModelLoader(DefaultModelLoader):
             ) from error
 
     def _account(self, model: torch.nn.Module, config: ModelConfig) -> None:
+        """Refuses the checkpoint if a tensor is missing, too large or unused."""
         is_draft = config.runner_type == "draft"
         _refuse_any(
             missing_weights.unfilled(model, self._loaded, is_draft), "it lacks", _DOWNLOAD_AGAIN

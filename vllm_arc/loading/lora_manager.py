@@ -1,4 +1,4 @@
-"""vLLM's manager of LoRA adapters, which here refuses one that would give wrong answers."""
+"""vLLM's LoRA manager, extended to refuse an adapter that would give wrong answers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,11 +12,16 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 class CheckingLoRAManager(LRUCacheWorkerLoRAManager):
+    """Checks each adapter's weights, and keeps a failed load from stopping the engine."""
+
     failed: frozenset[int] = frozenset()  # the ids of this step's adapters that did not load
 
     def set_active_adapters(self, requests: set[Any], mapping: Any | None) -> None:
-        """An adapter that has left the cache is read again here, and its file may have changed.
-        Its requests then take this step without it, and the runner fails them."""
+        """Activates this step's adapters, and lists in `failed` those that do not load.
+
+        An adapter that has left the cache is read again here, and its file may have changed. Its
+        requests then take this step without it, and the runner fails them.
+        """
         self.failed = frozenset()
         for request in filter(None, requests):
             try:
@@ -47,13 +52,15 @@ class CheckingLoRAManager(LRUCacheWorkerLoRAManager):
         try:
             return super().add_adapter(lora_request)
         except Exception:
-            if not was_loaded:  # vLLM keeps one that has failed on its way into a slot
+            if not was_loaded:  # vLLM would keep an adapter whose activation has failed
                 self.remove_adapter(lora_request.lora_int_id)
             raise
 
     def _shapes(self) -> Iterator[tuple[str, int | None, int]]:
-        """The name, the outputs and the inputs of each linear layer that an adapter can have.
-        The outputs are None where they are not known whole."""
+        """Yields the name, output size and input size of each linear layer that can have LoRA.
+
+        The output size is None where this rank does not know all of it.
+        """
         manager = self._adapter_manager
         for name, module in manager.modules.items():
             if not isinstance(layer := getattr(module, "base_layer", None), LinearBase):
@@ -64,6 +71,7 @@ class CheckingLoRAManager(LRUCacheWorkerLoRAManager):
                 yield part, sizes[index] if known else None, layer.input_size
 
     def _problems(self, adapter: Any) -> Iterator[str]:
+        """Yields each reason to refuse the adapter, as the end of a sentence."""
         if not adapter.loras:
             yield "it has no weights."
         for name, weights in adapter.loras.items():

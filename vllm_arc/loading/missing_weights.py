@@ -16,18 +16,22 @@ from vllm.model_executor.models.transformers.pooling import EmbeddingMixin
 
 from vllm_arc.quantization.configs import fused_parts
 
-# As the last two bytes of a row, this is a NaN in every float type, and one that no arithmetic
-# makes. So a NaN that the checkpoint really holds is not taken for a gap.
+# This marker is written into the last two bytes of each row. It is a NaN in every float type, and
+# one that no arithmetic produces, so a NaN that the checkpoint really holds is not taken for a gap.
 _UNFILLED = 0xFFA5 - (1 << 16)
 
 
 def _row_ends(parameter: Tensor) -> Tensor:
+    """Returns a view of the last two bytes of each row, as int16."""
     rows = parameter.data if parameter.dim() > 1 else parameter.data.reshape(-1, 1)
     return rows.view(torch.int16)[..., -1]
 
 
 def _filled_by_rows(layer: torch.nn.Module, parameter: Tensor) -> bool:
-    """Several tensors may fill these, as Q, K and V do, so their names prove nothing."""
+    """Returns whether a parameter is checked by markers in its rows, and not by its name.
+
+    Several tensors may fill one parameter, as Q, K and V do, so a loaded name proves nothing.
+    """
     plain = parameter.is_floating_point() and parameter.element_size() > 1
     return (
         isinstance(layer, LinearBase | VocabParallelEmbedding)
@@ -37,20 +41,24 @@ def _filled_by_rows(layer: torch.nn.Module, parameter: Tensor) -> bool:
 
 
 def _parameters(model: torch.nn.Module) -> Iterator[tuple[str, Any, Tensor]]:
-    """Each with its name and its layer. A quantized layer's are empty, and it checks for itself."""
+    """Yields the name, layer and tensor of each parameter that holds data.
+
+    A quantized layer's parameters are empty, and the layer checks its own tensors.
+    """
     for name, parameter in model.named_parameters():
         if parameter.numel() and not parameter.is_meta:
             yield name, model.get_submodule(name.rpartition(".")[0]), parameter
 
 
 def mark_unfilled(model: torch.nn.Module) -> None:
-    """Call this before the checkpoint is read."""
+    """Writes the marker into every row that unfilled() checks. Call it before loading."""
     for _, layer, parameter in _parameters(model):
         if _filled_by_rows(layer, parameter):
             _row_ends(parameter).fill_(_UNFILLED)
 
 
 def _gaps(name: str, layer: Any, parameter: Tensor, packed: dict[str, list[str]]) -> Iterator[str]:
+    """Yields the names of the parts of a parameter whose rows still hold the marker."""
     unfilled = (_row_ends(parameter) == _UNFILLED).reshape(len(parameter), -1).any(1).cpu()
     if not unfilled.any():
         return
@@ -65,7 +73,10 @@ def _gaps(name: str, layer: Any, parameter: Tensor, packed: dict[str, list[str]]
 
 
 def unfilled(model: torch.nn.Module, loaded: Set[str] | None, is_draft: bool) -> Iterator[str]:
-    """`loaded` is what the model's loader reports, if it does."""
+    """Yields the names of the parameters and buffers that the checkpoint has not filled.
+
+    `loaded` holds the names that the model's loader reports, if it reports any.
+    """
     packed = getattr(model, "packed_modules_mapping", {})
     for name, layer, parameter in _parameters(model):
         if is_draft and isinstance(layer, VocabParallelEmbedding):

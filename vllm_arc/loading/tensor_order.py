@@ -11,7 +11,7 @@ NamedTensor = tuple[str, Tensor]
 
 
 def block_of(name: str) -> str:
-    """The numbered block that holds a tensor, such as `model.layers.3`, or else its module."""
+    """Returns the numbered block that holds a tensor, such as `model.layers.3`, or its module."""
     for index, part in enumerate(parts := name.split(".")):
         if part.isdigit():
             return ".".join(parts[: index + 1])
@@ -19,7 +19,7 @@ def block_of(name: str) -> str:
 
 
 def tensor_names(path: str) -> list[str]:
-    """Lists a safetensors file, or one of torch's own, without keeping its data."""
+    """Returns the names in a safetensors or torch.save file, without loading its data."""
     if path.endswith(".safetensors"):
         with safe_open(path, "pt") as file:
             return list(file.keys())
@@ -27,6 +27,7 @@ def tensor_names(path: str) -> list[str]:
 
 
 def _sorted_once_each(tensors: list[NamedTensor]) -> list[NamedTensor]:
+    """Sorts tensors by name and drops duplicates. Duplicates that differ are an error."""
     distinct: dict[str, Tensor] = {}
     for name, tensor in tensors:
         first = distinct.setdefault(name, tensor)
@@ -41,8 +42,10 @@ def _sorted_once_each(tensors: list[NamedTensor]) -> list[NamedTensor]:
 def whole_blocks(
     tensors: Iterable[NamedTensor], names: Iterable[str]
 ) -> Iterator[list[NamedTensor]]:
-    """Holds each block's tensors back until all that `names` promises have come. Those of a
-    safetensors file are only mapped, so that takes no memory."""
+    """Yields the tensors block by block, each block once all of its `names` have arrived.
+
+    Tensors of a safetensors file are only mapped, so holding them back takes no memory.
+    """
     expected = Counter(map(block_of, names))
     held: dict[str, list[NamedTensor]] = defaultdict(list)
     for name, tensor in tensors:

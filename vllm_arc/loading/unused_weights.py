@@ -1,4 +1,4 @@
-"""Finds the tensors of a checkpoint that a model's loader has dropped without a word."""
+"""Finds the tensors of a checkpoint that a model's loader has silently dropped."""
 
 import re
 from collections.abc import Iterator
@@ -10,13 +10,15 @@ from torch import Tensor
 
 from vllm_arc.loading.tensor_order import block_of
 
-# A loader may ask these of a tensor and still drop it.
+# Calling one of these on a tensor does not count as using it.
 _QUERIES = ("__get__", "__len__", "dim", "size", "numel", "element_size", "is_floating_point")
+# Tensors that checkpoints often hold and that a model may drop.
 _SPARE = re.compile(
     r"inv_freq$|(cos|sin)_cached$|position_ids$|masked_bias$|_extra_state$|num_batches_tracked$"
     # These serve only an fp8 cache, or attention that computes in fp8.
     r"|\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
 )
+# The config keys that count the multi-token prediction (MTP) layers after the model's own.
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
@@ -34,8 +36,8 @@ class Use:
         return self.whole or self.narrowed is not None
 
 
-class _Watched(Tensor):
-    """Notes in `use` whatever reads it. The results are plain tensors."""
+class _TrackedTensor(Tensor):
+    """A tensor that records in `use` whatever reads it. Operations on it give plain tensors."""
 
     use: Use
 
@@ -57,25 +59,32 @@ class _Watched(Tensor):
 
 
 def mark_used(tensor: object) -> None:
-    """Also for a tensor that a model drops by name, which vLLM thus knows to be spare."""
-    if isinstance(tensor, _Watched):
+    """Counts a tracked tensor as used.
+
+    This is also called for a tensor that a model drops by name, since vLLM knows that to be spare.
+    """
+    if isinstance(tensor, _TrackedTensor):
         tensor.use.whole = True
 
 
 class Ledger:
+    """Records how a model's loader uses each tensor of a checkpoint."""
+
     def __init__(self) -> None:
         self._uses: dict[str, Use] = {}
 
     def watch(self, name: str, tensor: Tensor) -> Tensor:
-        """The same tensor, for the model's loader."""
-        watched = tensor.as_subclass(_Watched)
+        """Returns a tracked alias of `tensor`, to give to the model's loader."""
+        watched = tensor.as_subclass(_TrackedTensor)
         bias = tensor.clone() if name.endswith(".bias") and tensor.dim() == 1 else None
         watched.use = self._uses[name] = Use(tensor.shape, bias)
         return watched
 
     def too_large(self) -> list[str]:
-        """The tensors of which a first part was read, which is all that the config asks for.
-        Only the last tensor parallel rank can tell."""
+        """Returns the names of the tensors that are larger than the config implies.
+
+        The loader has read only a first part of each. Only the last tensor parallel rank can tell.
+        """
         return [
             name
             for name, use in self._uses.items()
@@ -83,8 +92,11 @@ class Ledger:
         ]
 
     def unused(self, text_config: Any, model_is_partial: bool) -> Iterator[str]:
-        """A partial model, such as a pipeline stage or one without its vision tower, leaves whole
-        blocks out. It must still use all of the blocks that it has."""
+        """Yields the names of the tensors that the loader has dropped and should not have.
+
+        A partial model, such as a pipeline stage or one without its vision tower, may leave whole
+        blocks out. It must still use every tensor of the blocks that it has.
+        """
         in_use = {block_of(name) for name, use in self._uses.items() if use.touched}
         first = getattr(text_config, "num_hidden_layers", 0)
         drafts = max(getattr(text_config, key, 0) or 0 for key in _DRAFT_LAYERS)
@@ -96,7 +108,7 @@ class Ledger:
             if name.endswith(".bias") and (use.bias is None or not use.bias.any()):
                 continue
             block = block_of(name)
-            # An untied head that is left out is a missing parameter, and is found as one.
+            # An unused LM head is fine: if the model needs one, missing_weights reports it.
             known = name.endswith("lm_head.weight") or "mtp" in name.split(".")
             if block in in_use or not (model_is_partial or known or block.endswith(draft_blocks)):
                 yield name

@@ -1,6 +1,9 @@
-"""One card to a process. A process that sees two makes the driver mirror its memory in host RAM,
-and the runtime reads the mask when it starts, so the mask is set before the process is. An engine
-in the user's own process sets it while it starts the runtime."""
+"""Gives each process one card, through ZE_AFFINITY_MASK.
+
+When a process sees two cards, the driver mirrors its device memory in host RAM. The runtime reads
+the mask when it starts, so the mask is set before a worker's process is spawned. An engine in the
+user's own process sets it while it starts the runtime.
+"""
 
 import contextlib
 import logging
@@ -22,12 +25,14 @@ MASK = "ZE_AFFINITY_MASK"
 _spawning = threading.Lock()
 _LIST_CARDS = f"from {__name__} import best_first; print('\\n', *best_first())"
 _LISTING_SECONDS = 300
-# Once this process's runtime sees only one of them: the cards that it could use, and that one.
+# These are set once this process's runtime sees only one card: the cards that it could have used,
+# and the one that it has.
 _usable: list[str] = []
 _own: str | None = None
 
 
 def _masked() -> list[str]:
+    """Returns the entries of the mask, which are none if it is not set."""
     return [entry.strip() for entry in os.environ.get(MASK, "").split(",") if entry.strip()]
 
 
@@ -41,20 +46,25 @@ def _mask(card: str) -> Iterator[None]:
 
 
 def _selector_picks() -> bool:
-    """It picks among the cards that a mask leaves, so a mask would change its meaning."""
+    """Returns whether ONEAPI_DEVICE_SELECTOR picks devices by number.
+
+    It counts among the cards that a mask leaves, so setting a mask would change its meaning.
+    """
     return bool(re.search(r":[\d,]*\d", os.environ.get("ONEAPI_DEVICE_SELECTOR", "")))
 
 
 def best_first() -> list[str]:
-    """The cards that torch offers without a mask, as a mask names them."""
+    """Returns the mask numbers of the cards that torch offers without a mask, the best first."""
     device = current_device()
     numbers = device.mask_numbers()
     return [str(numbers[index]) for index in device.in_order_of_preference()]
 
 
 def _listed_by_a_child() -> list[str]:
-    """Comparing the cards takes a runtime that sees them all. If that fails, so will ours, and
-    with a better message."""
+    """Runs best_first() in a child process, since it takes a runtime that sees every card.
+
+    A failure gives an empty list. Our own runtime will then fail too, and with a better message.
+    """
     try:
         command = [sys.executable, "-c", _LIST_CARDS]
         printed = subprocess.check_output(command, text=True, timeout=_LISTING_SECONDS)
@@ -64,8 +74,11 @@ def _listed_by_a_child() -> list[str]:
 
 
 def start_on_one_card(position: int | None = None) -> None:
-    """Starts this process's runtime on the best card alone, or on the one that --device-ids gives
-    as `position`. The environment is left as it was, so that children can have any card."""
+    """Starts this process's runtime on the best card alone, or on the one at `position`.
+
+    `position` comes from --device-ids. The environment is left as it was, so that child processes
+    can have any card.
+    """
     global _own, _usable
     if current_device().torch_type != "xpu" or torch.xpu.device_count() < 2 or _selector_picks():
         return
@@ -90,7 +103,7 @@ def start_on_one_card(position: int | None = None) -> None:
 
 
 def card_number(index: int) -> str:
-    """Of the index-th card that this process may use, as a mask names it."""
+    """Returns the mask number of the index-th card that this process may use."""
     device = current_device()
     cards = _masked() or _usable or best_first()
     if index < len(cards):
@@ -109,7 +122,10 @@ def _card_of(parallel: Any, local_rank: int) -> str:
 
 
 def own_index(parallel: Any, local_rank: int) -> int:
-    """Of a worker's card, among those that its process sees."""
+    """Returns the index of a worker's card among those that its process sees.
+
+    `parallel` is vLLM's ParallelConfig.
+    """
     if len(masked := _masked()) == 1:
         return 0
     card = _card_of(parallel, local_rank)
@@ -131,7 +147,10 @@ def own_index(parallel: Any, local_rank: int) -> int:
 
 @contextlib.contextmanager
 def masking(parallel: Any, local_rank: int, is_worker: bool) -> Iterator[None]:
-    """For starting a worker's process, or an engine's, which may be its own one worker."""
+    """Sets the mask while a process is spawned, so that the process sees only its own card.
+
+    The process is a worker's or an engine's. An engine gets a mask only if it is its own worker.
+    """
     if not is_worker and (parallel.world_size > 1 or parallel.use_ray):
         yield
         return
@@ -143,6 +162,6 @@ def masking(parallel: Any, local_rank: int, is_worker: bool) -> Iterator[None]:
         yield
         return
     with _spawning:
-        _card_of(parallel, parallel.local_world_size - 1)  # none starts unless all have a card
+        _card_of(parallel, parallel.local_world_size - 1)  # raises unless every rank has a card
         with _mask(_card_of(parallel, local_rank)):
             yield

@@ -1,5 +1,7 @@
-"""vLLM's collectives, on a checked link. vLLM's own process groups are all gloo, so none of them
-depends on oneCCL."""
+"""vLLM's collectives, on a link that has passed its check.
+
+vLLM's own process groups are all gloo, so none of them depends on oneCCL.
+"""
 
 import contextlib
 import os
@@ -25,18 +27,23 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 class ArcCommunicator(DeviceCommunicatorBase):
+    """A group's all-reduce and all-gather. They run outside graphs, on `link`."""
+
     link: links.Link
     _alone: ClassVar[bool] = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Our mixtures exchange their own tokens. The runner still asks this of vLLM's manager.
+        # Our MoE layers exchange their own tokens, but the runner still reads this flag of vLLM's
+        # all-to-all manager.
         self.all2all_manager = SimpleNamespace(support_fault_tolerance=False)
 
     @classmethod
     @contextlib.contextmanager
     def alone(cls) -> Iterator[None]:
-        """Every rank stands in for the others, so that one may fail without stalling them."""
+        """Replaces collectives with local copies, so that one rank may fail without stalling
+        others.
+        """
         cls._alone = True
         try:
             yield
@@ -44,29 +51,29 @@ class ArcCommunicator(DeviceCommunicatorBase):
             cls._alone = False
 
     def connect(self) -> None:
+        """Chooses and opens the group's link. Every rank of the group must call it."""
         kind = self.unique_name.partition(":")[0]
         store = dist.distributed_c10d._get_default_store()
 
         def exchange(step: str, answer: Any) -> list[Any]:
-            # Two limits, since a rank may spend one on a hung link.
+            # This waits for two timeouts, since another rank may spend one on a hung link.
             return roll_call(store, f"{step} ({kind})", self.global_rank, self.ranks, answer, 2)
 
-        together = parallel_state.in_the_same_node_as(self.cpu_group)
+        on_this_node = parallel_state.in_the_same_node_as(self.cpu_group)
 
         def peer() -> links.Link:
-            # oneCCL would look for an MPI launcher, and it counts the ranks of a machine by these.
+            # By default oneCCL looks for an MPI launcher. Without one, it takes this machine's
+            # ranks from the two LOCAL_ variables.
             os.environ.setdefault("CCL_ATL_TRANSPORT", "ofi")
-            os.environ.setdefault("LOCAL_WORLD_SIZE", str(sum(together)))
-            os.environ.setdefault("LOCAL_RANK", str(sum(together[: self.rank_in_group])))
-            backend, limit = (
-                current_device().dist_backend,
-                timedelta(seconds=30 * envs.rank_timeout()),
-            )
+            os.environ.setdefault("LOCAL_WORLD_SIZE", str(sum(on_this_node)))
+            os.environ.setdefault("LOCAL_RANK", str(sum(on_this_node[: self.rank_in_group])))
+            backend = current_device().dist_backend
+            limit = timedelta(seconds=30 * envs.rank_timeout())
             group: Any = dist.new_group(self.ranks, limit, backend, use_local_synchronization=True)
             return links.Peer(group)
 
         staged: Any = partial(links.OverNetwork, self.cpu_group)
-        if all(exchange("the count of machines", all(together))):
+        if all(exchange("the count of machines", all(on_this_node))):
             staged = partial(links.SharedMemory, self.rank_in_group, self.world_size, exchange)
         self.link = link_check.choose(self.rank_in_group, peer, staged, exchange)
         logger.info("The ranks %s (%s) exchange tensors by %s", self.ranks, kind, self.link.name)
@@ -90,14 +97,17 @@ class ArcCommunicator(DeviceCommunicatorBase):
 
 
 def connect_groups() -> None:
-    """vLLM makes a group of data parallel ranks only for a mixture, whose experts they share."""
+    """Connects the tensor parallel group and the data parallel group.
+
+    vLLM makes a data parallel group of several ranks only for a mixture-of-experts (MoE) model.
+    """
     for group in (parallel_state.get_tp_group(), parallel_state.get_dp_group()):
         if group.world_size > 1:
             group.device_communicator.connect()
 
 
 def first_problem(own: str | None) -> str | None:
-    """Of any rank, so that all decide alike."""
+    """Returns the first problem that any rank reports, so that all ranks decide alike."""
     world = parallel_state.get_world_group()
     if world.world_size == 1:
         return own

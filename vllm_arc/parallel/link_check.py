@@ -1,5 +1,8 @@
-"""Chooses a group's link by trying it. Peer access is often advertised where it fails, hangs or
-delivers wrong bytes, and some faults show only above a size."""
+"""Chooses a group's link by trying it.
+
+Peer access is often advertised where it fails, hangs or delivers wrong bytes, and some faults show
+only above a certain size.
+"""
 
 import logging
 import threading
@@ -18,7 +21,10 @@ SIZES = {"4 B": 4, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 
 
 def _wrong_collective(link: Link, rank: int, size: int) -> str | None:
-    """Sums of these integers are exact, and no two ranks or places have the same."""
+    """Returns the name of a collective that gives a wrong result on `size` bytes, if one does.
+
+    The values are integers, so their sums are exact. Each rank and each element has its own.
+    """
     where = current_device().torch_device
     places = torch.arange(size // 4, dtype=torch.int32)
     own = (places + (rank << 24)).to(where)
@@ -31,7 +37,10 @@ def _wrong_collective(link: Link, rank: int, size: int) -> str | None:
 
 
 def fault_of(link: Link, rank: int) -> str | None:
-    """A hung call cannot be interrupted, so this runs in a thread and a stream of its own."""
+    """Returns how the link fails on this rank, or None if it works at every size.
+
+    A hung call cannot be interrupted, so the check runs in a thread and a stream of its own.
+    """
     device, wrong, state = current_device(), [], ["hangs"]
 
     def attempt() -> None:
@@ -58,7 +67,11 @@ def choose(
     staged: Callable[[], Link],
     exchange: Callable[[str, Any], list[Any]],
 ) -> Link:
-    """The same for all of a group's ranks."""
+    """Returns the peer link if it passes on every rank, and otherwise the host-staged one.
+
+    `peer` and `staged` open those links. `exchange(step, value)` returns every rank's value, so all
+    ranks choose alike.
+    """
 
     def faults(step: str, own: str | None) -> str:
         found = [(other, fault) for other, fault in enumerate(exchange(step, own)) if fault]

@@ -16,20 +16,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 _SLOT_BYTES = 4 << 20
-_LINE_BYTES = 64
+_LINE_BYTES = 64  # each rank's counter has a cache line to itself
 _SPINS = 2000
 
 
 class Link(ABC):
+    """A transport for the collectives of a group of `size` ranks."""
+
     name: str
     size: int
 
     @abstractmethod
     def all_gather(self, out: Tensor, x: Tensor) -> None:
-        """Fills out [size, *x.shape]. Both are contiguous."""
+        """Fills `out` [size, *x.shape] with every rank's `x`. Both must be contiguous."""
 
     def all_reduce(self, out: Tensor, x: Tensor) -> None:
-        """Every rank adds the same numbers in the same order, so all get the same sum."""
+        """Fills `out` with the sum of every rank's `x`.
+
+        Every rank adds the same numbers in the same order, so all get the same bits.
+        """
         self.all_gather(parts := x.new_empty((self.size, *x.shape)), x)
         torch.sum(parts, 0, dtype=out.dtype, out=out)
 
@@ -38,7 +43,7 @@ class Link(ABC):
 
 
 class Peer(Link):
-    """From device to device, by one of torch's backends."""
+    """Exchanges tensors from device to device, through a torch.distributed backend."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.size, self.name = group, group.size(), dist.get_backend(group)
@@ -55,6 +60,8 @@ class Peer(Link):
 
 
 class OverNetwork(Link):
+    """Copies tensors to the host, and exchanges them through gloo."""
+
     name = "host staging through gloo"
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -66,14 +73,17 @@ class OverNetwork(Link):
 
 
 class SharedMemory(Link):
-    """Each rank writes its slot, and then raises its counter; x86 keeps those stores in order.
-    There are two sets of slots. A rank that has seen all counters at n knows that all have read
-    round n - 1, whose slots round n + 1 overwrites."""
+    """Exchanges tensors through shared host memory, between the ranks of one machine.
+
+    In each round, a rank writes its slot and then raises its counter; x86 keeps those stores in
+    order. Rounds alternate between two sets of slots. A rank that has seen all counters at n knows
+    that all ranks have read round n - 1, so round n + 1 may overwrite those slots.
+    """
 
     name = "host staging through shared memory"
 
     def __init__(self, rank: int, size: int, exchange: Callable[[str, Any], list[Any]]) -> None:
-        """`exchange(step, value)` gives every rank's value."""
+        """`exchange(step, value)` returns every rank's value."""
         self.size, self._rank, self._round = size, rank, 0
         header = size * _LINE_BYTES
         length = header + 2 * size * _SLOT_BYTES

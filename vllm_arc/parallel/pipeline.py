@@ -1,5 +1,7 @@
-"""What passes between pipeline stages: a step's activations forward, and its tokens back. Both are
-small and go through the host, so a pipeline needs neither peer access nor oneCCL."""
+"""What passes between pipeline stages: a step's activations forward, and its tokens back.
+
+Both are small and go through the host, so a pipeline needs neither peer access nor oneCCL.
+"""
 
 from typing import Any
 
@@ -11,15 +13,17 @@ from vllm.v1.worker.gpu.pp_utils import PendingRecv, PPHandler, compute_need_sam
 
 
 class Activations:
+    """Sends a stage's intermediate tensors to the next stage, through gloo."""
+
     def __init__(self) -> None:
         self._sending: list[Any] = []
 
     def send(self, tensors: dict[str, Tensor], group: Any) -> None:
-        # Copies, since the next replay of a graph overwrites its results.
+        # The tensors are copied, since the next replay of a graph overwrites them.
         on_host = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         for handle in self._sending:
             handle.wait()
-        group._pending_isends.clear()  # gloo never tells that they are complete
+        group._pending_isends.clear()  # gloo's handles never report that they are complete
         self._sending = group.isend_tensor_dict(on_host)
 
     def recv(self, group: Any) -> IntermediateTensors:
@@ -27,11 +31,16 @@ class Activations:
 
 
 class SampledTokens(PPHandler):
-    """A row of the message is a request's token, and how many were sampled and rejected."""
+    """Broadcasts the last stage's sampled tokens to the other stages, through gloo.
+
+    The message is int64 [num_reqs, 3]: each request's token, and its numbers of sampled and of
+    rejected tokens.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.main_stream = self  # the events in the queue are gloo's
+        # vLLM calls main_stream.wait_event() on each queued event, which here is a gloo handle.
+        self.main_stream = self
 
     def wait_event(self, arrival: Any) -> None:
         arrival.wait()

@@ -7,8 +7,11 @@ from vllm_arc import envs
 
 
 def treat_gpus_as_intel() -> None:
-    """Runs first in each of Ray's workers, so that it sets ZE_AFFINITY_MASK before our code is
-    imported. Ray itself knows Intel GPUs only by dpctl, whose probe would start the runtime."""
+    """Makes Ray assign GPUs through ZE_AFFINITY_MASK.
+
+    It runs first in each of Ray's workers, before our other code is imported. Ray itself detects
+    Intel GPUs only through dpctl, whose probe would start the runtime.
+    """
     from ray._private import accelerators, worker
 
     intel = accelerators.IntelGPUAcceleratorManager
@@ -21,6 +24,7 @@ def treat_gpus_as_intel() -> None:
 
 
 def prepare(parallel: Any) -> None:
+    """Checks that a Ray cluster exists, and passes our variables and setup hook to its workers."""
     try:
         import ray
         from ray._private import ray_constants, services

@@ -1,4 +1,4 @@
-"""Waiting for the other ranks in a way that can name those that never come."""
+"""Waits for the other ranks, with a timeout whose message names those that are missing."""
 
 import json
 import time
@@ -27,7 +27,10 @@ def roll_call(
     answer: Any = None,
     limits: int = 1,
 ) -> list[Any]:
-    """Every rank's answer, within so many of the time limit."""
+    """Publishes this rank's `answer` for `step`, and returns the answers of all `ranks`.
+
+    It waits for at most `limits` times VLLM_ARC_RANK_TIMEOUT. An answer must be JSON-serializable.
+    """
     store.set(f"arc/{step}/{rank}", json.dumps(answer))
     seconds = limits * envs.rank_timeout()
     deadline = time.monotonic() + seconds
@@ -56,9 +59,13 @@ def _connect(host: str, port: int, serve: bool = False) -> dist.Store:
 
 
 def await_workers(parallel: Any, rank: int, address: str) -> dist.Store | None:
-    """Before torch's own rendezvous, which would wait for half an hour and name nobody. The others
-    may still be reading the store, so the caller must keep it. `rank` counts within an engine."""
-    # A mixture's engines form one world. Those of a dense model each have a size of 1 here.
+    """Waits until all workers have started. `rank` counts within one engine.
+
+    Call it before torch's own rendezvous, which would wait for half an hour and name nobody. The
+    caller must keep the returned store, since other ranks may still be reading it.
+    """
+    # The data parallel engines of an MoE model form one world. Each engine of a dense model sees a
+    # data parallel size of 1 here.
     size = parallel.world_size_across_dp
     own = rank + parallel.world_size * parallel.data_parallel_rank
     where = urlsplit(address)
@@ -67,11 +74,11 @@ def await_workers(parallel: Any, rank: int, address: str) -> dist.Store | None:
         store = _connect(parallel.master_addr, parallel.master_port, serve=own == 0)
     elif parallel.data_parallel_size > 1 and parallel._coord_store_port:
         store = _connect(parallel.data_parallel_master_ip, parallel._coord_store_port)
-    elif parallel.world_size > 1:  # only this engine's ranks have a place to meet
+    elif parallel.world_size > 1:  # only this engine's ranks share an address
         own, size = rank, parallel.world_size
         if where.scheme == "file":
             store = dist.FileStore(f"{where.path}.ranks", size)
-        else:  # Ray's executor has opened it
+        else:  # Ray's executor has opened a store at this address
             store = _connect(where.hostname or "", where.port or 0)
     if store is not None:
         roll_call(store, "the start", own, range(size))

@@ -1,5 +1,8 @@
-"""A KV cache in several allocations, where vLLM makes one. An A770 refuses any of 4 GiB or more,
-and a B70's driver has refused 16 GiB on a host with little RAM, though it reports no limit."""
+"""Allocates the KV cache in several pieces, where vLLM would make one allocation.
+
+An A770 refuses any allocation of 4 GiB or more. A B70's driver has been reported to refuse 16 GiB
+on a host with little RAM, although it declares no limit.
+"""
 
 from collections.abc import Mapping
 
@@ -10,14 +13,17 @@ from vllm_arc.device import DeviceError, current_device
 
 
 def _extent(view: Tensor) -> tuple[int, int]:
+    """Returns the range of bytes that a view spans in its storage."""
     last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     begin = int(view.storage_offset())
     return begin * view.element_size(), (begin + last + 1) * view.element_size()
 
 
 def materialize(planned: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Real tensors for the layers' views of one buffer on the meta device. Layers that overlap
-    there, as those of different cache groups do, still overlap in the same way."""
+    """Returns real tensors for `planned`, the layers' views of one buffer on the meta device.
+
+    Views that overlap there, as those of different cache groups do, overlap in the same way here.
+    """
     device = current_device()
     regions: list[list[int]] = []
     for begin, end in sorted(map(_extent, planned.values())):

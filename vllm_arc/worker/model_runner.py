@@ -1,3 +1,5 @@
+"""vLLM's model runner, with our kernels, fusion passes, KV cache allocation and graphs."""
+
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -21,19 +23,22 @@ from vllm_arc.scheduler import ADAPTER_FAILED
 from vllm_arc.worker import kv_memory
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
 from vllm_arc.worker.logits_rows import nans_of_requests
-from vllm_arc.worker.request_failures import MaskWatch
+from vllm_arc.worker.request_failures import EmptyMaskDetector
 
 logger = init_logger(f"vllm.{__name__}")
 
 
 class ArcModelRunner(GPUModelRunner):
+    """Adds to vLLM's runner at a few points, and leaves the step loop as it is."""
+
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """Loads the weights, and binds our kernels to the layers of the model and of its draft."""
         Progress.reset()
         with naming_damaged_files(self.vllm_config), self._refusing_what_needs_cuda():
             super().load_model(*args, **kwargs)
         if self.sampler is not None:
-            self.sampler.compute_nans = True  # see vllm_arc.scheduler
-            self._mask_watch = MaskWatch(self.sampler)
+            self.sampler.compute_nans = True  # the scheduler fails a request by this count
+            self._empty_masks = EmptyMaskDetector(self.sampler)
         model, draft = self.get_model(), getattr(self.speculator, "model", None)
         with watchdog.deadline("loading weights", watchdog.START_UP_STEPS):
             self.kernel_report = bind_kernels(model, self.model_config.dtype, draft)
@@ -49,16 +54,17 @@ class ArcModelRunner(GPUModelRunner):
         return model
 
     def prepare_kernels(self) -> None:
-        """Builds the kernels of the loaded model, and fuses it."""
+        """Builds the kernels of the loaded model, and runs the fusion passes on it."""
         device = current_device()
         model, draft = self.get_model(), getattr(self.speculator, "model", None)
         names = sorted(self.kernel_report.kernel_names())
         for name in tqdm(names, "Building kernels", disable=not self.load_config.use_tqdm_on_load):
-            device.kernels[name]
+            device.kernels[name]  # the first look-up builds it
         step = partial(self._dummy_run, skip_attn=True, is_profile=True)
-        both = torch.nn.ModuleList([model] if draft is None else [model, draft])
-        traceable = compat.take_compiled_modules(both)
-        # A layer finds out whether it must leave its work to torch when it sees its inputs.
+        models = torch.nn.ModuleList([model] if draft is None else [model, draft])
+        traceable = compat.take_compiled_modules(models)
+        # A layer learns only from its first inputs whether it must fall back to torch, so one step
+        # runs before the report is logged.
         with (
             watchdog.deadline("its first step", watchdog.START_UP_STEPS),
             self._refusing_what_needs_cuda(),
@@ -70,7 +76,7 @@ class ArcModelRunner(GPUModelRunner):
         if self.compilation_config.mode != CompilationMode.NONE:
             with watchdog.deadline("its first step", watchdog.START_UP_STEPS):
                 ops = self.kernel_report.ops
-                self.fusion_report = fuse(both, ops, self.vllm_config, step, traceable)
+                self.fusion_report = fuse(models, ops, self.vllm_config, step, traceable)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         with compat.kv_cache_made_by(kv_memory.materialize):
@@ -78,15 +84,18 @@ class ArcModelRunner(GPUModelRunner):
         self.cudagraph_manager = StepGraphs()
 
     def _init_kv_zero_meta(self) -> None:
-        """A hybrid model's new attention pages hold old recurrent states. Only Triton's attention
-        needs them cleared: ours never reads past a sequence's end."""
+        """Turns off the zeroing of new KV cache pages, unless Triton's attention is in use.
+
+        A hybrid model's new attention pages may hold old recurrent states. Our attention never
+        reads past a sequence's end, so those do no harm.
+        """
         if getattr(self.vllm_config.attention_config.backend, "name", "") == "TRITON_ATTN":
             super()._init_kv_zero_meta()
         else:
             self.kv_block_zeroer = KVBlockZeroer(self.device, (), [], {}, 0)
 
     def add_requests(self, scheduler_output: Any) -> None:
-        """A max_tokens of sys.maxsize means no limit, but vLLM's runner keeps it in 32 bits."""
+        """Caps max_tokens, for which sys.maxsize means no limit, to fit the runner's 32 bits."""
         for request in scheduler_output.scheduled_new_reqs:
             if (params := request.sampling_params) and params.max_tokens > sampling_params.LONGEST:
                 params.max_tokens = sampling_params.LONGEST
@@ -101,13 +110,14 @@ class ArcModelRunner(GPUModelRunner):
         return output
 
     def sample(self, hidden_states: torch.Tensor, input_batch: Any, grammar_output: Any) -> Any:
-        self._mask_watch.begin(input_batch, has_grammar=grammar_output is not None)
+        """Samples, and marks in `num_nans` the requests that must fail (see request_failures.py)."""
+        self._empty_masks.begin(input_batch, has_grammar=grammar_output is not None)
         output, *counts = super().sample(hidden_states, input_batch, grammar_output)
         if input_batch.num_draft_tokens:
             output.num_nans = nans_of_requests(
                 output.num_nans, input_batch.cu_num_logits, self.decode_query_len
             )
-        self._mask_watch.end(output, input_batch, self.decode_query_len)
+        self._empty_masks.end(output, input_batch, self.decode_query_len)
         if self.lora_config and self.lora_manager.failed:
             adapters = self.lora_state.lora_ids[input_batch.idx_mapping_np].tolist()
             failed = [adapter in self.lora_manager.failed for adapter in adapters]

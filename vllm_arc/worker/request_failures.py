@@ -1,5 +1,8 @@
-"""Why a request must end with an error. The worker has one integer a request to tell the scheduler:
-vLLM's count of NaN logits, whose negative values are ours."""
+"""Detects requests that must end with an error.
+
+The worker can pass the scheduler only one integer for each request: vLLM's count of NaN logits.
+Negative values of that count carry our other reasons, which vllm_arc.scheduler logit_bias.
+"""
 
 from typing import Any
 
@@ -11,32 +14,41 @@ from vllm_arc.scheduler import NO_TOKEN_LEFT
 from vllm_arc.worker.logits_rows import logits_rows
 
 
-class MaskWatch:
-    """Notices a request whose constraints leave no token. It would otherwise be given token 0."""
+class EmptyMaskDetector:
+    """Detects a request whose constraints mask every token, which would otherwise get token 0."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler, self._process = sampler, sampler.apply_sampling_params
         self._empty_rows: list[Tensor] | None = None
-        sampler.apply_sampling_params = self._process_and_look
+        sampler.apply_sampling_params = self._process_and_check
 
     def begin(self, input_batch: Any, has_grammar: bool) -> None:
-        """Penalties and truncation always leave a token, so most steps need no look."""
-        lists, _, bad_words, *custom = self._sampler.logits_processors
+        """Decides whether this step needs the check.
+
+        Penalties, top-k and top-p always leave a token, so most steps do not.
+        """
+        logit_bias, _, bad_words, *custom = self._sampler.logits_processors
         slots = input_batch.idx_mapping_np
-        may_be_empty = lists.use_logit_bias[slots].any() or bad_words.num_bad_words.np[slots].any()
+        may_be_empty = (
+            logit_bias.use_logit_bias[slots].any() or bad_words.num_bad_words.np[slots].any()
+        )
         self._empty_rows = [] if has_grammar or custom or may_be_empty else None
 
-    def _process_and_look(self, *args: Any, **kwargs: Any) -> Tensor:
+    def _process_and_check(self, *args: Any, **kwargs: Any) -> Tensor:
         logits = self._process(*args, **kwargs)
         if self._empty_rows is not None:
             self._empty_rows.append(sampling.count_nans(logits, if_all_masked=1))
         return logits
 
-    def end(self, output: Any, input_batch: Any, most_rows: int) -> None:
-        """Only the rows that gave a token count, not those that follow a rejected draft."""
+    def end(self, output: Any, input_batch: Any, max_rows: int) -> None:
+        """Sets `output.num_nans` to NO_TOKEN_LEFT for each request that had no token to choose.
+
+        Only rows of logits that gave a token count, and not those after a rejected draft. A request
+        has at most `max_rows` rows.
+        """
         empty_rows, self._empty_rows = self._empty_rows, None
         if empty_rows:
-            rows, depths = logits_rows(input_batch.cu_num_logits, most_rows)
+            rows, depths = logits_rows(input_batch.cu_num_logits, max_rows)
             taken = depths < output.num_sampled[:, None]
             stuck = (torch.cat(empty_rows)[rows].bool() & taken).any(1)
             output.num_nans.masked_fill_(stuck & (output.num_nans == 0), NO_TOKEN_LEFT)

@@ -1,3 +1,5 @@
+"""vLLM's worker on our device: start-up, the self-test gate, KV cache sizing and deadlines."""
+
 import gc
 import weakref
 from collections import Counter
@@ -27,6 +29,7 @@ from vllm_arc.worker.required_kernels import required_kernels
 logger = init_logger(f"vllm.{__name__}")
 
 
+# The workers of this process. They share vLLM's process groups, which must outlive them all.
 _running: "weakref.WeakSet[ArcWorker]" = weakref.WeakSet()
 _starting: "weakref.WeakSet[ArcWorker]" = weakref.WeakSet()  # at most one
 
@@ -35,8 +38,11 @@ def _any_running() -> bool:
     return bool(_running or _starting)
 
 
-class _Watched(AsyncModelRunnerOutput):
-    """A step is only queued when its call returns. This is where the host waits for it."""
+class _OutputWithDeadline(AsyncModelRunnerOutput):
+    """Puts the wait for a step's output under the watchdog.
+
+    A step is only queued when its call returns, so a hung device shows here.
+    """
 
     def __init__(self, output: AsyncModelRunnerOutput) -> None:
         self._output = output
@@ -50,8 +56,10 @@ class _Watched(AsyncModelRunnerOutput):
 
 
 class ArcWorker(Worker):
+    """vLLM's GPU worker, with every wait for the device under the watchdog."""
+
     def _validate_triton(self) -> None:
-        """Triton is not needed."""
+        """Skips vLLM's check, since no Triton kernel is launched."""
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
@@ -60,14 +68,15 @@ class ArcWorker(Worker):
         return ArcModelRunner(self.vllm_config, self.device)
 
     def init_device(self) -> None:
+        """Selects the card, checks that the model fits, runs the self-test and joins the ranks."""
         device = current_device()
         device.select(affinity.own_index(self.parallel_config, self.local_rank))
-        self._meeting = rendezvous.await_workers(
+        self._rendezvous_store = rendezvous.await_workers(
             self.parallel_config, self.rank, self.distributed_init_method
         )
         self.device = device.torch_device
         if not _running:
-            destroy_model_parallel()  # a start that failed has left the groups of its own model
+            destroy_model_parallel()  # an earlier start that failed may have left its groups
         _starting.clear()
         _starting.add(self)
         compat.keep_process_groups_while(_any_running)
@@ -91,7 +100,7 @@ class ArcWorker(Worker):
                 self.cache_config.cache_dtype,
                 quantized=model.quantization is not None,
             )
-            device = current_device()
+            device = current_device()  # a failed self-test may have changed to the generic kernels
         logger.info(
             "vllm-arc runs on %s, with the %s kernels", device.card.name, device.manifest.target
         )
@@ -106,29 +115,37 @@ class ArcWorker(Worker):
         self._init_workspace_and_model_runner()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        """Loads the model and builds its kernels.
+
+        If one of them fails its self-test, the device changes to the generic kernels and the model
+        is loaded again.
+        """
         threads = torch.get_num_threads()
         while True:
             super().load_model(load_dummy_weights=load_dummy_weights)
-            # vLLM drops to one thread here, taking the CPU for a mere host.
+            # vLLM has limited torch to one thread, but on the CPU device torch does real work.
             if not current_device().is_gpu:
                 torch.set_num_threads(threads)
             if not envs.selftest() or self._kernels_pass():
                 break
             logger.warning("The model is loaded again, to pack its weights for the new kernels.")
-            self._start_over()
+            self._recreate_model_runner()
         current_device().limit_memory()
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.prepare_kernels()
 
     def _kernels_pass(self) -> bool:
-        """On every rank, since making a runner takes them all."""
+        """Returns whether the model's kernels pass their self-test on every rank.
+
+        The ranks must agree, because making a new runner is a collective operation.
+        """
         names = required_kernels(self.model_runner.kernel_report, self.vllm_config)
         passed = startup_gate.admit_kernels(
             names, self.model_config.dtype, self.cache_config.cache_dtype
         )
         return not communicator.first_problem(None if passed else "a kernel failed")
 
-    def _start_over(self) -> None:
+    def _recreate_model_runner(self) -> None:
         self.model_runner.shutdown()
         del self.model_runner
         gc.collect()
@@ -137,6 +154,7 @@ class ArcWorker(Worker):
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
+        """Returns the bytes for the KV cache, which the user has set or a profile run leaves free."""
         if chosen := self.cache_config.kv_cache_memory_bytes:
             return chosen
         device = current_device()
@@ -154,21 +172,23 @@ class ArcWorker(Worker):
             scratch = self.model_runner.kernel_report.scratch_bytes
             budget -= step_graphs.memory_estimate(self.vllm_config, scratch)
         if device.largest_allocation and layers:
-            # Layers of different kinds share their allocations, so the rarest kind counts.
-            pieces = min(Counter(layer.manager_config for layer in layers).values())
+            # Each allocation has a size limit. Layers of different kinds share allocations, so
+            # there are as many allocations as there are layers of the rarest kind.
+            allocations = min(Counter(layer.manager_config for layer in layers).values())
             interleaved = not self.cache_config.get_resolved_kv_cache_layout().is_layer_compact
-            budget = min(budget, device.largest_allocation * (1 if interleaved else pieces))
+            budget = min(budget, device.largest_allocation * (1 if interleaved else allocations))
         logger.info("Available KV cache memory: %.2f GiB", budget / 2**30)
         return budget
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        """Captures the graphs, and runs warm-up steps on a GPU."""
         with watchdog.deadline("its warm-up", watchdog.START_UP_STEPS):
             self.model_runner.capture_graphs()
-            # Real steps through the scheduler's interface, so that the first request finds the
+            # These are real steps through the scheduler's interface, so the first request finds the
             # runner's and the sampler's kernels built. vLLM's own warm-up would launch Triton.
             if current_device().is_gpu:
                 warmup_kernels(self.model_runner, super().execute_model, super().sample_tokens)
-        current_device().limit_memory()  # the driver's own share has grown
+        current_device().limit_memory()  # the driver now holds more memory of its own
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         _running.add(self)
@@ -185,10 +205,10 @@ class ArcWorker(Worker):
     def sample_tokens(self, grammar_output: Any) -> Any:
         with watchdog.deadline("a step"):
             output = super().sample_tokens(grammar_output)
-        return _Watched(output) if isinstance(output, AsyncModelRunnerOutput) else output
+        return _OutputWithDeadline(output) if isinstance(output, AsyncModelRunnerOutput) else output
 
     def _refuse_if_repacked(self, what: str) -> None:
-        """Such layers keep their weights apart from the parameters that vLLM saves and loads."""
+        """Refuses `what` if layers keep packed weights outside the parameters that vLLM saves."""
         if kinds := self.model_runner.kernel_report.repacked:
             raise ValueError(
                 f"vllm-arc does not serve {what} for this model, because it has repacked its "

@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """vLLM logs to the standard output, which is for the results."""
+    """Sends the standard output to stderr, since vLLM logs there and the results need it."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

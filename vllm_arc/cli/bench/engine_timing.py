@@ -1,4 +1,4 @@
-"""Runs the requests of `vllm-arc bench` through an engine in this process."""
+"""Times the requests of `vllm-arc bench` on an engine in this process."""
 
 import os
 import random
@@ -15,14 +15,15 @@ from vllm_arc.device.timing import wall_seconds
 
 
 def _copy_bandwidth() -> float:
-    """In GB/s, of random data, since some cards compress their memory."""
+    """Returns a copy's bandwidth in GB/s. The data is random, as some cards compress memory."""
     source = torch.rand(1 << 25, device=current_device().torch_device)
     target = torch.empty_like(source)
     fastest = min(wall_seconds(lambda: target.copy_(source)) for _ in range(20))
     return 2 * source.nbytes / fastest / 1e9
 
 
-def _start(model: str, options: Sequence[str], longest: int, batch: int) -> Any:
+def _start(model: str, options: Sequence[str], max_model_len: int, batch: int) -> Any:
+    """Returns an engine with just enough KV cache, and the model's memory footprint."""
     from vllm import EngineArgs, LLMEngine
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -32,32 +33,35 @@ def _start(model: str, options: Sequence[str], longest: int, batch: int) -> Any:
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-arc bench MODEL --"))
     parser.set_defaults(
         model=model,
-        max_model_len=longest,
+        max_model_len=max_model_len,
         max_num_seqs=batch,
         enable_prefix_caching=False,
         disable_log_stats=True,
     )
     settings = EngineArgs.from_cli_args(parser.parse_args(list(options)))
     config = settings.create_engine_config(UsageContext.LLM_CLASS)
-    if config.model_config.max_model_len < longest or config.scheduler_config.max_num_seqs < batch:
+    if (
+        config.model_config.max_model_len < max_model_len
+        or config.scheduler_config.max_num_seqs < batch
+    ):
         raise ValueError(
-            f"This needs --max-model-len {longest} and --max-num-seqs {batch}, or more."
+            f"This needs --max-model-len {max_model_len} and --max-num-seqs {batch}, or more."
         )
     # A cache that fills the card would make every model's peak the same.
-    needs, cache = sizing.footprint(config), config.cache_config
-    if needs and not cache.kv_cache_memory_bytes:
+    footprint, cache = sizing.footprint(config), config.cache_config
+    if footprint and not cache.kv_cache_memory_bytes:
         tokens = (
             config.model_config.max_model_len + 2 * cache.block_size
         ) * batch + cache.block_size
         # A hybrid's request holds two recurrent states, and its pages are as large as one.
-        state = sum(size for size, window in needs.caches if window == 1)
-        least = tokens * (needs.kv_bytes(1) - state) + 4 * (batch + 1) * state
-        cache.kv_cache_memory_bytes = int(1.25 * least)
-    return LLMEngine.from_vllm_config(config, disable_log_stats=True), needs
+        state = sum(size for size, window in footprint.caches if window == 1)
+        min_bytes = tokens * (footprint.kv_bytes(1) - state) + 4 * (batch + 1) * state
+        cache.kv_cache_memory_bytes = int(1.25 * min_bytes)
+    return LLMEngine.from_vllm_config(config, disable_log_stats=True), footprint
 
 
 def _round(engine: Any, inputs: int, outputs: int, batch: int) -> tuple[float, float]:
-    """The mean over the requests of the seconds to the first token, and between later ones."""
+    """Returns the mean seconds to a request's first token, and between its later tokens."""
     from vllm import SamplingParams
 
     settings = SamplingParams(temperature=0, max_tokens=outputs, ignore_eos=True, detokenize=False)
@@ -83,9 +87,10 @@ def _round(engine: Any, inputs: int, outputs: int, batch: int) -> tuple[float, f
 def measure(
     model: str, options: Sequence[str], pairs: Sequence[tuple[int, int]], batch: int, rounds: int
 ) -> dict[str, Any]:
+    """Returns the result that `--json` prints, with a row for each (input, output) token count."""
     device = current_device()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    engine, needs = _start(model, options, max(map(sum, pairs)), batch)
+    engine, footprint = _start(model, options, max(map(sum, pairs)), batch)
     try:
         (weight_bytes,) = engine.collective_rpc(
             lambda worker: worker.model_runner.kernel_report.weight_bytes
@@ -100,7 +105,9 @@ def measure(
     bandwidth = device.card.bandwidth or _copy_bandwidth()
     rows = []
     for inputs, outputs, first, between, peak in measured:
-        step_bytes = weight_bytes + (batch * needs.kv_bytes(inputs + outputs // 2) if needs else 0)
+        step_bytes = weight_bytes + (
+            batch * footprint.kv_bytes(inputs + outputs // 2) if footprint else 0
+        )
         rows.append(
             {
                 "input_tokens": inputs,

@@ -18,7 +18,7 @@ from vllm_arc.cli.doctor.findings import Finding
 from vllm_arc.cli.doctor.host import Host
 from vllm_arc.device import sysfs
 
-# For each answer of the driver's.
+# The seconds to wait for each answer from the driver.
 DEFAULT_TIMEOUT = 8.0
 # A first import of torch reads gigabytes and compiles its bytecode.
 _LOADING_SECONDS = 300.0
@@ -51,6 +51,7 @@ def _wants_the_cpu() -> bool:
 
 
 def examine(host: Host, gpus: list[sysfs.PciGpu], timeout: float | None) -> list[Finding]:
+    """Runs every check, and returns the findings in the order that they are printed."""
     limits = (timeout, None) if timeout else (DEFAULT_TIMEOUT, _LOADING_SECONDS)
     if _wants_the_cpu():
         (cpu,) = probe_runner.run(["cpu"], host, *limits)

@@ -13,8 +13,8 @@ from vllm_arc.device.sysfs import PciGpu, name_of
 
 _DRIVER, _LOADER = "libze_intel_gpu.so.1", "libze_loader.so.1"
 # The driver's file is named after its build, which is the third number of a release.
-_LEAST_BUILD = 38308
-_LEAST_LOADER = (1, 28, 2)
+_MIN_BUILD = 38308
+_MIN_LOADER = (1, 28, 2)
 # From release 26.27 on, the first launch crashes under an older loader.
 _PAIRED_BUILD, _PAIRED_LOADER = 39122, (1, 32)
 
@@ -35,7 +35,7 @@ def _version(library: Path) -> str | None:
 
 
 def versions(host: Host) -> str:
-    """From the files' names, which is safe whatever loading them would do."""
+    """Returns the driver's and the loader's versions from their file names, loading neither."""
     parts = []
     for what, name in (("driver", _DRIVER), ("loader", _LOADER)):
         found = host.libraries(name)
@@ -45,14 +45,15 @@ def versions(host: Host) -> str:
 
 
 def _libraries(host: Host) -> Iterator[Finding]:
+    """Checks the versions of the driver and the loader, and that no copy hides another."""
     drivers, loaders = host.libraries(_DRIVER), host.libraries(_LOADER)
     yield ok("driver", f"{versions(host)}.")
     driver, loader = (numbers(_version(x[0]) or "") if x else () for x in (drivers, loaders))
     # A build that was not given its number calls itself 0.
-    if driver and 0 < driver[2] < _LEAST_BUILD:
+    if driver and 0 < driver[2] < _MIN_BUILD:
         yield warning(
             "driver",
-            f"The GPU driver is build {driver[2]}, older than release 26.18 ({_LEAST_BUILD}). "
+            f"The GPU driver is build {driver[2]}, older than release 26.18 ({_MIN_BUILD}). "
             "Older ones miss new cards, and some report no free memory on an idle one.",
             UPDATE,
         )
@@ -63,7 +64,7 @@ def _libraries(host: Host) -> Iterator[Finding]:
             f"{_version(loaders[0])}. Together they crash at the first launch of a kernel.",
             UPDATE,
         )
-    elif loader and loader < _LEAST_LOADER:
+    elif loader and loader < _MIN_LOADER:
         yield warning(
             "driver",
             f"The Level Zero loader {_version(loaders[0])} is older than 1.28.2. With a newer "
@@ -87,6 +88,7 @@ def _libraries(host: Host) -> Iterator[Finding]:
 
 
 def _no_gpu(host: Host, probe: Outcome) -> Finding:
+    """Explains why the Level Zero probe has listed no GPU."""
     if probe.ending != "done" and probe.ending != "raised":
         return probe.failure("Level Zero", UPDATE, AFTER_A_HANG, f"{versions(host)}.")
     if missing := [name for name in (_LOADER, _DRIVER) if not host.libraries(name)]:
@@ -100,6 +102,7 @@ def _no_gpu(host: Host, probe: Outcome) -> Finding:
 
 
 def _mask(gpus: list[dict[str, Any]]) -> Iterator[Finding]:
+    """Checks that ZE_AFFINITY_MASK is well-formed, and selects a GPU worth using."""
     mask = os.environ.get("ZE_AFFINITY_MASK", "")
     if mask in ("", "default"):
         return
@@ -120,7 +123,10 @@ def _mask(gpus: list[dict[str, Any]]) -> Iterator[Finding]:
 
 
 def _unlisted(host: Host, cards: list[PciGpu], gpus: list[dict[str, Any]]) -> Iterator[Finding]:
-    """Beside an integrated GPU, such a card would otherwise only show as a slow server."""
+    """Reports each card that Linux lists and Level Zero does not.
+
+    Beside an integrated GPU, such a card would otherwise only show as a slow server.
+    """
     for card in cards:
         offered = card.discrete and card.render_node and host.has(card.render_node)
         if offered and all(gpu["device_id"] != card.device_id for gpu in gpus):
@@ -134,6 +140,7 @@ def _unlisted(host: Host, cards: list[PciGpu], gpus: list[dict[str, Any]]) -> It
 
 
 def check(host: Host, cards: list[PciGpu], probe: Outcome, torch_works: bool) -> Iterator[Finding]:
+    """Checks the driver's libraries, and what the Level Zero `probe` has found of the `cards`."""
     yield from _libraries(host)
     if probe.ending == "done" and probe.gpus:
         listed = "; ".join(f"{gpu['number']}: {name_of(gpu['device_id'])}" for gpu in probe.gpus)

@@ -1,4 +1,4 @@
-"""What a check has to say. Every problem comes with its fix."""
+"""The result of one of the doctor's checks. Every problem comes with its fix."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -6,13 +6,15 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the doctor's report. `check` names what was examined."""
+
     level: Literal["ok", "warning", "error"]
     check: str
     message: str
     fix: str | None = None
 
     def softened(self) -> "Finding":
-        """For a fault that does not stand in the way of serving."""
+        """Returns an error as a warning, for a fault that does not prevent serving."""
         return replace(self, level="warning") if self.level == "error" else self
 
 
@@ -29,4 +31,5 @@ def error(check: str, message: str, fix: str) -> Finding:
 
 
 def size(count: int) -> str:
+    """Formats a number of bytes as GiB or MiB."""
     return f"{count / 2**30:.3g} GiB" if count >= 1 << 30 else f"{count >> 20} MiB"

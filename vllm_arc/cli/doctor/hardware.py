@@ -11,7 +11,7 @@ from vllm_arc.cli.doctor.host import Host, numbers
 from vllm_arc.device import cards
 from vllm_arc.device.sysfs import PciGpu
 
-_LEAST_MEMORY = 4 << 30  # of any Arc card
+_MIN_CARD_MEMORY = 4 << 30  # of any Arc card
 _PASS_THE_DEVICE = "`devices: [/dev/dri]` in Compose, or `--device /dev/dri` for docker run"
 
 
@@ -68,6 +68,7 @@ def _kernel_driver(host: Host, gpu: PciGpu) -> Iterator[Finding]:
 
 
 def _cannot_open(host: Host, name: str, node: Path) -> Finding:
+    """Explains why a render node cannot be opened, from its owner, group and mode."""
     status = node.stat()
     gid = status.st_gid
     message = (
@@ -119,10 +120,11 @@ def _render_node(host: Host, gpu: PciGpu) -> Iterator[Finding]:
 
 
 def _bar(gpu: PciGpu) -> Iterator[Finding]:
+    """Checks that Resizable BAR lets the host reach all of a card's memory."""
     if not gpu.discrete or gpu.bar_bytes is None:
         return
     window = f"BAR 2 of the {_label(gpu)} is {size(gpu.bar_bytes)}"
-    if gpu.bar_bytes >= ((gpu.card and gpu.card.memory) or _LEAST_MEMORY):
+    if gpu.bar_bytes >= ((gpu.card and gpu.card.memory) or _MIN_CARD_MEMORY):
         yield ok("resizable BAR", f"{window}.")
         return
     problem = f"Resizable BAR is not in effect: {window}."
@@ -141,6 +143,7 @@ def _one_card(host: Host, gpu: PciGpu) -> list[Finding]:
 
 
 def _by_path(host: Host, gpus: list[PciGpu]) -> Iterator[Finding]:
+    """Checks for /dev/dri/by-path, which oneCCL needs when there are several cards."""
     present = [
         gpu for gpu in gpus if gpu.discrete and gpu.render_node and host.has(gpu.render_node)
     ]
@@ -166,7 +169,7 @@ def _wsl(host: Host) -> Finding:
 
 
 def check(host: Host, gpus: list[PciGpu], working: set[int]) -> Iterator[Finding]:
-    """`working` holds the PCI ids of the GPUs that torch was seen to use."""
+    """Checks each GPU. `working` holds the PCI ids of those that torch was seen to use."""
     if host.wsl:
         yield _wsl(host)
         return
@@ -198,5 +201,6 @@ def check(host: Host, gpus: list[PciGpu], working: set[int]) -> Iterator[Finding
 
 
 def check_unused(gpus: list[PciGpu]) -> Iterator[Finding]:
+    """Lists the GPUs that VLLM_ARC_DEVICE=cpu leaves unused."""
     for gpu in gpus:
         yield ok("card", f"The {_label(gpu)} is left unused, because VLLM_ARC_DEVICE=cpu.")

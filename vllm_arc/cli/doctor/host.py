@@ -18,13 +18,13 @@ _SYSTEM_LIBRARIES = (
 
 
 def numbers(version: str) -> tuple[int, ...]:
-    """The leading numbers of a version, such as (6, 17, 0) of 6.17.0-20-generic."""
+    """Returns the leading numbers of a version, such as (6, 17, 0) of 6.17.0-20-generic."""
     match = re.match(r"\d+(\.\d+)*", version)
     return tuple(map(int, match[0].split("."))) if match else ()
 
 
 def on_library_path(name: str) -> list[Path]:
-    """The copies of a library that LD_LIBRARY_PATH offers, in the order that they are tried."""
+    """Returns the copies of a library on LD_LIBRARY_PATH, in the order that they are tried."""
     listed = os.environ.get("LD_LIBRARY_PATH")
     paths = (Path(directory, name) for directory in re.split("[:;]", listed)) if listed else ()
     return [path for path in paths if os.path.isfile(path)]
@@ -32,6 +32,8 @@ def on_library_path(name: str) -> list[Path]:
 
 @dataclass(frozen=True)
 class Host:
+    """A machine's file system under `root`, and the Python packages on `python_path`."""
+
     root: Path = Path("/")
     python_path: list[str] = field(default_factory=lambda: list(sys.path))
 
@@ -43,6 +45,7 @@ class Host:
 
     @property
     def linux(self) -> str:
+        """Returns the Linux kernel's release."""
         try:
             return self.path("/proc/sys/kernel/osrelease").read_text().strip()
         except OSError:
@@ -57,7 +60,7 @@ class Host:
         return self.has("/.dockerenv") or self.has("/run/.containerenv")
 
     def libraries(self, name: str) -> list[Path]:
-        """The distinct files behind a library's name. The first is the one that gets loaded."""
+        """Returns the distinct files behind a library's name, the one that gets loaded first."""
         system = [self.path(d) / name for d in _SYSTEM_LIBRARIES if self.has(f"{d}/{name}")]
         return list(dict.fromkeys(path.resolve() for path in (*on_library_path(name), *system)))
 
@@ -70,7 +73,7 @@ class Host:
 
     @property
     def runtime_directory(self) -> Path | None:
-        """Where Intel's packages have put their libraries, which is outside site-packages."""
+        """Returns where Intel's packages have put their libraries, outside site-packages."""
         package = self.package("intel-sycl-rt")
         for file in (package.files or []) if package else []:
             if file.name.startswith("libsycl.so"):

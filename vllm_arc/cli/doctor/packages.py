@@ -25,7 +25,7 @@ _LEFTOVERS = (
     "oneccl-bind-pt",
 )
 _RUNTIME_PACKAGES = ("intel-sycl-rt", "intel-cmplr-lib-ur", "intel-cmplr-lib-rt")
-# These call each other's private interfaces, so all must come from one release.
+# These libraries call each other's private interfaces, so all must come from one release.
 _RUNTIME_LIBRARIES = (
     "libsycl.so.9",
     "libur_loader.so.0",
@@ -85,6 +85,7 @@ def _differs(first: Path, second: Path) -> bool:
 
 
 def _runtime_libraries(host: Host) -> Iterator[Finding]:
+    """Checks that LD_PRELOAD and LD_LIBRARY_PATH do not bring in another oneAPI runtime."""
     if (directory := host.runtime_directory) is None:
         return
     preloaded = [Path(name) for name in re.split("[: ]+", os.environ.get("LD_PRELOAD", "")) if name]
@@ -147,6 +148,7 @@ def _compiler(host: Host, on_gpu: bool) -> Iterator[Finding]:
 
 
 def check(host: Host, on_gpu: bool) -> Iterator[Finding]:
+    """Checks the installed packages, the oneAPI runtime, the built kernels and the C compiler."""
     yield from _requirements(host)
     yield from _leftovers(host)
     yield from _runtime_packages(host)

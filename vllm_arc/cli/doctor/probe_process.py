@@ -1,6 +1,7 @@
-"""The doctor's child process, which does all that can crash or hang: python -m ... PROBE FD SECONDS
+"""The doctor's child process, which does everything that can crash or hang.
 
-It announces each step before taking it, in lines of JSON on the descriptor FD.
+It runs as `python -m vllm_arc.cli.doctor.probe_process PROBE FD SECONDS`. It announces each step
+before taking it, in lines of JSON on the descriptor FD.
 """
 
 import json
@@ -30,7 +31,7 @@ def _level_zero() -> Iterator[Record]:
 
 
 def _launch(index: int) -> Iterator[Record]:
-    """A driver and a loader that do not belong together get this far before they crash."""
+    """Launches one kernel, which is where a mismatched driver and loader first crash."""
     yield _step("loading the launcher")
     runtime.launcher()
     from vllm_arc.device.xpu import XpuDevice
@@ -86,11 +87,13 @@ def _cpu() -> Iterator[Record]:
 
 
 def main(name: str, descriptor: str, seconds: str) -> None:
+    """Runs the probe `name`. An alarm ends it if a step takes a little longer than `seconds`."""
     # Dumping the core of a crash would take longer than the doctor has.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     def send(record: Record) -> None:
-        # The doctor stops a probe that hangs, unless it has itself been killed.
+        # The doctor stops a probe that hangs. The alarm covers a doctor that has itself been
+        # killed.
         signal.alarm(int(float(seconds)) + 5)
         os.write(int(descriptor), f"{json.dumps(record)}\n".encode())
 

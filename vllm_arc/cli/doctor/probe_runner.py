@@ -23,7 +23,7 @@ _LOADING = (
     "building a kernel",
     "starting the SYCL CPU device",
 )
-# Neither is a step that began less than this share of the time before the end.
+# Nor is a step a hang if it ran for less than this share of the allowed time.
 _HANG_SHARE = 0.25
 _REAPING_SECONDS = 0.3
 _POLL_SECONDS = 0.1
@@ -31,6 +31,8 @@ _POLL_SECONDS = 0.1
 
 @dataclass
 class Outcome:
+    """How a probe ended, and what it had reported by then."""
+
     ending: Literal["done", "raised", "crashed", "hung", "slow"] = "crashed"
     step: str = _LOADING[0]  # the last that was begun
     detail: str = ""  # the exception, the signal, or the time allowed
@@ -39,6 +41,7 @@ class Outcome:
     gpus: list[dict[str, Any]] = field(default_factory=list)
 
     def failure(self, check: str, fix: str, fix_for_hang: str, context: str = "") -> Finding:
+        """Returns the error finding for a probe that did not end with "done"."""
         what = {
             "raised": f"Failed while {self.step}: {self.detail.rstrip('.')}.",
             "crashed": f"Crashed ({self.detail}) while {self.step}.",
@@ -52,7 +55,10 @@ class Outcome:
 
 
 class _Probe:
-    """It writes to files, because a pipe could fill, or be held open by what a driver started."""
+    """A running probe process.
+
+    It writes to files, because a pipe could fill up, or be held open by what a driver started.
+    """
 
     def __init__(
         self,
@@ -84,7 +90,7 @@ class _Probe:
                 self._process.wait(_REAPING_SECONDS)
 
     def _read(self) -> tuple[Outcome, float]:
-        """What the probe has told so far, and when its last step began."""
+        """Returns what the probe has reported so far, and when its last step began."""
         outcome, began = Outcome(), self._started
         # The probe shares the file's position, so that must not move.
         size = os.fstat(self._records.fileno()).st_size
@@ -101,7 +107,7 @@ class _Probe:
         return outcome, began
 
     def _wait(self) -> tuple[int | None, float]:
-        """The exit status, or None if the time ran out; and the seconds that were allowed."""
+        """Returns the exit status, or None if the time ran out, and the seconds allowed."""
         told = False
         while True:
             (outcome, began), now = self._read(), time.monotonic()
@@ -142,8 +148,11 @@ class _Probe:
 def run(
     names: Sequence[str], host: Host, timeout: float, loading: float | None = None
 ) -> list[Outcome]:
-    """The probes run side by side, and have `timeout` seconds in all. With `loading`, they have
-    that long for each step that loads files, and `timeout` for each other step."""
+    """Runs the probes side by side, and returns their outcomes.
+
+    They have `timeout` seconds in all. With `loading`, they have that long for each step that loads
+    files, and `timeout` for each other step.
+    """
     with contextlib.ExitStack() as stack:
         probes = []
         for name in names:

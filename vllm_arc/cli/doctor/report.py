@@ -13,6 +13,7 @@ _WIDTH = 100
 
 
 def passed(findings: list[Finding]) -> bool:
+    """Returns whether no finding is an error."""
     return all(finding.level != "error" for finding in findings)
 
 

@@ -1,4 +1,4 @@
-"""What torch makes of the device, which is what the engine will meet."""
+"""Checks the device as torch sees it, which is how the engine will see it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +14,7 @@ _CLASH_OR_REINSTALL = f"Fix what is reported above. Otherwise: {REINSTALL}"
 
 
 def working_ids(torch: Outcome) -> set[int]:
+    """Returns the PCI ids of the GPUs on which the torch probe has launched a kernel."""
     return {gpu["device_id"] for gpu in torch.gpus}
 
 
@@ -54,6 +55,7 @@ def _no_gpu(host: Host, level_zero: Outcome) -> Finding:
 
 
 def check_gpu(host: Host, torch: Outcome, level_zero: Outcome) -> Iterator[Finding]:
+    """Reports each GPU that answered the torch probe, and why the probe failed, if it did."""
     for index, gpu in enumerate(torch.gpus):
         yield from _gpu(index, gpu)
     if torch.facts.get("xpu_build") is False:
@@ -74,6 +76,7 @@ def check_gpu(host: Host, torch: Outcome, level_zero: Outcome) -> Iterator[Findi
 
 
 def check_cpu(cpu: Outcome) -> Iterator[Finding]:
+    """Reports whether the SYCL CPU device started in its probe."""
     if cpu.ending == "done":
         yield ok(
             "CPU device", "Serving uses {name}, with the {target} kernels.".format(**cpu.facts)

@@ -7,7 +7,7 @@ from vllm_arc import envs
 from vllm_arc.cli.doctor.findings import Finding, error, warning
 
 _SLOWS = "is for debugging, and slows every launch"
-# Each does this unless it is empty or 0.
+# The harm that each variable does, unless it is empty or 0.
 _HARMFUL_ON_A_GPU = {
     "SYCL_CACHE_PERSISTENT": "can crash the first kernel build; the driver has its own cache",
     "OCL_ICD_VENDORS": "can hide the OpenCL driver from oneDNN",
@@ -53,8 +53,11 @@ def _vllms() -> Iterator[Finding]:
 
 
 def _lets_through(selector: str, backend: str, kind: str) -> bool:
-    """Whether a ONEAPI_DEVICE_SELECTOR can leave a device of that backend and kind. Its terms are
-    backend:devices; one that starts with ! discards, and those alone imply *:* before them."""
+    """Returns whether a ONEAPI_DEVICE_SELECTOR can leave a device of that backend and kind.
+
+    Its terms have the form backend:devices. A term that starts with ! discards devices, and a
+    selector of only such terms starts from *:*.
+    """
     terms = [term.strip() for term in selector.lower().split(";") if term.strip()]
     accepted = all(term.startswith("!") for term in terms)
     for term in terms:
@@ -83,6 +86,7 @@ def _selector(on_gpu: bool) -> Iterator[Finding]:
 
 
 def check(on_gpu: bool) -> Iterator[Finding]:
+    """Checks our variables, vLLM's, the device selector, and leftovers of other Arc stacks."""
     yield from _ours()
     yield from _vllms()
     yield from _selector(on_gpu)

@@ -1,4 +1,4 @@
-"""A made-up step in the runner's own buffers, for capturing a graph and for checking it."""
+"""A dummy step in the runner's own buffers, for capturing a graph and for checking it."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,12 +10,16 @@ from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
 
 from vllm_arc.ops.launch_geometry import ceil_div
 
-_CONTEXT = 3  # tokens before the step's own, in a check
+_CONTEXT_TOKENS = 3  # tokens that a request has computed already, when a graph is checked
 
 
 class DummyStep:
+    """A batch of `tokens` tokens, either all decodes or mixed.
+
+    Until randomize() is called, all its rows are padding, which writes nothing to the KV cache.
+    """
+
     def __init__(self, runner: Any, tokens: int, decode: bool) -> None:
-        """All its rows are padding, which writes nothing to the cache."""
         self._runner, self._tokens, buffers = runner, tokens, runner.input_buffers
         requests = (
             tokens // runner.decode_query_len
@@ -35,7 +39,9 @@ class DummyStep:
             max_query_len=runner.decode_query_len if decode else None,
         )
         self._embeds = runner.uses_inputs_embeds and runner.is_first_pp_rank
-        self._handed = None if runner.is_first_pp_rank else runner.intermediate_tensors[:tokens]
+        self._intermediates = (
+            None if runner.is_first_pp_rank else runner.intermediate_tensors[:tokens]
+        )
         embeddings = runner.model_state.dummy_inputs_embeds(tokens) if self._embeds else None
         takes_ids = (embeddings is None and runner.is_first_pp_rank) or requires_raw_input_tokens(
             runner.model
@@ -44,11 +50,12 @@ class DummyStep:
             "input_ids": buffers.input_ids[:tokens] if takes_ids else None,
             "positions": buffers.positions[:tokens],
             "inputs_embeds": embeddings,
-            "intermediate_tensors": self._handed,
+            "intermediate_tensors": self._intermediates,
             **runner.model_state.prepare_dummy_inputs(requests, tokens),
         }
 
     def context(self, with_attention: bool = True) -> AbstractContextManager[None]:
+        """Returns the forward context to run in, with or without the attention metadata."""
         return set_forward_context(
             self._metadata if with_attention else None,
             self._runner.vllm_config,
@@ -64,19 +71,22 @@ class DummyStep:
         return self._runner.model(**self._inputs)
 
     def randomize(self) -> None:
-        """Gives the requests tokens, positions, lengths and pages unlike those of the capture, so
-        that a graph that has kept any of them shows it. The pages are in use by no one yet."""
+        """Gives the requests other tokens, positions, lengths and pages than the capture had.
+
+        A graph that has baked in any of those then gives a wrong result. No real request uses the
+        pages yet.
+        """
         runner, generator = self._runner, torch.Generator().manual_seed(self._tokens)
         buffers, tables = runner.input_buffers, runner.block_tables
         ids = buffers.input_ids[: self._tokens]
         ids.copy_(torch.randint(runner.vocab_size, (self._tokens,), generator=generator))
-        for tensor in self._handed.tensors.values() if self._handed else ():
+        for tensor in self._intermediates.tensors.values() if self._intermediates else ():
             tensor.copy_(torch.randn(tensor.shape, generator=generator))
         if self._embeds:
             runner.model_state.dummy_inputs_embeds(self._tokens, ids)
         starts = buffers.query_start_loc[: self._requests + 1].cpu().long()
         counts = starts.diff()
-        context = min(_CONTEXT, runner.max_model_len - int(counts.max()))
+        context = min(_CONTEXT_TOKENS, runner.max_model_len - int(counts.max()))
         request = torch.repeat_interleave(counts)
         positions = torch.arange(self._tokens) - starts[request] + context
         self._inputs["positions"].copy_(positions)
@@ -99,6 +109,6 @@ class DummyStep:
             tables.slot_mappings[group, : self._tokens].copy_(slots.where(request < live, -1))
 
     def clear_pages(self) -> None:
-        """So that a run starts from the same cache as the one before, and cannot profit from it."""
+        """Zeroes the pages in use, so that a run cannot read what the previous one wrote."""
         for cache in self._runner.kv_caches:
             cache[: self._pages].zero_()

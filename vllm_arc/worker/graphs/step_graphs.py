@@ -1,6 +1,7 @@
-"""Graphs of the model's step: whole for decode, and in pieces around attention for mixed batches.
+"""Graphs of the model's step: full for decode, and piecewise around attention for mixed batches.
 
-vLLM's runner asks its graph manager how to pad a batch, and then has it run the step. This is ours.
+vLLM's runner asks its graph manager how to pad a batch, and then has it run the step. StepGraphs
+takes that manager's place.
 """
 
 import gc
@@ -26,12 +27,12 @@ from vllm_arc.worker.graphs.dummy_step import DummyStep
 logger = init_logger(f"vllm.{__name__}")
 
 FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
-# A replay launches the same kernels as an eager step, but torch's library may add in another order.
+# A replay launches the same kernels as an eager step, but torch.matmul may add in another order.
 _TOLERANCE = 0.01
 
 
 def buckets(config: VllmConfig) -> dict[CUDAGraphMode, list[int]]:
-    """In tokens. With speculation, a decoding request has several."""
+    """Returns the batch sizes to capture, in tokens. A decoding request has 1 + drafts tokens."""
     settings, width = config.compilation_config, 1 + config.num_speculative_tokens
     return {
         FULL: [width * requests for requests in settings.decode_cudagraph_capture_request_sizes],
@@ -40,7 +41,7 @@ def buckets(config: VllmConfig) -> dict[CUDAGraphMode, list[int]]:
 
 
 def memory_estimate(config: VllmConfig, scratch_bytes: int) -> int:
-    """What to keep from the KV cache: the graphs' shared activations, and their command lists."""
+    """Returns the bytes to reserve for the graphs' shared activations and their command lists."""
     sizes = [size for some in buckets(config).values() for size in some]
     if not sizes:
         return 0
@@ -48,30 +49,32 @@ def memory_estimate(config: VllmConfig, scratch_bytes: int) -> int:
     return scratch_bytes + 2 * SCRATCH_BYTES + max(sizes) * token_bytes + len(sizes) * (4 << 20)
 
 
-def _rows(output: Any) -> torch.Tensor:
-    """A copy of the hidden states, or of what a pipeline stage hands on."""
+def _output_copy(output: Any) -> torch.Tensor:
+    """Returns a copy of the hidden states, or of a pipeline stage's intermediate tensors."""
     return torch.cat(list(getattr(output, "tensors", {"": output}).values()), -1)
 
 
-def _difference(replayed: torch.Tensor, eager: torch.Tensor) -> float:
-    """Of the worst row, relative to its length. NaN in one of the two counts as all."""
+def _max_row_error(replayed: torch.Tensor, eager: torch.Tensor) -> float:
+    """Returns the largest relative L2 error of a row. A NaN on one side only makes it large."""
     replayed, eager = (x.cpu().float().nan_to_num(1e9, 1e9, -1e9) for x in (replayed, eager))
     return float(((replayed - eager).norm(dim=-1) / eager.norm(dim=-1).clamp(min=1e-6)).max())
 
 
 class StepGraphs:
+    """Captures, checks and replays a graph for each bucket, in place of vLLM's graph manager."""
+
     def __init__(self) -> None:
         self._graphs: dict[tuple[CUDAGraphMode, int], tuple[Graph, torch.Tensor]] = {}
         self._sizes: dict[CUDAGraphMode, list[int]] = {FULL: [], PIECEWISE: []}
-        self._width = 1  # tokens of a request in a whole graph
-        self.kind: str | None = None  # of the graphs that are in use
-        self.problem: str | None = None  # why steps run eagerly
+        self._decode_query_len = 1  # tokens of each request in a full graph
+        self.kind: str | None = None  # the key of KINDS that is in use
+        self.problem: str | None = None  # why steps run eagerly, if they do
         self.seconds = 0.0
 
     def capture(self, runner: Any) -> None:
-        """Captures every bucket, and keeps them only if all replay what an eager step gives."""
+        """Captures every bucket, and keeps the graphs only if all of them match an eager step."""
         sizes, start = buckets(runner.vllm_config), time.perf_counter()
-        # Largest first, so that the others fit into its memory.
+        # The largest bucket comes first, so that the others reuse its memory.
         wanted = sorted(
             ((mode, size) for mode in sizes for size in sizes[mode]), key=lambda b: -b[1]
         )
@@ -87,21 +90,24 @@ class StepGraphs:
                 self.problem,
             )
             return
-        self._width = runner.decode_query_len
+        self._decode_query_len = runner.decode_query_len
         self._sizes, self.seconds = sizes, time.perf_counter() - start
         logger.info(
             "Graphs captured and checked in %.1f s, as %s: whole for %s decoding requests, "
             "piecewise for %s tokens",
             self.seconds,
             KINDS[str(self.kind)],
-            [size // self._width for size in sizes[FULL]],
+            [size // self._decode_query_len for size in sizes[FULL]],
             sizes[PIECEWISE],
         )
 
     def _capture_the_best_kind(
         self, runner: Any, wanted: list[tuple[CUDAGraphMode, int]]
     ) -> str | None:
-        """Returns the last kind's problem if none works. Each rank chooses for its own card."""
+        """Tries each kind of graph until one works, and otherwise returns the last one's problem.
+
+        Each rank chooses for its own card.
+        """
         kinds = current_device().graphs_to_try()
         for kind, following in zip_longest(kinds, kinds[1:]):
             if not (problem := self._capture_and_check(runner, wanted, kind)):
@@ -120,7 +126,7 @@ class StepGraphs:
         return problem
 
     def _discard(self) -> None:
-        """Gives the memory of the graphs back."""
+        """Drops the graphs and frees their memory."""
         self._graphs.clear()
         self.kind = None
         gc.collect()
@@ -137,9 +143,8 @@ class StepGraphs:
                     self._capture(runner, new_graph, *bucket)
             for bucket in wanted:
                 self._check(runner, *bucket)
-        except (
-            Exception
-        ) as error:  # drivers and torch raise many kinds, and eager steps need none of this
+        except Exception as error:
+            # Drivers and torch raise many types, and eager steps can still serve after any of them.
             logger.debug("Graph capture failed", exc_info=True)
             return str(error).partition("\n")[0].rstrip(".") or repr(error)
         return None
@@ -149,19 +154,20 @@ class StepGraphs:
     ) -> None:
         step, graph = DummyStep(runner, size, decode=mode == FULL), new_graph(mode == PIECEWISE)
         with step.context():
-            step.forward()  # builds kernels and the library's plans, which a capture cannot
-        # A piece must not depend on the batch, so it is not shown one.
+            step.forward()  # builds kernels and oneDNN's plans, which cannot happen in a capture
+        # A piecewise graph must not depend on the batch, so it gets no attention metadata.
         with step.context(with_attention=mode == FULL):
             self._graphs[mode, size] = graph, graph.capture(step.forward)
 
     def _check(self, runner: Any, mode: CUDAGraphMode, size: int) -> None:
+        """Raises if a replay on new inputs differs from an eager step."""
         step = DummyStep(runner, size, decode=mode == FULL)
         step.randomize()
         with step.context():
             step.clear_pages()
-            replayed = _rows(self._replay(mode, size))
+            replayed = _output_copy(self._replay(mode, size))
             step.clear_pages()
-            difference = _difference(replayed, _rows(step.forward()))
+            difference = _max_row_error(replayed, _output_copy(step.forward()))
         if difference > _TOLERANCE:
             kind = "whole" if mode == FULL else "piecewise"
             raise RuntimeError(
@@ -173,18 +179,24 @@ class StepGraphs:
         graph.replay()
         return hidden_states
 
-    # What follows is called by vLLM's runner.
+    # vLLM's runner calls the methods below.
 
     def dispatch(
         self, num_reqs: int, num_tokens: int, uniform_token_count: int | None, **_: object
     ) -> BatchExecutionDescriptor:
-        for mode in (FULL, PIECEWISE) if uniform_token_count == self._width else (PIECEWISE,):
+        """Returns the smallest bucket that holds the batch, or mode NONE for an eager step."""
+        for mode in (
+            (FULL, PIECEWISE) if uniform_token_count == self._decode_query_len else (PIECEWISE,)
+        ):
             sizes = self._sizes[mode]
             if sizes and 0 < num_tokens <= sizes[-1]:
                 size = sizes[bisect_left(sizes, num_tokens)]
                 if mode == FULL:
                     return BatchExecutionDescriptor(
-                        mode, size, size // self._width, uniform_token_count=self._width
+                        mode,
+                        size,
+                        size // self._decode_query_len,
+                        uniform_token_count=self._decode_query_len,
                     )
                 return BatchExecutionDescriptor(mode, size, None)
         return BatchExecutionDescriptor(CUDAGraphMode.NONE, num_tokens, num_reqs)
