@@ -17,7 +17,7 @@ SIMULATOR := build/.simulator
 SOURCES := CMakeLists.txt $(wildcard tools/*.py csrc/*/*.[ch]pp csrc/*/*/*.hpp)
 SIMULATOR_SOURCES := $(wildcard tools/simulator/csrc/*)
 CXX_FILES := $(filter csrc/%,$(SOURCES)) $(SIMULATOR_SOURCES) $\
-  $(wildcard tools/estimate/*.hpp tests/*/*.[ch]pp tests/*/*.cuh)
+  $(wildcard tools/estimate/*.hpp tests/*/*.[ch]pp tests/*/*.c tests/*/*.cuh)
 
 .PHONY: setup serve wheel test test-driver test-install test-slow lint format isa simulator simulate \
   estimate bench rehearse clean

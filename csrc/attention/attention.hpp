@@ -188,7 +188,8 @@ struct Attention {
   XE_FN i64 block_offset(const Work& work, int key) const {
     const u32 block = u32(min(key, work.end - 1)) / 16;
     const u32 page = multiply_high(2 * block, page_reciprocal);
-    return work.kv_head * kv_head_stride + (page_table + work.sequence * table_stride)[page] * page_stride +
+    return work.kv_head * kv_head_stride +
+           (page_table + work.sequence * table_stride)[page] * page_stride +
            (block - page * page_blocks) * 16 * slot_stride;
   }
 
@@ -229,13 +230,16 @@ struct Attention {
       if (kPackedUnits % kSubgroups != 0 && unit >= kPackedUnits) break;
       const int row = unit / kPackedStrips * 16, column = unit % kPackedStrips * kPutWidth;
       Codes& codes = held[C::kAhead ? round : 0];
-      const In<u8> block = kLoad ? static_cast<In<u8>>(packed) + block_offset(work, key + row) : nullptr;
+      const In<u8> block =
+          kLoad ? static_cast<In<u8>>(packed) + block_offset(work, key + row) : nullptr;
       const auto load = [&](auto& half, bool values) {
         if constexpr (kLoad) half.load(block, PackedPart(*this, values), column, head_size);
       };
       const auto put = [&](const auto& half, auto slm_tile, int coding) {
         [[maybe_unused]] const auto table = reinterpret_cast<Local<f32>>(local + kCentroidsAt);
-        if constexpr (kPut) half.put(slm_tile, coding, row, column, work.end - key - row, head_size, table);
+        if constexpr (kPut) {
+          half.put(slm_tile, coding, row, column, work.end - key - row, head_size, table);
+        }
       };
       // The largest heads have no registers for both loads at once.
       load(codes.keys, false);
@@ -289,7 +293,8 @@ struct Attention {
     }
     _Pragma("nounroll") for (int slice = 1; slice < kSlices; ++slice) {
       XE_UNROLL for (int i = 0; i < count; ++i) {
-        scores[i / kKeyTiles][i % kKeyTiles].add(load_accumulator(team + slice * kScoreCount + i * size));
+        scores[i / kKeyTiles][i % kKeyTiles].add(
+            load_accumulator(team + slice * kScoreCount + i * size));
       }
     }
   }
@@ -341,7 +346,8 @@ struct Attention {
   }
 
   template <class V>
-  XE_FN void store_column(Out<V> to, const State& state, int c, int first_dim, f32 factor, In<T> gate) const {
+  XE_FN void store_column(Out<V> to, const State& state, int c, int first_dim, f32 factor,
+                          In<T> gate) const {
     XE_UNROLL for (int d = 0; d < C::kSlice / 8; ++d) {
       if (first_dim + 8 * d >= head_size) break;
       f32 values[kLaneRows];
@@ -374,7 +380,9 @@ struct Attention {
         }
       } else {
         store_column(out + query.token * out_token_stride + query.head * head_size, state, c,
-                     first_dim, normalizer(state.peak[c], total, sinks, query.head), gates ? gates + query.token * gate_token_stride + query.head * gate_head_stride : nullptr);
+                     first_dim, normalizer(state.peak[c], total, sinks, query.head),
+                     gates ? gates + query.token * gate_token_stride + query.head * gate_head_stride
+                           : nullptr);
       }
     }
   }
@@ -390,7 +398,9 @@ struct Attention {
       const int key = work.begin + step * C::kKeys;
       if constexpr (C::kPacked) {
         move_codes<!C::kAhead, true>(held, local, work, key);
-        if (C::kAhead && key + C::kKeys < work.end) move_codes<true, false>(held, local, work, key + C::kKeys);
+        if (C::kAhead && key + C::kKeys < work.end) {
+          move_codes<true, false>(held, local, work, key + C::kKeys);
+        }
       } else {
         if (key < work.end) fill(stage(step), work, key);
         commit_fills();
@@ -399,7 +409,9 @@ struct Attention {
     if constexpr (C::kPacked) {
       static_assert(!C::kPacked || C::kStages == 1);
       if (C::kAhead) move_codes<true, false>(held, local, work, work.begin);
-      if (centroids && thread_id() < 16) reinterpret_cast<Local<f32>>(local + kCentroidsAt)[thread_id()] = centroids[thread_id()];
+      if (centroids && thread_id() < 16) {
+        reinterpret_cast<Local<f32>>(local + kCentroidsAt)[thread_id()] = centroids[thread_id()];
+      }
     }
     XE_UNROLL for (int step = 0; step < C::kStages - 1; ++step) fill_step(step);
 

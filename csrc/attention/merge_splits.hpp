@@ -52,8 +52,9 @@ struct MergeSplits {
     const auto absorb = [&](int first, int stride, int end, auto parts, u32 width, int own) {
       _Pragma("unroll 1") for (; first < end; first += kBatch * stride) {
         f32 peaks[kBatch], totals[kBatch], values[kBatch][4], higher = peak;
-    XE_UNROLL for (int i = 0; i < kBatch; ++i) {
-          const auto part = parts + (first + i * stride < end ? first + i * stride : first) * (width / 4 + 1);
+        XE_UNROLL for (int i = 0; i < kBatch; ++i) {
+          const auto part =
+              parts + (first + i * stride < end ? first + i * stride : first) * (width / 4 + 1);
           peaks[i] = part[width / 4].value[0], totals[i] = part[width / 4].value[1];
           XE_UNROLL for (int j = 0; j < 4; ++j) values[i][j] = part[own].value[j];
           higher = xe::fmax(higher, peaks[i]);
@@ -69,9 +70,11 @@ struct MergeSplits {
       }
     };
     const auto parts = reinterpret_cast<In<Four>>(partials + i64(row) * splits * (head_size + 4));
-    absorb(subgroup_id(), subgroup_count(), count, parts, head_size, u32(min(dim, head_size - 1)) / 4);
+    absorb(subgroup_id(), subgroup_count(), count, parts, head_size,
+           u32(min(dim, head_size - 1)) / 4);
 
-    const auto shared = reinterpret_cast<Local<Four>>(local), mine = shared + subgroup_id() * (kSubgroupSize + 1);
+    const auto shared = reinterpret_cast<Local<Four>>(local),
+               mine = shared + subgroup_id() * (kSubgroupSize + 1);
     XE_UNROLL for (int j = 0; j < 4; ++j) mine[lane()].value[j] = sums[j];
     if (lane() == 0) mine[kSubgroupSize].value[0] = peak, mine[kSubgroupSize].value[1] = total;
     barrier();
@@ -80,7 +83,10 @@ struct MergeSplits {
     const f32 factor = normalizer(peak, total, sinks, head);
     XE_UNROLL for (int j = 0; j < 4; ++j) {
       sums[j] *= factor;
-      if (gates) sums[j] *= sigmoid(to_float(gates[token * gate_token_stride + head * gate_head_stride + dim + j]));
+      if (gates) {
+        sums[j] *=
+            sigmoid(to_float(gates[token * gate_token_stride + head * gate_head_stride + dim + j]));
+      }
     }
     store_floats(out + token * out_token_stride + head * head_size + dim, sums);
   }

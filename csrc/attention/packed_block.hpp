@@ -96,17 +96,24 @@ struct PackedStrip {
       if constexpr (kCoding == kSigned8) step = bit_cast<f32>(own), least = -128.f * step;
       const auto value = [&](int i) {
         // Every other nibble of a word, each in a byte.
-        [[maybe_unused]] const auto nibbles = [&](int to) { return move_bits(word[i / 8], i % 2 * 4, to) & 0x0f0f0f0f << to; };
+        [[maybe_unused]] const auto nibbles = [&](int to) {
+          return move_bits(word[i / 8], i % 2 * 4, to) & 0x0f0f0f0f << to;
+        };
         if constexpr (kCoding == kCentroids4) {
           const u32 offset = byte_of(nibbles(2), i / 2 % 4);
-          return step * *reinterpret_cast<Local<f32>>(reinterpret_cast<Local<u8>>(centroids) + offset);
+          return step *
+                 *reinterpret_cast<Local<f32>>(reinterpret_cast<Local<u8>>(centroids) + offset);
         }
         if constexpr (kCoding == kCentroids3) return step * centroids[field<bits>(i, 0) & top];
         if constexpr (bits > 3) {
-          return (bits == 8 ? float_of_byte(word[i / 4], i % 4) : float_of_byte(nibbles(0), i / 2 % 4)) * step + least;
+          return (bits == 8 ? float_of_byte(word[i / 4], i % 4)
+                            : float_of_byte(nibbles(0), i / 2 % 4)) *
+                     step +
+                 least;
         }
         // At the top of the mantissa of 2^bits, a code is the number 2^bits + code.
-        const u32 raised = and_or(field<bits>(i, 23 - bits), top << (23 - bits), (127 + bits) << 23);
+        const u32 raised =
+            and_or(field<bits>(i, 23 - bits), top << (23 - bits), (127 + bits) << 23);
         return bit_cast<f32>(raised) * step + (least - (top + 1) * step);
       };
       XE_UNROLL for (int i = 0; i < 4; ++i) {
@@ -128,10 +135,13 @@ struct PackedUnit {
   }
 
   template <int kCoding = 0, class SlmTile>
-  XE_FN void put(SlmTile slm_tile, int coding, int row, int column, int live_rows, int head_size, Local<f32> centroids) const {
+  XE_FN void put(SlmTile slm_tile, int coding, int row, int column, int live_rows, int head_size,
+                 Local<f32> centroids) const {
     constexpr int next = kCoding == kSigned8 && !kValues ? kCentroids4 : kCoding + 1;
     if constexpr (kCoding != (kValues ? kLevels3 : kCentroids3)) {
-      if (coding != kCoding) return put<next>(slm_tile, coding, row, column, live_rows, head_size, centroids);
+      if (coding != kCoding) {
+        return put<next>(slm_tile, coding, row, column, live_rows, head_size, centroids);
+      }
     }
     if (column + put_column() >= head_size) live_rows = 0;
     PackedStrip own[kPutRows];
@@ -142,7 +152,8 @@ struct PackedUnit {
     XE_UNROLL for (int eighth = 0; eighth < kStrip / 8; ++eighth) {
       Words words[kPutRows];
       XE_UNROLL for (int i = 0; i < kPutRows; ++i) {
-        words[i] = own[i].template decode<T, kCoding>(eighth, put_row(i), put_row(i) < live_rows, centroids);
+        words[i] = own[i].template decode<T, kCoding>(eighth, put_row(i), put_row(i) < live_rows,
+                                                      centroids);
       }
       slm_tile.put(row, column + put_column() + 8 * eighth, words);
     }

@@ -21,25 +21,25 @@ XE_FN void quantize_row(Out<i8> out, Out<f32> scale_out, In<T> row, int k, int p
   f32 values[8], peak = 0.f;
   for (int i = 8 * thread_id(); i < k; i += 8 * thread_count()) {
     load_floats(values, row + i);
-  XE_UNROLL for (const f32 v : values) peak = xe::fmax(peak, v == v ? magnitude(v) : kInfinity);
-    }
-    peak = group_max(peak, local);
-    const f32 scale = fixed_scale > 0.f ? fixed_scale : peak / 127.f;
-    const f32 inverse = scale > 0.f ? 1.f / scale : 0.f;
-    if (thread_id() == 0) *scale_out = scale + 0.f * peak;
-    const auto to = reinterpret_cast<Out<u32>>(out);
-    for (int i = 8 * thread_id(); i < padded_k; i += 8 * thread_count()) {
-      u32 words[2] = {};
-      if (i < k && peak < kInfinity) {
-        load_floats(values, row + i);
-        XE_UNROLL for (int j = 0; j < 8; ++j) {
-          const i32 code = nearest_within(values[j] * inverse, -128.f, 127.f);
-          words[j / 4] |= u32(code & 0xff) << (j % 4 * 8);
-        }
+    XE_UNROLL for (const f32 v : values) peak = xe::fmax(peak, v == v ? magnitude(v) : kInfinity);
+  }
+  peak = group_max(peak, local);
+  const f32 scale = fixed_scale > 0.f ? fixed_scale : peak / 127.f;
+  const f32 inverse = scale > 0.f ? 1.f / scale : 0.f;
+  if (thread_id() == 0) *scale_out = scale + 0.f * peak;
+  const auto to = reinterpret_cast<Out<u32>>(out);
+  for (int i = 8 * thread_id(); i < padded_k; i += 8 * thread_count()) {
+    u32 words[2] = {};
+    if (i < k && peak < kInfinity) {
+      load_floats(values, row + i);
+      XE_UNROLL for (int j = 0; j < 8; ++j) {
+        const i32 code = nearest_within(values[j] * inverse, -128.f, 127.f);
+        words[j / 4] |= u32(code & 0xff) << (j % 4 * 8);
       }
-      to[i / 4] = words[0];
-      to[i / 4 + 1] = words[1];
     }
+    to[i / 4] = words[0];
+    to[i / 4 + 1] = words[1];
+  }
 }
 
 }  // namespace arc

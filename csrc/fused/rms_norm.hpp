@@ -37,7 +37,7 @@ struct RmsNorm {
       if (!residual) return;
       f32 added[kRun];
       load_floats(added, residual + start + i);
-    XE_UNROLL for (int j = 0; j < kRun; ++j) values[j] += added[j];
+      XE_UNROLL for (int j = 0; j < kRun; ++j) values[j] += added[j];
     };
 
     f32 values[kRun], squares = 0.f;
@@ -57,7 +57,8 @@ struct RmsNorm {
     }
     if constexpr (C::kQuantize) {
       static_assert(kRun == 8, "each thread must read back only what it wrote");
-      quantize_row<T>(codes + i64(group_id()) * padded_width, scales + group_id(), out + start, width, padded_width, fixed_scale, local);
+      quantize_row<T>(codes + i64(group_id()) * padded_width, scales + group_id(), out + start,
+                      width, padded_width, fixed_scale, local);
     }
   }
 };

@@ -67,7 +67,9 @@ struct KeyHead {
 
   // The norm's weight times the output's gate.
   XE_FN f32 output_factor(int token, int member, u32 dim) const {
-    const In<T> gates = k.projected + token * k.projected_stride + value_channel(member, 0).projected + (k.grouped ? k.ratio * k.value_size : value_width());
+    const In<T> gates = k.projected + token * k.projected_stride +
+                        value_channel(member, 0).projected +
+                        (k.grouped ? k.ratio * k.value_size : value_width());
     const f32 z = to_float(gates[dim]);
     return to_float(k.norm_weight[dim]) * sigmoid(z) * (k.sigmoid_gate ? 1.f : z);
   }
@@ -76,7 +78,8 @@ struct KeyHead {
     return k.out + token * k.out_stride + (head * k.ratio + member) * k.value_size;
   }
 
-  // Stores the RMSNorm of `from`, which may be that same output, times factor_of(dim). By a sub-group.
+  // Stores the RMSNorm of `from`, which may be that same output, times factor_of(dim). By a
+  // sub-group.
   template <class Pointer, class Factor>
   XE_FN void finish(int token, int member, Pointer from, Factor factor_of) const {
     const Out<T> to = output(token, member);
@@ -108,7 +111,9 @@ struct Convolution {
         inputs(k.projected + sequence.first_token * k.projected_stride + channel.projected),
         own(channel.own),
         channels(of.channels()) {
-    XE_UNROLL for (int i = 0; i < kConvWidth; ++i) weight[i] = to_float(k.conv_weight[i * channels + own]);
+    XE_UNROLL for (int i = 0; i < kConvWidth; ++i) {
+      weight[i] = to_float(k.conv_weight[i * channels + own]);
+    }
   }
 
   XE_FN f32 input(int t) const { return to_float(inputs[t * k.projected_stride]); }
@@ -118,7 +123,9 @@ struct Convolution {
   XE_FN void seek(int t, int source) {
     XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
       const int at = t + i - (kConvWidth - 1);
-      window[i] = at >= 0 ? input(at) : source < 0 ? 0.f : to_float(state(source)[(t + i) * channels]);
+      window[i] = at >= 0      ? input(at)
+                  : source < 0 ? 0.f
+                               : to_float(state(source)[(t + i) * channels]);
     }
   }
 
@@ -132,7 +139,9 @@ struct Convolution {
   }
 
   XE_FN void store(int page) const {
-    XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) state(page)[i * channels] = from_float<T>(window[i]);
+    XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
+      state(page)[i * channels] = from_float<T>(window[i]);
+    }
   }
 };
 

@@ -60,7 +60,9 @@ struct PrepareChunks {
                       Channel which) const {
     Convolution<PrepareChunks> channel(head, sequence, which);
     channel.seek(start, sequence.source);
-    XE_UNROLL for (int t = 0; t < kChunk; ++t) result[t] = channel.input(min(start + t, sequence.length - 1));
+    XE_UNROLL for (int t = 0; t < kChunk; ++t) {
+      result[t] = channel.input(min(start + t, sequence.length - 1));
+    }
     XE_UNROLL for (int t = 0; t < kChunk; ++t) {
       const f32 value = channel.take(result[t]);
       result[t] = start + t < sequence.length ? value : 0.f;
@@ -82,15 +84,19 @@ struct PrepareChunks {
         XE_UNROLL for (int step = 0; step < 2; ++step) {
           PackedB pairs;
           XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-            const auto key = reinterpret_cast<In<u32>>(own + (column + column_of(c)) * kPitch + kHead + depth);
-            XE_UNROLL for (int r = 0; r < kLaneRows; ++r) pairs.pair[c][r] = key[chunk_pair_of(step, r)];
+            const auto key =
+                reinterpret_cast<In<u32>>(own + (column + column_of(c)) * kPitch + kHead + depth);
+            XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+              pairs.pair[c][r] = key[chunk_pair_of(step, r)];
+            }
           }
           multiply_add(sums, rows[step], to_fragment_b<T>(pairs));
         }
       }
       XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
         XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-          products[(which * kChunk + row + row_of(r)) * kChunk + column + column_of(c)] = sums.value[c][r];
+          products[(which * kChunk + row + row_of(r)) * kChunk + column + column_of(c)] =
+              sums.value[c][r];
         }
       }
     }
@@ -116,7 +122,8 @@ struct PrepareChunks {
       since += i > j ? log_decay[i] : 0.f;
       // What rounding took from the previous token's entry goes to this one's, as far as their keys
       // agree. Over a run of one token repeated, the errors would add up otherwise.
-      const f32 write = x[i] * to_the_end + (i ? lost * products[(kChunk + i) * kChunk + i - 1] : 0.f);
+      const f32 write =
+          x[i] * to_the_end + (i ? lost * products[(kChunk + i) * kChunk + i - 1] : 0.f);
       const T rounded = from_float<T>(write);
       to[2 * kChunk * i + j] = rounded, lost = write - to_float(rounded);
       to[2 * kChunk * i + kChunk + j] = from_float<T>(read * fast_exp(since) * beta[j]);
@@ -136,14 +143,18 @@ struct PrepareChunks {
       const int vector = i / kHead, dim = i % kHead;
       const bool live = dim < (vector < 2 ? key_size : value_size);
       f32 result[kChunk] = {};
-      if (live) convolve(result, head, sequence, start, vector < 2 ? head.key_channel(vector, dim) : head.value_channel(vector - 2, dim));
+      if (live) {
+        convolve(result, head, sequence, start,
+                 vector < 2 ? head.key_channel(vector, dim) : head.value_channel(vector - 2, dim));
+      }
       if (vector < 2) {
         XE_UNROLL for (int t = 0; t < kChunk; ++t) staged[t * kPitch + i] = result[t];
       } else if (live) {
         XE_UNROLL for (int half = 0; half < kChunk; half += 8) {
           f32 eight[8];
           XE_UNROLL for (int t = 0; t < 8; ++t) eight[t] = result[half + t];
-          store_floats(values + ((first_member + vector - 2) * value_size + dim) * kChunk + half, eight);
+          store_floats(values + ((first_member + vector - 2) * value_size + dim) * kChunk + half,
+                       eight);
         }
       }
     }
@@ -158,14 +169,17 @@ struct PrepareChunks {
     const Out<T> own = vectors + i64(group_id()) * kChunk * kPitch;
     for (int v = subgroup_id(); v < 2 * kChunk; v += subgroup_count()) {
       head.normalize(staged + v * kHead, v & 1);
-      for (int i = v * kHead + lane(); i < (v + 1) * kHead; i += kSubgroupSize) own[i] = from_float<T>(staged[i]);
+      for (int i = v * kHead + lane(); i < (v + 1) * kHead; i += kSubgroupSize) {
+        own[i] = from_float<T>(staged[i]);
+      }
     }
     global_barrier();
     multiply(staged, own);
     barrier();
     for (u32 i = thread_id(); i < ratio * kChunk; i += thread_count()) {
       const i64 member = first_member + i / kChunk;
-      solve(matrices + member * 2 * kChunk * kChunk, gates + member * 3 * kChunk, staged, i % kChunk);
+      solve(matrices + member * 2 * kChunk * kChunk, gates + member * 3 * kChunk, staged,
+            i % kChunk);
     }
   }
 };

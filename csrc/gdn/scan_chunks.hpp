@@ -84,7 +84,9 @@ struct ScanChunks {
     XE_UNROLL for (int half = 0; half < 2; ++half) {
       load_floats(own.decay[half], decays + 8 * half + row_of(0));
       XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-        load_floats(own.value[half].value[c], values + (value_head * value_size + value_dim(column, c)) * kChunk + 8 * half + row_of(0));
+        load_floats(own.value[half].value[c],
+                    values + (value_head * value_size + value_dim(column, c)) * kChunk + 8 * half +
+                        row_of(0));
       }
     }
   }
@@ -106,7 +108,9 @@ struct ScanChunks {
 
   static XE_FN Accumulator<8> team_sum(Local<f32> team, int tile) {
     Accumulator<8> sums = load_accumulator(team + tile * kTile);
-    XE_UNROLL for (int s = 1; s < kSlices; ++s) sums.add(load_accumulator(team + (4 * s + tile) * kTile));
+    XE_UNROLL for (int s = 1; s < kSlices; ++s) {
+      sums.add(load_accumulator(team + (4 * s + tile) * kTile));
+    }
     return sums;
   }
 
@@ -117,11 +121,14 @@ struct ScanChunks {
     }
   }
 
-  static XE_FN void update(State& state, Local<u8> stage, const FragmentB<T>& residual, f32 decay, int first_dim) {
+  static XE_FN void update(State& state, Local<u8> stage, const FragmentB<T>& residual, f32 decay,
+                           int first_dim) {
     typename Matrices::Operand write[2];
     Matrices{stage + kMatricesAt}.read(write, 0, 0);
     Accumulator<8> written[2] = {};
-    XE_UNROLL for (int half = 0; half < 2; ++half) multiply_add(written[half], write[half], residual);
+    XE_UNROLL for (int half = 0; half < 2; ++half) {
+      multiply_add(written[half], write[half], residual);
+    }
     const FragmentB<T> columns = to_fragment_b<T>(written[0], written[1]);
     XE_UNROLL for (int d = 0; d < C::kSlice / 8; d += 2) {
       typename KeysTransposed::Operand halves[2];
@@ -145,7 +152,9 @@ struct ScanChunks {
     const i64 first = first_chunk(cu_q_lens, row);
     const auto stage = [&](u32 chunk) { return local + chunk % C::kStages * kStageBytes; };
     const auto fill_chunk = [&](int chunk) {
-      if (chunk < chunks) fill(stage(chunk), (first + chunk) * key_heads + key_head, (first + chunk) * heads + head);
+      if (chunk < chunks) {
+        fill(stage(chunk), (first + chunk) * key_heads + key_head, (first + chunk) * heads + head);
+      }
       commit_fills();
     };
     XE_UNROLL for (int chunk = 0; chunk < C::kStages - 1; ++chunk) fill_chunk(chunk);
@@ -155,7 +164,9 @@ struct ScanChunks {
       XE_UNROLL for (int d = 0; d < C::kSlice / 8; ++d) {
         XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
           const int dim = column + column_of(c), at = first_dim + 8 * d + row_of(0);
-          if (dim < value_size && at < key_size) visit(state[d].value[c], (head * value_size + dim) * key_size + at);
+          if (dim < value_size && at < key_size) {
+            visit(state[d].value[c], (head * value_size + dim) * key_size + at);
+          }
         }
       }
     };
@@ -164,7 +175,8 @@ struct ScanChunks {
       each_run([&](f32 (&run)[kLaneRows], int at) { from.load(run, at); });
     }
 
-    const auto exchange = reinterpret_cast<Local<f32>>(local + C::kStages * kStageBytes) + team * kSlices * 4 * kTile;
+    const auto exchange =
+        reinterpret_cast<Local<f32>>(local + C::kStages * kStageBytes) + team * kSlices * 4 * kTile;
     Own next;
     if constexpr (C::kStages > 1) fetch(next, first * heads + head, column);
     for (int chunk = 0; chunk < chunks; ++chunk) {
@@ -186,7 +198,8 @@ struct ScanChunks {
       barrier();
       XE_UNROLL for (int half = 0; half < 2; ++half) {
         const Accumulator<8> recalled = team_sum(exchange, 2 + half);
-        for_each(own.value[half], [&](f32& v, int c, int r) { v -= own.decay[half][r] * recalled.value[c][r]; });
+        for_each(own.value[half],
+                 [&](f32& v, int c, int r) { v -= own.decay[half][r] * recalled.value[c][r]; });
       }
       const FragmentB<T> residual = to_fragment_b<T>(own.value[0], own.value[1]);
       update(state, stage(chunk), residual, own.last_decay, first_dim);
@@ -196,11 +209,14 @@ struct ScanChunks {
       typename Matrices::Operand read[2];
       Matrices{stage(chunk) + kMatricesAt}.read(read, 0, kChunk);
       Accumulator<8> own_terms[2] = {};
-      XE_UNROLL for (int half = 0; half < 2; ++half) multiply_add(own_terms[half], read[half], residual);
+      XE_UNROLL for (int half = 0; half < 2; ++half) {
+        multiply_add(own_terms[half], read[half], residual);
+      }
       Accumulator<8> outputs = team_sum(exchange, slice);
       const f32 second = slice, first_half = 1.f - second;  // a select would index the arrays
       for_each(outputs, [&](f32& o, int c, int r) {
-        o = first_half * (o * own.decay[0][r] + own_terms[0].value[c][r]) + second * (o * own.decay[1][r] + own_terms[1].value[c][r]);
+        o = first_half * (o * own.decay[0][r] + own_terms[0].value[c][r]) +
+            second * (o * own.decay[1][r] + own_terms[1].value[c][r]);
         const int t = chunk * kChunk + 8 * slice + row_of(r), dim = column + column_of(c);
         if (t < sequence.length && dim < value_size) {
           out[(sequence.first_token + t) * out_stride + head * value_size + dim] = from_float<T>(o);

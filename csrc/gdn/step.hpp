@@ -101,7 +101,9 @@ struct DeltaStep {
         const int member = 4 * (i - pairs) / kHead, dim = 4 * (i - pairs) % kHead;
         _Pragma("unroll 1") for (int t = 0; t < sequence.length && dim < value_size; ++t) {
           f32 four[4];
-    XE_UNROLL for (int j = 0; j < 4; ++j) four[j] = head.output_factor(sequence.first_token + t, first + member, dim + j);
+          XE_UNROLL for (int j = 0; j < 4; ++j) {
+            four[j] = head.output_factor(sequence.first_token + t, first + member, dim + j);
+          }
           XE_UNROLL for (int j = 0; j < 4; ++j) tokens[t].factor[member][dim + j] = four[j];
         }
       } else if (const int t = (i - factors) / 4, member = (i - factors) % 4; member < members) {
@@ -127,7 +129,9 @@ struct DeltaStep {
       XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
         const i64 start = part.at + row_of_pass(p) * key_size + dim_of(0);
         XE_UNROLL for (int run = 0; run < kRuns; ++run) {
-          if (dim_of(run) < key_size) visit(within, part.state[p][run], start + run * 4 * C::kTeamLanes);
+          if (dim_of(run) < key_size) {
+            visit(within, part.state[p][run], start + run * 4 * C::kTeamLanes);
+          }
         }
       }
     };
@@ -141,7 +145,8 @@ struct DeltaStep {
     part.at = ((head.head * ratio + first + part.member) * value_size + part.row) * key_size;
     part.live = part.member < members && part.row < value_size;
     if (part.live && sequence.source >= 0) {
-      each_run(part, sequence.source, [](auto from, f32 (&values)[4], i64 at) { from.load(values, at); });
+      each_run(part, sequence.source,
+               [](auto from, f32 (&values)[4], i64 at) { from.load(values, at); });
     }
     return part;
   }
@@ -152,13 +157,17 @@ struct DeltaStep {
       const Local<Token> token = tokens + t;
       const Local<f32> values = token->value[part.member] + part.row;
       const f32 decay = token->decay[part.member], beta = token->beta[part.member];
-      const auto element = [&](int which, int i) { return token->query_and_key[which][dim_of(i / 4) + i % 4]; };
+      const auto element = [&](int which, int i) {
+        return token->query_and_key[which][dim_of(i / 4) + i % 4];
+      };
       const bool leads = dim_of(0) == 0;  // it alone reads the value, and replaces it
       f32 key[4 * kRuns], read[C::kPasses] = {};
       XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) key[i] = element(1, i);
       XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
         f32 error = leads ? values[row_of_pass(p)] : 0.f;
-        XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) error -= (state[p][i / 4][i % 4] *= decay) * key[i];
+        XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
+          error -= (state[p][i / 4][i % 4] *= decay) * key[i];
+        }
         error = beta * sum_of_lanes<C::kTeamLanes>(error);
         XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) state[p][i / 4][i % 4] += error * key[i];
       }
@@ -195,7 +204,9 @@ struct DeltaStep {
       gather(tokens, head, sequence, first, members);
       // Any earlier, these loads would hold up the small ones above.
       Part parts[C::kParts];
-      XE_UNROLL for (int p = 0; p < C::kParts; ++p) parts[p] = load(head, sequence, first, members, own + p * round);
+      XE_UNROLL for (int p = 0; p < C::kParts; ++p) {
+        parts[p] = load(head, sequence, first, members, own + p * round);
+      }
       barrier();
       for (int i = subgroup_id(); i < (first ? 0 : 2 * sequence.length); i += subgroup_count()) {
         head.normalize(tokens[i >> 1].query_and_key[i & 1], i & 1);
@@ -212,7 +223,8 @@ struct DeltaStep {
       for (u32 i = subgroup_id(); i < 4 * sequence.length; i += subgroup_count()) {
         const int t = i / 4, member = i % 4;
         if (member >= members) continue;
-        head.finish(sequence.first_token + t, first + member, +tokens[t].value[member], [&](int dim) { return tokens[t].factor[member][dim]; });
+        head.finish(sequence.first_token + t, first + member, +tokens[t].value[member],
+                    [&](int dim) { return tokens[t].factor[member][dim]; });
       }
     }
   }

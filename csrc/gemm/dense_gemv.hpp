@@ -78,7 +78,8 @@ struct DenseGemv {
       const int row = first_row + i / C::kOutputs, output = first_output + i % C::kOutputs;
       if (row >= rows || output >= n) continue;
       const auto complete = [&](int at, f32 sum) { return with_bias<T>(sum, bias, at); };
-      out[i64(row) * n + output] = from_float<T>(split.result<f32>(parts + i, kSums, output, n, complete));
+      out[i64(row) * n + output] =
+          from_float<T>(split.result<f32>(parts + i, kSums, output, n, complete));
     }
   }
 };

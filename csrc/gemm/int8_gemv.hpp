@@ -96,7 +96,8 @@ struct Int8Gemv {
     for (int k_tile = frame.split.index(); k_tile < k_tiles; k_tile += frame.split.count()) {
       Int8KTile weights[C::kTiles];
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-        weights[t].load(packed + u64((frame.weight_tile + t) * k_tiles + k_tile) * Int8KTile::kWords);
+        weights[t].load(packed +
+                        u64((frame.weight_tile + t) * k_tiles + k_tile) * Int8KTile::kWords);
       }
       XE_UNROLL for (int chunk = 0; chunk < 2; ++chunk) {
         FragmentA<i8x2, Frame::kTileRows> inputs[Frame::kRowTiles][2];
@@ -139,8 +140,8 @@ struct RescaleInt32 {
   XE_FN void run(Local<u8>) const {
     const int row = group_id();
     _Pragma("unroll 4") for (int i = thread_id(); i < n; i += thread_count()) {
-      out[row * out_stride + i] =
-          from_float<T>(rescaled<T>(sums[row * sums_stride + i], x_scales[row], scales[i], bias, i));
+      out[row * out_stride + i] = from_float<T>(
+          rescaled<T>(sums[row * sums_stride + i], x_scales[row], scales[i], bias, i));
     }
   }
 };

@@ -30,7 +30,7 @@ struct Lora {
       f32 ours[8], theirs[8];
       load_floats(ours, left + i);
       load_floats(theirs, right + i);
-    XE_UNROLL for (int j = 0; j < 8; ++j) sum += ours[j] * theirs[j];
+      XE_UNROLL for (int j = 0; j < 8; ++j) sum += ours[j] * theirs[j];
     }
     return subgroup_sum(sum);
   }

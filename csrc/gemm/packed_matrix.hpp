@@ -87,10 +87,11 @@ struct PackedMatrix {
       XE_UNROLL for (int t = 0; t < (kDirect ? 0 : C::kTiles); ++t) {
         XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
           const f32 scale = kScaled ? factor * scale_of(weights.scales[t][g][c]) : factor;
- const f32 zero = kScaled ? Format::kOffset + weights.zeros[t][g][c] : 0;
+          const f32 zero = kScaled ? Format::kOffset + weights.zeros[t][g][c] : 0;
           XE_UNROLL for (int i = 0; i < kRowTiles * Tile::kCount; ++i) {
             const int m = i / Tile::kCount, r = i % Tile::kCount;
-            sums[m][t].value[c][r] += scale * (raw[m][t].value[c][r] - zero * x_sums[m].value[c][r]);
+            sums[m][t].value[c][r] +=
+                scale * (raw[m][t].value[c][r] - zero * x_sums[m].value[c][r]);
           }
         }
       }

@@ -35,8 +35,9 @@ struct QuantizedGemv {
     // Loading a round ahead doubles the weights' registers, but keeps memory busy during the
     // products, and keeps the compiler from delaying each load until its first use.
     typename Matrix::Weights next;
-    if constexpr (C::kAhead)
+    if constexpr (C::kAhead) {
       matrix.load(next, frame.weight_tile, k_tiles, min(frame.split.index(), k_tiles - 1));
+    }
     for (int k_tile = frame.split.index(); k_tile < k_tiles; k_tile += frame.split.count()) {
       if constexpr (!C::kAhead) matrix.load(next, frame.weight_tile, k_tiles, k_tile);
       const auto weights = next;

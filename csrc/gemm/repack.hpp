@@ -37,7 +37,7 @@ template <class C>
 struct PackPlain {
   Out<u32> packed;
   In<u32> pairs;  // [n, k / 2] of 16-bit values; both padded to whole slabs
-  i32 k_tiles;      // per tile
+  i32 k_tiles;    // per tile
   i32 total_k_tiles;
 
   static constexpr int kLocalBytes = 0;
@@ -51,10 +51,13 @@ struct PackPlain {
         Words words;
         XE_UNROLL for (int i = 0; i < 4; ++i) {
           const i64 column = tile * kTileColumns + column_of((4 * b + i) / kLaneRows);
-          const In<u32> row = pairs + (column * k_tiles + (index - tile * k_tiles)) * (kKTileSize / 2);
+          const In<u32> row =
+              pairs + (column * k_tiles + (index - tile * k_tiles)) * (kKTileSize / 2);
           words.word[i] = row[step / 2 * 16 + chunk_pair_of(step % 2, (4 * b + i) % kLaneRows)];
         }
-        store_block(packed + i64(index) * Layout::kWords + (step * Layout::kStepBlocks + b) * kBlockWords, words);
+        store_block(
+            packed + i64(index) * Layout::kWords + (step * Layout::kStepBlocks + b) * kBlockWords,
+            words);
       }
     }
   }
@@ -69,7 +72,7 @@ struct Dequantize {
   In<u32> packed;    // from the first tile wanted
   In<Scale> scales;  // likewise
   In<u8> zeros;      // likewise, or null
-  i32 k_tiles;         // per tile
+  i32 k_tiles;       // per tile
   i32 total_k_tiles;
   i32 group_shift;  // log2 of the group size
 
@@ -86,7 +89,8 @@ struct Dequantize {
       const u64 group = (u64(index) * kKTileSize + 32 * chunk) >> group_shift;
       XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
         const f32 scale = scale_of(scales[group * kTileColumns + column_of(c)]);
-        const f32 zero = Format::kOffset + zero_code_of<Format>(zeros, group * kTileColumns + column_of(c));
+        const f32 zero =
+            Format::kOffset + zero_code_of<Format>(zeros, group * kTileColumns + column_of(c));
         const u64 column = tile * kTileColumns + column_of(c);
         const Out<T> row = out + (column * k_tiles + (index - tile * k_tiles)) * kKTileSize;
         // A lane's pairs of one chunk are neighbours, so four make one store.
@@ -103,7 +107,8 @@ struct Dequantize {
             values[2 * i] = low * scale;
             values[2 * i + 1] = high * scale;
           }
-          store_floats(row + k_tile.depth_of(2 * chunk + first / kLaneRows, first % kLaneRows), values);
+          store_floats(row + k_tile.depth_of(2 * chunk + first / kLaneRows, first % kLaneRows),
+                       values);
         }
       }
     }

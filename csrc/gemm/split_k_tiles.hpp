@@ -49,16 +49,20 @@ struct SplitKTiles {
 
   // Stores the results in out [rows, n]. `complete(row, weight row, sum)` applies scales and bias.
   template <class T, class V, class Complete>
-  XE_FN void finish(const Accumulator<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local, Out<T> out, int n, Complete complete) const {
+  XE_FN void finish(const Accumulator<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local,
+                    Out<T> out, int n, Complete complete) const {
     gather(sums, local, n, [&](int row, int output, Local<V> parts) {
       const auto in_row = [&](int at, V sum) { return complete(row, at, sum); };
-      out[i64(row) * n + output] = from_float<T>(split.result<V>(parts, kPartCount, output, n, in_row));
+      out[i64(row) * n + output] =
+          from_float<T>(split.result<V>(parts, kPartCount, output, n, in_row));
     });
   }
 
-  // Calls visit(row, output, parts) once for each result. Sub-group s's sum is parts[s * kPartCount].
+  // Calls visit(row, output, parts) once for each result. Sub-group s's sum is parts[s *
+  // kPartCount].
   template <class V, class Visit>
-  XE_FN void gather(const Accumulator<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local, int n, Visit visit) const {
+  XE_FN void gather(const Accumulator<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local,
+                    int n, Visit visit) const {
     const auto parts = reinterpret_cast<Local<V>>(local);
     const auto mine = parts + subgroup_id() * kPartCount;
     XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {

@@ -55,8 +55,9 @@ struct GatherRows {
     if (rows[group_id()] < 0) return;
     const In<u32> from = x + i64(u32(group_id()) / top_k) * words;
     const Out<u32> to = out + i64(rows[group_id()]) * words;
-    for (int i = 4 * thread_id(); i < words; i += 4 * thread_count())
+    for (int i = 4 * thread_id(); i < words; i += 4 * thread_count()) {
       store_words(to + i, load_words(from + i));
+    }
   }
 };
 
@@ -83,7 +84,7 @@ struct CombineExperts {
       const auto add = [&](In<T> from, f32 weight) {
         f32 values[8];
         load_floats(values, from + i);
-    XE_UNROLL for (int j = 0; j < 8; ++j) sums[j] += weight * values[j];
+        XE_UNROLL for (int j = 0; j < 8; ++j) sums[j] += weight * values[j];
       };
       for (int pair = group_id() * top_k; pair < (group_id() + 1) * top_k; ++pair) {
         if (rows[pair] >= 0) add(sorted + i64(rows[pair]) * width, weights[pair]);

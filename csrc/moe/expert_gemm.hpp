@@ -82,9 +82,10 @@ struct ExpertGemm {
       const auto total = [&](int half) {
         f32 sum = split.total<f32>(parts, Frame::kPartCount, half);
         for (u32 pair = first_pair; bias && pair < first_pair + pairs_per_row; ++pair) {
-          if (topk_ids[pair] >= 0)
+          if (topk_ids[pair] >= 0) {
             sum +=
                 (weights ? weights[pair] : 1.f) * bias_at(split, topk_ids[pair], half * n + output);
+          }
         }
         return sum;
       };
@@ -109,8 +110,7 @@ struct ExpertGemm {
     }
   }
 
-  XE_FN void grouped(const SplitK& split, int expert, int part, int block,
-                     Local<u8> local) const {
+  XE_FN void grouped(const SplitK& split, int expert, int part, int block, Local<u8> local) const {
     const bool live = block * Frame::kOutputs < n;
     const int k_tiles = live ? ceil_div(k, kKTileSize) : 0, end = first_rows[expert + 1];
     const auto ups = reinterpret_cast<Local<f32>>(local) + split.index() * kHandedOver;
@@ -125,12 +125,19 @@ struct ExpertGemm {
         matrix.multiply(sums, loaded, frame, x, k, k_tile);
       }
       if (bias && live) {
-        for_each(sums, frame, [&](f32& sum, int, int output, int) { sum += bias_at(split, expert, split.half() * n + output); });
+        for_each(sums, frame, [&](f32& sum, int, int output, int) {
+          sum += bias_at(split, expert, split.half() * n + output);
+        });
       }
       if (split.gated) {
-        if (split.half()) for_each(sums, frame, [&](f32 sum, int, int, int place) { ups[place] = sum; });
+        if (split.half()) {
+          for_each(sums, frame, [&](f32 sum, int, int, int place) { ups[place] = sum; });
+        }
         barrier();
-        if (!split.half()) for_each(sums, frame, [&](f32& sum, int, int, int place) { sum = gate(sum, ups[place], activation); });
+        if (!split.half()) {
+          for_each(sums, frame,
+                   [&](f32& sum, int, int, int place) { sum = gate(sum, ups[place], activation); });
+        }
         barrier();
       }
       if (split.half() || !live) continue;
@@ -148,7 +155,8 @@ struct ExpertGemm {
     } else {
       // The parts of an expert's rows vary fastest, so that they find its weights in the cache.
       const u32 unit = id / row_splits, groups = ceil_div(blocks, split.count());
-      grouped(split, unit / groups, id - unit * row_splits, unit % groups * split.count() + split.index(), local);
+      grouped(split, unit / groups, id - unit * row_splits,
+              unit % groups * split.count() + split.index(), local);
     }
   }
 };

@@ -64,11 +64,14 @@ struct Route {
     XE_UNROLL for (int i = 0; i < kOwn; ++i) logit[i] = to_float(row[min(own(i), experts - 1)]);
     XE_UNROLL for (int i = 0; i < kOwn; ++i) peak = xe::fmax(peak, logit[i]);
     peak = subgroup_max(peak);
-    XE_UNROLL for (int i = 0; i < kOwn; ++i) total += own(i) < experts ? fast_exp(logit[i] - peak) : 0.f;
+    XE_UNROLL for (int i = 0; i < kOwn; ++i) {
+      total += own(i) < experts ? fast_exp(logit[i] - peak) : 0.f;
+    }
     const f32 share = fast_reciprocal(subgroup_sum(total));
     i32 rank[kOwn];
     XE_UNROLL for (int i = 0; i < kOwn; ++i) {
-      const f32 score = scores[own(i)] = sigmoid ? xe::sigmoid(logit[i]) : fast_exp(logit[i] - peak) * share;
+      const f32 score = scores[own(i)] =
+          sigmoid ? xe::sigmoid(logit[i]) : fast_exp(logit[i] - peak) * share;
       // Logits have the scores' order, and no ties from underflow.
       rank[i] = own(i) < experts ? rank_of(bias ? score + bias[own(i)] : logit[i]) : kLowestRank;
     }

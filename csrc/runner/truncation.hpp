@@ -69,7 +69,7 @@ struct TopKTopP {
         if (key_of(value) < found) return;
         const u32 digit = (key_of(value) - found) >> shift;
         const f32 w = weight(value);
-    XE_UNROLL for (int d = 1; d < kDigits; ++d) from_digit[d] += digit >= d ? w : 0.f;
+        XE_UNROLL for (int d = 1; d < kDigits; ++d) from_digit[d] += digit >= d ? w : 0.f;
       });
       XE_UNROLL for (int d = 0; d < kDigits; ++d) {
         const f32 sum = subgroup_sum(from_digit[d]);

@@ -31,7 +31,7 @@ template <int kCount, class T>
 XE_FN void load_floats(f32 (&values)[kCount], In<T> from) {
   if constexpr (kCount == 8 && sizeof(T) == 2) {
     const Words words = load_words(from);
-  XE_UNROLL for (int i = 0; i < 4; ++i) {
+    XE_UNROLL for (int i = 0; i < 4; ++i) {
       values[2 * i] = low_of<T>(words.word[i]);
       values[2 * i + 1] = high_of<T>(words.word[i]);
     }

@@ -63,13 +63,14 @@ XE_FN void write_local(Local<Element> to, const Element (&from)[8]) {
 template <int kHeight>
 XE_FN void load_2d(u16 (&to)[2 * kHeight], In<void> base, int width, int height, int pitch, int x,
                    int y) {
-  __spirv_Subgroup2DBlockLoadINTEL(2, 16, kHeight, 2, base, width, height, pitch, Vector<int, 2>{x, y},
-                                   (__attribute__((opencl_private)) void*)to);
+  __spirv_Subgroup2DBlockLoadINTEL(2, 16, kHeight, 2, base, width, height, pitch,
+                                   Vector<int, 2>{x, y}, (__attribute__((opencl_private)) void*)to);
 }
 // One block of 16 x 8 words; a lane gets one row.
 XE_FN void load_2d_transposed(u32 (&to)[8], In<void> base, int width, int height, int pitch, int x,
                               int y) {
-  __spirv_Subgroup2DBlockLoadTransposeINTEL(4, 8, 16, 1, base, width, height, pitch, Vector<int, 2>{x, y},
+  __spirv_Subgroup2DBlockLoadTransposeINTEL(4, 8, 16, 1, base, width, height, pitch,
+                                            Vector<int, 2>{x, y},
                                             (__attribute__((opencl_private)) void*)to);
 }
 

@@ -46,7 +46,8 @@ XE_FN FragmentB<T> to_fragment_b(const Accumulator<8>& top, const Accumulator<8>
 }
 
 template <class T, int kRows, class V>
-XE_FN void multiply_add(Accumulator<kRows, V>& sums, const FragmentA<T, kRows>& rows, const FragmentB<T>& columns) {
+XE_FN void multiply_add(Accumulator<kRows, V>& sums, const FragmentA<T, kRows>& rows,
+                        const FragmentB<T>& columns) {
   xmx::dpas<T>(sums.value[0], rows.element, columns.pair);
 }
 
@@ -81,7 +82,9 @@ struct OperandGrid {
     if constexpr (kTransposed) {
       RowElement elements[8];
       XE_UNROLL for (int i = 0; i < 8; ++i) {
-        const auto value = [&](int r) { return bit_cast<Vector<u16, 2>>(words[r].word[i / 2])[i % 2]; };
+        const auto value = [&](int r) {
+          return bit_cast<Vector<u16, 2>>(words[r].word[i / 2])[i % 2];
+        };
         if constexpr (kPutRows == 1) elements[i] = value(0);
         else elements[i] = bit_cast<u32>(Vector<u16, 2>{value(0), value(kPutRows - 1)});
       }
@@ -89,7 +92,7 @@ struct OperandGrid {
     } else {
       const auto block = reinterpret_cast<Local<Vector<u32, 4>>>(operand(row, column & ~15, 0));
       XE_UNROLL for (int i = 0; i < kPutRows; ++i) {
-        const u32(&w)[4] = words[i].word;
+        const u32 (&w)[4] = words[i].word;
         block[2 * put_row(i) + (column >> 3 & 1)] = Vector<u32, 4>{w[0], w[1], w[2], w[3]};
       }
     }

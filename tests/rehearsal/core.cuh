@@ -129,7 +129,9 @@ XE_FN u32 and_or(u32 word, u32 mask, u32 bits) {
 
 XE_FN u32 byte_of(u32 word, int i) { return __byte_perm(word, 0, 0x4440 | i); }
 // Conversions from integers are slow here.
-XE_FN f32 float_of_byte(u32 word, int i) { return __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 | i)) - 0x1p23f; }
+XE_FN f32 float_of_byte(u32 word, int i) {
+  return __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 | i)) - 0x1p23f;
+}
 
 XE_FN f32 to_float(f32 x) { return x; }
 XE_FN f32 to_float(f16 x) { return __half2float(__ushort_as_half(u16(x))); }

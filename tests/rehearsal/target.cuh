@@ -55,13 +55,14 @@ XE_FN FragmentB<T> to_fragment_b(const Accumulator<8>& top, const Accumulator<8>
 }
 
 template <class T, int kRows>
-XE_FN void multiply_add(Accumulator<kRows>& sums, const FragmentA<T, kRows>& rows, const FragmentB<T>& columns) {
-#define XE_MMA(type)                                                                          \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                  \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
-      : "+f"(sums.value[0][0]), "+f"(sums.value[0][1]), "+f"(sums.value[1][0]),               \
-        "+f"(sums.value[1][1])                                                                \
-      : "r"(columns.pair[0][0]), "r"(columns.pair[1][0]), "r"(columns.pair[0][1]),            \
+XE_FN void multiply_add(Accumulator<kRows>& sums, const FragmentA<T, kRows>& rows,
+                        const FragmentB<T>& columns) {
+#define XE_MMA(type)                                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                       \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
+      : "+f"(sums.value[0][0]), "+f"(sums.value[0][1]), "+f"(sums.value[1][0]),    \
+        "+f"(sums.value[1][1])                                                     \
+      : "r"(columns.pair[0][0]), "r"(columns.pair[1][0]), "r"(columns.pair[0][1]), \
         "r"(columns.pair[1][1]), "r"(rows.pair[0]), "r"(rows.pair[1]))
   if constexpr (kSame<T, f16>) XE_MMA("f16");
   else XE_MMA("bf16");
@@ -80,7 +81,8 @@ XE_FN void multiply_add(Accumulator<kRows, i32>& sums, const FragmentA<i8x2, kRo
 }
 
 template <class T, int kRows>
-XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
+XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows,
+                           int k) {
   const int row = kRows > 1 && column_of(0) < live_rows ? column_of(0) : 0;
   const Words words = load_words(base + u32(row * pitch + k + 2 * chunk_pair_of(0, 0)));
   steps[0] = {{words.word[0], words.word[1]}};
@@ -114,10 +116,10 @@ struct SlmTile {
     const In<T> source = from.base + u32(first * from.pitch + from.begin + column);
     XE_UNROLL for (int r = 0; r < 16; r += down) {
       // A source size of zero reads nothing and writes zeros.
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                       address(row + first + r, column)),
-                   "l"(source + u32(r * from.pitch)), "r"(first + r < live_rows ? 16 : 0)
-                   : "memory");
+      asm volatile(
+          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row + first + r, column)),
+          "l"(source + u32(r * from.pitch)), "r"(first + r < live_rows ? 16 : 0)
+          : "memory");
     }
   }
 
@@ -127,10 +129,10 @@ struct SlmTile {
 
   XE_FN void read(Operand (&halves)[2], int row, int column) const {
     const u32 l = lane();
-#define XE_LOAD_MATRICES(suffix, from)                                                  \
+#define XE_LOAD_MATRICES(suffix, from)                                                      \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(halves[0].pair[0]), "=r"(halves[0].pair[1]), "=r"(halves[1].pair[0]), \
-                 "=r"(halves[1].pair[1])                                                 \
+                 "=r"(halves[1].pair[1])                                                    \
                : "r"(from))
     if constexpr (kTransposed) {
       XE_LOAD_MATRICES(".trans", address(row + l % 16, column + l / 16 * 8));

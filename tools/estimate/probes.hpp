@@ -55,7 +55,8 @@ struct PlainGemv {
         const Words pairs = load_words(x + 32 * step + 4 * word);
         XE_UNROLL for (int i = 0; i < 8; ++i) {
           const u32 pair = pairs.word[i / 2];
-          sum += f32(int(codes[word] >> 4 * i & 15) - 8) * to_float(bf16(i % 2 ? pair >> 16 : pair));
+          sum +=
+              f32(int(codes[word] >> 4 * i & 15) - 8) * to_float(bf16(i % 2 ? pair >> 16 : pair));
         }
       }
       total += sum * to_float(f16(scale));

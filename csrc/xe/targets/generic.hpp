@@ -7,7 +7,7 @@ namespace xe {
 inline constexpr int kSubgroupSize = 16;
 // The CPU device transposes a block read of several words a lane, at great cost.
 inline constexpr bool kWideBlocks = false;
-}
+}  // namespace xe
 
 #include "xe/lane_per_column.hpp"
 
@@ -60,7 +60,8 @@ XE_FN FragmentB<T> to_fragment_b(const Accumulator<8>& top, const Accumulator<8>
 }
 
 template <class T, int kRows>
-XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows, int k) {
+XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows,
+                           int k) {
   XE_UNROLL for (int r = 0; r < kRows; ++r) {
     steps[0].row[r] = reinterpret_cast<In<u32>>(base + ((r < live_rows ? r * pitch : 0) + k));
     steps[1].row[r] = steps[0].row[r] + 8;
@@ -68,7 +69,8 @@ XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitc
 }
 
 template <class T, class W, int kRows>
-XE_FN void multiply_add(Accumulator<kRows>& sums, const FragmentA<T, kRows>& rows, const FragmentB<W>& columns) {
+XE_FN void multiply_add(Accumulator<kRows>& sums, const FragmentA<T, kRows>& rows,
+                        const FragmentB<W>& columns) {
   XE_UNROLL for (int r = 0; r < kRows; ++r) {
     XE_UNROLL for (int i = 0; i < 8; ++i) {
       const u32 pair = rows.row[r][i];

@@ -4,7 +4,7 @@
 namespace xe {
 inline constexpr int kSubgroupSize = 16;
 inline constexpr bool kWideBlocks = true;
-}
+}  // namespace xe
 
 #include "xe/xmx_tile.hpp"
 

@@ -5,7 +5,7 @@
 namespace xe {
 inline constexpr int kSubgroupSize = 8;
 inline constexpr bool kWideBlocks = true;
-}
+}  // namespace xe
 
 #include "xe/xmx_tile.hpp"
 
@@ -43,7 +43,7 @@ struct SlmTile : OperandGrid<T, kHeight, kWidth, kTransposed> {
         this->put(row, column + 8 * part, {words[0][part], words[1][part]});
       } else {
         XE_UNROLL for (int half = 0; half < 2; ++half) {
-          const u32(&w)[4] = words[half][part].word;
+          const u32 (&w)[4] = words[half][part].word;
           const Local<u32> to = this->operand(row, column, half) + 8 * lane() + 4 * part;
           *reinterpret_cast<Local<Vector<u32, 4>>>(to) = Vector<u32, 4>{w[0], w[1], w[2], w[3]};
         }
