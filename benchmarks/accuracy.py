@@ -16,7 +16,7 @@ from vllm_arc.device import current_device
 MODEL = "RedHatAI/Meta-Llama-3.1-8B-Instruct-quantized.w8a8"
 TASK = "gsm8k"
 EXPECTED = 0.76
-STANDARD_ERRORS = 3  # that a score may fall short by
+STANDARD_ERRORS = 3  # how far below the expected score a run may fall
 
 
 def _arguments(words: list[str] | None) -> argparse.Namespace:
@@ -39,7 +39,7 @@ def _arguments(words: list[str] | None) -> argparse.Namespace:
 
 
 def _scores(results: dict[str, dict[str, Any]]) -> dict[str, tuple[float, float]]:
-    """Value and standard error by name. The harness's keys are "metric,filter"."""
+    """Returns each score and its standard error, from the harness's "metric,filter" keys."""
     scores = {}
     for task, figures in results.items():
         for key, value in figures.items():

@@ -37,6 +37,7 @@ def _flash_style(
     lengths: Lengths,
     **options: Any,
 ) -> Call:
+    """Prepares a call of `attend`, which has the signature of flash_attn_varlen_func."""
     out = torch.empty_like(queries)
     keys, values = cache.transpose(1, 2).chunk(2, dim=-1)
     longest_q, longest_kv = map(max, zip(*lengths, strict=True))
@@ -63,7 +64,7 @@ def _flash_style(
 
 
 def _triton(queries: torch.Tensor, *problem: Any) -> Call:
-    """With the settings that vLLM's TRITON_ATTN backend gives it."""
+    """Prepares vLLM's Triton kernel, with the settings that the TRITON_ATTN backend gives it."""
     from vllm.v1.attention.backends import triton_attn as backend
 
     (_, heads, head_size), kv_heads = queries.shape, problem[0].shape[1]
@@ -92,7 +93,7 @@ def _xpu_kernels(*problem: Any) -> Call:
 
 
 def _sdpa(queries: torch.Tensor, cache: torch.Tensor, batch: RaggedBatch, lengths: Lengths) -> Call:
-    """On a contiguous copy of the cache, for sequences that are all alike."""
+    """Prepares torch's SDPA on a contiguous copy of the cache. All sequences must be alike."""
     q_len, kv_len = lengths[0]
     paged = cache[batch.page_table.long()].transpose(1, 2).flatten(2, 3)[:, :, :kv_len]
     keys, values = (half.contiguous() for half in paged.chunk(2, dim=-1))
@@ -125,6 +126,7 @@ def _calls(prepare: Prepare, lengths: Lengths, shape: Shape, copies: int) -> lis
 def attention_case(
     name: str, lengths: Lengths, shape: Shape = (HEADS, KV_HEADS, HEAD_SIZE)
 ) -> Case:
+    """Returns a case that is rated in GB/s if it only decodes, and otherwise in TFLOP/s."""
     device, (heads, kv_heads, head_size) = current_device(), shape
     size = sum(kv_len for _, kv_len in lengths) * kv_heads * 2 * head_size * DTYPE.itemsize
     decode = all(q_len == 1 for q_len, _ in lengths)

@@ -1,4 +1,4 @@
-"""What each KV cache format costs and loses at a model's full context, through the engine.
+"""Measures each KV cache format's memory, perplexity and pass-key recall at a model's full context.
 
 python -m benchmarks.cache_quality [--model NAME] [--formats ...] [--boundary-layers N]
 """
@@ -20,7 +20,7 @@ ROOM = 64  # tokens for a question and its answer
 
 
 def _haystack(tokenizer: Any, length: int, keys: list[int]) -> list[int]:
-    """Python's language reference, with the pass keys evenly from 10% to 90% of the way."""
+    """Returns Python's language reference as tokens, with pass keys from 10% to 90% of the way."""
     tokens = tokenizer.encode(" ".join(" ".join(topics.values()).split())[: 8 * length])[:length]
     for index, (owner, key) in enumerate(zip(OWNERS, keys, strict=True)):
         needle = tokenizer.encode(f"\n\nThe pass key of the {owner} is {key}. Remember it.\n\n")
@@ -30,7 +30,7 @@ def _haystack(tokenizer: Any, length: int, keys: list[int]) -> list[int]:
 
 
 def _token_bytes(worker: Any) -> float:
-    """Of all the memory that is allocated, so padding counts."""
+    """Returns the cache's bytes per token. It divides the allocated memory, so padding counts."""
     runner = worker.model_runner
     storages = {
         c.untyped_storage().data_ptr(): c.untyped_storage().nbytes() for c in runner.kv_caches
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, help="default: the model's full context")
     parser.add_argument("--formats", nargs="+", choices=names, default=names)
     parser.add_argument(
-        "--boundary-layers", type=int, help="that TurboQuant leaves in 16 bits at each end"
+        "--boundary-layers", type=int, help="layers at each end that TurboQuant leaves in 16 bits"
     )
     add_output_argument(parser)
     arguments = parser.parse_args()

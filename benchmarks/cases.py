@@ -1,4 +1,4 @@
-"""A benchmark case, and its row of results."""
+"""Defines a kernel benchmark case, and measures it against its peers and the device's ceilings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,22 +13,26 @@ Contender = Callable[[], Sequence[Call]]  # prepares buffers, and returns a call
 
 
 def randn(*shape: int, scale: float = 1.0) -> torch.Tensor:
-    """Random, because Battlemage compresses memory and reads constant data twice as fast."""
+    """Returns random data, since Battlemage compresses memory and reads constants twice as fast."""
     return torch.randn(shape, dtype=DTYPE, device=current_device().torch_device).mul_(scale)
 
 
 @dataclass(frozen=True)
 class Case:
+    """A problem, with our implementation of it and those of the peers that it is compared with."""
+
     name: str
     unit: str  # GB/s or TFLOP/s
     work: float  # in bytes or in operations
     ours: Contender
     peers: Mapping[str, Contender] = field(default_factory=dict)
-    error: float = 0.02  # by which a peer's result may differ
+    error: float = 0.02  # the relative error by which a peer's result may differ from ours
 
 
 @dataclass(frozen=True)
 class Row:
+    """The measured result of one case."""
+
     name: str
     microseconds: float
     rate: float
@@ -49,6 +53,7 @@ def _scratch_bytes(call: Call) -> int | None:
 
 
 def measure(case: Case, ceilings: Mapping[str, float]) -> Row:
+    """Times a case and its peers. It exits if a peer's result differs from ours."""
     calls = case.ours()
     expected = calls[0]().float()
     scratch, seconds = _scratch_bytes(calls[0]), median_seconds(calls)
@@ -69,7 +74,11 @@ def measure(case: Case, ceilings: Mapping[str, float]) -> Row:
 
 
 def measure_ceilings() -> dict[str, float]:
-    """The better of a copy (reads plus writes) and a sum, and a large matrix product."""
+    """Returns the device's best bandwidth and compute rate, by unit.
+
+    The bandwidth is the better of a copy (reads plus writes) and a sum. The compute rate is that of
+    a large GEMM.
+    """
     device = current_device()
     source = randn(1 << (29 if device.is_gpu else 27))
     target = torch.empty_like(source)
@@ -77,5 +86,5 @@ def measure_ceilings() -> dict[str, float]:
     summed = source.nbytes / median_seconds([source.view(torch.float32).sum])
     side = 8192 if device.is_gpu else 1024
     a, b = randn(side, side), randn(side, side)
-    product = 2 * side**3 / median_seconds([lambda: device.matmul(a, b, None)])
-    return {"GB/s": max(copied, summed) / 1e9, "TFLOP/s": product / 1e12}
+    flops = 2 * side**3 / median_seconds([lambda: device.matmul(a, b, None)])
+    return {"GB/s": max(copied, summed) / 1e9, "TFLOP/s": flops / 1e12}

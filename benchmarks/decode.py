@@ -32,18 +32,18 @@ def _vllm(model: str, quantization: str | None, longest: int) -> Callable[[list[
 def _transformers(model: str, dtype: torch.dtype) -> Callable[[list[int], int], None]:
     from transformers import AutoModelForCausalLM
 
-    where = current_device().torch_device
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(where)
+    device = current_device().torch_device
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
 
     def generate(prompt: list[int], tokens: int) -> None:
-        ids = torch.tensor([prompt], device=where)
+        ids = torch.tensor([prompt], device=device)
         network.generate(ids, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens).cpu()
 
     return generate
 
 
 def _rate(generate: Callable[[list[int], int], None], tokens: int) -> float:
-    """Tokens a second after the first, so that prefill does not count."""
+    """Returns the tokens per second after the first token, so that prefill does not count."""
     run = partial(generate, list(range(100, 100 + PROMPT_TOKENS)))
     return tokens / (wall_seconds(partial(run, tokens + 1)) - wall_seconds(partial(run, 1)))
 

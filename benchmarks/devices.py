@@ -12,7 +12,10 @@ from vllm_arc.device.cpu import CpuDevice
 
 
 def choose_device(build: bool) -> None:
-    """Call it before vLLM is imported. `build` is for the NVIDIA kernels."""
+    """Makes the best available device the current one. Call it before vLLM is imported.
+
+    On an NVIDIA GPU, `build` says whether to build the kernels first.
+    """
     if device.find_device():
         return
     # vLLM inspects models in a process of its own, which needs a platform too.

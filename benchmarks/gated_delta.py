@@ -1,4 +1,4 @@
-"""Qwen3.5-4B's gated delta layer between its projections, and its attention over drafts."""
+"""Benchmark cases for Qwen3.5-4B: its gated delta rule, and the attention that verifies drafts."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -28,12 +28,12 @@ def _ours(
     conv_states: Tensor,
     states: Tensor,
     batch: StateBatch,
-    rule: GatedDeltaParams,
+    params: GatedDeltaParams,
 ) -> Call:
-    out = projected.new_empty((len(projected), rule.width))
+    out = projected.new_empty((len(projected), params.width))
 
     def call() -> Tensor:
-        gated_delta(out, projected, gates, conv_states, states, batch, rule)
+        gated_delta(out, projected, gates, conv_states, states, batch, params)
         return out
 
     return call
@@ -45,26 +45,26 @@ def _triton(
     conv_states: Tensor,
     states: Tensor,
     batch: StateBatch,
-    rule: GatedDeltaParams,
+    params: GatedDeltaParams,
 ) -> Call:
-    """The kernels that vLLM's layer launches for the same work."""
+    """Prepares the Triton kernels that vLLM's layer launches for the same work."""
     from vllm.model_executor.layers.mamba.ops import causal_conv1d as conv
     from vllm.third_party.flash_linear_attention import ops
     from vllm.third_party.flash_linear_attention.ops import index, layernorm_guard
     from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 
-    mixed, z = projected.split([rule.channels, rule.width], 1)
+    mixed, z = projected.split([params.channels, params.width], 1)
     b, a = (half.contiguous() for half in gates.chunk(2, 1))
     conv_weight, conv_states, pages = (
-        rule.conv_weight.T.contiguous(),
+        params.conv_weight.T.contiguous(),
         conv_states.mT,
         batch.page_table[:, 0],
     )
-    decay = {"a": a, "b": b, "A_log": rule.decay_rates.log(), "dt_bias": rule.dt_bias}
+    decay = {"a": a, "b": b, "A_log": params.decay_rates.log(), "dt_bias": params.dt_bias}
     out = projected.new_empty((len(projected), 1, VALUE_HEADS, SIZE))
 
     def normed(x: Tensor) -> Tensor:
-        rows = x.reshape(-1, SIZE), rule.norm_weight, None, z.reshape(-1, SIZE), rule.epsilon
+        rows = x.reshape(-1, SIZE), params.norm_weight, None, z.reshape(-1, SIZE), params.epsilon
         return layernorm_guard.rmsnorm_fn(*rows).view(len(z), -1)
 
     def decode() -> Tensor:
@@ -124,10 +124,13 @@ def _triton(
 
 
 def rule_calls(prepare: Prepare = _ours, *, sequences: int, tokens: int) -> list[Call]:
+    """Returns calls of the gated delta rule on `sequences` sequences of `tokens` tokens each."""
     torch.manual_seed(0)
     conv_weight = randn(4, (2 * KEY_HEADS + VALUE_HEADS) * SIZE, scale=0.5)
     rates, bias = randn(2, VALUE_HEADS).float()
-    rule = GatedDeltaParams(KEY_HEADS, SIZE, conv_weight, rates.exp() / 8, bias, randn(SIZE), 1e-6)
+    params = GatedDeltaParams(
+        KEY_HEADS, SIZE, conv_weight, rates.exp() / 8, bias, randn(SIZE), 1e-6
+    )
     batch = StateBatch(
         _ints([tokens + (tokens == 1)] * sequences),
         _ints(range(0, (sequences + 1) * tokens, tokens)),
@@ -135,21 +138,22 @@ def rule_calls(prepare: Prepare = _ours, *, sequences: int, tokens: int) -> list
         has_short=tokens == 1,
         has_long=tokens > 1,
     )
-    shapes = (sequences * tokens, rule.channels + rule.width), (sequences * tokens, 2 * VALUE_HEADS)
+    rows = sequences * tokens
     return [
         prepare(
-            randn(*shapes[0]),
-            randn(*shapes[1]),
-            randn(sequences + 1, 3, rule.channels),
+            randn(rows, params.channels + params.width),
+            randn(rows, 2 * VALUE_HEADS),
+            randn(sequences + 1, 3, params.channels),
             randn(sequences + 1, VALUE_HEADS, SIZE, SIZE, scale=0.1).float(),
             batch,
-            rule,
+            params,
         )
         for _ in range(copies_for(sequences * STATE_BYTES) if tokens == 1 else 1)
     ]
 
 
 def _verification(tokens: int, keys: int) -> list[Call]:
+    """Returns calls of attention from `tokens` queries of one sequence to its `keys` keys."""
     torch.manual_seed(0)
     table = _ints(torch.randperm(keys // 16))[None]
     batch = RaggedBatch(_ints([keys]), _ints([0, tokens]), table, 1, tokens)
@@ -177,7 +181,7 @@ def cases() -> Iterator[Case]:
                 partial(calls, _ours),
                 peers,
             )
-        else:  # three products with the state
+        else:  # The scan does three GEMMs with the state.
             work = 6 * tokens * VALUE_HEADS * SIZE * SIZE
             yield Case(f"delta prefill {tokens}", "TFLOP/s", work, partial(calls, _ours), peers)
     for tokens in (1, 4):

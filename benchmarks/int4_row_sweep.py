@@ -1,4 +1,4 @@
-"""The time of an int4 layer at every height where its kernel or its plan can change."""
+"""Times an int4 linear layer at every row count where its kernel or launch geometry can change."""
 
 from functools import partial
 from itertools import pairwise
@@ -9,7 +9,7 @@ from benchmarks.timing import copies_for, median_seconds
 from vllm_arc.ops import quantize
 from vllm_arc.ops.quantized_linear import pack, quantized_linear
 
-# Kernels and plans change at multiples of 8 rows, and the library's at multiples of 64.
+# Kernels and plans change at multiples of 8 rows, and oneDNN's at multiples of 64.
 EDGES = (1, 4, 8, 16, 24, 32, 40, 48, 64, 72, 80, 96, 128, 160, 192, 256, 320, 384, 448, 511)
 
 
@@ -24,6 +24,7 @@ def microseconds_by_rows(n: int, k: int) -> dict[int, float]:
 
 
 def measure() -> dict[str, dict[int, float]]:
+    """Returns microseconds by weight shape and row count, and prints each shape's largest jump."""
     results = {}
     for n, k in SHAPES:
         times = results[f"{n}x{k}"] = microseconds_by_rows(n, k)

@@ -1,4 +1,4 @@
-"""What one launch costs the host, without graphs."""
+"""Measures the host time of one kernel launch, without graphs."""
 
 import statistics
 from collections.abc import Callable
@@ -22,7 +22,10 @@ def _microseconds(call: Callable[[], object]) -> float:
 
 
 def measure() -> dict[str, float]:
-    """An operation also checks its arguments, plans, and allocates its result."""
+    """Returns the host microseconds of a bare launch, of two of our ops and of one of torch's.
+
+    An op costs more than a launch: it also checks its arguments, plans, and allocates its result.
+    """
     x, out, weight, matrix = randn(1, 256), randn(1, 256), randn(256), randn(256, 256)
     kernel = current_device().kernels["rms_norm_bf16_8"]
     sizes = {"outer_stride": 256, "inner_stride": 0, "inner": 1, "width": 256, "padded_width": 0}

@@ -1,4 +1,4 @@
-"""Linear layers of Llama-3.1-8B."""
+"""Benchmark cases for the linear layers of Llama-3.1-8B."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -44,6 +44,7 @@ def _torch_cpu(x: torch.Tensor, weight: QuantizedWeight) -> Call:
 
 
 def _words(codes: torch.Tensor) -> torch.Tensor:
+    """Packs int4 codes [N, K] into int32 [N, K / 8], with the first code in the low bits."""
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
 
 
@@ -71,7 +72,7 @@ _INT4_PEERS: dict[str, dict[str, Prepare]] = {
 
 
 def quantized_case(scheme: str, rows: int, n: int, k: int) -> Case:
-    """Decode-sized products are held to the memory ceiling, larger ones to the bf16 product."""
+    """Returns a case that is rated against the memory ceiling up to 64 rows, then the GEMM's."""
     device, label = current_device(), scheme.removeprefix("sym_")
     scale_bytes = 4 if scheme == "fp8" else DTYPE.itemsize
     size = n * k // (2 if label == "int4" else 1) + n * k // GROUP * scale_bytes
@@ -92,7 +93,7 @@ def quantized_case(scheme: str, rows: int, n: int, k: int) -> Case:
 
 
 def w8a8_case(rows: int, n: int, k: int) -> Case:
-    """The time includes quantizing the activations."""
+    """Returns a W8A8 case, whose time includes quantizing the activations."""
 
     def calls() -> list[Call]:
         x, values = randn(rows, k), randn(n, k, scale=30).clamp_(-127, 127).to(torch.int8)

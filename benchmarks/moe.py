@@ -1,4 +1,4 @@
-"""The experts of Qwen3-30B-A3B, with their routing."""
+"""Benchmark cases for the MoE layer of Qwen3-30B-A3B, routing included."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -21,7 +21,7 @@ _ROUTING = Routing(EXPERTS, TOP_K)
 
 
 def _inputs(tokens: int, count: int = EXPERTS) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Enough different routings to go through all the experts, which no cache holds."""
+    """Returns activations and router logits that reach more experts than any cache holds."""
     torch.manual_seed(1)
     return [(randn(tokens, HIDDEN), randn(tokens, count)) for _ in range(max(64 // tokens, 1))]
 
@@ -32,9 +32,10 @@ def _weights(count: int = EXPERTS) -> Iterator[list[torch.Tensor]]:
 
 
 def expert_calls(tokens: int, int4: bool, count: int = EXPERTS) -> list[Call]:
+    """Returns calls that route `tokens` tokens among `count` experts and run those experts."""
     packed = [
-        [experts.pack(quantize.sym_int4(w) if int4 else w, DTYPE) for w in three]
-        for three in _weights(count)
+        [experts.pack(quantize.sym_int4(w) if int4 else w, DTYPE) for w in projections]
+        for projections in _weights(count)
     ]
     layer, routing = experts.assemble(packed, "silu"), Routing(count, TOP_K)
 
@@ -44,22 +45,28 @@ def expert_calls(tokens: int, int4: bool, count: int = EXPERTS) -> list[Call]:
     return [partial(call, *pair) for pair in _inputs(tokens, count)]
 
 
-def _blocks(topk_ids: torch.Tensor, height: int) -> tuple[torch.Tensor | None, ...]:
-    """The Triton kernel's plan: the pairs in padded blocks, each block's expert, and their size."""
+def _blocks(topk_ids: torch.Tensor, block_m: int) -> tuple[torch.Tensor | None, ...]:
+    """Returns what vLLM's moe_align_block_size would, for blocks of `block_m` rows.
+
+    That is the token-expert pairs sorted into padded blocks, each block's expert, and the padded
+    number of pairs.
+    """
     chosen = topk_ids.flatten()
     if 4 * len(chosen) <= EXPERTS:  # vLLM then gives each pair a block
-        return None, chosen, chosen.new_full((1,), len(chosen) * height)
+        return None, chosen, chosen.new_full((1,), len(chosen) * block_m)
     members = [(chosen == expert).nonzero()[:, 0].int() for expert in range(EXPERTS)]
-    padded = [pad(own, (0, -len(own) % height), value=len(chosen)) for own in members]
+    padded = [pad(own, (0, -len(own) % block_m), value=len(chosen)) for own in members]
     order = torch.cat(padded)
-    owners = [expert for expert, own in enumerate(padded) for _ in range(len(own) // height)]
+    owners = [expert for expert, own in enumerate(padded) for _ in range(len(own) // block_m)]
     return order, chosen.new_tensor(owners), chosen.new_full((1,), len(order))
 
 
 def _triton(tokens: int, int4: bool) -> list[Call]:
-    """vLLM's Triton products in bf16, of the same values, with its settings for the card. The steps
-    around them are compiled for CUDA alone, so routing and activation are ours, the sum is
-    torch's, and sorting is left out of its time."""
+    """Prepares vLLM's Triton GEMMs on the same values in bf16, with its settings for the card.
+
+    vLLM compiles the steps around them for CUDA alone. So the routing and the activation are ours,
+    the sum is torch's, and the sorting is left out of the time.
+    """
     import triton.language
     from vllm.model_executor.layers.fused_moe.fused_moe import (
         invoke_fused_moe_triton_kernel,
@@ -69,24 +76,25 @@ def _triton(tokens: int, int4: bool) -> list[Call]:
     def values(weight: torch.Tensor) -> torch.Tensor:
         return reference.dequantize(quantize.sym_int4(weight)).to(DTYPE) if int4 else weight
 
-    matrices = [list(map(values, three)) for three in _weights()]
-    gate_up = torch.stack([torch.cat(three[:2]) for three in matrices])
-    down = torch.stack([three[2] for three in matrices])
+    matrices = [list(map(values, projections)) for projections in _weights()]
+    gate_up = torch.stack([torch.cat(projections[:2]) for projections in matrices])
+    down = torch.stack([projections[2] for projections in matrices])
     config = try_get_optimal_moe_config(gate_up.shape, down.shape, TOP_K, None, tokens)
     settings = config, triton.language.bfloat16, *[False] * 5  # nothing is quantized
 
     def call(x: torch.Tensor, logits: torch.Tensor, plan: tuple[object, ...]) -> torch.Tensor:
         _, weights = route(logits, _ROUTING)
 
-        def product(rows: torch.Tensor, by: torch.Tensor) -> torch.Tensor:
-            out = rows.new_empty((tokens, TOP_K, by.shape[1]))
-            weighted, uses = (True, 1) if by is down else (False, TOP_K)
+        def grouped_gemm(rows: torch.Tensor, stacked: torch.Tensor) -> torch.Tensor:
+            out = rows.new_empty((tokens, TOP_K, stacked.shape[1]))
+            weighted, top_k = (True, 1) if stacked is down else (False, TOP_K)
             invoke_fused_moe_triton_kernel(
-                rows, by, out, None, None, weights, *plan, weighted, uses, *settings
+                rows, stacked, out, None, None, weights, *plan, weighted, top_k, *settings
             )
             return out
 
-        return product(gated_activation(product(x, gate_up), "silu").flatten(0, 1), down).sum(1)
+        activated = gated_activation(grouped_gemm(x, gate_up), "silu")
+        return grouped_gemm(activated.flatten(0, 1), down).sum(1)
 
     return [
         partial(call, x, logits, _blocks(route(logits, _ROUTING)[0], config["BLOCK_SIZE_M"]))

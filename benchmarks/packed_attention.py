@@ -1,4 +1,7 @@
-"""Decode over quantized caches with Llama-3.1-8B's heads, beside our own bf16 cache."""
+"""Benchmark cases for decode over quantized KV caches, with our own bf16 cache as a peer.
+
+The heads are those of Llama-3.1-8B.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -19,11 +22,16 @@ ERRORS = {"fp8": 0.06, "int8_per_token_head": 0.02, "turboquant_4bit_nc": 0.2}
 
 
 def decode_calls(name: str | None, sequences: int, keys: int, theirs: bool = False) -> list[Call]:
+    """Returns decode calls over a cache in the format `name`, or in bf16 if that is None.
+
+    With `theirs`, the calls are to vLLM's TurboQuant kernels.
+    """
     torch.manual_seed(0)
-    tokens, where = sequences * keys, current_device().torch_device
+    tokens, device = sequences * keys, current_device().torch_device
     queries, (k, v) = randn(sequences, HEADS, HEAD_SIZE), randn(2, tokens, KV_HEADS, HEAD_SIZE)
-    slots, starts = torch.arange(tokens, device=where), torch.arange(sequences + 1).int().to(where)
-    table = torch.randperm(tokens // PAGE).int().view(sequences, -1).to(where)
+    slots = torch.arange(tokens, device=device)
+    starts = torch.arange(sequences + 1).int().to(device)
+    table = torch.randperm(tokens // PAGE).int().view(sequences, -1).to(device)
     batch = RaggedBatch(starts.new_full((sequences,), keys), starts, table, sequences)
     kv_format = KVCacheFormat(name, HEAD_SIZE) if name else None
     size = slot_bytes(name, HEAD_SIZE) if name else 4 * HEAD_SIZE
@@ -34,7 +42,7 @@ def decode_calls(name: str | None, sequences: int, keys: int, theirs: bool = Fal
     cache = k.new_empty((tokens // PAGE, KV_HEADS, PAGE, size), dtype=torch.uint8)
     if kv_format:
         write_packed(cache, k, v, slots, kv_format)
-        queries = transform_queries(cache, queries, kv_format)  # in a model, the writer does it
+        queries = transform_queries(cache, queries, kv_format)  # untimed: a model fuses it
     else:
         write_cache(cache := cache.view(k.dtype), k, v, slots)
     out, scoring = torch.empty_like(queries), Scoring(SCALE)

@@ -20,7 +20,8 @@ from vllm_arc.ops import quantize, reference
 from vllm_arc.ops.weight_formats import QuantizedWeight
 
 WINDOW = 1024
-# The scheme, and whether it takes the LM head too. "nearest" is sym_int4 without its search.
+# Each row's scheme, and whether the LM head is quantized too. "nearest" is sym_int4 that rounds to
+# nearest and does not search for scales.
 SCHEMES = {
     "16-bit": (None, False),
     "sym_int8": ("sym_int8", False),
@@ -38,7 +39,7 @@ def _nearest(weight: torch.Tensor) -> QuantizedWeight:
 
 
 def _windows(tokens: list[int], count: int) -> list[list[int]]:
-    """Spread over the whole text."""
+    """Returns up to `count` windows of tokens, spread over the whole text."""
     count = min(count, len(tokens) // WINDOW)
     if not count:
         raise SystemExit(f"The text has {len(tokens)} tokens; at least {WINDOW} are needed.")
@@ -46,7 +47,10 @@ def _windows(tokens: list[int], count: int) -> list[list[int]]:
 
 
 def _weight_bytes(worker: Any) -> int:
-    """Packed weights are no parameters, and a tied head shares the embedding's memory."""
+    """Returns the bytes of the weights, with a tied LM head counted once.
+
+    Packed weights are not parameters, so they are collected from each layer's quantization method.
+    """
     model = worker.get_model()
     tensors = list(model.parameters())
     for layer in model.modules():
@@ -57,7 +61,7 @@ def _weight_bytes(worker: Any) -> int:
 
 
 def prompt_logprobs(outputs: Sequence[Any]) -> list[float]:
-    """Returns the log-probability of every prompt token of vLLM's `outputs` but the first ones."""
+    """Returns the log-probabilities of the prompts' tokens, but for each prompt's first."""
     return [
         candidates[token].logprob
         for output in outputs

@@ -1,4 +1,4 @@
-"""A table, a JSON file and a plot of benchmark rows."""
+"""Reports the kernel benchmarks' results as a table, a JSON file and a plot."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -9,6 +9,7 @@ from benchmarks.output import write_json
 
 
 def describe(row: Row) -> str:
+    """Returns the row as a line of the printed table."""
     peers = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in row.speedups.items())
     rate = f"{row.rate:.4g} {row.unit}"
     return f"{row.name:26}{row.microseconds:12.1f} us{rate:>16}{row.share_of_ceiling:6.0%}  {peers}"
@@ -44,6 +45,7 @@ def write(
     by_rows: Mapping[str, Mapping[int, float]],
     launches: Mapping[str, float],
 ) -> None:
+    """Writes kernels.json into `directory`, and kernels.png if there are rows."""
     result = {
         "device": card,
         "ceilings": ceilings,

@@ -1,4 +1,4 @@
-"""Times device work: warm-up by time, buffers rotated past the cache, medians."""
+"""Times kernels on a warm device, with buffers rotated to defeat its cache."""
 
 import statistics
 import time
@@ -21,18 +21,23 @@ def _is_simulated() -> bool:
 
 
 def full_size() -> bool:
-    """Whether cases have a card's sizes. The CPU device would take too long for those."""
+    """Returns whether cases have a card's sizes, for which the CPU device would take too long."""
     return current_device().is_gpu or _is_simulated()
 
 
 def copies_for(size: int) -> int:
-    """How many copies of `size` bytes of data it takes for none to be served from a cache. A
-    simulated card starts every launch with empty caches."""
+    """Returns how many copies of `size` bytes it takes for none to be served from a cache.
+
+    One is enough on a simulated card, which starts every launch with empty caches.
+    """
     return 1 if _is_simulated() else -(-_ROTATED_BYTES // size)
 
 
 def _replay_timer(device: GpuDevice, calls: Sequence[Call]) -> Callable[[], float]:
-    """A decode-sized kernel is shorter than its launch from Python, so a graph replays it."""
+    """Returns a function that replays `calls` as a graph and gives the seconds per call.
+
+    A decode-sized kernel is shorter than its launch from Python, so it cannot be timed eagerly.
+    """
     graph = getattr(device.api, f"{device.torch_type.upper()}Graph")()
     with device.api.graph(graph):
         for call in calls:
@@ -51,8 +56,11 @@ def _replay_timer(device: GpuDevice, calls: Sequence[Call]) -> Callable[[], floa
 
 
 def median_seconds(calls: Sequence[Call], duration: float = 0.1) -> float:
-    """Of one call. `calls` do the same work on different buffers. They run for `duration` to warm
-    up, because an idle Arc has a quarter of its clock, and for as long again to be measured."""
+    """Returns the median time of one of `calls`, which do the same work on different buffers.
+
+    They run for `duration` seconds to warm up, because an idle Arc has a quarter of its clock, and
+    for as long again to be measured.
+    """
     device = current_device()
     calls[0]()
 
@@ -67,10 +75,10 @@ def median_seconds(calls: Sequence[Call], duration: float = 0.1) -> float:
         except RuntimeError as error:
             print(f"Graph capture failed, so this time includes launching: {error}")
 
-    def sample(least: int) -> list[float]:
+    def sample(min_samples: int) -> list[float]:
         samples: list[float] = []
         end = time.perf_counter() + duration
-        while len(samples) < least or time.perf_counter() < end:
+        while len(samples) < min_samples or time.perf_counter() < end:
             samples.append(timer())
         return samples
 

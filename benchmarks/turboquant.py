@@ -26,21 +26,21 @@ def vllm_decode(
     cache = keys.new_zeros(
         (len(keys) // 16, 16, keys.shape[1], preset.slot_size_aligned), dtype=torch.uint8
     )
-    matrix = _build_hadamard(size, str(keys.device))
-    levels = get_centroids(size, preset.centroid_bits).to(keys.device)
+    hadamard = _build_hadamard(size, str(keys.device))
+    centroids = get_centroids(size, preset.centroid_bits).to(keys.device)
     sizes = preset.key_mse_bits, preset.key_packed_size, preset.value_quant_bits, preset.key_fp8
     triton_turboquant_store.triton_turboquant_store(
-        keys, values, cache, slots, matrix, (levels[1:] + levels[:-1]) / 2, *sizes
+        keys, values, cache, slots, hadamard, (centroids[1:] + centroids[:-1]) / 2, *sizes
     )
     return lambda: triton_turboquant_decode.triton_turboquant_decode_attention(
         queries,
         cache,
         page_table,
         kv_lens,
-        matrix,
-        levels,
+        hadamard,
+        centroids,
         size**-0.5,
         *sizes,
         preset.norm_correction,
-        matrix,
+        hadamard,
     )

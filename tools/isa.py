@@ -18,7 +18,7 @@ MAX_ALU_PER_WEIGHT = 3
 @dataclass(frozen=True)
 class Chip:
     target: str
-    local_limit: int  # bytes per work-group
+    local_limit: int  # bytes of SLM per work-group
 
 
 CHIPS = {
@@ -29,18 +29,21 @@ CHIPS = {
     "mtl-h": Chip("generic", 64 << 10),
 }
 
-_PRODUCTS = ("gemm", "moe")  # families whose tiled kernels loop over packed weights
+_GEMM_FAMILIES = ("gemm", "moe")  # their XMX kernels loop over packed weights
 _NOT_ALU = ("send", "dpas", "sync", "nop", "jmpi", "goto", "join", "while")
 _LOAD = re.compile(r"load(_block2d)?\.ugm\.d(\d+)(?:u32)?(?:x(\d+))?(t)?")
 
 
 def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tuple[float, float]:
-    """ALU instructions per weight per lane in the loop over K, and the share of the weights'
-    bytes that block loads or loads of 16 bytes per lane can account for."""
+    """Returns two figures of the loop over K: its ALU cost, and how widely it loads weights.
+
+    The first is ALU instructions per weight per lane. The second is the share of the weights' bytes
+    that block loads, or loads of 16 bytes per lane, can account for.
+    """
     loop = min(
         (loop for loop in code.loops if any(i.opcode.startswith("dpas") for i in loop)), key=len
     )
-    weights = 128 * kernel.constants["tiles"]  # the loop takes one slab of each tile
+    weights = 128 * kernel.constants["tiles"]  # a pass takes one K tile for each tile of N
     wide_bytes = 0
     for instruction in loop:
         if (load := _LOAD.search(instruction.text)) and not load[1]:
@@ -53,10 +56,10 @@ def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tupl
 
 def _attention_faults(code: MachineCode, kernel: KernelInfo, chip: Chip) -> list[str]:
     c = kernel.constants
-    per_product = c["tiles"] * c["slice"] // 16 * c["keys"] // 8
+    per_gemm = c["tiles"] * c["slice"] // 16 * c["keys"] // 8
     found = []
-    if code.dpas < 2 * per_product:
-        found.append(f"{code.dpas} dpas, but both products take {2 * per_product}")
+    if code.dpas < 2 * per_gemm:
+        found.append(f"{code.dpas} dpas, but QK and PV take {2 * per_product}")
     block_loads = any("load_block2d" in i.text for i in code.instructions)
     if chip.target == "xe2" and not (block_loads or c["packed"]):
         found.append("no 2D block loads")
@@ -64,6 +67,7 @@ def _attention_faults(code: MachineCode, kernel: KernelInfo, chip: Chip) -> list
 
 
 def faults(code: MachineCode, kernel: KernelInfo, manifest: Manifest, chip: Chip) -> list[str]:
+    """Returns a message for each rule that the kernel's machine code breaks on `chip`."""
     on_xmx = kernel.uses_tile and manifest.needs_xmx
     checks = [
         (code.simd != manifest.subgroup_size, f"SIMD{code.simd}, not {manifest.subgroup_size}"),
@@ -77,7 +81,7 @@ def faults(code: MachineCode, kernel: KernelInfo, manifest: Manifest, chip: Chip
     found = [message for failed, message in checks if failed]
     if on_xmx and code.dpas and kernel.family == "attention":
         found += _attention_faults(code, kernel, chip)
-    elif on_xmx and code.dpas and kernel.family in _PRODUCTS:
+    elif on_xmx and code.dpas and kernel.family in _GEMM_FAMILIES:
         alu, wide = gemv_loop(code, kernel, manifest.subgroup_size)
         if alu > MAX_ALU_PER_WEIGHT and re.fullmatch(r"gemv_int4_.*_1", kernel.name):
             found.append(f"{alu:.2f} ALU instructions per weight")
@@ -87,6 +91,7 @@ def faults(code: MachineCode, kernel: KernelInfo, manifest: Manifest, chip: Chip
 
 
 def _check(ocloc: Path, device: str, manifest: Manifest, kernel: KernelInfo) -> tuple[str, bool]:
+    """Compiles one kernel, and returns its line of the table and whether it is clean."""
     label = f"{device:8} {kernel.name:30}"
     try:
         code = compile_kernel(ocloc, kernel, device, WORK)
@@ -94,7 +99,7 @@ def _check(ocloc: Path, device: str, manifest: Manifest, kernel: KernelInfo) -> 
         return f"{label} FAILED to compile:\n{error}", False
     found = faults(code, kernel, manifest, CHIPS[device])
     alu = ""
-    if code.dpas and kernel.family in _PRODUCTS:
+    if code.dpas and kernel.family in _GEMM_FAMILIES:
         alu = f"{gemv_loop(code, kernel, manifest.subgroup_size)[0]:.2f}"
     figures = (code.simd, code.registers, code.spilled_bytes, code.local_bytes, code.dpas, alu)
     verdict = f"  FAILED: {'; '.join(found)}" if found else ""

@@ -32,6 +32,8 @@ class Instruction:
 
 @dataclass(frozen=True)
 class MachineCode:
+    """The resources and instructions of one kernel, as compiled for one chip."""
+
     simd: int
     registers: int
     spilled_bytes: int  # spills, and private arrays that did not stay in registers
@@ -48,7 +50,7 @@ class MachineCode:
 
 
 def _spirv_instructions(module: bytes) -> Iterator[tuple[int, memoryview]]:
-    """The opcode and the operands of each."""
+    """Yields the opcode and the operands of each instruction of a SPIR-V module."""
     words, at = memoryview(module).cast("I"), 5
     while at < len(words):
         length = words[at] >> 16
@@ -57,7 +59,7 @@ def _spirv_instructions(module: bytes) -> Iterator[tuple[int, memoryview]]:
 
 
 def _inspect_spirv(module: bytes) -> tuple[bool, list[str]]:
-    """Whether it declares a 64-bit float, and what it imports other than built-in variables."""
+    """Returns whether a module declares fp64, and its imports other than built-in variables."""
     fp64, imports = False, []
     for opcode, operands in _spirv_instructions(module):
         fp64 |= opcode == _SPIRV_TYPE_FLOAT and operands[1] == 64
@@ -68,8 +70,11 @@ def _inspect_spirv(module: bytes) -> tuple[bool, list[str]]:
 
 
 def _mixes_divisions(module: bytes) -> bool:
-    """Whether it takes a quotient and a remainder of the same two values, one signed and one not.
-    ocloc 26.27 derives the one from the other, which is wrong for a negative value."""
+    """Returns whether a module takes a quotient and a remainder that differ in signedness.
+
+    Where both are of the same two values, ocloc 26.27 derives one from the other, which is wrong
+    for a negative value.
+    """
     inputs = defaultdict(set)
     for opcode, operands in _spirv_instructions(module):
         inputs[opcode].add(tuple(operands[2:4]))
@@ -77,6 +82,7 @@ def _mixes_divisions(module: bytes) -> bool:
 
 
 def _parse_assembly(text: str) -> tuple[list[Instruction], list[list[Instruction]]]:
+    """Returns a listing's instructions, and the body of each loop that a backward branch closes."""
     instructions: list[Instruction] = []
     labels: dict[str, int] = {}
     loops = []
@@ -98,8 +104,10 @@ def _run(command: list[str | Path], directory: Path) -> None:
 
 
 def disassemble(ocloc: Path, kernel: KernelInfo, device: str, work: Path) -> Path:
-    """Compiles the kernel, and gives the directory under `work` that holds its binary's sections.
-    They are reused while nothing changes, by other processes too."""
+    """Compiles the kernel, and returns the directory under `work` with its binary's sections.
+
+    The sections are reused, by other processes too, until the kernel, its options or ocloc change.
+    """
     options = " ".join(kernel.gpu_options)
     settings = f"{options} {ocloc} {ocloc.stat().st_mtime}"
     key = hashlib.sha256(kernel.path.read_bytes() + settings.encode()).hexdigest()

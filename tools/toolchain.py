@@ -28,6 +28,7 @@ async def _install(prefix: Path, spec: str) -> None:
 
 
 def _fetched(directory: str, spec: str, what: str) -> Path:
+    """Returns the cached prefix that holds the conda package `spec`, installing it if need be."""
     prefix = cache_directory() / directory
     complete = prefix / ".complete"
     if not complete.exists():
@@ -39,6 +40,7 @@ def _fetched(directory: str, spec: str, what: str) -> Path:
 
 
 def icpx() -> Path:
+    """Returns the path of Intel's SYCL compiler. $ICPX overrides the pinned release."""
     if chosen := os.environ.get("ICPX"):
         return Path(chosen)
     spec = f"dpcpp_impl_linux-64=={DPCPP_VERSION}"
@@ -47,12 +49,13 @@ def icpx() -> Path:
 
 
 def checker(name: str) -> Path:
-    """A program that checks the deployment files."""
+    """Returns the path of one of CHECKERS, the programs that check the deployment files."""
     version = CHECKERS[name]
     return _fetched(f"{name}-{version}", f"{name}=={version}", name) / "bin" / name
 
 
 def ocloc() -> Path:
+    """Returns the path of Intel's offline GPU compiler. $OCLOC overrides the fetched one."""
     if chosen := os.environ.get("OCLOC"):
         return Path(chosen)
     wrapper = cache_directory() / "ocloc" / "ocloc"
@@ -68,7 +71,7 @@ def ocloc() -> Path:
 
 
 def gpu_driver() -> Path:
-    """The root of a file system with Intel's Level Zero driver, its loader and Linux's headers."""
+    """Returns a root directory with Intel's Level Zero driver, its loader and Linux's headers."""
     directory = cache_directory() / "gpu-driver"
     if not (complete := directory / ".complete").exists():
         print(f"Fetching Intel's GPU driver into {directory}", flush=True)

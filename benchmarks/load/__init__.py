@@ -1,1 +1,1 @@
-"""Sustained mixed load, and whether a server stays right and its memory flat."""
+"""A sustained mixed load, which checks that a server's answers stay right and its memory flat."""

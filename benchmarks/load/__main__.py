@@ -16,7 +16,7 @@ from benchmarks.load import mix
 from benchmarks.load.server import Server
 from benchmarks.output import add_output_argument
 
-# Room for about half of what 64 clients hold.
+# The KV cache holds about half of what 64 clients need, so that requests are preempted.
 SETTINGS = {
     "max_model_len": 512,
     "max_num_seqs": 64,
@@ -59,6 +59,7 @@ def _through_an_engine(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _shortened(model: str, layers: int, directory: str) -> str:
+    """Saves the model's first `layers` layers in `directory`, and returns that directory."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=layers).save_pretrained(directory)

@@ -1,4 +1,4 @@
-"""The same load on an engine in this process, for a device that no server can select."""
+"""Runs the load on an engine in this process, for a device that no server can select."""
 
 import itertools
 import time
@@ -12,11 +12,14 @@ from vllm_arc.device import current_device
 
 
 class Engine:
+    """A target of the load that steps a vLLM `LLM` directly."""
+
     def __init__(self, llm: Any) -> None:
         self._llm, self._names = llm, map(str, itertools.count())
         self.longest = llm.model_config.max_model_len
 
     def _add(self, name: str, request: Request) -> bool:
+        """Adds a request to the engine, and returns whether it was accepted."""
         from vllm import SamplingParams
         from vllm.exceptions import VLLMValidationError
 
@@ -43,8 +46,8 @@ class Engine:
                 if output.finished or request.kind == "abandoned":
                     engine.abort_request([output.request_id])
                     del active[output.request_id]
-                    places = (output.prompt_logprobs or [])[1:]
-                    logprobs = [next(iter(place.values())).logprob for place in places]
+                    positions = (output.prompt_logprobs or [])[1:]
+                    logprobs = [next(iter(position.values())).logprob for position in positions]
                     tokens = len(output.outputs[0].token_ids)
                     outcomes.append(
                         Outcome(request, 200, time.monotonic() - start, tokens, logprobs)

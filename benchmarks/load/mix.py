@@ -1,4 +1,7 @@
-"""The requests, and what a run of them must show."""
+"""Generates the load's mix of requests, and checks their outcomes.
+
+The canary is a fixed prompt whose log-probabilities must not drift, under load or after it.
+"""
 
 import random
 from collections import Counter
@@ -16,7 +19,8 @@ MALFORMED: tuple[dict[str, Any], ...] = (
 )
 CANARY = {"prompt": list(range(100, 124)), "max_tokens": 1, "prompt_logprobs": 0}
 ROUNDS, WARM_ROUNDS = 10, 3
-# Alone, a prompt meets the same kernels every time. In a batch it is rounded differently.
+# A prompt that runs alone meets the same kernels every time. In a batch it meets others, which
+# round differently, so it may drift further.
 _QUIET_DRIFT, _LOADED_DRIFT = 1e-4, 0.1
 _GROWTH, _REFUSAL_SECONDS = 0.02, 5.0
 
@@ -37,6 +41,8 @@ class Outcome:
 
 
 class Target(Protocol):
+    """A server or an engine under load. `longest` is its max_model_len."""
+
     longest: int
 
     def run(self, requests: list[Request], clients: int) -> list[Outcome]: ...
@@ -45,6 +51,7 @@ class Target(Protocol):
 
 
 def draw(rng: random.Random, longest: int) -> Request:
+    """Returns a random request, of a kind that is drawn with the weights in KINDS."""
     (kind,) = rng.choices(list(KINDS), list(KINDS.values()))
     if kind == "canary":
         return Request(kind, CANARY)
@@ -87,7 +94,10 @@ def _fault(outcome: Outcome, canary: list[float]) -> str | None:
 def run(
     target: Target, count: int, clients: int, seed: int, rounds: int = ROUNDS
 ) -> dict[str, Any]:
-    """The canary and the memory are read between rounds. `faults` is empty if all held."""
+    """Sends `count` requests in rounds, and returns a summary whose `faults` is empty if all held.
+
+    The canary and the memory are read between rounds.
+    """
     rng, outcomes, memory, drifts = random.Random(seed), [], [], []
 
     def quiet_canary() -> list[float]:

@@ -1,4 +1,4 @@
-"""The load on a server of this machine, by HTTP."""
+"""Runs the load on a local server, over HTTP."""
 
 import json
 import re
@@ -15,6 +15,8 @@ _TIMEOUT = 900
 
 
 class Server:
+    """A target of the load that listens on loopback. Its memory is that of the process `pid`."""
+
     def __init__(self, port: int, pid: int) -> None:
         self._port, self._process = port, psutil.Process(pid)
         self.longest = json.loads(self._get("/v1/models"))["data"][0]["max_model_len"]
@@ -29,7 +31,7 @@ class Server:
 
     @staticmethod
     def _read(request: Request, response: HTTPResponse) -> dict[str, Any]:
-        """The whole reply, or a stream's last event."""
+        """Returns the whole reply or a stream's last event. An abandoned stream gives nothing."""
         if request.kind == "abandoned":
             response.readline()
             return {}
@@ -58,10 +60,10 @@ class Server:
             return Outcome(request, 0, time.monotonic() - start)
         finally:
             connection.close()
-        places = (
+        positions = (
             reply["choices"][0]["prompt_logprobs"][1:] if reply and request.kind == "canary" else []
         )
-        logprobs = [next(iter(place.values()))["logprob"] for place in places]
+        logprobs = [next(iter(position.values()))["logprob"] for position in positions]
         tokens = (reply.get("usage") or {}).get("completion_tokens", 0)
         return Outcome(request, response.status, time.monotonic() - start, tokens, logprobs)
 

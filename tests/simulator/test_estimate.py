@@ -77,7 +77,7 @@ def test_the_command(tmp_path):
     assert kernels == {
         "moe int4 1": {"route_bf16_128", "experts_int4_bf16_g128_1"},
         "fp8 cache 1x32768": {"packed_decode_bf16_128", "merge_splits_bf16"},
-        "int4 129x28672x4096": {"dequantize_int4_bf16", "oneDNN product"},
+        "int4 129x28672x4096": {"dequantize_int4_bf16", "oneDNN GEMM"},
     }
     for one in report["cases"]:
         assert (

@@ -76,7 +76,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def _plain(value: Any) -> Any:
-    """For JSON, in which a Range would lose its names."""
+    """Converts a result to plain JSON values. A Range becomes a dict, to keep its names."""
     if isinstance(value, Range):
         return value._asdict()
     if is_dataclass(value) and not isinstance(value, type):

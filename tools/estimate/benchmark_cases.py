@@ -20,22 +20,25 @@ _VOCABULARY = 151936  # Qwen3's
 
 @dataclass(frozen=True)
 class CaseEstimate:
+    """The estimated time of one benchmark case on one card."""
+
     case: str
     card: str
     seconds: Range
     share: Range
     share_of: str  # the rated bandwidth, or XMX's peak
-    binds: dict[str, str]  # for each outlook, what binds for most of the time
+    binds: dict[str, str]  # for each outlook, the bottleneck for most of the time
     launches: list[Estimate]
 
 
-def _truncation() -> list[Any]:
+def _top_k_top_p_calls() -> list[Any]:
     top_k, top_p = torch.tensor([20], dtype=torch.int32), torch.tensor([0.8])
     logits = 3 * torch.randn(1, _VOCABULARY)
     return [partial(sampling.top_k_top_p, logits, top_k, top_p)]
 
 
 def cases() -> Iterator[Case]:
+    """Yields the cases of `make bench`, and some more at sizes that matter on Arc."""
     for family in (linear, attention, moe, gated_delta, packed_attention):
         yield from family.cases()
     # These matter on Arc, whose kernels and plans change at other sizes than an NVIDIA GPU's.
@@ -43,10 +46,11 @@ def cases() -> Iterator[Case]:
         yield linear.quantized_case("sym_int4", rows, *linear.SHAPES[0])
     yield attention.attention_case("decode 1x32768, heads of 256", [(1, 32768)], WIDE_HEADS)
     yield attention.attention_case("prefill 4096, heads of 256", [(4096, 4096)], WIDE_HEADS)
-    yield Case("top-k and top-p", "GB/s", 4 * _VOCABULARY, _truncation)
+    yield Case("top-k and top-p", "GB/s", 4 * _VOCABULARY, _top_k_top_p_calls)
 
 
 def what_binds(launches: list[Estimate], outlook: str) -> str:
+    """Returns the bottleneck that accounts for most of the launches' time under `outlook`."""
     times: dict[str, float] = {}
     for launch in launches:
         outcome = getattr(launch, outlook)

@@ -32,12 +32,15 @@ _GEMV = (
 
 @dataclass(frozen=True)
 class Comparison:
+    """An estimate beside the time that was published for the same work."""
+
     what: str
     seconds: Range
     published_seconds: float
 
 
 def probe(struct: str, work: Path = isa.WORK / "probes") -> Binary:
+    """Compiles the kernel `struct` of probes.hpp for the B70."""
     name, header = struct.lower(), Path(__file__).with_name("probes.hpp")
     source = f'#include "{header}"\nXE_ENTRY({name}, probes::{struct})\n'
     return standalone.compile_source(name, source, _B70, work)
@@ -77,8 +80,11 @@ def _probes() -> Iterator[Comparison]:
 
 
 def _attention() -> Comparison:
-    """Under vLLM, Qwen3.8-27B's 16 attention layers took 63.091 ms for 4,096 tokens in two chunks
-    (docs/prefill-parity-2026-09-20.md)."""
+    """Compares the estimate for Intel's attention binary with its published time.
+
+    Under vLLM, Qwen3.8-27B's 16 attention layers took 63.091 ms for 4,096 tokens in two chunks
+    (that project's docs/prefill-parity-2026-09-20.md).
+    """
     binary, size = intel_attention.binary(), intel_attention.HEAD_SIZE
     (out, queries), (keys, values) = _random(2, 2048, 24, size), _random(2, 4096, 4, size)
     chunks = [

@@ -1,4 +1,4 @@
-"""Exact counts of whole launches, which CI holds to those recorded in counts.json."""
+"""Counts the instructions of whole launches. CI fails if a count is worse than in counts.json."""
 
 import json
 from collections.abc import Iterator
@@ -25,8 +25,11 @@ Counts = dict[str, float]
 
 @dataclass(frozen=True)
 class Problem:
-    """Matrix products that one kernel does. They take ceil(m / 8) * ceil(n / lanes) * k / 16 dpas
-    each, which are the useful ones: not sums of x, the compiler's dummies, or masked tiles."""
+    """The `repeats` GEMMs of m x n x k that one kernel does.
+
+    Each takes ceil(m / 8) * ceil(n / lanes) * k / 16 dpas, which count as the useful ones. The dpas
+    that sum x, the compiler's dummies and those of masked tiles do not.
+    """
 
     calls: Contender
     m: int
@@ -39,7 +42,7 @@ class Problem:
 
 
 def _decode(calls: Contender, keys: int, heads: tuple[int, int, int]) -> Problem:
-    """Two products for each KV head, whose columns are its query heads."""
+    """Returns decode attention as two GEMMs for each KV head, whose N is its query heads."""
     return Problem(calls, keys, heads[0] // heads[1], heads[2], repeats=2 * heads[1])
 
 
@@ -70,14 +73,14 @@ def problems() -> dict[str, Problem]:
         found[f"int4 experts, {tokens} rows"] = Problem(
             calls, tokens, 2 * moe.WIDTH, moe.HIDDEN, moe.TOP_K
         )
-    # The scan's three products with the state.
+    # The scan does three GEMMs with the state.
     calls, size = partial(gated_delta.rule_calls, sequences=1, tokens=256), gated_delta.SIZE
     found["delta prefill 256"] = Problem(calls, 256, size, size, 3 * gated_delta.VALUE_HEADS)
     return found
 
 
 class CountingDevice(EstimatingDevice):
-    """Traces every launch whole."""
+    """A simulated card that traces every work-group of a launch, where estimates take a sample."""
 
     def __init__(self, card: str) -> None:
         super().__init__(card)
@@ -89,7 +92,7 @@ class CountingDevice(EstimatingDevice):
 
 
 def count(device: CountingDevice, problem: Problem) -> tuple[str, Counts]:
-    """Of the problem's kernel, which is the one that executes the most dpas."""
+    """Returns the name and the counts of the problem's kernel that executes the most dpas."""
     with RandomAllocations():
         call = problem.calls()[0]
     device.traced.clear()
@@ -125,6 +128,7 @@ def record(by_card: dict[str, Any], compiler: str) -> None:
 
 
 def worse(now: dict[str, dict[str, Any]], before: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """Yields a message for each regressed count, and each problem that only one side has."""
     for name in now.keys() ^ before.keys():
         yield f"{name}: it is {'not recorded' if name in now else 'no longer counted'}"
     for name in now.keys() & before.keys():

@@ -31,7 +31,7 @@ _LARGEST_STEERING_TENSOR = 1 << 20  # in elements; larger tensors of integers ar
 
 @cache
 def _random_block(dtype: torch.dtype) -> torch.Tensor:
-    """Of a length that is prime, so that no two rows of a tensor are alike."""
+    """Returns random values to tile a tensor with. Their number is prime, so no rows are alike."""
     generator, length = torch.Generator().manual_seed(0), 1_000_003
     if dtype == torch.uint8:  # these are moderate values, read as any float type
         return torch.randint(0x30, 0x40, (length,), generator=generator, dtype=dtype)
@@ -48,6 +48,8 @@ def randomize(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class RandomAllocations(TorchDispatchMode):
+    """A dispatch mode that fills every newly allocated tensor with random values."""
+
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -78,9 +80,14 @@ class TorchKernels(TorchDispatchMode):
 
 
 class EstimatingDevice(SimulatedDevice):
+    """A simulated card that estimates each launch's time on the cycle model."""
+
     def __init__(self, card: str, effort: int = 1, profiles: Path | None = None) -> None:
-        """`effort` multiplies the size of the samples, and `profiles` is a directory for listings
-        with each line's executions and time."""
+        """`effort` multiplies the size of the samples.
+
+        If `profiles` names a directory, it gets each kernel's listing, with each line's executions
+        and time.
+        """
         super().__init__(card)
         self._effort, self._profiles = effort, profiles
         self._estimates: list[Estimate] | None = None
@@ -120,6 +127,7 @@ class EstimatingDevice(SimulatedDevice):
             self.estimate_launch(kernel.binary, launch, arguments)
 
     def estimate_launch(self, binary: Binary, launch: Any, arguments: Arguments) -> None:
+        """Appends a launch's estimate, and runs the launch whole if it steers later ones."""
         assert self._estimates is not None
         # The layers of a model repeat the same launches.
         key = (
@@ -138,6 +146,7 @@ class EstimatingDevice(SimulatedDevice):
     def _estimate(
         self, binary: Binary, launch: Any, given: list[torch.Tensor]
     ) -> tuple[Estimate, bool]:
+        """Returns a launch's estimate, and whether it stores integers that steer later launches."""
         steering = [
             t for t in given if not t.is_floating_point() and t.numel() <= _LARGEST_STEERING_TENSOR
         ]
@@ -169,6 +178,7 @@ class EstimatingDevice(SimulatedDevice):
         path.write_text("\n".join(["executions  serial waits    time", *annotated]))
 
     def add_torch_kernel(self, name: str, size: int, operations: float = 0) -> None:
+        """Appends a roofline estimate for a kernel of torch's that moves `size` bytes."""
         if self._estimates is not None:
             self._estimates.append(launches.by_arithmetic(name, self.simulated, size, operations))
 
@@ -182,19 +192,22 @@ class EstimatingDevice(SimulatedDevice):
         if out is None:
             out = x.new_empty(*x.shape[:-1], weight.shape[0])
         size = x.nbytes + weight.nbytes + out.nbytes
-        self.add_torch_kernel("oneDNN product", size, 2 * x.numel() * weight.shape[0])
+        self.add_torch_kernel("oneDNN GEMM", size, 2 * x.numel() * weight.shape[0])
         return out
 
     def int8_matmul(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         out = x.new_empty(len(x), len(weight), dtype=torch.int32)
         size = x.nbytes + weight.nbytes + out.nbytes
         # XMX takes int8 at twice the rate of 16-bit values.
-        self.add_torch_kernel("oneDNN int8 product", size, x.numel() * len(weight))
+        self.add_torch_kernel("oneDNN int8 GEMM", size, x.numel() * len(weight))
         return out
 
 
 def run_on(card: str, work: Callable[..., Any], what: str | list[str], **settings: Any) -> Any:
-    """Calls work(device, what), in a process whose standard output may be JSON."""
+    """Returns `work(device, what)` on an estimating device for `card`.
+
+    Whatever it prints goes to standard error, since standard output may be JSON.
+    """
     print(
         f"Estimating {what if isinstance(what, str) else 'the cases'} on the {card}",
         file=sys.stderr,

@@ -42,6 +42,7 @@ def _is_wanted(symbol: bytes) -> bool:
 
 
 def _library() -> bytes:
+    """Downloads the wheel, and returns the shared library that holds its attention kernels."""
     print(f"Fetching vllm-xpu-kernels {VERSION} (150 MB, once)", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as directory:
         platform = ["--python-version", "3.12", "--platform", "manylinux_2_28_x86_64"]
@@ -52,6 +53,7 @@ def _library() -> bytes:
 
 
 def _extract(directory: Path) -> None:
+    """Finds the wanted kernel in the library, and disassembles it into `directory`."""
     library = _library()
     for member in _MEMBER.finditer(library):
         code = bytearray(library[member.end() : member.end() + int(member["size"])])
@@ -68,6 +70,7 @@ def _extract(directory: Path) -> None:
 
 
 def binary() -> Binary:
+    """Returns Intel's attention kernel, fetching it the first time."""
     directory = toolchain.cache_directory() / f"vllm-xpu-kernels-{VERSION}"
     if not (directory / "symbol").exists():
         _extract(directory)
@@ -82,8 +85,11 @@ def launch(
     keys: torch.Tensor,
     values: torch.Tensor,
 ) -> tuple[Any, object]:
-    """One sequence, whose queries [tokens, heads, 256] are its last tokens. Keys and values are
-    [length, kv_heads, 256], in whole pages. The second result must outlive the launch."""
+    """Describes a launch for one sequence, whose queries are its last tokens.
+
+    `queries` and `out` are [tokens, heads, 256]. `keys` and `values` are [length, kv_heads, 256],
+    in whole pages. The second result holds the launch's tensors, and must outlive it.
+    """
     (tokens, heads, _), (length, kv_heads, _) = queries.shape, keys.shape
     tensors = {"out": out, "queries": queries, "keys": keys, "values": values}
     tensors |= {

@@ -1,4 +1,4 @@
-"""The estimated time of one launch."""
+"""Estimates the time of one launch, by replaying a sample of its work-groups on the cycle model."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,21 +20,23 @@ from tools.simulator import native
 from tools.simulator.binary import Binary
 from tools.simulator.cards import SimulatedCard
 
-_SATURATED = 0.85  # a unit that is this busy is what binds
+_SATURATED = 0.85  # a unit that is this busy counts as the bottleneck
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Under one outlook."""
+    """A launch's time and its bottleneck (`binds`) under one outlook, optimistic or pessimistic."""
 
     seconds: float  # with the gap before the next launch
     binds: str
     busy: Mapping[str, float] = field(default_factory=dict)  # each unit's share of the time
-    waits: Mapping[str, float] = field(default_factory=dict)  # each cause's, of the threads' time
+    waits: Mapping[str, float] = field(default_factory=dict)  # the share of thread time, by cause
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A launch's outcomes under both outlooks."""
+
     kernel: str
     optimistic: Outcome
     pessimistic: Outcome
@@ -47,10 +49,12 @@ class Estimate:
 
 
 def seconds(estimates: list[Estimate]) -> Range:
+    """Returns the total time of the launches under each outlook."""
     return Range(*(sum(getattr(one, outlook).seconds for one in estimates) for outlook in OUTLOOKS))
 
 
 def _binds(timing: Any) -> str:
+    """Names the bottleneck: a saturated unit, or else what the threads wait for most."""
     unit, share = max(timing.busy.items(), key=lambda item: item[1])
     waits = {cause: wait for cause, wait in timing.waits.items() if cause != "issue"}
     cause = max(waits, key=waits.__getitem__)
@@ -58,6 +62,7 @@ def _binds(timing: Any) -> str:
 
 
 def core_rates(card: SimulatedCard, outlook: str) -> Any:
+    """Returns the latencies and throughputs of a core, for the native cycle model."""
     return native.Rates(**{name: rate.of(card, outlook) for name, rate in CORE.items()})
 
 
@@ -68,8 +73,11 @@ def estimate(
     effort: int = 1,
     profile: Callable[[Any, Any], None] | None = None,
 ) -> tuple[Estimate, list[bool]]:
-    """Also gives which of the launch's tensors were stored to. `undo` takes back the effects of
-    the work-groups that were traced, and `profile` gets the counts and the pessimistic timing."""
+    """Returns a launch's estimate, and for each of its tensors whether it was stored to.
+
+    `undo` takes back the effects of the work-groups that were traced. `profile` is called with the
+    counts and the pessimistic timing.
+    """
     card, groups = binary.card, math.prod(launch.grid)
     resident, sample = (
         resident_groups(binary, launch.threads),
@@ -110,8 +118,10 @@ def estimate(
 
 
 def by_arithmetic(name: str, card: SimulatedCard, size: int, operations: float = 0) -> Estimate:
-    """For torch's own kernels, which are not simulated: they move `size` bytes at the speed of
-    DRAM, unless a library product's operations take longer."""
+    """Returns a roofline estimate for a kernel of torch's own, which is not simulated.
+
+    It moves `size` bytes at the speed of DRAM, unless its `operations` take oneDNN longer.
+    """
     outcomes = []
     for outlook in OUTLOOKS:
         rate = {key: one.of(card, outlook) for key, one in CARD.items()}

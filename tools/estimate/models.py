@@ -32,6 +32,8 @@ _MEMORY = {"a770": 16 << 30, "b580": 12 << 30, "b70": 32 << 30}
 
 @dataclass(frozen=True)
 class Model:
+    """A model's Transformers config, and the number of layers after which their kinds repeat."""
+
     config: dict[str, Any]
     period: int  # in layers
 
@@ -93,6 +95,8 @@ PUBLISHED = {
 
 @dataclass(frozen=True)
 class Step:
+    """The estimate for one prefill or decode step of a whole model."""
+
     tokens_per_second: Range
     launches: int
     seconds_by_kernel: dict[str, Range]  # the longest first
@@ -109,7 +113,10 @@ class ModelEstimate:
 
 
 def with_all_layers(launches: list[Estimate], periods: int) -> list[Estimate]:
-    """Repeats the longest run of launches that occurs twice in a row."""
+    """Extends the launches of two periods of layers to those of `periods` periods.
+
+    A period is taken to be the longest run of launches that occurs twice in a row.
+    """
     keys = [(launch.kernel, launch.work_groups) for launch in launches]
     for length in range(len(keys) // 2, 0, -1):
         for start in range(len(keys) - 2 * length + 1):
@@ -129,8 +136,10 @@ def _step(launches: list[Estimate], tokens: int) -> Step:
 
 @contextlib.contextmanager
 def unread_weights() -> Iterator[None]:
-    """Drawing billions of random values would take minutes. Only the routers' matter, and their
-    products' results are random anyway."""
+    """Leaves dummy weights unfilled, since drawing billions of random values would take minutes.
+
+    Only the routers' weights could matter, and the results of their GEMMs are random anyway.
+    """
 
     randn = torch.randn
 
@@ -175,6 +184,7 @@ def _weight_bytes(model: Model) -> int:
 
 @contextlib.contextmanager
 def _two_periods(model: Model) -> Iterator[Any]:
+    """Starts an engine on two periods of the model's layers, with dummy int4 weights."""
     with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
         _save_config(model, directory, num_hidden_layers=2 * model.period)
         started = engine(
@@ -198,10 +208,10 @@ def _two_periods(model: Model) -> Iterator[Any]:
         yield llm.llm_engine
 
 
-def _steps(device: EstimatingDevice, running: Any, periods: int) -> Iterator[tuple[str, Step]]:
+def _steps(device: EstimatingDevice, llm_engine: Any, periods: int) -> Iterator[tuple[str, Step]]:
     from vllm import SamplingParams
 
-    (runner,) = running.collective_rpc(lambda worker: worker.model_runner)
+    (runner,) = llm_engine.collective_rpc(lambda worker: worker.model_runner)
     if problem := runner.fusion_report.problem:
         raise RuntimeError(f"The model runs unfused here, which it would not on a card: {problem}")
     if left := [name for name in runner.kernel_report.on_torch if "Embedding" not in name]:
@@ -224,18 +234,18 @@ def _steps(device: EstimatingDevice, running: Any, periods: int) -> Iterator[tup
             temperature=0, max_tokens=len(phases), ignore_eos=True, detokenize=False
         )
         prompt = {"type": "token", "prompt_token_ids": list(range(length))}
-        running.add_request(str(length), prompt, settings)
+        llm_engine.add_request(str(length), prompt, settings)
         for phase, tokens in phases.items():
             with device.estimating() as launches:
-                running.step()
+                llm_engine.step()
             yield phase, _step(with_all_layers(launches, periods), tokens)
 
 
 def estimate_model(device: EstimatingDevice, name: str) -> ModelEstimate:
-    """It sets vLLM's environment, so it needs a process of its own."""
+    """Estimates a model's steps. It sets vLLM's environment, so it needs a process of its own."""
     model, card = MODELS[name], device.simulated.name
-    with _two_periods(model) as running:
-        steps = dict(_steps(device, running, model.config["num_hidden_layers"] // model.period))
+    with _two_periods(model) as llm_engine:
+        steps = dict(_steps(device, llm_engine, model.config["num_hidden_layers"] // model.period))
     size = _weight_bytes(model)
     return ModelEstimate(
         name, card, size, size < _MEMORY[card], steps, PUBLISHED.get((name, card), ())

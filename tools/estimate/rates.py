@@ -18,6 +18,8 @@ ASSUMED = "assumed"
 
 
 class Range(NamedTuple):
+    """A value under each of the two outlooks."""
+
     optimistic: float
     pessimistic: float
 
@@ -27,6 +29,8 @@ Value = float | Range
 
 @dataclass(frozen=True)
 class Rate:
+    """One parameter of the cycle model, with its meaning and its source."""
+
     value: Value | Mapping[str, Value]  # the same for all cards, or by a card's name
     meaning: str
     source: str
@@ -101,8 +105,8 @@ CARD = {
     ),
     "library_share": Rate(
         _by_generation(Range(0.70, 0.43), Range(0.88, 0.70)),
-        "of XMX's peak that oneDNN's large products get; they are not simulated",
-        f"0.88: a hand-written product, {_B70_NOTES}; 0.43: oneMKL's 58.7 TFLOP/s on an A770 "
+        "of XMX's peak that oneDNN's large GEMMs get; they are not simulated",
+        f"0.88: a hand-written GEMM, {_B70_NOTES}; 0.43: oneMKL's 58.7 TFLOP/s on an A770 "
         f"(ollama, pull request 2458); the others: {ASSUMED}",
     ),
 }
@@ -110,20 +114,25 @@ RATES = CORE | CARD
 
 
 def local_allocation(card: SimulatedCard, size: int) -> int:
-    """The driver rounds a work-group's local memory up to one of these sizes (compute-runtime,
-    alignSlmSizePerThreadGroup)."""
+    """Returns the bytes of SLM that a work-group gets when it asks for `size`.
+
+    The driver rounds up to one of a few sizes (compute-runtime, alignSlmSizePerThreadGroup).
+    """
     sizes = [0, 1, 2, 4, 8, 16, 32, 64, 128, *((24, 48, 96) if card.card.target == "xe2" else ())]
     return min(kib << 10 for kib in sizes if kib << 10 >= size)
 
 
 def rated_bandwidth(card: SimulatedCard) -> float:
-    """In bytes a second."""
+    """Returns the card's rated memory bandwidth, in bytes per second."""
     assert card.card.bandwidth
     return card.card.bandwidth * 1e9
 
 
 def peak_operations(card: SimulatedCard) -> float:
-    """Of XMX on 16-bit values, in a second. A row of a dpas is 16 multiply-adds in each lane."""
+    """Returns XMX's peak operations per second on 16-bit values.
+
+    A row of a dpas is 16 multiply-adds in each lane.
+    """
     row = 2 * 16 * card.register_bytes // 4
     rows = CARD["clock"].of(card, "optimistic") / CORE["dpas_row_cycles"].of(card, "optimistic")
     return row * rows * card.engines_per_core * card.card.cores

@@ -16,7 +16,7 @@ CAVEAT = (
 
 
 def _figure(value: float) -> str:
-    """To three digits, which is more than an estimate deserves."""
+    """Formats a value to three significant digits, which is more than an estimate is good for."""
     return f"{float(f'{value:.3g}'):,g}" if value < 1000 else f"{float(f'{value:.3g}'):,.0f}"
 
 
@@ -99,6 +99,7 @@ def calibration(comparisons: Sequence[Comparison]) -> Iterator[str]:
 
 
 def rates() -> dict[str, dict[str, Any]]:
+    """Returns every parameter of the cycle model on every card, for the JSON report."""
     return {
         name: {
             "meaning": rate.meaning,

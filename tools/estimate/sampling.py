@@ -18,14 +18,16 @@ from tools.simulator.binary import Binary
 
 _TRACED_INSTRUCTIONS = 1_000_000  # a third of a second's work
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-_FEW_WAVES = 6  # up to which the tail matters too much to be left out
-_RUNS = 4  # of neighbouring work-groups, which show how much those share
+_FEW_WAVES = 6  # with no more waves than this, the tail matters too much to be left out
+_RUNS = 4  # runs of neighbouring work-groups are traced, to see how much data they share
 
 Tracer = Callable[[Sequence[int]], Any]
 
 
 @dataclass(frozen=True)
 class Sample:
+    """A trace of some of a launch's work-groups, and the part of the card that it stands for."""
+
     trace: Any
     groups: int  # in the trace
     cores: int
@@ -36,8 +38,10 @@ class Sample:
 
 
 def spread(groups: int, count: int) -> list[int]:
-    """One from near the middle of each of `count` equal parts. It is up to 32 places off, since the
-    work of a grid has short periods."""
+    """Returns `count` work-group indices, one from near the middle of each equal part of the grid.
+
+    Each is up to 32 places off the middle, since the work in a grid repeats with short periods.
+    """
     chosen = []
     for i in range(count):
         begin, end = i * groups // count, (i + 1) * groups // count
@@ -51,7 +55,7 @@ def _instructions(binary: Binary, trace: Any) -> int:
 
 
 def _instructions_per_group(binary: Binary, groups: int, trace: Tracer) -> float:
-    """Roughly. Work-groups differ, and many may end at once."""
+    """Returns a rough mean from a few work-groups, since they differ and many may exit at once."""
     executed = tried = 0
     while tried < min(groups, 16) and executed < _TRACED_INSTRUCTIONS / 8:
         group = int((0.25 + tried * _GOLDEN_RATIO) % 1 * groups)
@@ -61,8 +65,11 @@ def _instructions_per_group(binary: Binary, groups: int, trace: Tracer) -> float
 
 
 def _own_shares(sample: Any, scale: float, runs: list[Any]) -> list[float]:
-    """DRAM supplies a line once, however many work-groups read it. Two things bound the lines of a
-    tensor that the whole launch touches: its size, and how much neighbours in the grid overlap."""
+    """Returns, for each tensor, the share of the sample's cache lines that it fetches from DRAM.
+
+    DRAM supplies a line once, however many work-groups read it. Two things bound the lines of a
+    tensor that the whole launch touches: its size, and how much neighbours in the grid overlap.
+    """
     found, neighbours = native.footprint(sample), [native.footprint(run) for run in runs]
     together = np.sum([one.touched for one in neighbours], axis=0) + 1
     apart = np.sum([one.touched_by_each for one in neighbours], axis=0) + 1
@@ -71,8 +78,11 @@ def _own_shares(sample: Any, scale: float, runs: list[Any]) -> list[float]:
 
 
 def take_sample(binary: Binary, launch: Any, undo: Callable[[], None], effort: int) -> Sample:
-    """`undo` takes back the effects of the work-groups that were traced. `effort` multiplies
-    the size of the sample."""
+    """Traces as many of a launch's work-groups as the budget of instructions allows.
+
+    `undo` takes back the effects of the work-groups that were traced. `effort` multiplies the
+    budget.
+    """
 
     def trace(chosen: Sequence[int]) -> Any:
         result = native.trace(binary.program, launch, chosen)

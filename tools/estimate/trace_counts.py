@@ -1,4 +1,4 @@
-"""Exact counts from a trace: in all, and for one pass of the loop that matters most."""
+"""Counts the instructions of a trace: in all, and for one pass of its main loop."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from tools.simulator.binary import Binary
 
 @dataclass(frozen=True)
 class Tally:
-    """Of executed instructions, in all threads or in a mean pass of one."""
+    """Counts of executed instructions, either in all threads or in one thread's mean loop pass."""
 
     instructions: float
     movs: float
@@ -18,7 +18,7 @@ class Tally:
 
 
 def resident_groups(binary: Binary, threads: int) -> int:
-    """The work-groups of `threads` sub-groups that a core holds at once."""
+    """Returns how many work-groups of `threads` sub-groups a core holds at once."""
     card = binary.card
     limits = [binary.threads_per_core // threads]
     if binary.local_bytes:
@@ -30,8 +30,11 @@ def resident_groups(binary: Binary, threads: int) -> int:
 
 
 def tallies(binary: Binary, counts: Any) -> tuple[Tally, Tally | None]:
-    """The whole trace, and a pass of its main loop: the innermost that holds most of the executed
-    dpas, or most of all instructions where there is none."""
+    """Returns the counts of the whole trace, and of one pass of its main loop if it has one.
+
+    The main loop is the innermost that holds most of the executed dpas or, in a kernel with no
+    dpas, most of all instructions.
+    """
     executions, waits = counts.executions, counts.serial_waits
     mnemonics = [instruction.mnemonic for instruction in binary.instructions]
 

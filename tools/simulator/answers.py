@@ -15,7 +15,7 @@ from vllm_arc.ops.weight_formats import QuantizedWeight
 
 # In units of the dtype's precision. For fp16 these are 0.02, as in the parity tests, and 0.1.
 _MEAN_ROUNDINGS, _WORST_ROUNDINGS = 20, 100
-_MOST_OTHER_SCALES = 0.005
+_MAX_OTHER_SCALES = 0.005
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The simulated card's answer (`ours`) beside the SYCL CPU device's (`expected`)."""
+
     ours: Answer
     expected: Answer
     other_scales: float  # the share of int4 scales that the CPU device would choose otherwise
@@ -42,6 +44,7 @@ class Comparison:
 
     @property
     def differences(self) -> list[float]:
+        """The absolute difference of each log-probability that both answers report."""
         return [
             abs(mine[token] - theirs[token])
             for mine, theirs in zip(self.ours.logprobs, self.expected.logprobs, strict=False)
@@ -50,7 +53,7 @@ class Comparison:
 
     @property
     def limits(self) -> tuple[float, float]:
-        """Of the mean difference, and of the worst."""
+        """The limits of the mean difference and of the worst one."""
         return _MEAN_ROUNDINGS * self.precision, _WORST_ROUNDINGS * self.precision
 
     @property
@@ -59,7 +62,7 @@ class Comparison:
             self.ours.tokens == self.expected.tokens
             and statistics.fmean(self.differences) <= self.limits[0]
             and max(self.differences) <= self.limits[1]
-            and self.other_scales <= _MOST_OTHER_SCALES
+            and self.other_scales <= _MAX_OTHER_SCALES
         )
 
 
@@ -85,9 +88,12 @@ def _answer(question: Question, quantizer: Callable[[torch.Tensor], QuantizedWei
 
 
 def compare(question: Question, device: SimulatedDevice) -> Comparison:
-    """The card quantizes the model itself, and the current device then gets those very weights.
-    Its own sums, in another order, would tip a few near ties between scales, and that alone moves
-    a small model's log-probabilities more than all rounding does."""
+    """Asks the question on the simulated card and on the current device, with the same weights.
+
+    The card quantizes the model, and the current device reuses the result. Its own search sums in
+    another order and would tip a few near ties between scales. That alone moves a small model's
+    log-probabilities more than all rounding does.
+    """
     weights: list[QuantizedWeight] = []
     differing: list[torch.Tensor] = []
 

@@ -67,8 +67,11 @@ def _immediate(text: str) -> Any:
 
 
 def _region(text: str | None) -> dict[str, int]:
-    """Destinations and third sources have <horizontal>, and the first two of three sources
-    <vertical;horizontal>, whose width follows from the two."""
+    """Parses an operand's region into its vertical stride, width and horizontal stride.
+
+    Destinations and third sources give only <horizontal>. The first two of three sources give
+    <vertical;horizontal>, from which the width follows.
+    """
     match [int(number) for number in re.findall(r"\d+", text or "0")]:
         case [stride] | [stride, 0]:
             return {"vertical": stride}
@@ -96,6 +99,7 @@ def _operand(text: str) -> Any:
 
 @functools.cache
 def _message(comment: str, descriptor: str) -> Any:
+    """Parses the message of a send instruction from the comment that ocloc puts beside it."""
     if not (lengths := _LENGTHS.fullmatch(comment)):
         raise UnknownSyntax
     what, registers = lengths["what"], int(lengths["carried"]) + int(lengths["returned"])
@@ -131,7 +135,10 @@ def _message(comment: str, descriptor: str) -> Any:
 
 @functools.cache
 def _marks(options: str, mnemonic: str, operands: str) -> Any:
-    """`operands` lists the tokens of a sync.allrd or sync.allwr, where null means all."""
+    """Parses an instruction's software scoreboard (SWSB) annotations.
+
+    `operands` lists the tokens of a sync.allrd or sync.allwr, where null means all of them.
+    """
     marks = native.Marks()
     for option in filter(None, options.split(",")):
         if distance := re.fullmatch(r"([FIMA]?)@(\d)", option):

@@ -22,13 +22,18 @@ Grid = tuple[int, int, int]
 
 
 def memory_of(name: str, tensor: torch.Tensor) -> Any:
-    """What a kernel may touch of a tensor: from its first element to its last, not its storage."""
+    """Returns the memory that a kernel may touch: the tensor's first element to its last.
+
+    The rest of the tensor's storage is out of bounds.
+    """
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     size = (last + 1) * tensor.element_size() if tensor.numel() else 0
     return native.Tensor(name=name, begin=tensor.data_ptr(), end=tensor.data_ptr() + size)
 
 
 class Binary:
+    """One kernel's machine code for one card, ready for the interpreter."""
+
     def __init__(self, name: str, listing: Path, symbol: str, card: SimulatedCard) -> None:
         """`listing` is the kernel's assembly, among the other sections that ocloc dumped."""
         self.name, self.listing, self.card = name, listing, card
@@ -56,6 +61,7 @@ class Binary:
         return cls(kernel.name, listing, symbol, card)
 
     def _shared_payload(self, grid: Grid, work_items: int, arguments: bytes) -> bytearray:
+        """Returns the cross-thread payload: the kernel's arguments and the implicit ones."""
         implicit = {
             "local_size": struct.pack("3i", work_items, 1, 1),
             "group_count": struct.pack("3i", *grid),
@@ -77,7 +83,10 @@ class Binary:
         return payload
 
     def _local_ids(self, threads: int) -> bytes:
-        """For each thread, its lanes' x as words; y and z, which are zero, follow if asked for."""
+        """Returns the per-thread payloads, which hold each lane's local id in x as a 16-bit word.
+
+        The ids in y and z follow if the kernel asks for them, and are zero.
+        """
         size = sum(field["size"] for field in self._info.get("per_thread_payload_arguments", ()))
         ids = np.zeros((threads, size // 2), np.uint16)
         if size:
@@ -85,10 +94,13 @@ class Binary:
         return ids.tobytes()
 
     def launch(self, grid: Grid, work_items: int, arguments: bytes, tensors: Iterable[Any]) -> Any:
-        """Describes a launch, for native.run() or native.trace(). The kernel's one argument is a
-        struct with these bytes, and `tensors` is the memory that it may touch."""
-        most = min(self.threads_per_core * self.simd, _MAX_WORK_ITEMS)
-        if not 0 < work_items <= most or work_items % self.simd:
+        """Describes a launch, for native.run() or native.trace().
+
+        `arguments` is the bytes of the kernel's one argument, a struct. `tensors` is the memory
+        that it may touch.
+        """
+        max_items = min(self.threads_per_core * self.simd, _MAX_WORK_ITEMS)
+        if not 0 < work_items <= max_items or work_items % self.simd:
             raise Fault(
                 f"{self.name} is launched with work-groups of {work_items}, but takes multiples of "
                 f"{self.simd} up to {most} on {self.card.chip}."

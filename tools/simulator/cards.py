@@ -15,7 +15,7 @@ class SimulatedCard:
 
     @property
     def card(self) -> Card:
-        """What the product plans its launches for. No log may pass it off as the real card."""
+        """The card that launches are planned for, renamed so that no log passes it off as real."""
         real = DISCRETE[self.device_id]
         return replace(real, name=f"a simulated {real.name}")
 

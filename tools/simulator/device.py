@@ -39,7 +39,10 @@ def _noting_data_ptr(tensor: torch.Tensor) -> int:
 
 
 def _reachable(name: str, tensor: torch.Tensor) -> Iterator[Any]:
-    """A tensor of uint64 is a table of addresses, and opens the storages that it points into."""
+    """Yields the memory that a kernel may reach through one argument.
+
+    A uint64 tensor is a table of addresses, so the storages that it points into are included.
+    """
     yield memory_of(name, tensor)
     if tensor.dtype == torch.uint64:
         addresses = sorted(tensor.flatten().tolist())
@@ -50,6 +53,8 @@ def _reachable(name: str, tensor: torch.Tensor) -> Iterator[Any]:
 
 
 class SimulatedKernel:
+    """A kernel that is compiled for the simulated card, and launched like a real one."""
+
     def __init__(self, device: "SimulatedDevice", info: KernelInfo) -> None:
         self.binary = Binary.compile(info, device.simulated)
         self._device, self._signature = device, native.Signature(*device.signature_of(info))
@@ -84,6 +89,8 @@ class _SimulatedGraph(CpuGraph):
 
 
 class SimulatedDevice(CpuDevice):
+    """A device that interprets the machine code of `card`, which is a key of CARDS."""
+
     dense_gemv_rows = Device.dense_gemv_rows  # as on a card
 
     def __init__(
@@ -128,6 +135,7 @@ class SimulatedDevice(CpuDevice):
         packed: bytes,
         arguments: Arguments,
     ) -> None:
+        """Runs every work-group of a launch on the interpreter."""
         binary = kernel.binary
         launch = binary.launch((groups, 1, 1), work_items, packed, kernel.tensors(arguments))
         native.run(binary.program, launch, range(groups))

@@ -8,7 +8,10 @@ from typing import Any
 
 @contextlib.contextmanager
 def engine(model: str, **options: Any) -> Iterator[Any]:
-    """An LLM. The first must start before vLLM is imported, which fixes its platform."""
+    """Starts an `LLM`, and shuts it down on exit.
+
+    The first call must come before vLLM is imported, since that import fixes the platform.
+    """
     os.environ.update(
         VLLM_ARC_DEVICE="cpu",  # for the process in which vLLM inspects a model
         VLLM_ENABLE_V1_MULTIPROCESSING="0",

@@ -23,7 +23,7 @@ def compile_source(
     flags: Sequence[str] = (),
     large_registers: bool = False,
 ) -> Binary:
-    """`source` defines the kernel `name`, and may include the vocabulary of the card's target."""
+    """Compiles the kernel `name` for `card`, from `source`, which may include csrc/'s headers."""
     work.mkdir(parents=True, exist_ok=True)
     code, module = work / f"{name}.cpp", work / f"{name}.spv"
     code.write_text(source)
@@ -34,7 +34,7 @@ def compile_source(
 
 
 def launch(binary: Binary, groups: int, work_items: int, **fields: torch.Tensor | int) -> Any:
-    """Describes a launch of a kernel whose struct has these pointers, and then these i32."""
+    """Describes a launch of a kernel whose struct has the pointers, and then the i32 values."""
     tensors = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
     numbers = [value for name, value in fields.items() if name not in tensors]
     addresses = [tensor.data_ptr() for tensor in tensors.values()]

@@ -1,4 +1,4 @@
-"""Which kernels a loaded model can launch with its engine's settings, for the self-test."""
+"""Lists the kernels that a loaded model can launch with its settings, for the self-test."""
 
 from vllm.config import VllmConfig
 
@@ -9,7 +9,7 @@ from vllm_arc.selftest.runner_examples import DRAFT_KERNELS
 
 
 def required_kernels(report: KernelReport, config: VllmConfig) -> set[str]:
-    """The report's own, and those that loading, fusion and the runner add."""
+    """Returns the names of the layers' kernels, and of those of loading, fusion and the runner."""
     model, names = config.model_config, report.kernel_names()
     kind = suffix(model.dtype)
     # Whether these run depends on what is fused, and on how each tensor is aligned.
