@@ -59,7 +59,7 @@ def _attention_faults(code: MachineCode, kernel: KernelInfo, chip: Chip) -> list
     per_gemm = c["tiles"] * c["slice"] // 16 * c["keys"] // 8
     found = []
     if code.dpas < 2 * per_gemm:
-        found.append(f"{code.dpas} dpas, but QK and PV take {2 * per_product}")
+        found.append(f"{code.dpas} dpas, but QK and PV take {2 * per_gemm}")
     block_loads = any("load_block2d" in i.text for i in code.instructions)
     if chip.target == "xe2" and not (block_loads or c["packed"]):
         found.append("no 2D block loads")

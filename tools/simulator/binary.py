@@ -103,7 +103,7 @@ class Binary:
         if not 0 < work_items <= max_items or work_items % self.simd:
             raise Fault(
                 f"{self.name} is launched with work-groups of {work_items}, but takes multiples of "
-                f"{self.simd} up to {most} on {self.card.chip}."
+                f"{self.simd} up to {max_items} on {self.card.chip}."
             )
         threads = work_items // self.simd
         return native.Launch(
