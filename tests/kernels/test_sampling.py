@@ -3,7 +3,7 @@ import torch
 
 from tests.support.memory import place, random
 from vllm_arc.ops import reference, sampling
-from vllm_arc.worker import sampler_kernels
+from vllm_arc.worker.triton_overrides import gumbel, logit_bias, penalties
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
@@ -95,16 +95,16 @@ def test_no_penalty_or_bias_changes_which_tokens_are_masked(seed):
     tokens = place(torch.arange(vocabulary).repeat(rows, 1), torch.int32)
     choices = torch.tensor([torch.inf, 3e38, -3e38, 100, 0])
     biases = place(choices[torch.randint(len(choices), (rows, vocabulary))])
-    sampler_kernels.token_lists(
+    logit_bias.apply_logit_bias(
         *(logits, requests, requests, zeros, tokens, every, tokens, biases),
         *(zeros, zeros, zeros, tokens),
     )
     repetition, twos = place(torch.tensor(EXTREMES).float()), place([2.0] * rows)
     in_prompt = place(torch.full((rows, 2), -1), torch.int32)
-    sampler_kernels.penalties(
+    penalties.apply_penalties(
         logits, requests, zeros, zeros, repetition, twos, twos, in_prompt, tokens
     )
-    sampler_kernels.temperature(logits, requests, place([0.01] * rows))
+    gumbel.apply_temperature(logits, requests, place([0.01] * rows))
     assert (
         torch.equal(logits.cpu() == -torch.inf, masked) and logits.cpu()[~masked].isfinite().all()
     )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.memory import place
-from vllm_arc.worker.batch_kernels import launch_groups, launch_per_request
+from vllm_arc.ops.row_launch import launch_groups, launch_per_request
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 

@@ -4,9 +4,12 @@ A path with a colon is `module:attribute`. Every path is today's, except for the
 
 # A module's old path, and its path today.
 MODULES: dict[str, str] = {
+    "benchmarks.cliffs": "benchmarks.int4_row_sweep",
+    "benchmarks.launch": "benchmarks.launch_overhead",
     "vllm_arc.attention.latent": "vllm_arc.attention.mla",
     "vllm_arc.attention.recurrent": "vllm_arc.attention.gated_delta_backend",
     "vllm_arc.attention.selection": "vllm_arc.attention.selector",
+    "vllm_arc.cli.bench.measuring": "vllm_arc.cli.bench.engine_timing",
     "vllm_arc.cli.doctor.probes": "vllm_arc.cli.doctor.probe_process",
     "vllm_arc.cli.doctor.probing": "vllm_arc.cli.doctor.probe_runner",
     "vllm_arc.cli.doctor.serving": "vllm_arc.cli.doctor.torch_device",
@@ -36,6 +39,7 @@ MODULES: dict[str, str] = {
     "vllm_arc.selftest.gate": "vllm_arc.selftest.startup_gate",
     "vllm_arc.sizing": "vllm_arc.config.sizing",
     "vllm_arc.worker.checkpoints": "vllm_arc.loading.damaged_files",
+    "vllm_arc.worker.overrides": "vllm_arc.worker.triton_overrides",
     "vllm_arc.worker.replay": "vllm_arc.worker.graphs.step_graphs",
     "vllm_arc.worker.trial_step": "vllm_arc.worker.graphs.dummy_step",
 }
@@ -105,9 +109,69 @@ NAMES: dict[str, dict[str, str]] = {
         "mixture": "moe",
         "library_product": "library_gemm",
     },
-    "vllm_arc.worker.batch_kernels": {"finish_step": "post_update"},
+    "vllm_arc.worker.batch_kernels": {
+        "advance": "vllm_arc.worker.triton_overrides.input_batch:post_update_num_computed_tokens",
+        "apply_writes": "vllm_arc.worker.triton_overrides.buffer_utils:_apply_write_kernel",
+        "axis_positions": "vllm_arc.worker.triton_overrides.mm_rope:_prepare_rope_positions_kernel",
+        "count_sampled": (
+            "vllm_arc.worker.triton_overrides.input_batch:get_num_sampled_and_rejected"
+        ),
+        "decode_inputs": (
+            "vllm_arc.worker.triton_overrides.input_batch:combine_sampled_and_draft_tokens"
+        ),
+        "finish_step": "vllm_arc.worker.triton_overrides.input_batch:post_update",
+        "gather_block_tables": (
+            "vllm_arc.worker.triton_overrides.block_table:_gather_block_tables_kernel"
+        ),
+        "launch_groups": "vllm_arc.ops.row_launch:launch_groups",
+        "launch_per_request": "vllm_arc.ops.row_launch:launch_per_request",
+        "positions": "vllm_arc.worker.triton_overrides.input_batch:prepare_pos_seq_lens",
+        "prefill_inputs": "vllm_arc.worker.triton_overrides.input_batch:prepare_prefill_inputs",
+        "slot_mappings": (
+            "vllm_arc.worker.triton_overrides.block_table:_compute_slot_mappings_kernel"
+        ),
+    },
     "vllm_arc.worker.graphs.dummy_step": {"TrialStep": "DummyStep"},
-    "vllm_arc.worker.speculation": {"likeliest": "greedy_argmax"},
+    "vllm_arc.worker.logprobs": {
+        "next_prompt_tokens": (
+            "vllm_arc.worker.triton_overrides.prompt_logprob:get_prompt_logprobs_token_ids"
+        ),
+        "ranks": "vllm_arc.worker.triton_overrides.logprob:_ranks_kernel",
+        "requested_token_ids": (
+            "vllm_arc.worker.triton_overrides.logprob:_fill_logprob_token_ids_kernel"
+        ),
+        "token_logprobs": "vllm_arc.worker.triton_overrides.logprob:compute_token_logprobs",
+    },
+    "vllm_arc.worker.sampler_kernels": {
+        "bad_words": "vllm_arc.worker.triton_overrides.bad_words:apply_bad_words",
+        "count_tokens": "vllm_arc.worker.triton_overrides.penalties:bincount",
+        "grammar_mask": (
+            "vllm_arc.worker.triton_overrides.structured_outputs:_apply_grammar_bitmask_kernel"
+        ),
+        "min_p": "vllm_arc.worker.triton_overrides.min_p:apply_min_p",
+        "penalties": "vllm_arc.worker.triton_overrides.penalties:apply_penalties",
+        "sample": "vllm_arc.worker.triton_overrides.gumbel:gumbel_sample",
+        "temperature": "vllm_arc.worker.triton_overrides.gumbel:apply_temperature",
+        "thinking_budget": "vllm_arc.worker.triton_overrides.thinking_budget:apply_thinking_budget",
+        "token_lists": "vllm_arc.worker.triton_overrides.logit_bias:apply_logit_bias",
+        "top_k_top_p": "vllm_arc.worker.triton_overrides.topk_topp_sampler:apply_top_k_top_p",
+    },
+    "vllm_arc.worker.speculation": {
+        "NgramSpeculator": "vllm_arc.worker.ngram_speculator:NgramSpeculator",
+        "expand_rows": "vllm_arc.worker.triton_overrides.input_batch:expand_idx_mapping",
+        "feed_first_draft": (
+            "vllm_arc.worker.triton_overrides.speculator:_prepare_decode_inputs_kernel"
+        ),
+        "feed_next_draft": "vllm_arc.worker.triton_overrides.speculator:update_draft_inputs",
+        "flatten_sampled": (
+            "vllm_arc.worker.triton_overrides.rejection_sampler:_flatten_sampled_kernel"
+        ),
+        "gather_drafts": "vllm_arc.worker.triton_overrides.rejection_sampler:gather_draft_sampled",
+        "likeliest": "vllm_arc.worker.triton_overrides.greedy_argmax:greedy_argmax",
+        "nans_of_requests": "vllm_arc.worker.logits_rows:nans_of_requests",
+        "shift_inputs": "vllm_arc.worker.triton_overrides.speculator:prepare_prefill_inputs",
+        "verify": "vllm_arc.worker.triton_overrides.rejection_sampler_utils:rejection_sample",
+    },
 }
 
 # The old names of each class's attributes and methods.
@@ -154,8 +218,103 @@ ARGUMENTS: dict[str, dict[str, str]] = {
     "vllm_arc.quantization.moe_method:ExpertsMethod.__init__": {"packing": "layout"},
     "vllm_arc.quantization.readers:missing": {"packing": "layout"},
     "vllm_arc.quantization.readers:read": {"packing": "layout"},
-    "vllm_arc.worker.batch_kernels:axis_positions": {"request_of": "idx_mapping"},
-    "vllm_arc.worker.batch_kernels:gather_block_tables": {"request_of": "idx_mapping"},
-    "vllm_arc.worker.batch_kernels:slot_mappings": {"request_of": "idx_mapping"},
-    "vllm_arc.worker.logprobs:requested_token_ids": {"request_of": "idx_mapping"},
+    "vllm_arc.worker.logits_rows:nans_of_requests": {
+        "most": "max_rows",
+    },
+    "vllm_arc.worker.triton_overrides.block_table:_compute_slot_mappings_kernel": {
+        "capacity": "max_num_tokens",
+        "request_of": "idx_mapping",
+        "cu_q_lens": "query_start_loc",
+        "token_positions": "pos",
+        "tables": "block_table_ptrs",
+        "strides": "block_table_strides",
+        "page_sizes": "block_sizes",
+        "enabled": "slot_mapping_enabled",
+        "_context_sharded": "dcp_sharded",
+        "slots": "slot_mappings_ptr",
+        "slots_stride": "slot_mappings_stride",
+        "_context_rank": "cp_rank",
+    },
+    "vllm_arc.worker.triton_overrides.block_table:_gather_block_tables_kernel": {
+        "request_of": "batch_idx_to_req_idx",
+        "sources": "src_block_table_ptrs",
+        "destinations": "dst_block_table_ptrs",
+        "strides": "block_table_strides",
+        "page_counts": "num_blocks_ptr",
+        "page_counts_stride": "num_blocks_stride",
+        "requests": "num_reqs",
+        "computed": "num_computed_tokens_ptr",
+        "reaches": "sliding_window_reach_ptr",
+        "page_sizes": "block_sizes_ptr",
+    },
+    "vllm_arc.worker.triton_overrides.buffer_utils:_apply_write_kernel": {
+        "target": "output_ptr",
+        "stride": "output_stride",
+        "row_of": "write_indices_ptr",
+        "start_of": "write_starts_ptr",
+        "contents": "write_contents_ptr",
+        "ends": "write_cu_lens_ptr",
+        "tensor_of": "write_group_ids_ptr",
+    },
+    "vllm_arc.worker.triton_overrides.logprob:_fill_logprob_token_ids_kernel": {
+        "out": "out_token_ids_ptr",
+        "_out_stride": "out_token_ids_stride",
+        "valid": "out_valid_mask_ptr",
+        "_valid_stride": "out_valid_mask_stride",
+        "sampled": "sampled_token_ids_ptr",
+        "top": "topk_indices_ptr",
+        "_top_stride": "topk_indices_stride",
+        "request_of": "expanded_idx_mapping_ptr",
+        "custom_counts": "num_per_req_token_ids_ptr",
+        "custom": "per_req_token_ids_ptr",
+        "_custom_stride": "per_req_token_ids_stride",
+    },
+    "vllm_arc.worker.triton_overrides.logprob:_ranks_kernel": {
+        "out": "output_ptr",
+        "logits": "logits_ptr",
+        "_stride": "logits_stride",
+        "tokens": "token_ids_ptr",
+        "_size": "vocab_size",
+    },
+    "vllm_arc.worker.triton_overrides.mm_rope:_prepare_rope_positions_kernel": {
+        "out": "positions_ptr",
+        "out_stride": "positions_stride",
+        "of_prompts": "prefill_positions_ptr",
+        "_request_stride": "prefill_positions_stride0",
+        "longest": "prefill_positions_stride1",
+        "shifts": "prefill_delta_ptr",
+        "request_of": "idx_mapping_ptr",
+        "cu_q_lens": "query_start_loc_ptr",
+        "prefill_lens": "prefill_lens_ptr",
+        "token_positions": "input_positions_ptr",
+    },
+    "vllm_arc.worker.triton_overrides.rejection_sampler:_flatten_sampled_kernel": {
+        "flat": "flat_sampled_ptr",
+        "sampled": "sampled_ptr",
+        "_stride": "sampled_stride",
+        "counts": "num_sampled_ptr",
+        "cu_logits": "cu_num_logits_ptr",
+    },
+    "vllm_arc.worker.triton_overrides.speculator:_prepare_decode_inputs_kernel": {
+        "newest": "draft_tokens_ptr",
+        "newest_stride": "draft_tokens_stride",
+        "known_lens": "target_seq_lens_ptr",
+        "rejected": "num_rejected_ptr",
+        "input_ids": "input_ids_ptr",
+        "positions": "positions_ptr",
+        "_sampling_positions": "sample_src_positions_ptr",
+        "cu_q_lens": "query_start_loc_ptr",
+        "seq_lens": "seq_lens_ptr",
+        "longest": "max_model_len",
+        "_capacity": "max_num_reqs",
+    },
+    "vllm_arc.worker.triton_overrides.structured_outputs:_apply_grammar_bitmask_kernel": {
+        "logits": "logits_ptr",
+        "_logits_stride": "logits_stride",
+        "targets": "logits_indices_ptr",
+        "cu_logits": "cu_num_logits_ptr",
+        "masks": "bitmask_ptr",
+        "masks_stride": "bitmask_stride",
+        "vocabulary": "vocab_size",
+    },
 }

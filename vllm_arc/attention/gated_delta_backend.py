@@ -10,7 +10,7 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_arc.ops.gated_delta import StateBatch
-from vllm_arc.worker.batch_kernels import launch_per_request
+from vllm_arc.ops.row_launch import launch_per_request
 
 
 def _page_tokens(config: VllmConfig) -> int:

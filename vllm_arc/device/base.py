@@ -88,7 +88,7 @@ class Device(ABC):
 
     @property
     def largest_allocation(self) -> int | None:
-        """Returns the most bytes that one allocation may have, or None if there is no such limit."""
+        """Returns the limit on the bytes of one allocation, or None if there is none."""
         return None
 
     def in_order_of_preference(self) -> list[int]:
@@ -154,7 +154,7 @@ class Device(ABC):
         """
 
     def limit_memory(self) -> None:  # noqa: B027
-        """Makes allocating more than is free now an ordinary error, on a driver that overcommits."""
+        """Makes it an error to allocate more than is free now, even if the driver overcommits."""
 
     def supported_graphs(self) -> tuple[str, ...]:
         """Returns the kinds of graph that the device reports, best first. See graphs.KINDS."""

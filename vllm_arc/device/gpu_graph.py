@@ -35,7 +35,7 @@ class GpuGraph(Graph):
         pool: object,
         abandon: Callable[[], None] = lambda: None,
     ) -> None:
-        """`pool` is the id of a MemoryPool, and `abandon` is that pool's method of the same name."""
+        """`pool` is the id of a MemoryPool, and `abandon` is that pool's method of that name."""
         super().__init__(piecewise)
         self._new_piece, self._pool, self._abandon = new_piece, pool, abandon
 

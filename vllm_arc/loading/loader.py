@@ -69,7 +69,7 @@ class ArcModelLoader(DefaultModelLoader):
         return self._open.enter_context(contextlib.closing(self._hand_over(blocks)))
 
     def _hand_over(self, blocks: Iterable[list[NamedTensor]]) -> Generator[NamedTensor, None, None]:
-        """Yields the tensors to the model's loader, and packs the finished layers after each block."""
+        """Yields the tensors to the model's loader, and packs finished layers after each block."""
         for block in blocks:
             with _loading_deadline():
                 for self._current, tensor in block:

@@ -110,7 +110,7 @@ class ArcModelRunner(GPUModelRunner):
         return output
 
     def sample(self, hidden_states: torch.Tensor, input_batch: Any, grammar_output: Any) -> Any:
-        """Samples, and marks in `num_nans` the requests that must fail (see request_failures.py)."""
+        """Samples, and marks in `num_nans` the requests that must fail (request_failures.py)."""
         self._empty_masks.begin(input_batch, has_grammar=grammar_output is not None)
         output, *counts = super().sample(hidden_states, input_batch, grammar_output)
         if input_batch.num_draft_tokens:

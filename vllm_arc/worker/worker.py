@@ -154,7 +154,7 @@ class ArcWorker(Worker):
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
-        """Returns the bytes for the KV cache, which the user has set or a profile run leaves free."""
+        """Returns the KV cache's bytes: those the user set, or those a profile run leaves free."""
         if chosen := self.cache_config.kv_cache_memory_bytes:
             return chosen
         device = current_device()

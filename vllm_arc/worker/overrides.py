@@ -1,1 +1,0 @@
-from vllm_arc.worker.triton_overrides import WithGrid, by_name  # noqa: F401
