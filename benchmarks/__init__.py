@@ -1,1 +1,1 @@
-"""Benchmarks. docs/performance.md has the commands and the figures."""
+"""Benchmarks. docs/manual/performance.md has the commands and the figures."""

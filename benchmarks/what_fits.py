@@ -1,4 +1,4 @@
-"""Prints the table of docs/memory.md: the longest context that each model is estimated to have room
+"""Prints the table of docs/manual/memory.md: the longest context that each model is estimated to have room
 for on each size of card. VLLM_ARC_DEVICE=cpu python -m benchmarks.what_fits"""
 
 import tempfile

@@ -1,4 +1,4 @@
-# A server on each of two cards. To split one model, see docs/several-cards.md.
+# A server on each of two cards. To split one model, see docs/manual/several-cards.md.
 #   docker compose -f compose.yaml -f compose.two-cards.yaml up -d
 # Each server sees one card: the driver mirrors the memory of a process with two in host RAM.
 services:

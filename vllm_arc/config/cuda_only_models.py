@@ -16,7 +16,7 @@ _CUDA_ONLY = re.compile(
 def refuse(architectures: Sequence[str], cause: str) -> ValueError:
     return ValueError(
         f"vllm-arc does not serve {', '.join(architectures)}: {cause}. "
-        "Use one of the architectures in docs/models.md."
+        "Use one of the architectures in docs/manual/models.md."
     )
 
 

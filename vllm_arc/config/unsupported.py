@@ -26,7 +26,7 @@ logger = init_logger(f"vllm.{__name__}")
 Problem = tuple[object, str, str]  # whether it applies, what is not served, and the way out
 _HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _WITH_VISION = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
-# Those of vLLM's that need its own CUDA or Triton code. docs/options.md lists them.
+# Those of vLLM's that need its own CUDA or Triton code. docs/manual/options.md lists them.
 UNSERVED_OPTIONS = (
     "all2all_backend",
     "decode_context_parallel_size",

@@ -20,7 +20,7 @@ _PAIRED_BUILD, _PAIRED_LOADER = 39122, (1, 32)
 
 UPDATE = (
     "Install Intel's GPU driver (libze-intel-gpu1 and intel-opencl-icd, 26.18 or later) and the "
-    "Level Zero loader (libze1, 1.32 or later) together, as docs/install.md shows."
+    "Level Zero loader (libze1, 1.32 or later) together, as docs/manual/install.md shows."
 )
 _CARD_OR_UPDATE = f"Fix what is reported above about the card. Otherwise: {UPDATE}"
 AFTER_A_HANG = (

@@ -14,7 +14,7 @@ from vllm_arc.cli.doctor.host import Host, numbers, on_library_path
 from vllm_arc.device.errors import DeviceError
 from vllm_arc.device.manifest import SHIPPED_KERNELS, Manifest
 
-REINSTALL = "Install into a new virtual environment, as docs/install.md shows."
+REINSTALL = "Install into a new virtual environment, as docs/manual/install.md shows."
 
 _LEFTOVERS = (
     "ipex-llm",
