@@ -6,7 +6,7 @@
 namespace arc {
 using namespace xe;
 
-// In the order of vllm_arc.ops.activation.ACTIVATIONS. Only experts have the last.
+// In the order of vllm_arc.ops.activation.ACTIVATIONS. Only MoE experts use the last.
 enum Activation { kNoActivation = -1, kSilu, kGelu, kGeluTanh, kClampedSwiglu };
 
 XE_FN f32 activate(f32 x, int activation) {
@@ -16,7 +16,8 @@ XE_FN f32 activate(f32 x, int activation) {
   return x * sigmoid(y);
 }
 
-// gpt-oss's form clamps both inputs. The comparisons let NaN through.
+// Returns activation(x) * up. The SwiGLU of gpt-oss clamps both inputs, with comparisons rather
+// than min and max so that NaN propagates.
 XE_FN f32 gate(f32 x, f32 up, int activation) {
   if (activation != kClampedSwiglu) return activate(x, activation) * up;
   x = x > 7.f ? 7.f : x;

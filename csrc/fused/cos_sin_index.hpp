@@ -1,4 +1,4 @@
-// Which row of the cosine and sine tables rotates a pair of dimensions.
+// The look-up in RoPE's cosine and sine tables, which the RoPE kernels share.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -6,8 +6,9 @@
 namespace arc {
 using namespace xe;
 
-// Of a kernel's `positions`, which are [tokens], or [axes, tokens] with `axis_of_pair`, or null
-// when the tables have a row per token.
+// Returns the index in the tables of the angle that rotates a token's pair of dimensions. The
+// kernel's `positions` are [tokens]. For M-RoPE they are [axes, tokens], and `axis_of_pair` says
+// which axis each pair follows. They are null when the tables have one row per token.
 template <class Kernel>
 XE_FN i64 cos_sin_index(const Kernel& k, int token, int pair) {
   const i64 axis_start = k.axis_of_pair ? k.axis_of_pair[pair] * k.axis_stride : 0;

@@ -1,10 +1,12 @@
-// activation(gate) * up, where each input row is the gate followed by the up projection.
+// The activation of a gated MLP, when it is not fused into the GEMM.
 #pragma once
 
 #include "fused/activations.hpp"
 
 namespace arc {
 
+// Computes activation(gate) * up, where each row of x is the gate followed by the up projection.
+// `groups_per_row` work-groups share a row, and each thread takes kRun consecutive values.
 template <class C>
 struct GatedActivation {
   using T = typename C::T;
@@ -14,7 +16,7 @@ struct GatedActivation {
   i64 row_stride;
   i32 width;
   i32 groups_per_row;
-  i32 activation;
+  i32 activation;  // see activations.hpp
 
   static constexpr int kLocalBytes = 0;
   static constexpr int kRun = C::kRun;

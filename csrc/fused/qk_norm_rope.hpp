@@ -1,7 +1,4 @@
-// All that lies between the QKV projection and attention: the per-head RMSNorm of queries and keys,
-// rotary embedding and the cache write. A sub-group takes one head of one token; that of a key also
-// stores the value. With kPacked, a work-group is one sub-group, the cache is quantized, and
-// queries get the transform that its keys have.
+// Everything between the QKV projection and attention, in one launch.
 #pragma once
 
 #include "attention/pack_vector.hpp"
@@ -9,24 +6,30 @@
 
 namespace arc {
 
+// Applies the per-head RMSNorm and RoPE to queries and keys, and writes the keys and values to the
+// KV cache. Each sub-group takes one head of one token, and the sub-group of a key stores the value
+// too.
+//
+// With kPacked the cache is quantized, and a work-group is a single sub-group. If the cache format
+// applies a Hadamard transform to keys, the queries get it too, which preserves the scores.
 template <class C>
 struct QkNormRopeKvWrite {
   using T = typename C::T;
 
-  Out<T> queries_out;  // [tokens, heads, head_size], contiguous
-  Out<T> cache;        // [pages, kv_heads, page_size, 2 * head_size]
-  Out<void> packed;    // in its place, as for Attention
-  In<f32> centroids;
-  In<T> queries;       // [tokens, heads, head_size]
-  In<T> keys;          // [tokens, kv_heads, head_size], the last two contiguous
-  In<T> values;        // as keys, and aligned
-  In<T> query_weight;  // [head_size]; null for no norms
-  In<T> key_weight;
-  In<T> cos;  // [positions, pairs]
-  In<T> sin;
-  In<i64> positions;  // see cos_sin_index
-  In<i32> axis_of_pair;
-  In<i64> slots;  // [slot_count]; negative for padding
+  Out<T> queries_out;    // [tokens, heads, head_size], contiguous
+  Out<T> cache;          // [pages, kv_heads, page_size, 2 * head_size]
+  Out<void> packed;      // kPacked: replaces `cache`, as in Attention
+  In<f32> centroids;     // [16], for keys that are coded with centroids
+  In<T> queries;         // [tokens, heads, head_size]
+  In<T> keys;            // [tokens, kv_heads, head_size], the last two contiguous
+  In<T> values;          // as keys, and aligned
+  In<T> query_weight;    // [head_size]; null for no norms
+  In<T> key_weight;      // [head_size], or null
+  In<T> cos;             // [positions, pairs]
+  In<T> sin;             // [positions, pairs]
+  In<i64> positions;     // see cos_sin_index
+  In<i32> axis_of_pair;  // [pairs] or null
+  In<i64> slots;         // [slot_count]; negative for padding
   i64 query_stride;
   i64 query_head_stride;
   i64 key_stride;
@@ -44,12 +47,12 @@ struct QkNormRopeKvWrite {
   i32 head_size;
   i32 pairs;        // the first 2 * pairs dimensions rotate
   i32 interleaved;  // partners are neighbours (GPT-J), not `pairs` apart (NeoX)
-  i32 key_coding;
+  i32 key_coding;   // see Coding in packed_block.hpp
   i32 value_coding;
   f32 key_scale;
   f32 value_scale;
   f32 epsilon;
-  f32 weight_offset;
+  f32 weight_offset;  // added to the norms' weights, as in RmsNorm
 
   static constexpr int kLocalBytes = C::kPacked ? 512 * 4 : 0;
 
@@ -61,8 +64,9 @@ struct QkNormRopeKvWrite {
     return xe::rsqrt(subgroup_sum(squares) / head_size + epsilon);
   }
 
+  // Writes one head to `to`, normalized if there is a `weight`, and rotated.
   template <class V, class Pointer>
-  XE_FN void transform(Pointer to, In<T> from, In<T> weight, int token) const {
+  XE_FN void norm_and_rope(Pointer to, In<T> from, In<T> weight, int token) const {
     const f32 factor = weight ? inverse_rms(from) : 1.f;
     const auto normed = [&](int i) {
       const f32 x = to_float(from[i]);
@@ -81,9 +85,9 @@ struct QkNormRopeKvWrite {
     }
   }
 
-  // Leaves a query or a key in local memory, as attention multiplies them.
+  // Leaves a query or a key in SLM, in the basis in which attention multiplies them.
   XE_FN void stage(Local<f32> to, In<T> from, In<T> weight, int token) const {
-    transform<f32>(to, from, weight, token);
+    norm_and_rope<f32>(to, from, weight, token);
     barrier();
     if (key_coding >= kCentroids4) hadamard(to, head_size);
   }
@@ -95,13 +99,13 @@ struct QkNormRopeKvWrite {
       stage(staged, from, query_weight, token);
       for (int i = lane(); i < head_size; i += kSubgroupSize) to[i] = from_float<T>(staged[i]);
     } else {
-      transform<T>(to, from, query_weight, token);
+      norm_and_rope<T>(to, from, query_weight, token);
     }
   }
 
   XE_FN void run(Local<u8> local) const {
-    const u32 index = group_id() * subgroup_count() + subgroup_id(), all = heads + kv_heads;
-    const int token = index / all, head = index - token * all, kv_head = head - heads;
+    const u32 index = group_id() * subgroup_count() + subgroup_id(), all_heads = heads + kv_heads;
+    const int token = index / all_heads, head = index - token * all_heads, kv_head = head - heads;
     const auto staged = reinterpret_cast<Local<f32>>(local);
     if (token >= tokens) return;
     if (kv_head < 0) return process_query(staged, token, head);
@@ -124,7 +128,7 @@ struct QkNormRopeKvWrite {
       for (int i = 8 * lane(); i < head_size; i += 8 * kSubgroupSize) {
         store_words(to + head_size + i, load_words(value + i));
       }
-      transform<T>(to, key, key_weight, token);
+      norm_and_rope<T>(to, key, key_weight, token);
     }
   }
 };

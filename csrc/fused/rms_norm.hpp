@@ -1,10 +1,13 @@
-// RMSNorm, optionally after a residual add and before int8 quantization, one work-group per row.
+// RMSNorm, with the residual add before it and the int8 quantization after it.
 #pragma once
 
 #include "fused/quantize_row.hpp"
 
 namespace arc {
 
+// Computes out = RMSNorm(x + residual) * (weight + weight_offset), and stores x + residual too.
+// With kQuantize it also quantizes the result for a W8A8 GEMM. Each work-group takes one row, which
+// its threads read twice, kRun values at a time.
 template <class C>
 struct RmsNorm {
   using T = typename C::T;
@@ -21,7 +24,7 @@ struct RmsNorm {
   i32 inner;
   i32 width;
   f32 epsilon;
-  f32 weight_offset;  // Gemma stores its weights less one
+  f32 weight_offset;  // 1 for Gemma, which stores weight - 1
   i32 padded_width;
   f32 fixed_scale;  // 0 for dynamic
 

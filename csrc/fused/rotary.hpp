@@ -1,22 +1,24 @@
-// Rotary embedding of queries and keys. A sub-group takes one head of one token.
+// Rotary position embedding (RoPE).
 #pragma once
 
 #include "fused/cos_sin_index.hpp"
 
 namespace arc {
 
+// Applies RoPE to queries and keys, out of place. Each sub-group takes one head of one token, and
+// its lanes share out the pairs of dimensions.
 template <class C>
 struct Rotary {
   using T = typename C::T;
 
-  Out<T> queries_out;  // [tokens, query_heads, head_size], contiguous
-  Out<T> keys_out;     // [tokens, key_heads, head_size], contiguous
-  In<T> queries;
-  In<T> keys;
-  In<T> cos;          // [positions, pairs]
-  In<T> sin;          // [positions, pairs]
-  In<i64> positions;  // see cos_sin_index
-  In<i32> axis_of_pair;
+  Out<T> queries_out;    // [tokens, query_heads, head_size], contiguous
+  Out<T> keys_out;       // [tokens, key_heads, head_size], contiguous
+  In<T> queries;         // [tokens, query_heads, head_size]
+  In<T> keys;            // [tokens, key_heads, head_size]
+  In<T> cos;             // [positions, pairs]
+  In<T> sin;             // [positions, pairs]
+  In<i64> positions;     // see cos_sin_index
+  In<i32> axis_of_pair;  // [pairs] or null
   i64 query_token_stride;
   i64 query_head_stride;
   i64 key_token_stride;

@@ -1,19 +1,21 @@
-// The gated RMSNorm of ScanChunks' outputs, in place. It cannot be part of the scan, whose
-// work-groups each hold only some of a head's dimensions.
+// The last of the three kernels of the chunked delta rule.
 #pragma once
 
 #include "gdn/key_head.hpp"
 
 namespace arc {
 
+// Applies the gated RMSNorm to the outputs of ScanChunks, in place. The scan cannot do it, because
+// each of its work-groups holds only some of a head's dimensions. Each work-group takes one key
+// head of one chunk, and each sub-group one value head of one token at a time.
 template <class C>
 struct GateChunks {
   using T = typename C::T;
 
-  Out<T> out;  // all as for DeltaStep
-  In<T> projected;
-  In<T> norm_weight;
-  In<i32> cu_q_lens;
+  Out<T> out;         // [tokens, value heads, value_size]; all arguments are as in DeltaStep
+  In<T> projected;    // [tokens, ...], for the output gates
+  In<T> norm_weight;  // [value_size]
+  In<i32> cu_q_lens;  // [sequences + 1]
   i64 out_stride;
   i64 projected_stride;
   i32 short_tokens;
@@ -37,8 +39,8 @@ struct GateChunks {
     for (u32 i = subgroup_id(); i < ratio * kChunk; i += subgroup_count()) {
       const int token = first + i % kChunk, member = i / kChunk;
       if (token >= end) continue;
-      head.finish(token, member, head.output(token, member),
-                  [&](int dim) { return head.output_factor(token, member, dim); });
+      head.store_normed(token, member, head.output(token, member),
+                        [&](int dim) { return head.output_factor(token, member, dim); });
     }
   }
 };

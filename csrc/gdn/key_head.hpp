@@ -1,8 +1,9 @@
-// What surrounds the delta rule, for one key head and the `ratio` value heads that share it: the
-// causal convolution, the norms of queries and keys, the gates, and the gated output norm.
+// The operations around the delta rule: the causal conv1d, the L2 norms of queries and keys, the
+// gates, and the gated RMSNorm of the output. They work on one key head and the `ratio` value heads
+// that share it. `member` numbers those value heads from 0.
 //
-// Only the work-group that has a key head touches that head's convolution state, so none reads
-// what another writes.
+// Only the work-group of a key head touches that head's conv state, so no work-group reads what
+// another writes.
 #pragma once
 
 #include "gdn/sequence.hpp"
@@ -11,11 +12,13 @@ namespace arc {
 
 inline constexpr int kConvWidth = 4;
 
-// One input of the convolution: where it is in a token's projection, and in the weights and states.
+// One channel of the convolution: its index in a token's projection, and its index in the conv
+// weight and the conv state. They differ when the projection is grouped by key head.
 struct Channel {
-  int projected, own;
+  int projected, conv;
 };
 
+// The layout and the elementwise operations of one key head.
 template <class Kernel>
 struct KeyHead {
   using T = typename Kernel::T;
@@ -30,14 +33,14 @@ struct KeyHead {
 
   // `which` is 0 for the query and 1 for the key.
   XE_FN Channel key_channel(int which, int dim) const {
-    const int own = which * key_width() + head * k.key_size + dim;
-    return {k.grouped ? group_start() + which * k.key_size + dim : own, own};
+    const int conv = which * key_width() + head * k.key_size + dim;
+    return {k.grouped ? group_start() + which * k.key_size + dim : conv, conv};
   }
 
   XE_FN Channel value_channel(int member, int dim) const {
     const int within = member * k.value_size + dim;
-    const int own = 2 * key_width() + head * k.ratio * k.value_size + within;
-    return {k.grouped ? group_start() + 2 * k.key_size + within : own, own};
+    const int conv = 2 * key_width() + head * k.ratio * k.value_size + within;
+    return {k.grouped ? group_start() + 2 * k.key_size + within : conv, conv};
   }
 
   struct Gates {
@@ -49,23 +52,25 @@ struct KeyHead {
     const In<T> b =
         k.gate_inputs + token * k.gate_stride + value_head + (k.grouped ? head * k.ratio : 0);
     const f32 a = to_float(b[k.grouped ? k.ratio : value_heads()]) + k.dt_bias[value_head];
-    const f32 step = a > 20.f ? a : xe::log1p(xe::exp(a));
-    return {-k.decay_rates[value_head] * step, k.beta_scale * sigmoid(to_float(*b))};
+    const f32 softplus = a > 20.f ? a : xe::log1p(xe::exp(a));
+    return {-k.decay_rates[value_head] * softplus, k.beta_scale * sigmoid(to_float(*b))};
   }
 
-  // A sub-group holds a vector as kOwn values a lane.
-  static constexpr int kOwn = kHead / kSubgroupSize;
-  static XE_FN int own(int i) { return i * kSubgroupSize + lane(); }
+  // A sub-group holds a vector in registers, kLaneDims values in each lane.
+  static constexpr int kLaneDims = kHead / kSubgroupSize;
+  static XE_FN int lane_dim(int i) { return i * kSubgroupSize + lane(); }
 
-  // Scales a token's query (`which` is 0) or key, kHead values, to its length. By a sub-group.
+  // L2-normalizes a query (`which` is 0) or a key of kHead values, in place. A query is also scaled
+  // by 1 / sqrt(key_size). A whole sub-group calls it.
   XE_FN void normalize(Local<f32> vector, int which) const {
-    f32 x[kOwn], squares = 0.f;
-    XE_UNROLL for (int i = 0; i < kOwn; ++i) x[i] = vector[own(i)], squares += x[i] * x[i];
+    f32 x[kLaneDims], squares = 0.f;
+    XE_UNROLL for (int i = 0; i < kLaneDims; ++i) x[i] = vector[lane_dim(i)],
+                                                  squares += x[i] * x[i];
     const f32 factor = xe::rsqrt((subgroup_sum(squares) + 1e-6f) * (which ? 1 : k.key_size));
-    XE_UNROLL for (int i = 0; i < kOwn; ++i) vector[own(i)] = x[i] * factor;
+    XE_UNROLL for (int i = 0; i < kLaneDims; ++i) vector[lane_dim(i)] = x[i] * factor;
   }
 
-  // The norm's weight times the output's gate.
+  // Returns the RMSNorm's weight times the output gate, for one dimension.
   XE_FN f32 output_factor(int token, int member, u32 dim) const {
     const In<T> gates = k.projected + token * k.projected_stride +
                         value_channel(member, 0).projected +
@@ -78,48 +83,50 @@ struct KeyHead {
     return k.out + token * k.out_stride + (head * k.ratio + member) * k.value_size;
   }
 
-  // Stores the RMSNorm of `from`, which may be that same output, times factor_of(dim). By a
-  // sub-group.
+  // Stores the RMSNorm of `from`, times factor_of(dim), as the output of a value head. `from` may
+  // be that output itself. A whole sub-group calls it.
   template <class Pointer, class Factor>
-  XE_FN void finish(int token, int member, Pointer from, Factor factor_of) const {
+  XE_FN void store_normed(int token, int member, Pointer from, Factor factor_of) const {
     const Out<T> to = output(token, member);
-    f32 x[kOwn], squares = 0.f;
-    XE_UNROLL for (int i = 0; i < kOwn; ++i) {
-      const u32 dim = min(own(i), k.value_size - 1);
+    f32 x[kLaneDims], squares = 0.f;
+    XE_UNROLL for (int i = 0; i < kLaneDims; ++i) {
+      const u32 dim = min(lane_dim(i), k.value_size - 1);
       const f32 value = to_float(from[dim]);
-      squares += own(i) < k.value_size ? value * value : 0.f;
+      squares += lane_dim(i) < k.value_size ? value * value : 0.f;
       x[i] = value * factor_of(dim);
     }
     const f32 factor = xe::rsqrt(subgroup_sum(squares) * fast_reciprocal(k.value_size) + k.epsilon);
-    XE_UNROLL for (int i = 0; i < kOwn; ++i) {
-      if (own(i) < k.value_size) to[own(i)] = from_float<T>(x[i] * factor);
+    XE_UNROLL for (int i = 0; i < kLaneDims; ++i) {
+      if (lane_dim(i) < k.value_size) to[lane_dim(i)] = from_float<T>(x[i] * factor);
     }
   }
 };
 
-// The convolution of one channel of a sequence, token by token. The state is the last three inputs.
+// The causal convolution of one channel of a sequence, token by token. The conv state is the last
+// three inputs.
 template <class Kernel>
 struct Convolution {
   using T = typename Kernel::T;
   const Kernel& k;
   In<T> inputs;
-  int own, channels;
+  int conv, channels;
   f32 weight[kConvWidth], window[kConvWidth - 1];
 
   XE_FN Convolution(const KeyHead<Kernel>& of, const Sequence& sequence, Channel channel)
       : k(of.k),
         inputs(k.projected + sequence.first_token * k.projected_stride + channel.projected),
-        own(channel.own),
+        conv(channel.conv),
         channels(of.channels()) {
     XE_UNROLL for (int i = 0; i < kConvWidth; ++i) {
-      weight[i] = to_float(k.conv_weight[i * channels + own]);
+      weight[i] = to_float(k.conv_weight[i * channels + conv]);
     }
   }
 
   XE_FN f32 input(int t) const { return to_float(inputs[t * k.projected_stride]); }
-  XE_FN Out<T> state(int page) const { return k.conv_states + page * k.window_page_stride + own; }
+  XE_FN Out<T> state(int page) const { return k.conv_states + page * k.window_page_stride + conv; }
 
-  // Makes token t the next.
+  // Loads the three inputs before token t, from the conv state in page `source` where they precede
+  // this step.
   XE_FN void seek(int t, int source) {
     XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
       const int at = t + i - (kConvWidth - 1);
@@ -129,7 +136,8 @@ struct Convolution {
     }
   }
 
-  XE_FN f32 take(f32 x) {
+  // Slides the window over the next input, and returns the SiLU of the convolution.
+  XE_FN f32 push(f32 x) {
     f32 sum = weight[kConvWidth - 1] * x;
     XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
       sum += weight[i] * window[i];

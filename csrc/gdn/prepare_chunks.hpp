@@ -1,6 +1,4 @@
-// All of the chunked delta rule that does not depend on the state, one work-group for each key head
-// of each chunk: the convolution, the norms, the gates' cumulative sums, K K^T and Q K^T on the
-// tile, and the triangular solve.
+// The first of the three kernels of the chunked delta rule, which prefills use.
 //
 // With G the cumulative log decay, S the state before the chunk and R = V - exp(G) K S, the chunk's
 // outputs are exp(G) Q S + Read R, and the next state is exp(G_last) S + K^T Write R. So the W and
@@ -17,6 +15,10 @@
 
 namespace arc {
 
+// Computes all that does not depend on the recurrent state: the convolution, the L2 norms, the
+// cumulative decays, K K^T and Q K^T, and the triangular solve. Each work-group takes one key head
+// of one chunk. Its threads share out the channels of the convolution, its sub-groups the tiles of
+// the two GEMMs, and its threads again the columns of the solve.
 template <class C>
 struct PrepareChunks {
   using T = typename C::T;
@@ -25,7 +27,7 @@ struct PrepareChunks {
   Out<T> values;    // [chunks, value heads, value_size, kChunk]
   Out<T> matrices;  // [chunks, value heads, kChunk, 2 * kChunk]: Write and Read
   Out<f32> gates;   // [chunks, value heads, 3, kChunk]: exp(G), and each token's log decay and beta
-  Out<T> conv_states;  // from here on, as for DeltaStep
+  Out<T> conv_states;  // this and the following arguments are as in DeltaStep
   In<T> projected;
   In<T> gate_inputs;
   In<T> conv_weight;
@@ -54,8 +56,9 @@ struct PrepareChunks {
 
   using Head = KeyHead<PrepareChunks>;
 
-  // Tokens past the end are zero. The first chunk is the only one that reads the convolution's
-  // state, so it is the one that replaces it.
+  // Convolves one channel for the chunk that begins at token `start`. Tokens past the end give
+  // zero. Only the first chunk reads the conv state, so that chunk also writes the new one, without
+  // a race.
   XE_FN void convolve(f32 (&result)[kChunk], const Head& head, const Sequence& sequence, int start,
                       Channel which) const {
     Convolution<PrepareChunks> channel(head, sequence, which);
@@ -64,7 +67,7 @@ struct PrepareChunks {
       result[t] = channel.input(min(start + t, sequence.length - 1));
     }
     XE_UNROLL for (int t = 0; t < kChunk; ++t) {
-      const f32 value = channel.take(result[t]);
+      const f32 value = channel.push(result[t]);
       result[t] = start + t < sequence.length ? value : 0.f;
     }
     if (start == 0 && sequence.pages[0] > 0) {
@@ -73,60 +76,62 @@ struct PrepareChunks {
     }
   }
 
-  // products[which][i][j] is token i's query (which is 0) or key times token j's key.
-  static XE_FN void multiply(Local<f32> products, In<T> own) {
+  // Computes dots [2, kChunk, kChunk], which is Q K^T and then K K^T.
+  static XE_FN void compute_dots(Local<f32> dots, In<T> qk) {
     for (int unit = subgroup_id(); unit < 4 * kChunk / kTileColumns; unit += subgroup_count()) {
       const int which = unit & 1, row = 8 * (unit >> 1 & 1), column = (unit >> 2) * kTileColumns;
-      Accumulator<8> sums = {};
-      for (int depth = 0; depth < kHead; depth += 32) {
-        FragmentA<T, 8> rows[2];
-        load_fragment_a(rows, own + row * kPitch, kPitch, 8, which * kHead + depth);
+      Accumulator<8> acc = {};
+      for (int k_offset = 0; k_offset < kHead; k_offset += 32) {
+        FragmentA<T, 8> a[2];
+        load_fragment_a(a, qk + row * kPitch, kPitch, 8, which * kHead + k_offset);
         XE_UNROLL for (int step = 0; step < 2; ++step) {
           PackedB pairs;
           XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
             const auto key =
-                reinterpret_cast<In<u32>>(own + (column + column_of(c)) * kPitch + kHead + depth);
+                reinterpret_cast<In<u32>>(qk + (column + column_of(c)) * kPitch + kHead + k_offset);
             XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
               pairs.pair[c][r] = key[chunk_pair_of(step, r)];
             }
           }
-          multiply_add(sums, rows[step], to_fragment_b<T>(pairs));
+          multiply_add(acc, a[step], to_fragment_b<T>(pairs));
         }
       }
       XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
         XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-          products[(which * kChunk + row + row_of(r)) * kChunk + column + column_of(c)] =
-              sums.value[c][r];
+          dots[(which * kChunk + row + row_of(r)) * kChunk + column + column_of(c)] =
+              acc.value[c][r];
         }
       }
     }
   }
 
-  // Column j of a value head's two matrices, by forward substitution.
-  static XE_FN void solve(Out<T> to, Out<f32> own_gates, Local<f32> products, int j) {
-    const In<f32> log_decay = own_gates + kChunk, beta = own_gates + 2 * kChunk;
-    // Sums from token j on, rather than differences of sums, which a large early decay would blur.
-    f32 until = 0.f, after = 0.f;
+  // Computes column j of a value head's Write and Read matrices, by forward substitution.
+  static XE_FN void solve(Out<T> to, Out<f32> head_gates, Local<f32> dots, int j) {
+    const In<f32> log_decay = head_gates + kChunk, beta = head_gates + 2 * kChunk;
+    // The decay from token j on is summed directly. A difference of cumulative sums would lose
+    // precision after a large early decay.
+    f32 log_decay_to_j = 0.f, log_decay_after_j = 0.f;
     XE_UNROLL for (int i = 0; i < kChunk; ++i) {
-      until += i <= j ? log_decay[i] : 0.f;
-      after += i > j ? log_decay[i] : 0.f;
+      log_decay_to_j += i <= j ? log_decay[i] : 0.f;
+      log_decay_after_j += i > j ? log_decay[i] : 0.f;
     }
-    own_gates[j] = xe::exp(until);  // its error compounds
-    const f32 to_the_end = fast_exp(after) * beta[j];
-    f32 x[kChunk], since = 0.f, lost = 0.f;
+    head_gates[j] = xe::exp(log_decay_to_j);  // not fast_exp: the error compounds
+    const f32 to_the_end = fast_exp(log_decay_after_j) * beta[j];
+    f32 x[kChunk], log_decay_since_j = 0.f, rounding_error = 0.f;
     XE_UNROLL for (int i = 0; i < kChunk; ++i) {
       f32 overlap = 0.f, read = 0.f;
-      XE_UNROLL for (int m = 0; m < i; ++m) overlap += products[(kChunk + i) * kChunk + m] * x[m];
+      XE_UNROLL for (int m = 0; m < i; ++m) overlap += dots[(kChunk + i) * kChunk + m] * x[m];
       x[i] = i == j ? 1.f : -beta[i] * overlap;
-      XE_UNROLL for (int m = 0; m <= i; ++m) read += products[i * kChunk + m] * x[m];
-      since += i > j ? log_decay[i] : 0.f;
-      // What rounding took from the previous token's entry goes to this one's, as far as their keys
-      // agree. Over a run of one token repeated, the errors would add up otherwise.
+      XE_UNROLL for (int m = 0; m <= i; ++m) read += dots[i * kChunk + m] * x[m];
+      log_decay_since_j += i > j ? log_decay[i] : 0.f;
+      // The rounding error of the previous token's entry is carried into this one, in proportion to
+      // the dot product of their keys. Otherwise the errors would add up over a run of one repeated
+      // token.
       const f32 write =
-          x[i] * to_the_end + (i ? lost * products[(kChunk + i) * kChunk + i - 1] : 0.f);
+          x[i] * to_the_end + (i ? rounding_error * dots[(kChunk + i) * kChunk + i - 1] : 0.f);
       const T rounded = from_float<T>(write);
-      to[2 * kChunk * i + j] = rounded, lost = write - to_float(rounded);
-      to[2 * kChunk * i + kChunk + j] = from_float<T>(read * fast_exp(since) * beta[j]);
+      to[2 * kChunk * i + j] = rounded, rounding_error = write - to_float(rounded);
+      to[2 * kChunk * i + kChunk + j] = from_float<T>(read * fast_exp(log_decay_since_j) * beta[j]);
     }
   }
 
@@ -160,21 +165,21 @@ struct PrepareChunks {
     }
     for (u32 i = thread_id(); i < ratio * kChunk; i += thread_count()) {
       const int member = i / kChunk, t = i % kChunk;
-      typename Head::Gates own = {};
-      if (start + t < sequence.length) own = head.gates(sequence.first_token + start + t, member);
-      gates[(3 * (first_member + member) + 1) * kChunk + t] = own.log_decay;
-      gates[(3 * (first_member + member) + 2) * kChunk + t] = own.beta;
+      typename Head::Gates gate = {};
+      if (start + t < sequence.length) gate = head.gates(sequence.first_token + start + t, member);
+      gates[(3 * (first_member + member) + 1) * kChunk + t] = gate.log_decay;
+      gates[(3 * (first_member + member) + 2) * kChunk + t] = gate.beta;
     }
     barrier();
-    const Out<T> own = vectors + i64(group_id()) * kChunk * kPitch;
+    const Out<T> qk = vectors + i64(group_id()) * kChunk * kPitch;
     for (int v = subgroup_id(); v < 2 * kChunk; v += subgroup_count()) {
       head.normalize(staged + v * kHead, v & 1);
       for (int i = v * kHead + lane(); i < (v + 1) * kHead; i += kSubgroupSize) {
-        own[i] = from_float<T>(staged[i]);
+        qk[i] = from_float<T>(staged[i]);
       }
     }
     global_barrier();
-    multiply(staged, own);
+    compute_dots(staged, qk);
     barrier();
     for (u32 i = thread_id(); i < ratio * kChunk; i += thread_count()) {
       const i64 member = first_member + i / kChunk;

@@ -1,9 +1,10 @@
-// Where a sequence's tokens and recurrent states are. Helpers here take the kernel itself, and read
-// the arguments that all gated delta kernels name alike.
+// Where the Gated DeltaNet (GDN) kernels find a sequence's tokens and recurrent states. The helpers
+// take the kernel struct itself, and read the arguments that all GDN kernels name alike.
 //
-// The state after a step's last token goes to the step's own column of the page table, and that
-// after each earlier token of a short step to the columns behind it. Rejecting drafts is then only
-// a matter of which column the next step reads, and no state is ever copied.
+// A sequence's states are in the pages that its row of the page table names. The state after a
+// step's last token goes to the step's own column of that row. In a short step, the state after
+// each earlier token goes to one of the following columns. Rejecting draft tokens then only changes
+// which column the next step reads, and no state is ever copied.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -11,46 +12,49 @@
 namespace arc {
 using namespace xe;
 
-inline constexpr int kHead = 128;  // the most dimensions of a key or a value
-inline constexpr int kChunk = 16;  // tokens
+inline constexpr int kHead = 128;  // the largest head size of keys and values
+inline constexpr int kChunk = 16;  // tokens in a chunk of the chunked delta rule
 
-// The column for the state after `tokens` tokens. Without prefix caching there is only one.
+// Returns the page table's column for the state after `tokens` tokens. Without prefix caching it is
+// always the first.
 XE_FN int state_column(int tokens, int page_tokens) {
   return page_tokens > 0 && tokens > 0 ? u32(tokens - 1) / u32(page_tokens) : 0;
 }
 
+// One row of the batch: its tokens in this step, and the pages of its states.
 struct Sequence {
-  In<i32> pages;  // from the step's own column
+  In<i32> pages;  // the row of the page table, from the step's own column on
   int first_token, length;
-  int source;    // the page of the state so far; negative at the start of a sequence
+  int source;    // the page of the initial state; negative at the start of a sequence
   int boundary;  // the token that completes the previous column's block; negative for none
 
   template <class Kernel>
   XE_FN Sequence(const Kernel& k, int row) {
     first_token = k.cu_q_lens[row];
     length = k.cu_q_lens[row + 1] - first_token;
-    const int end = k.kv_lens[row], known = end - length;
+    const int end = k.kv_lens[row], computed = end - length;
     const int column = state_column(end, k.page_tokens);
     const In<i32> table = k.page_table + row * k.table_stride;
-    if (known < 0) length = 0;
+    if (computed < 0) length = 0;
     pages = table + column;
-    boundary = column * k.page_tokens - known - 1;
-    source = known <= 0 || length == 0
+    boundary = column * k.page_tokens - computed - 1;
+    source = computed <= 0 || length == 0
                  ? -1
-                 : table[k.sources ? k.sources[row] : state_column(known, k.page_tokens)];
+                 : table[k.sources ? k.sources[row] : state_column(computed, k.page_tokens)];
   }
 
-  // Calls store(page) for each page that keeps the state after token t. Page 0 is nobody's.
+  // Calls store(page) for each page that must hold the state after token t. Page 0 is the null
+  // page, which is never written.
   template <class Store>
-  XE_FN void keep(int t, Store store) const {
+  XE_FN void for_each_page(int t, Store store) const {
     const int page = pages[t == length - 1 ? 0 : t + 1];
     if (page > 0) store(page);
     if (t == boundary && pages[-1] > 0) store(pages[-1]);
   }
 };
 
-// Chunks are numbered so that a binary search finds their sequence: each sequence starts one spare
-// chunk after where a dense packing would put it.
+// Returns the number of a sequence's first chunk. Each sequence leaves room for one partial chunk,
+// so the number follows from cu_q_lens alone, and a binary search finds the sequence of a chunk.
 XE_FN int first_chunk(In<i32> cu_q_lens, int row) { return u32(cu_q_lens[row]) / kChunk + row; }
 
 XE_FN int row_of_chunk(In<i32> cu_q_lens, int rows, int chunk) {
@@ -63,20 +67,20 @@ XE_FN int row_of_chunk(In<i32> cu_q_lens, int rows, int chunk) {
   return low;
 }
 
-// One page of states, [value heads, value_size, key_size], in fp32 or in T. Accesses are aligned
-// to their own size, or to 16 bytes.
+// One page of recurrent states, [value heads, value_size, key_size], in fp32 or in T. An access
+// must be aligned to its own size or to 16 bytes, whichever is less.
 template <class T>
 struct StatePage {
   Out<u8> base;
-  bool wide;
+  bool is_fp32;
 
   template <class Kernel>
-  XE_FN StatePage(const Kernel& k, int page, bool wide)
-      : base(static_cast<Out<u8>>(k.states) + page * k.state_page_bytes), wide(wide) {}
+  XE_FN StatePage(const Kernel& k, int page, bool is_fp32)
+      : base(static_cast<Out<u8>>(k.states) + page * k.state_page_bytes), is_fp32(is_fp32) {}
 
   template <int kCount>
   XE_FN void load(f32 (&values)[kCount], i64 at) const {
-    if (!wide) return load_floats(values, reinterpret_cast<In<T>>(base) + at);
+    if (!is_fp32) return load_floats(values, reinterpret_cast<In<T>>(base) + at);
     const In<f32> from = reinterpret_cast<In<f32>>(base) + at;
     if constexpr (kCount % 4) load_floats(values, from);
     XE_UNROLL for (int i = 0; i < (kCount % 4 ? 0 : kCount); i += 4) {
@@ -87,7 +91,7 @@ struct StatePage {
 
   template <int kCount>
   XE_FN void store(i64 at, const f32 (&values)[kCount]) const {
-    if (!wide) return store_floats(reinterpret_cast<Out<T>>(base) + at, values);
+    if (!is_fp32) return store_floats(reinterpret_cast<Out<T>>(base) + at, values);
     const Out<f32> to = reinterpret_cast<Out<f32>>(base) + at;
     if constexpr (kCount % 4) store_floats(to, values);
     XE_UNROLL for (int i = 0; i < (kCount % 4 ? 0 : kCount); i += 4) {

@@ -1,13 +1,13 @@
-// x * weight^T for a few rows of x and 16-bit weights. The weights stay in torch's row-major
-// layout, which oneDNN needs for larger products, so lanes run along K.
-//
-// A work-group takes kOutputs weight rows for kRows rows of x. Its sub-groups split K.
+// The GEMV of a few rows with 16-bit weights. The weights stay in torch's row-major layout, which
+// oneDNN needs for larger GEMMs, so the lanes run along K and no matrix tile is used.
 #pragma once
 
 #include "gemm/split_k.hpp"
 
 namespace arc {
 
+// Computes out = x weight^T + bias, optionally followed by a gated activation. Each work-group
+// computes kOutputs output channels for kRows rows of x, and its sub-groups split K.
 template <class C>
 struct DenseGemv {
   using T = typename C::T;
@@ -19,9 +19,9 @@ struct DenseGemv {
   i64 weight_stride;
   i32 rows;
   i32 n;
-  i32 k;  // a multiple of 8
-  i32 row_blocks;
-  i32 activation;  // see split_depth.hpp
+  i32 k;           // a multiple of 8
+  i32 row_blocks;  // work-groups that share the rows
+  i32 activation;  // see split_k.hpp
 
   static constexpr int kSums = C::kRows * C::kOutputs;
   static constexpr int kLocalBytes = C::kMaxSplits * kSums * 4;
@@ -44,42 +44,43 @@ struct DenseGemv {
       inputs[r] = reinterpret_cast<In<u32>>(x + min(first_row + r, rows - 1) * k);
     }
 
-    f32 sums[C::kRows][C::kOutputs] = {};
-    const int words = k / 2, whole = words & -kBlockWords;
+    f32 acc[C::kRows][C::kOutputs] = {};
+    const int words = k / 2, blocked_words = words & -kBlockWords;
     const int stride = split.count() * kBlockWords;
-    _Pragma("unroll 2") for (int i = split.index() * kBlockWords; i < whole; i += stride) {
+    _Pragma("unroll 2") for (int i = split.index() * kBlockWords; i < blocked_words; i += stride) {
       Words w[C::kOutputs];
       XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) w[o] = stream_block(weights[o] + i);
       XE_UNROLL for (int r = 0; r < C::kRows; ++r) {
         const Words v = load_block(inputs[r] + i);
         XE_UNROLL for (int j = 0; j < 4; ++j) {
           XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) {
-            sums[r][o] = dot(w[o].word[j], v.word[j], sums[r][o]);
+            acc[r][o] = dot(w[o].word[j], v.word[j], acc[r][o]);
           }
         }
       }
     }
-    const int tail = whole + split.index() * kSubgroupSize + lane();
+    // The words after the last whole block are read one per lane.
+    const int tail = blocked_words + split.index() * kSubgroupSize + lane();
     for (int i = tail; i < words; i += split.count() * kSubgroupSize) {
       XE_UNROLL for (int r = 0; r < C::kRows; ++r) {
         XE_UNROLL for (int o = 0; o < C::kOutputs; ++o) {
-          sums[r][o] = dot(weights[o][i], inputs[r][i], sums[r][o]);
+          acc[r][o] = dot(weights[o][i], inputs[r][i], acc[r][o]);
         }
       }
     }
 
-    const auto parts = reinterpret_cast<Local<f32>>(local);
+    const auto partials = reinterpret_cast<Local<f32>>(local);
     XE_UNROLL for (int i = 0; i < kSums; ++i) {
-      const f32 sum = subgroup_sum(sums[i / C::kOutputs][i % C::kOutputs]);
-      if (lane() == 0) parts[subgroup_id() * kSums + i] = sum;
+      const f32 sum = subgroup_sum(acc[i / C::kOutputs][i % C::kOutputs]);
+      if (lane() == 0) partials[subgroup_id() * kSums + i] = sum;
     }
     barrier();
     for (int i = thread_id(); i < kSums; i += thread_count()) {
       const int row = first_row + i / C::kOutputs, output = first_output + i % C::kOutputs;
       if (row >= rows || output >= n) continue;
-      const auto complete = [&](int at, f32 sum) { return with_bias<T>(sum, bias, at); };
+      const auto epilogue = [&](int at, f32 sum) { return with_bias<T>(sum, bias, at); };
       out[i64(row) * n + output] =
-          from_float<T>(split.result<f32>(parts + i, kSums, output, n, complete));
+          from_float<T>(split.result<f32>(partials + i, kSums, output, n, epilogue));
     }
   }
 };

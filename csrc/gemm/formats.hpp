@@ -1,10 +1,14 @@
-// Weight formats. A format says how codes sit in words and how words become tile operands; the
-// kernels that pack, multiply and dequantize are shared.
+// Weight formats. A format says how its codes sit in 32-bit words and how a word is decoded into
+// values of a B fragment. The kernels that pack, multiply and dequantize are shared by all formats.
 //
-// Packed weights are [n / kTileColumns, k / 128, slab]: a slab holds 128 values of each of a tile's
-// columns, in the order in which lanes consume them. Scales and zero points are
-// [n / kTileColumns, groups, kTileColumns]. The layout belongs to the target, is made at load time
-// and is never stored.
+// Packed weights are [n / kTileColumns, k / 128, K tile]. A K tile holds 128 values along K for
+// each of kTileColumns output channels, in the order in which the lanes consume them. Scales and
+// zero points are [n / kTileColumns, groups, kTileColumns]. The layout depends on the target, so it
+// is made at load time and is never saved.
+//
+// Every format has kBits, the width of a code, and decode(word, pair, plane), which returns two
+// values of the 16-bit type W in one word. The kPlanes planes of a code add up to its value plus
+// kOffset.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -13,14 +17,16 @@ namespace arc {
 using namespace xe;
 
 inline constexpr int kKTileSize = 128;
-inline constexpr int kLanePairs = kLaneColumns * kLaneRows;  // per 16 of depth
+inline constexpr int kLanePairs = kLaneColumns * kLaneRows;  // in one B fragment
 
-// Both halves of a word, moved from bit `from` to bit `to`. What spills over is masked off later.
+// Shifts a word so that bit `from` of each 16-bit half lands on bit `to`. Bits spill from one half
+// into the other, so the caller masks the result.
 XE_FN u32 move_bits(u32 word, int from, int to) {
   return to > from ? word << (to - from) : word >> (from - to);
 }
 
-// A nibble q at the top of the mantissa of 2^kPower is the value 2^kPower * (1 + q / 16).
+// Turns the nibble q at bit `from` of each half into the float 2^kPower * (1 + q / 16), by placing
+// it at the top of the mantissa of 2^kPower. That needs no integer-to-float conversion.
 template <class W, int kPower>
 XE_FN u32 nibbles_as_mantissas(u32 word, int from) {
   constexpr int mantissa = kSame<W, f16> ? 10 : 7, bias = kSame<W, f16> ? 15 : 127;
@@ -28,9 +34,9 @@ XE_FN u32 nibbles_as_mantissas(u32 word, int from) {
                 0x00010001u * (bias + kPower) << mantissa);
 }
 
-// Integer codes q stand for (q - zero point) * scale. They become operands without a conversion,
-// as kPlanes values that add up to kOffset + q. The offset and the zero point leave again once per
-// group, as a multiple of the activations' sum.
+// An integer code q stands for (q - zero point) * scale. It decodes to kOffset + q with bit
+// operations alone. The GEMM removes the offset and the zero point once per quantization group, by
+// subtracting that multiple of the activations' sum.
 template <class W>
 struct Int4 {
   static constexpr int kBits = 4, kPlanes = 1, kOffset = 16;
@@ -39,29 +45,32 @@ struct Int4 {
   }
 };
 
-// The mantissa of bf16 is one bit short of a byte, so there each nibble is a plane.
+// The mantissa of f16 holds a whole byte. That of bf16 is one bit short, so there each nibble is
+// decoded as a plane of its own, and both planes are multiplied.
 template <class W>
 struct Int8 {
-  static constexpr bool kWhole = kSame<W, f16>;
-  static constexpr int kBits = 8, kPlanes = kWhole ? 1 : 2, kOffset = kWhole ? 1024 : 16 + 256;
+  static constexpr bool kByteFits = kSame<W, f16>;
+  static constexpr int kBits = 8, kPlanes = kByteFits ? 1 : 2,
+                       kOffset = kByteFits ? 1024 : 16 + 256;
   static XE_FN u32 decode(u32 word, int pair, int plane) {
-    if (kWhole) return and_or(word >> 8 * pair, 0x00ff00ff, 0x64006400);
+    if (kByteFits) return and_or(word >> 8 * pair, 0x00ff00ff, 0x64006400);
     return plane == 0 ? nibbles_as_mantissas<W, 4>(word, 8 * pair)
                       : nibbles_as_mantissas<W, 8>(word, 8 * pair + 4);
   }
 };
 
-// Small floats. Their fields move to the same places of W, and an exact multiplication makes up
-// the difference between the exponent biases, for subnormal codes too.
+// FP8 and FP4 codes. The sign, exponent and mantissa bits move to their places in W. An exact
+// multiplication then makes up the difference between the exponent biases, which is right for
+// subnormal codes too.
 template <class W, int kExponent, int kMantissa>
 struct Minifloat {
   static constexpr int kBits = 1 + kExponent + kMantissa, kPlanes = 1, kOffset = 0;
   static XE_FN u32 decode(u32 word, int pair, int) {
-    constexpr int place = (kSame<W, f16> ? 10 : 7) - kMantissa;
+    constexpr int mantissa_shift = (kSame<W, f16> ? 10 : 7) - kMantissa;
     constexpr int power = (kSame<W, f16> ? 15 : 127) - ((1 << (kExponent - 1)) - 1);
     const u32 sign = move_bits(word, kBits * (pair + 1) - 1, 15) & 0x80008000;
-    const u32 magnitudes = 0x00010001u * ((1 << (kBits - 1)) - 1) << place;
-    return scale_pair<W>(and_or(move_bits(word, kBits * pair, place), magnitudes, sign),
+    const u32 magnitudes = 0x00010001u * ((1 << (kBits - 1)) - 1) << mantissa_shift;
+    return scale_pair<W>(and_or(move_bits(word, kBits * pair, mantissa_shift), magnitudes, sign),
                          bit_cast<f32>((127 + power) << 23));
   }
 };
@@ -70,9 +79,9 @@ using Fp8 = Minifloat<W, 4, 3>;
 template <class W>
 using Mxfp4 = Minifloat<W, 2, 1>;
 
-// Without a zero point, integer codes are centred. A decoded value exceeds its code by kOffset.
+// Returns the zero point of a group. Symmetric integer formats store none and use the middle code.
 template <class Format>
-XE_FN u32 zero_code_of(In<u8> zeros, u64 index) {
+XE_FN u32 zero_point_of(In<u8> zeros, u64 index) {
   if constexpr (Format::kOffset == 0) return 0;
   else return zeros ? zeros[index] : 1 << (Format::kBits - 1);
 }
@@ -83,7 +92,8 @@ XE_FN f32 scale_of(Scale scale) {
   else return to_float(scale);
 }
 
-// A lane's part of a slab. Pair p of a word has its values in field p of each half.
+// A lane's part of a K tile, in registers. The tile is eight steps of 16 along K, and each step
+// decodes to one B fragment. Pair p of a word has one code in field p of each 16-bit half.
 template <class Format>
 struct KTile {
   static constexpr int kWordPairs = 16 / Format::kBits;
@@ -94,8 +104,8 @@ struct KTile {
   static XE_FN constexpr int pair_index(int step, int c, int r) {
     return (step * kLaneColumns + c) * kLaneRows + r;
   }
-  // Where in the slab's depth a pair starts.
-  static XE_FN int depth_of(int step, int r) {
+  // Returns the offset along K, within the tile, of the lane's pair `r` of a step.
+  static XE_FN int k_offset_of(int step, int r) {
     return step / 2 * 32 + 2 * chunk_pair_of(step % 2, r);
   }
 
@@ -124,8 +134,8 @@ struct KTile {
   }
 };
 
-// Unquantized weights, for the experts of a mixture. A slab of them would fill the registers, so
-// each step is fetched when it is used.
+// Unquantized weights, which MoE experts use. A whole K tile of them would fill the registers, so
+// each step is loaded when it is decoded.
 template <class W>
 struct Plain {
   static constexpr int kBits = 16, kPlanes = 1, kOffset = 0;
@@ -135,13 +145,13 @@ template <class W>
 struct KTile<Plain<W>> {
   static constexpr int kStepBlocks = kLanePairs / 4;
   static constexpr int kWords = kKTileSize / 16 * kStepBlocks * kBlockWords;
-  In<u32> memory;
+  In<u32> base;
 
-  XE_FN void load(In<u32> from) { memory = from; }
+  XE_FN void load(In<u32> from) { base = from; }
   XE_FN PackedB decode(int step, int) const {
     PackedB pairs;
     XE_UNROLL for (int b = 0; b < kStepBlocks; ++b) {
-      const Words words = stream_block(memory + (step * kStepBlocks + b) * kBlockWords);
+      const Words words = stream_block(base + (step * kStepBlocks + b) * kBlockWords);
       XE_UNROLL for (int i = 0; i < 4; ++i) {
         pairs.pair[(4 * b + i) / kLaneRows][(4 * b + i) % kLaneRows] = words.word[i];
       }

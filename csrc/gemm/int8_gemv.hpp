@@ -1,13 +1,14 @@
-// Products of int8 activations and int8 weights (W8A8), on the tile's int8 form.
+// W8A8 GEMMs: int8 activations times int8 weights, accumulated in int32.
 //
-// The weights need no decoding. They are [n / kTileColumns, k / 128, slab], where a slab is the
-// four Columns operands of 128 values, in lane order.
+// The weights need no decoding. They are [n / kTileColumns, k / 128, K tile], where a K tile is
+// four B fragments of 32 values along K, in lane order.
 #pragma once
 
 #include "gemm/split_k_tiles.hpp"
 
 namespace arc {
 
+// A lane's part of a K tile, in registers.
 struct Int8KTile {
   static constexpr int kDepth = 128, kSteps = 4, kStepWords = kLaneColumns * kLaneRows;
   static constexpr int kBlocks = kSteps * kStepWords / 4, kWords = kBlocks * kBlockWords;
@@ -20,7 +21,7 @@ struct Int8KTile {
   XE_FN void load(In<u32> from) {
     XE_UNROLL for (int b = 0; b < kBlocks; ++b) blocks[b] = stream_block(from + b * kBlockWords);
   }
-  // Calls visit(word, c, which of the column's 32 words it is).
+  // Calls visit(word, c, i) for each word, which is word i of the 32 of the lane's column c.
   template <class Visit>
   XE_FN void for_each(Visit visit) {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
@@ -32,14 +33,14 @@ struct Int8KTile {
   }
 };
 
-// Between row-major weights, padded to whole slabs, and the packed ones. A sub-group a slab.
+// Packs row-major int8 weights, or unpacks them. Each sub-group moves one K tile.
 template <class C>
 struct RepackInt8 {
-  Out<u32> packed;
-  Out<i8> plain;
-  i32 k_tiles;  // per tile
-  i32 total_k_tiles;
-  i32 unpack;
+  Out<u32> packed;    // [n / kTileColumns, k_tiles, K tile]
+  Out<i8> plain;      // [n, k], padded to whole tiles
+  i32 k_tiles;        // k / 128
+  i32 total_k_tiles;  // of all column tiles
+  i32 unpack;         // whether to read `packed` and write `plain`
 
   static constexpr int kLocalBytes = 0;
 
@@ -70,38 +71,41 @@ XE_FN f32 rescaled(i32 sum, f32 x_scale, f32 weight_scale, In<T> bias, int outpu
   return with_bias<T>(sum * (x_scale * weight_scale), bias, output);
 }
 
+// Computes out = (x weight^T) * x_scales * scales + bias for a decode-sized x. Each work-group
+// computes one block of the output, and its sub-groups split K (see split_k_tiles.hpp).
 template <class C>
 struct Int8Gemv {
   using T = typename C::T;
 
-  Out<T> out;  // [rows, n], contiguous
-  In<i8> x;    // [rows, k], contiguous and 64-byte aligned
-  In<u32> packed;
+  Out<T> out;        // [rows, n], contiguous
+  In<i8> x;          // [rows, k], contiguous and 64-byte aligned
+  In<u32> packed;    // [n / kTileColumns, k / 128, K tile]
   In<f32> x_scales;  // [rows]
   In<f32> scales;    // [n]
   In<T> bias;        // [n] or null
   i32 rows;
   i32 n;
-  i32 k;  // a multiple of 128
-  i32 row_blocks;
-  i32 activation;  // see split_depth.hpp
+  i32 k;           // a multiple of 128
+  i32 row_blocks;  // work-groups that share the rows
+  i32 activation;  // see split_k.hpp
 
-  using Frame = SplitKTiles<C>;
-  static constexpr int kLocalBytes = Frame::kLocalBytes;
+  using OutputBlock = SplitKTiles<C>;
+  static constexpr int kLocalBytes = OutputBlock::kLocalBytes;
 
   XE_FN void run(Local<u8> local) const {
-    const Frame frame(rows, row_blocks, n, activation);
+    const OutputBlock out_block(rows, row_blocks, n, activation);
     const int k_tiles = k / Int8KTile::kDepth;
-    Accumulator<Frame::kTileRows, i32> sums[Frame::kRowTiles][C::kTiles] = {};
-    for (int k_tile = frame.split.index(); k_tile < k_tiles; k_tile += frame.split.count()) {
+    Accumulator<OutputBlock::kTileRows, i32> acc[OutputBlock::kRowTiles][C::kTiles] = {};
+    for (int k_tile = out_block.split.index(); k_tile < k_tiles;
+         k_tile += out_block.split.count()) {
       Int8KTile weights[C::kTiles];
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
         weights[t].load(packed +
-                        u64((frame.weight_tile + t) * k_tiles + k_tile) * Int8KTile::kWords);
+                        u64((out_block.weight_tile + t) * k_tiles + k_tile) * Int8KTile::kWords);
       }
       XE_UNROLL for (int chunk = 0; chunk < 2; ++chunk) {
-        FragmentA<i8x2, Frame::kTileRows> inputs[Frame::kRowTiles][2];
-        frame.load(inputs, reinterpret_cast<In<i8x2>>(x), k / 2, 64 * k_tile + 32 * chunk);
+        FragmentA<i8x2, OutputBlock::kTileRows> a[OutputBlock::kRowTiles][2];
+        out_block.load(a, reinterpret_cast<In<i8x2>>(x), k / 2, 64 * k_tile + 32 * chunk);
         XE_UNROLL for (int i = 0; i < 2 * C::kTiles; ++i) {
           const int half = i / C::kTiles, t = i % C::kTiles;
           PackedB pairs;
@@ -109,28 +113,29 @@ struct Int8Gemv {
             const int c = w / kLaneRows, r = w % kLaneRows;
             pairs.pair[c][r] = weights[t].word(2 * chunk + half, c, r);
           }
-          XE_UNROLL for (int m = 0; m < Frame::kRowTiles; ++m) {
-            multiply_add(sums[m][t], inputs[m][half], to_fragment_b<i8x2>(pairs));
+          XE_UNROLL for (int m = 0; m < OutputBlock::kRowTiles; ++m) {
+            multiply_add(acc[m][t], a[m][half], to_fragment_b<i8x2>(pairs));
           }
         }
       }
     }
-    frame.template finish<T>(sums, local, out, n, [&](int row, int output, i32 sum) {
+    out_block.template reduce_and_store<T>(acc, local, out, n, [&](int row, int output, i32 sum) {
       return rescaled<T>(sum, x_scales[row], scales[output], bias, output);
     });
   }
 };
 
-// Finishes a slab of outputs that torch's library multiplied. A work-group a row.
+// The epilogue of a W8A8 GEMM that torch computed: it applies the scales and the bias to the int32
+// sums. Each work-group takes one row.
 template <class C>
 struct RescaleInt32 {
   using T = typename C::T;
 
-  Out<T> out;    // [rows, n]
-  In<i32> sums;  // [rows, n]
-  In<f32> x_scales;
-  In<f32> scales;
-  In<T> bias;
+  Out<T> out;        // [rows, n]
+  In<i32> sums;      // [rows, n]
+  In<f32> x_scales;  // [rows]
+  In<f32> scales;    // [n]
+  In<T> bias;        // [n] or null
   i64 out_stride;
   i64 sums_stride;
   i32 n;

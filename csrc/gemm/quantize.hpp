@@ -1,11 +1,12 @@
-// Quantizers: of activations while serving, and of weights while loading.
+// Kernels that quantize activations while serving, and weights while loading.
 #pragma once
 
 #include "fused/quantize_row.hpp"
 
 namespace arc {
 
-// Symmetric int8, with a scale per row or a fixed one. A work-group a row.
+// Quantizes activations to symmetric int8, with a dynamic scale per row or a static one. Each
+// work-group takes one row.
 template <class C>
 struct QuantizeRows {
   using T = typename C::T;
@@ -26,10 +27,13 @@ struct QuantizeRows {
   }
 };
 
-// Symmetric int4 with the scale that minimises each group's squared error, in which a weight counts
-// by its magnitude: the plain error is least when outliers are clipped, and that harms a model.
-// Each candidate puts the group's extreme value at another level near -8; its codes then get their
-// least-squares scale. A sub-group a group.
+// Quantizes weights to symmetric int4, searching for each group's scale. Each sub-group takes one
+// quantization group.
+//
+// Every candidate maps the group's extreme value to a different level near -8, rounds the weights,
+// and fits the least-squares scale to those codes. The candidate with the least squared error wins.
+// Each error is weighted by the weight's magnitude, because the unweighted error favours clipping
+// outliers, which harms a model.
 template <class C>
 struct SearchInt4 {
   using T = typename C::T;
@@ -41,11 +45,11 @@ struct SearchInt4 {
   i32 size;  // 32, 64 or 128
 
   static constexpr int kLocalBytes = 0;
-  static constexpr int kMost = 128 / kSubgroupSize;
+  static constexpr int kLaneValues = 128 / kSubgroupSize;
 
-  // a / b, correctly rounded. An Intel GPU multiplies by a reciprocal, which may be off in the last
-  // place. 16-bit weights often lie just halfway between two codes, so it would choose other scales
-  // than the CPU device does, and serve another model than the one whose accuracy was measured.
+  // Returns a / b, correctly rounded. An Intel GPU divides by multiplying with a reciprocal, which
+  // may be off in the last place. 16-bit weights often lie exactly halfway between two codes, so
+  // the GPU would choose other scales than the CPU device, on which accuracy is measured.
   static XE_FN f32 quotient(f32 a, f32 b) {
     const f32 rough = a / b;
     return xe::fma(xe::fma(-rough, b, a), 1.f / b, rough);
@@ -55,8 +59,8 @@ struct SearchInt4 {
     const int group = group_id() * subgroup_count() + subgroup_id();
     if (group >= groups) return;
     const i64 start = i64(group) * size + lane();
-    f32 values[kMost], high = 0.f, low = 0.f;
-    XE_UNROLL for (int i = 0; i < kMost; ++i) {
+    f32 values[kLaneValues], high = 0.f, low = 0.f;
+    XE_UNROLL for (int i = 0; i < kLaneValues; ++i) {
       values[i] = i * kSubgroupSize < size ? to_float(weights[start + i * kSubgroupSize]) : 0.f;
       high = xe::fmax(high, values[i]);
       low = xe::fmax(low, -values[i]);
@@ -67,21 +71,21 @@ struct SearchInt4 {
     f32 scale = 0.f, best = 0.f;
     for (int candidate = 0; extreme != 0.f && candidate < C::kCandidates; ++candidate) {
       const f32 inverse = quotient(-(6.5f + 0.25f * candidate), extreme);
-      f32 along = 0.f, squares = 0.f;
+      f32 correlation = 0.f, squares = 0.f;
       XE_UNROLL for (const f32 value : values) {
         const f32 code = nearest_within(value * inverse, -8.f, 7.f);
-        along += magnitude(value) * code * value;
+        correlation += magnitude(value) * code * value;
         squares += magnitude(value) * code * code;
       }
-      along = subgroup_sum(along);
-      const f32 fitted = quotient(along, subgroup_sum(squares));
-      // The error is that of all-zero codes, less this.
-      if (fitted * along > best) best = fitted * along, scale = fitted;
+      correlation = subgroup_sum(correlation);
+      const f32 fitted = quotient(correlation, subgroup_sum(squares));
+      // The error is a constant less fitted * correlation, so the largest value wins.
+      if (fitted * correlation > best) best = fitted * correlation, scale = fitted;
     }
     const T stored = from_float<T>(scale);
     const f32 inverse = to_float(stored) != 0.f ? quotient(1.f, to_float(stored)) : 0.f;
     if (lane() == 0) scales[group] = stored;
-    XE_UNROLL for (int i = 0; i < kMost; ++i) {
+    XE_UNROLL for (int i = 0; i < kLaneValues; ++i) {
       if (i * kSubgroupSize >= size) break;
       codes[start + i * kSubgroupSize] = 8 + i32(nearest_within(values[i] * inverse, -8.f, 7.f));
     }

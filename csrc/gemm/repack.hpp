@@ -1,16 +1,17 @@
-// Into and out of the packed layout of formats.hpp. A sub-group takes one slab.
+// Kernels that convert weights into and out of the packed layout of formats.hpp.
 #pragma once
 
 #include "gemm/formats.hpp"
 
 namespace arc {
 
+// Packs 4-bit or 8-bit codes. Each sub-group writes one K tile.
 template <class C>
 struct PackWeights {
-  Out<u32> packed;
-  In<u8> codes;  // [n, k], one code a byte; both padded to whole slabs
-  i32 k_tiles;   // per tile
-  i32 total_k_tiles;
+  Out<u32> packed;    // [n / kTileColumns, k_tiles, K tile]
+  In<u8> codes;       // [n, k], one code per byte, padded to whole tiles
+  i32 k_tiles;        // k / 128
+  i32 total_k_tiles;  // of all column tiles
 
   static constexpr int kLocalBytes = 0;
 
@@ -24,8 +25,8 @@ struct PackWeights {
       const In<u8> row = codes + (column * k_tiles + (index - tile * k_tiles)) * kKTileSize;
       XE_UNROLL for (int step = 0; step < kKTileSize / 16; ++step) {
         XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-          const u32 two = *reinterpret_cast<In<u16>>(row + Codes::depth_of(step, r));
-          k_tile.insert(step, c, r, two & 0xff, two >> 8);
+          const u32 two_codes = *reinterpret_cast<In<u16>>(row + Codes::k_offset_of(step, r));
+          k_tile.insert(step, c, r, two_codes & 0xff, two_codes >> 8);
         }
       }
     }
@@ -33,12 +34,13 @@ struct PackWeights {
   }
 };
 
+// Packs unquantized 16-bit weights. Each sub-group writes one K tile.
 template <class C>
 struct PackPlain {
-  Out<u32> packed;
-  In<u32> pairs;  // [n, k / 2] of 16-bit values; both padded to whole slabs
-  i32 k_tiles;    // per tile
-  i32 total_k_tiles;
+  Out<u32> packed;    // [n / kTileColumns, k_tiles, K tile]
+  In<u32> pairs;      // [n, k / 2] pairs of 16-bit values, padded to whole tiles
+  i32 k_tiles;        // k / 128
+  i32 total_k_tiles;  // of all column tiles
 
   static constexpr int kLocalBytes = 0;
 
@@ -63,18 +65,20 @@ struct PackPlain {
   }
 };
 
+// Dequantizes a range of column tiles into a row-major matrix, for GEMMs that are large enough to
+// go to torch. Each sub-group decodes one K tile.
 template <class C>
 struct Dequantize {
   using T = typename C::T;
   using Scale = typename C::Scale;
 
-  Out<T> out;        // [tiles * kTileColumns, slabs * 128], contiguous
-  In<u32> packed;    // from the first tile wanted
-  In<Scale> scales;  // likewise
-  In<u8> zeros;      // likewise, or null
-  i32 k_tiles;       // per tile
-  i32 total_k_tiles;
-  i32 group_shift;  // log2 of the group size
+  Out<T> out;         // [tiles * kTileColumns, k_tiles * 128], contiguous
+  In<u32> packed;     // [tiles, k_tiles, K tile], from the first tile wanted
+  In<Scale> scales;   // [tiles, groups, kTileColumns]
+  In<u8> zeros;       // as the scales, or null
+  i32 k_tiles;        // k / 128
+  i32 total_k_tiles;  // tiles * k_tiles
+  i32 group_shift;    // log2 of the group size
 
   static constexpr int kLocalBytes = 0;
 
@@ -90,10 +94,10 @@ struct Dequantize {
       XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
         const f32 scale = scale_of(scales[group * kTileColumns + column_of(c)]);
         const f32 zero =
-            Format::kOffset + zero_code_of<Format>(zeros, group * kTileColumns + column_of(c));
+            Format::kOffset + zero_point_of<Format>(zeros, group * kTileColumns + column_of(c));
         const u64 column = tile * kTileColumns + column_of(c);
         const Out<T> row = out + (column * k_tiles + (index - tile * k_tiles)) * kKTileSize;
-        // A lane's pairs of one chunk are neighbours, so four make one store.
+        // A lane's pairs of one chunk are adjacent along K, so four of them make one store.
         XE_UNROLL for (int first = 0; first < 2 * kLaneRows; first += 4) {
           f32 values[8];
           XE_UNROLL for (int i = 0; i < 4; ++i) {
@@ -107,7 +111,7 @@ struct Dequantize {
             values[2 * i] = low * scale;
             values[2 * i + 1] = high * scale;
           }
-          store_floats(row + k_tile.depth_of(2 * chunk + first / kLaneRows, first % kLaneRows),
+          store_floats(row + k_tile.k_offset_of(2 * chunk + first / kLaneRows, first % kLaneRows),
                        values);
         }
       }

@@ -1,5 +1,6 @@
-// The frame of a decode-sized product on the tile. A work-group takes kTiles tiles of outputs for
-// a block of at most kRows rows of x. Its sub-groups split K by slabs.
+// The block of the output that a work-group computes in a decode-sized GEMM on matrix tiles:
+// C::kTiles tiles of output channels for at most C::kRows rows of x. The sub-groups split K, a K
+// tile at a time.
 #pragma once
 
 #include "gemm/split_k.hpp"
@@ -11,15 +12,16 @@ struct SplitKTiles {
   static constexpr int kTileRows = xe::min(C::kRows, 8);
   static constexpr int kRowTiles = C::kRows / kTileRows;
   static constexpr int kOutputs = C::kTiles * kTileColumns;
-  static constexpr int kPartCount = kTileRows * kOutputs;
-  static constexpr int kLocalBytes = C::kMaxSplits * kPartCount * 4;
+  static constexpr int kPartialCount = kTileRows * kOutputs;
+  static constexpr int kLocalBytes = C::kMaxSplits * kPartialCount * 4;
 
   SplitK split;
   int first_tile, first_row, end_row;
-  int weight_tile;  // this sub-group's first
+  int weight_tile;  // this sub-group's first column tile of the weight
 
-  // Row blocks are equally tall and vary fastest, so that they find each other's weights in the
-  // cache. With an activation, n is a multiple of kOutputs.
+  // Finds the block from the work-group's id. Row blocks are equally tall and vary fastest, so that
+  // work-groups that need the same weights run together and share them in the cache. With an
+  // activation, n must be a multiple of kOutputs.
   XE_FN SplitKTiles(int rows, u32 row_blocks, u32 n, int activation) : split(activation) {
     const u32 block = group_id() / row_blocks;
     const int height = ceil_div(rows, row_blocks);
@@ -29,7 +31,8 @@ struct SplitKTiles {
     end_row = min(first_row + height, rows);
   }
 
-  // For work that is placed otherwise. The up projection starts `half_tiles` after the gate.
+  // Takes a block that the caller chose. The up projection starts `half_tiles` column tiles after
+  // the gate.
   XE_FN SplitKTiles(SplitK split, int block, int half_tiles, int first_row, int end_row)
       : split(split),
         first_tile(block * C::kTiles),
@@ -37,34 +40,35 @@ struct SplitKTiles {
         end_row(end_row),
         weight_tile(first_tile + split.half() * half_tiles) {}
 
-  // 32 values from column `depth` of each row of x [rows, k]. Rows past the end repeat a live one.
+  // Loads the A fragments of two steps: 32 values from column `k_offset` of each row of x
+  // [rows, k]. Rows past the end of the block hold no meaning and are not stored.
   template <class T>
-  XE_FN void load(FragmentA<T, kTileRows> (&inputs)[kRowTiles][2], In<T> x, int k,
-                  int depth) const {
+  XE_FN void load(FragmentA<T, kTileRows> (&a)[kRowTiles][2], In<T> x, int k, int k_offset) const {
     XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
       const int row = min(first_row + 8 * m, end_row - 1);
-      load_fragment_a(inputs[m], x + i64(row) * k, k, end_row - row, depth);
+      load_fragment_a(a[m], x + i64(row) * k, k, end_row - row, k_offset);
     }
   }
 
-  // Stores the results in out [rows, n]. `complete(row, weight row, sum)` applies scales and bias.
-  template <class T, class V, class Complete>
-  XE_FN void finish(const Accumulator<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local,
-                    Out<T> out, int n, Complete complete) const {
-    gather(sums, local, n, [&](int row, int output, Local<V> parts) {
-      const auto in_row = [&](int at, V sum) { return complete(row, at, sum); };
+  // Reduces the splits and stores the block in out [rows, n]. `epilogue(row, weight row, sum)`
+  // applies the scales and the bias.
+  template <class T, class V, class Epilogue>
+  XE_FN void reduce_and_store(const Accumulator<kTileRows, V> (&acc)[kRowTiles][C::kTiles],
+                              Local<u8> local, Out<T> out, int n, Epilogue epilogue) const {
+    reduce(acc, local, n, [&](int row, int output, Local<V> partials) {
+      const auto in_row = [&](int at, V sum) { return epilogue(row, at, sum); };
       out[i64(row) * n + output] =
-          from_float<T>(split.result<V>(parts, kPartCount, output, n, in_row));
+          from_float<T>(split.result<V>(partials, kPartialCount, output, n, in_row));
     });
   }
 
-  // Calls visit(row, output, parts) once for each result. Sub-group s's sum is parts[s *
-  // kPartCount].
+  // Exchanges the accumulators through SLM, and calls visit(row, output, partials) in one thread
+  // for each element of the block. Sub-group s's sum is partials[s * kPartialCount].
   template <class V, class Visit>
-  XE_FN void gather(const Accumulator<kTileRows, V> (&sums)[kRowTiles][C::kTiles], Local<u8> local,
+  XE_FN void reduce(const Accumulator<kTileRows, V> (&acc)[kRowTiles][C::kTiles], Local<u8> local,
                     int n, Visit visit) const {
-    const auto parts = reinterpret_cast<Local<V>>(local);
-    const auto mine = parts + subgroup_id() * kPartCount;
+    const auto partials = reinterpret_cast<Local<V>>(local);
+    const auto own_partials = partials + subgroup_id() * kPartialCount;
     XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
       if (first_row + 8 * m >= end_row) break;
       if (m > 0) barrier();
@@ -72,16 +76,17 @@ struct SplitKTiles {
         XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
           XE_UNROLL for (int r = 0; r < (Accumulator<kTileRows, V>::kCount); ++r) {
             if (row_of(r) >= kTileRows) continue;
-            mine[row_of(r) * kOutputs + t * kTileColumns + column_of(c)] = sums[m][t].value[c][r];
+            own_partials[row_of(r) * kOutputs + t * kTileColumns + column_of(c)] =
+                acc[m][t].value[c][r];
           }
         }
       }
       barrier();
-      for (u32 i = thread_id(); i < kPartCount; i += thread_count()) {
+      for (u32 i = thread_id(); i < kPartialCount; i += thread_count()) {
         const int row = first_row + 8 * m + i / kOutputs;
         const int output = first_tile * kTileColumns + i % kOutputs;
         if (row >= end_row || output >= n) continue;
-        visit(row, output, parts + i);
+        visit(row, output, partials + i);
       }
     }
   }

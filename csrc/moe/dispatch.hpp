@@ -1,4 +1,5 @@
-// Into and out of the order in which a grouped product wants its rows: by expert, then by token.
+// The permutation around a grouped GEMM, which needs its rows sorted by expert and then by token. A
+// pair is a token with one of its top_k experts.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -6,12 +7,14 @@
 namespace arc {
 using namespace xe;
 
-// A work-group an expert. Each counts all pairs itself, so none waits for another.
+// Finds the sorted row of every token-expert pair, with a counting sort. Each work-group takes one
+// expert, and each of its threads a span of the pairs. Every work-group counts the pairs of the
+// lower experts itself, so none waits for another.
 template <class C>
 struct SortByExpert {
-  Out<i32> rows;        // [pairs]
-  Out<i32> first_rows;  // [experts + 1]
-  In<i32> topk_ids;     // [pairs]
+  Out<i32> rows;        // [pairs]: the sorted row of each, or -1
+  Out<i32> first_rows;  // [experts + 1]: where each expert's rows start
+  In<i32> topk_ids;     // [pairs]; negative for an expert on another rank
   i32 pairs;
 
   static constexpr int kLocalBytes = kReduceBytes + C::kThreads * 4;
@@ -29,7 +32,7 @@ struct SortByExpert {
       if (expert + 1 == group_count()) first_rows[expert + 1] = pairs;
     }
     for (int i = begin; i < end && expert == 0; ++i) {
-      if (topk_ids[i] < 0) rows[i] = -1;  // another rank's
+      if (topk_ids[i] < 0) rows[i] = -1;  // the expert is on another rank
     }
     if (own == 0) return;
     int row = first;
@@ -40,12 +43,12 @@ struct SortByExpert {
   }
 };
 
-// A work-group a pair.
+// Copies each token's activations to the sorted rows of its pairs. Each work-group takes one pair.
 template <class C>
 struct GatherRows {
   Out<u32> out;  // [pairs, words]
   In<u32> x;     // [tokens, words]
-  In<i32> rows;
+  In<i32> rows;  // [pairs], from SortByExpert
   i32 top_k;
   i32 words;  // a multiple of 4
 
@@ -61,16 +64,17 @@ struct GatherRows {
   }
 };
 
-// The weighted sum of a token's rows, plus the shared experts' output. A work-group a token.
+// Adds up the sorted rows of each token, weighted by the router, and the shared experts' output.
+// Each work-group takes one token.
 template <class C>
 struct CombineExperts {
   using T = typename C::T;
 
-  Out<T> out;    // [tokens, width]
-  In<T> sorted;  // [pairs, width]
-  In<T> addend;  // [tokens, width] or null
-  In<i32> rows;
-  In<f32> weights;
+  Out<T> out;       // [tokens, width]
+  In<T> sorted;     // [pairs, width]
+  In<T> addend;     // [tokens, width]: the shared experts' output, or null
+  In<i32> rows;     // [pairs], from SortByExpert
+  In<f32> weights;  // [pairs]: the router's
   i32 top_k;
   i32 width;  // a multiple of 8
   f32 addend_scale;

@@ -1,16 +1,20 @@
-// One projection of a mixture's experts. A (token, chosen expert) is a pair.
-//
-// With kRows of 1, the decode path, a work-group reads just the expert of a pair; or, for the down
-// projection, those of all a token's pairs, which it weights and adds. Its sub-groups split K.
-//
-// Otherwise the rows of x are sorted by expert, and a work-group takes blocks of one expert's rows.
-// Its sub-groups split the outputs, so that all but the first find those rows in the core's cache.
+// The GEMMs of MoE experts. A pair is a token with one of its top_k experts. A record is the block
+// of bytes that holds all the packed weights, scales and zero points of one expert.
 #pragma once
 
 #include "gemm/packed_matrix.hpp"
 
 namespace arc {
 
+// Computes one projection of the experts: gate and up with their activation, or down.
+//
+// When kRows is 1, the decode path, nothing is sorted. A work-group computes a block of output
+// channels for one pair. In the down projection it does so for all of a token's pairs, and adds
+// them up with the router's weights. Its sub-groups split K.
+//
+// Otherwise it is a grouped GEMM on rows that are sorted by expert. A work-group takes blocks of
+// one expert's rows. Its sub-groups split the output channels, so that all but the first find those
+// rows in the core's cache.
 template <class C>
 struct ExpertGemm {
   using T = typename C::T;
@@ -21,29 +25,29 @@ struct ExpertGemm {
   In<u8> records;      // [experts, record_bytes]
   In<u64> addresses;   // [experts], of their records; or null if they are in `records`
   In<T> bias;          // [experts, halves, n] or null
-  In<i32> topk_ids;    // one row: [pairs], the experts
-  In<f32> weights;     // one row: [pairs], or null
-  In<T> addend;        // one row: [rows, n], or null
-  In<i32> first_rows;  // grouped: [experts + 1]
+  In<i32> topk_ids;    // decode: [pairs]; negative for an expert on another rank
+  In<f32> weights;     // decode: [pairs], the router's, or null
+  In<T> addend;        // decode: [rows, n], the shared experts' output, or null
+  In<i32> first_rows;  // grouped: [experts + 1], from SortByExpert
   i64 record_bytes;
-  i32 words_offset;  // of this projection's parts within a record
+  i32 words_offset;  // in bytes within a record, like the next two
   i32 scales_offset;
   i32 zeros_offset;  // negative for none
-  i32 half_tiles;
+  i32 half_tiles;    // column tiles from the gate to the up projection
   i32 n;
   i32 k;              // a multiple of 32
-  i32 pairs_per_row;  // one row: of out
-  i32 pairs_per_x;    // one row: that share a row of x
+  i32 pairs_per_row;  // decode: pairs that add up to one row of out
+  i32 pairs_per_x;    // decode: pairs that share one row of x
   i32 row_splits;     // grouped: work-groups that share an expert's rows
-  i32 activation;
+  i32 activation;     // see split_k.hpp
   f32 addend_scale;
 
   using Matrix = PackedMatrix<C>;
-  using Frame = SplitKTiles<C>;
-  using Tiles = typename Matrix::Tile[Frame::kRowTiles][C::kTiles];
-  static constexpr int kHandedOver = sizeof(Tiles) / 4 * kSubgroupSize;  // from up to gate
+  using OutputBlock = SplitKTiles<C>;
+  using Accumulators = typename Matrix::Tile[OutputBlock::kRowTiles][C::kTiles];
+  static constexpr int kExchangeFloats = sizeof(Accumulators) / 4 * kSubgroupSize;  // per sub-group
   static constexpr int kLocalBytes =
-      C::kRows == 1 ? Frame::kLocalBytes : C::kMaxSplits / 2 * kHandedOver * 4;
+      C::kRows == 1 ? OutputBlock::kLocalBytes : C::kMaxSplits / 2 * kExchangeFloats * 4;
 
   XE_FN Matrix matrix_of(int expert) const {
     const In<u8> record =
@@ -57,15 +61,15 @@ struct ExpertGemm {
     return to_float(bias[(expert << split.gated) * n + index]);
   }
 
-  XE_FN void one_row(const SplitK& split, int row, int block, Local<u8> local) const {
-    const Frame frame(split, block, half_tiles, 0, 1);
+  XE_FN void run_decode(const SplitK& split, int row, int block, Local<u8> local) const {
+    const OutputBlock out_block(split, block, half_tiles, 0, 1);
     const u32 k_tiles = ceil_div(k, kKTileSize), first_pair = row * pairs_per_row;
-    Tiles sums = {};
-    // The pairs' slabs are dealt out as if they were one long row.
+    Accumulators acc = {};
+    // The sub-groups take the K tiles of all the pairs in turn, as if they formed one long K.
     u32 k_tile = split.index();
     for (u32 pair = first_pair; pair < first_pair + pairs_per_row; ++pair, k_tile -= k_tiles) {
       if (k_tile >= k_tiles) continue;
-      if (topk_ids[pair] < 0) {  // another rank's
+      if (topk_ids[pair] < 0) {  // the expert is on another rank
         while (k_tile < k_tiles) k_tile += split.count();
         continue;
       }
@@ -73,14 +77,14 @@ struct ExpertGemm {
       const In<T> inputs = x + i64(pair / pairs_per_x) * k;
       const f32 weight = weights ? weights[pair] : 1.f;
       for (; k_tile < k_tiles; k_tile += split.count()) {
-        typename Matrix::Weights loaded;
-        matrix.load(loaded, frame.weight_tile, k_tiles, k_tile);
-        matrix.multiply(sums, loaded, frame, inputs, k, k_tile, weight);
+        typename Matrix::LoadedKTile loaded;
+        matrix.load(loaded, out_block.weight_tile, k_tiles, k_tile);
+        matrix.multiply(acc, loaded, out_block, inputs, k, k_tile, weight);
       }
     }
-    frame.gather(sums, local, n, [&](int, int output, Local<f32> parts) {
+    out_block.reduce(acc, local, n, [&](int, int output, Local<f32> partials) {
       const auto total = [&](int half) {
-        f32 sum = split.total<f32>(parts, Frame::kPartCount, half);
+        f32 sum = split.total<f32>(partials, OutputBlock::kPartialCount, half);
         for (u32 pair = first_pair; bias && pair < first_pair + pairs_per_row; ++pair) {
           if (topk_ids[pair] >= 0) {
             sum +=
@@ -96,67 +100,71 @@ struct ExpertGemm {
     });
   }
 
-  // Calls visit(sum, row, output, place), where each sum of a sub-group has its own place.
+  // Calls visit(sum, row, output, index) for each element of the accumulators. `index` is unique
+  // within the sub-group, and addresses the exchange through SLM.
   template <class Visit>
-  static XE_FN void for_each(Tiles& sums, const Frame& frame, Visit visit) {
+  static XE_FN void for_each(Accumulators& acc, const OutputBlock& out_block, Visit visit) {
     constexpr int count = Matrix::Tile::kCount;
-    XE_UNROLL for (int m = 0; m < Frame::kRowTiles; ++m) {
+    XE_UNROLL for (int m = 0; m < OutputBlock::kRowTiles; ++m) {
       XE_UNROLL for (int i = 0; i < C::kTiles * kLaneColumns * count; ++i) {
         const int t = i / (kLaneColumns * count), c = i / count % kLaneColumns, r = i % count;
-        visit(sums[m][t].value[c][r], frame.first_row + 8 * m + row_of(r),
-              (frame.first_tile + t) * kTileColumns + column_of(c),
+        visit(acc[m][t].value[c][r], out_block.first_row + 8 * m + row_of(r),
+              (out_block.first_tile + t) * kTileColumns + column_of(c),
               (m * C::kTiles * kLaneColumns * count + i) * kSubgroupSize + lane());
       }
     }
   }
 
-  XE_FN void grouped(const SplitK& split, int expert, int part, int block, Local<u8> local) const {
-    const bool live = block * Frame::kOutputs < n;
+  XE_FN void run_grouped(const SplitK& split, int expert, int row_split, int block,
+                         Local<u8> local) const {
+    const bool live = block * OutputBlock::kOutputs < n;
     const int k_tiles = live ? ceil_div(k, kKTileSize) : 0, end = first_rows[expert + 1];
-    const auto ups = reinterpret_cast<Local<f32>>(local) + split.index() * kHandedOver;
-    for (int first = first_rows[expert] + part * C::kRows; first < end;
+    const auto up_sums = reinterpret_cast<Local<f32>>(local) + split.index() * kExchangeFloats;
+    for (int first = first_rows[expert] + row_split * C::kRows; first < end;
          first += row_splits * C::kRows) {
-      const Frame frame(split, block, half_tiles, first, min(first + C::kRows, end));
+      const OutputBlock out_block(split, block, half_tiles, first, min(first + C::kRows, end));
       const Matrix matrix = matrix_of(expert);
-      Tiles sums = {};
+      Accumulators acc = {};
       for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
-        typename Matrix::Weights loaded;
-        matrix.load(loaded, frame.weight_tile, k_tiles, k_tile);
-        matrix.multiply(sums, loaded, frame, x, k, k_tile);
+        typename Matrix::LoadedKTile loaded;
+        matrix.load(loaded, out_block.weight_tile, k_tiles, k_tile);
+        matrix.multiply(acc, loaded, out_block, x, k, k_tile);
       }
       if (bias && live) {
-        for_each(sums, frame, [&](f32& sum, int, int output, int) {
+        for_each(acc, out_block, [&](f32& sum, int, int output, int) {
           sum += bias_at(split, expert, split.half() * n + output);
         });
       }
+      // The sub-groups of the up projection hand their sums to those of the gate through SLM.
       if (split.gated) {
         if (split.half()) {
-          for_each(sums, frame, [&](f32 sum, int, int, int place) { ups[place] = sum; });
+          for_each(acc, out_block, [&](f32 sum, int, int, int index) { up_sums[index] = sum; });
         }
         barrier();
         if (!split.half()) {
-          for_each(sums, frame,
-                   [&](f32& sum, int, int, int place) { sum = gate(sum, ups[place], activation); });
+          for_each(acc, out_block, [&](f32& sum, int, int, int index) {
+            sum = gate(sum, up_sums[index], activation);
+          });
         }
         barrier();
       }
       if (split.half() || !live) continue;
-      for_each(sums, frame, [&](f32 sum, int row, int output, int) {
-        if (row < frame.end_row) out[i64(row) * n + output] = from_float<T>(sum);
+      for_each(acc, out_block, [&](f32 sum, int row, int output, int) {
+        if (row < out_block.end_row) out[i64(row) * n + output] = from_float<T>(sum);
       });
     }
   }
 
   XE_FN void run(Local<u8> local) const {
     const SplitK split(activation);
-    const u32 blocks = ceil_div(n, Frame::kOutputs), id = group_id();
+    const u32 blocks = ceil_div(n, OutputBlock::kOutputs), id = group_id();
     if constexpr (C::kRows == 1) {
-      one_row(split, id / blocks, id % blocks, local);
+      run_decode(split, id / blocks, id % blocks, local);
     } else {
-      // The parts of an expert's rows vary fastest, so that they find its weights in the cache.
+      // The splits of an expert's rows vary fastest, so that they share its weights in the cache.
       const u32 unit = id / row_splits, groups = ceil_div(blocks, split.count());
-      grouped(split, unit / groups, id - unit * row_splits,
-              unit % groups * split.count() + split.index(), local);
+      run_grouped(split, unit / groups, id - unit * row_splits,
+                  unit % groups * split.count() + split.index(), local);
     }
   }
 };

@@ -1,5 +1,6 @@
-// Experts that live in host memory, with the most recently used ones in slots on the card. The
-// device decides and copies by itself, so a step reads nothing back and can be replayed.
+// Expert offloading. The experts live in host memory, and an LRU cache of slots on the card holds
+// the recently used ones. The device itself decides what to copy and copies it, so a step reads
+// nothing back to the host and can be replayed as a graph.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -7,18 +8,19 @@
 namespace arc {
 using namespace xe;
 
-// Gives each expert of this step an address on the card, and lists those that must be fetched. One
-// that finds every slot in use by this step goes to spare room, for this step only. One work-group.
+// Gives each expert that this step uses an address on the card, and lists the cache misses. When
+// this step already uses every slot, a missing expert goes to the spare buffer, for this step only.
+// There is one work-group: all its threads mark the experts in use, and then one assigns the slots.
 template <class C>
 struct AdmitExperts {
   Out<u64> addresses;  // [experts]
   Out<i32> misses;     // [1 + experts]: their number, then the experts
-  Out<i64> last_used;  // [experts + 1]: the step of each; and last, the number of steps so far
+  Out<i64> last_used;  // [experts + 1]: each one's latest step, then the step counter
   Out<i32> slot_of;    // [experts]; negative if it has none
-  Out<i32> holder;     // [slots]: their experts
+  Out<i32> holder;     // [slots]: the expert in each
   In<i32> topk_ids;    // [pairs]
   In<u8> slots;        // [slots, record_bytes]
-  In<u8> spare;
+  In<u8> spare;        // [experts that find no slot, record_bytes]
   i64 record_bytes;
   i32 pairs;
   i32 experts;
@@ -61,13 +63,14 @@ struct AdmitExperts {
   }
 };
 
-// All work-groups share each copy.
+// Copies the records of the missing experts from the host to the card. All work-groups share each
+// copy.
 template <class C>
 struct FetchExperts {
-  In<u64> addresses;
-  In<u64> sources;  // [experts]: in pinned host memory
-  In<i32> misses;
-  i32 record_words;  // a multiple of 4
+  In<u64> addresses;  // [experts], from AdmitExperts
+  In<u64> sources;    // [experts]: in pinned host memory
+  In<i32> misses;     // [1 + experts], from AdmitExperts
+  i32 record_words;   // a multiple of 4
 
   static constexpr int kLocalBytes = 0;
 

@@ -1,5 +1,4 @@
-// Chooses each token's experts and their weights. A work-group of one sub-group a token.
-// Whatever the logits hold, the choices are distinct experts; ties go to the lowest.
+// The MoE router's top-k.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -7,6 +6,9 @@
 namespace arc {
 using namespace xe;
 
+// Scores the experts with a softmax or a sigmoid, and chooses each token's top_k experts and their
+// weights. A work-group is a single sub-group and takes one token. Whatever the logits hold, NaN
+// included, the chosen experts are distinct, and ties go to the lowest id.
 template <class C>
 struct Route {
   using T = typename C::T;
@@ -19,20 +21,21 @@ struct Route {
   i64 logits_stride;
   i32 experts;
   i32 top_k;
-  i32 sigmoid;
-  i32 groups;  // of neighbouring experts
-  i32 top_groups;
-  i32 renormalize;
+  i32 sigmoid;      // whether scores are sigmoids rather than a softmax
+  i32 groups;       // of consecutive experts, for grouped top-k
+  i32 top_groups;   // how many groups a token may choose from
+  i32 renormalize;  // whether the chosen scores are divided by their sum
   f32 scale;
 
   static constexpr int kLocalBytes = 4 * C::kExperts * 4;
 
-  // A lane keeps the ranks of its own experts.
-  static constexpr int kOwn = C::kExperts / kSubgroupSize;
-  static XE_FN int own(int i) { return i * kSubgroupSize + lane(); }
+  // Each lane keeps the sort keys of kLaneExperts experts in registers.
+  static constexpr int kLaneExperts = C::kExperts / kSubgroupSize;
+  static XE_FN int lane_expert(int i) { return i * kSubgroupSize + lane(); }
 
-  // A group counts by its best expert, or with a bias by its best two.
-  XE_FN void keep_top_groups(Local<i32> ranks, Local<f32> scores, Local<i32> group_ranks) const {
+  // Masks the experts outside the best `top_groups` groups. A group's score is that of its best
+  // expert, or with a bias the sum of its best two.
+  XE_FN void keep_top_groups(Local<i32> sort_keys, Local<f32> scores, Local<i32> group_keys) const {
     const u32 size = u32(experts) / groups;
     for (int g = lane(); g < groups; g += kSubgroupSize) {
       f32 best = -kInfinity, second = -kInfinity;
@@ -41,56 +44,61 @@ struct Route {
         second = max(second, min(best, key));
         best = max(best, key);
       }
-      group_ranks[g] = rank_of(bias && size > 1 ? best + second : best);
+      group_keys[g] = rank_of(bias && size > 1 ? best + second : best);
     }
     barrier();
     for (u32 e = lane(); e < experts; e += kSubgroupSize) {
-      const int own = e / size;
+      const int group = e / size;
       int ahead = 0;
       for (int g = 0; g < groups; ++g) {
         ahead +=
-            group_ranks[g] > group_ranks[own] || (group_ranks[g] == group_ranks[own] && g < own);
+            group_keys[g] > group_keys[group] || (group_keys[g] == group_keys[group] && g < group);
       }
-      if (ahead >= top_groups) ranks[e] = kLowestRank;
+      if (ahead >= top_groups) sort_keys[e] = kLowestRank;
     }
   }
 
   XE_FN void run(Local<u8> local) const {
     const auto scores = reinterpret_cast<Local<f32>>(local);
-    const auto ranks = reinterpret_cast<Local<i32>>(local) + C::kExperts,
-               chosen = ranks + C::kExperts;
+    const auto sort_keys = reinterpret_cast<Local<i32>>(local) + C::kExperts,
+               chosen = sort_keys + C::kExperts;
     const In<T> row = logits + group_id() * logits_stride;
-    f32 logit[kOwn], peak = -kInfinity, total = 0.f;
-    XE_UNROLL for (int i = 0; i < kOwn; ++i) logit[i] = to_float(row[min(own(i), experts - 1)]);
-    XE_UNROLL for (int i = 0; i < kOwn; ++i) peak = xe::fmax(peak, logit[i]);
-    peak = subgroup_max(peak);
-    XE_UNROLL for (int i = 0; i < kOwn; ++i) {
-      total += own(i) < experts ? fast_exp(logit[i] - peak) : 0.f;
+    f32 logit[kLaneExperts], max_logit = -kInfinity, total = 0.f;
+    XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) logit[i] =
+        to_float(row[min(lane_expert(i), experts - 1)]);
+    XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) max_logit = xe::fmax(max_logit, logit[i]);
+    max_logit = subgroup_max(max_logit);
+    XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) {
+      total += lane_expert(i) < experts ? fast_exp(logit[i] - max_logit) : 0.f;
     }
-    const f32 share = fast_reciprocal(subgroup_sum(total));
-    i32 rank[kOwn];
-    XE_UNROLL for (int i = 0; i < kOwn; ++i) {
-      const f32 score = scores[own(i)] =
-          sigmoid ? xe::sigmoid(logit[i]) : fast_exp(logit[i] - peak) * share;
-      // Logits have the scores' order, and no ties from underflow.
-      rank[i] = own(i) < experts ? rank_of(bias ? score + bias[own(i)] : logit[i]) : kLowestRank;
+    const f32 inverse_total = fast_reciprocal(subgroup_sum(total));
+    i32 lane_keys[kLaneExperts];
+    XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) {
+      const f32 score = scores[lane_expert(i)] =
+          sigmoid ? xe::sigmoid(logit[i]) : fast_exp(logit[i] - max_logit) * inverse_total;
+      // Logits sort as the scores do, but do not tie when the scores underflow.
+      lane_keys[i] = lane_expert(i) < experts
+                         ? rank_of(bias ? score + bias[lane_expert(i)] : logit[i])
+                         : kLowestRank;
     }
     barrier();
     if (top_groups < groups) {
-      XE_UNROLL for (int i = 0; i < kOwn; ++i) ranks[own(i)] = rank[i];
-      keep_top_groups(ranks, scores, chosen + C::kExperts);
-      XE_UNROLL for (int i = 0; i < kOwn; ++i) rank[i] = ranks[own(i)];
+      XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) sort_keys[lane_expert(i)] = lane_keys[i];
+      keep_top_groups(sort_keys, scores, chosen + C::kExperts);
+      XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) lane_keys[i] = sort_keys[lane_expert(i)];
     }
 
     f32 sum = 0.f;
-    _Pragma("unroll 1") for (int place = 0; place < top_k; ++place) {
+    _Pragma("unroll 1") for (int choice = 0; choice < top_k; ++choice) {
       i32 top = kLowestRank, best = C::kExperts;
-      XE_UNROLL for (int i = 0; i < kOwn; ++i) top = max(top, rank[i]);
+      XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) top = max(top, lane_keys[i]);
       top = subgroup_max(top);
-      XE_UNROLL for (int i = kOwn - 1; i >= 0; --i) best = rank[i] == top ? own(i) : best;
+      XE_UNROLL for (int i = kLaneExperts - 1; i >= 0; --i) best =
+          lane_keys[i] == top ? lane_expert(i) : best;
       best = -subgroup_max(-best);
-      XE_UNROLL for (int i = 0; i < kOwn; ++i) rank[i] = own(i) == best ? kLowestRank : rank[i];
-      if (lane() == 0) chosen[place] = best;
+      XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) lane_keys[i] =
+          lane_expert(i) == best ? kLowestRank : lane_keys[i];
+      if (lane() == 0) chosen[choice] = best;
       sum += scores[best];
     }
     barrier();

@@ -1,5 +1,5 @@
-// Builds a step's inputs from per-request state, and folds its results back in. `idx_mapping` maps
-// a row of the batch to the slot that holds the request's state.
+// Kernels that build a step's inputs from the per-request state, and fold its results back in. That
+// state has one slot per request, and `idx_mapping` maps a row of the batch to its slot.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -7,16 +7,17 @@
 namespace arc {
 using namespace xe;
 
-// Prompt tokens of the requests that are still prefilling. A work-group a row.
+// Copies the next prompt tokens of each request that is still prefilling into input_ids. Each
+// work-group takes one row of the batch.
 template <class C>
 struct PrefillInputs {
-  Out<i32> input_ids;  // [tokens]
-  Out<i32> upcoming;   // [lookahead, slots]: the prompt tokens after this chunk
-  In<i64> idx_mapping;
-  In<i32> cu_q_lens;
-  In<i32> history;  // [slots, longest]
-  In<i32> prefill_lens;
-  In<i32> computed;
+  Out<i32> input_ids;    // [tokens]
+  Out<i32> upcoming;     // [lookahead, slots]: the prompt tokens after this chunk
+  In<i64> idx_mapping;   // [requests]
+  In<i32> cu_q_lens;     // [requests + 1]
+  In<i32> history;       // [slots, longest]: every token of each request
+  In<i32> prefill_lens;  // [slots]
+  In<i32> computed;      // [slots]
   i64 upcoming_stride;
   i64 history_stride;
   i32 lookahead;
@@ -36,14 +37,15 @@ struct PrefillInputs {
   }
 };
 
-// Positions and sequence lengths; the lengths of spare rows become zero. A work-group a row.
+// Computes each token's position and each row's sequence length, and zeroes the lengths of the
+// padding rows. Each work-group takes one row of the batch.
 template <class C>
 struct Positions {
-  Out<i64> positions;
-  Out<i32> seq_lens;  // [capacity]
-  In<i64> idx_mapping;
-  In<i32> cu_q_lens;
-  In<i32> computed;
+  Out<i64> positions;   // [tokens]
+  Out<i32> seq_lens;    // [capacity]
+  In<i64> idx_mapping;  // [requests]
+  In<i32> cu_q_lens;    // [requests + 1]
+  In<i32> computed;     // [slots]
   i32 requests;
   i32 capacity;
 
@@ -56,23 +58,24 @@ struct Positions {
     }
     if (row >= requests) return;
     const int start = cu_q_lens[row], length = cu_q_lens[row + 1] - start;
-    const int known = computed[idx_mapping[row]];
-    if (thread_id() == 0) seq_lens[row] = known + length;
-    for (int i = thread_id(); i < length; i += thread_count()) positions[start + i] = known + i;
+    const int first_position = computed[idx_mapping[row]];
+    if (thread_id() == 0) seq_lens[row] = first_position + length;
+    for (int i = thread_id(); i < length; i += thread_count())
+      positions[start + i] = first_position + i;
   }
 };
 
-// Positions along each axis of multimodal rotary embedding. A prompt's are stored; after it they
-// are the plain ones, shifted. A work-group a row.
+// Computes the M-RoPE positions along each axis. Those of a prompt are stored, and later ones are
+// the plain positions plus the request's shift. Each work-group takes one row of the batch.
 template <class C>
 struct AxisPositions {
-  Out<i64> out;        // [axes, tokens]
-  In<i32> of_prompts;  // [slots, axes, longest]
-  In<i32> shifts;      // [slots]
-  In<i64> idx_mapping;
-  In<i32> cu_q_lens;
-  In<i32> prefill_lens;
-  In<i64> positions;
+  Out<i64> out;          // [axes, tokens]
+  In<i32> of_prompts;    // [slots, axes, longest]
+  In<i32> shifts;        // [slots]
+  In<i64> idx_mapping;   // [requests]
+  In<i32> cu_q_lens;     // [requests + 1]
+  In<i32> prefill_lens;  // [slots]
+  In<i64> positions;     // [tokens]
   i64 out_stride;
   i64 longest;
   i32 axes;
@@ -93,19 +96,19 @@ struct AxisPositions {
   }
 };
 
-// The last sampled token and the drafts of decoding requests, and which tokens need logits.
-// A thread a row.
+// Writes the last sampled token and the draft tokens of each decoding request into input_ids, and
+// lists the tokens that need logits. Each thread takes one row of the batch.
 template <class C>
 struct DecodeInputs {
-  Out<i32> input_ids;
-  Out<i64> logits_indices;
-  In<i64> idx_mapping;
-  In<i64> last_sampled;  // [slots]
-  In<i64> drafts;        // [slots, steps]
-  In<i32> cu_q_lens;
-  In<i32> seq_lens;
-  In<i32> prefill_lens;
-  In<i32> cu_logits;
+  Out<i32> input_ids;       // [tokens]
+  Out<i64> logits_indices;  // [rows of logits]
+  In<i64> idx_mapping;      // [requests]
+  In<i64> last_sampled;     // [slots]
+  In<i64> drafts;           // [slots, steps]
+  In<i32> cu_q_lens;        // [requests + 1]
+  In<i32> seq_lens;         // [requests]
+  In<i32> prefill_lens;     // [slots]
+  In<i32> cu_logits;        // [requests + 1]
   i64 drafts_stride;
   i32 requests;
   i32 sampled_per_step;  // 0 or 1
@@ -127,15 +130,16 @@ struct DecodeInputs {
   }
 };
 
-// A request in the middle of its prompt has sampled nothing and rejected nothing. A thread a row.
+// Counts each request's rejected draft tokens. A request in the middle of its prompt has sampled
+// nothing and rejected nothing. Each thread takes one row of the batch.
 template <class C>
 struct CountSampled {
-  Out<i32> sampled;  // read too
-  Out<i32> rejected;
-  In<i64> idx_mapping;
-  In<i32> seq_lens;
-  In<i32> prefill_lens;
-  In<i32> cu_logits;
+  Out<i32> sampled;      // [requests], updated in place
+  Out<i32> rejected;     // [requests]
+  In<i64> idx_mapping;   // [requests]
+  In<i32> seq_lens;      // [requests]
+  In<i32> prefill_lens;  // [slots]
+  In<i32> cu_logits;     // [requests + 1]
   i32 requests;
 
   static constexpr int kLocalBytes = 0;
@@ -149,19 +153,20 @@ struct CountSampled {
   }
 };
 
-// Appends the sampled tokens to each request's state and advances it. A thread a row.
+// Appends the sampled tokens to each request's history, and advances its count of computed tokens.
+// Each thread takes one row of the batch.
 template <class C>
 struct PostUpdate {
-  Out<i32> computed;
-  Out<i64> last_sampled;
-  Out<i32> history;  // [slots, longest]
-  Out<i32> history_lens;
+  Out<i32> computed;       // [slots]
+  Out<i64> last_sampled;   // [slots]
+  Out<i32> history;        // [slots, longest]
+  Out<i32> history_lens;   // [slots]
   Out<i32> output_counts;  // [slots, vocabulary] or null
-  In<i64> idx_mapping;     // negative for a request that has gone
+  In<i64> idx_mapping;     // [requests]; negative for a request that has finished
   In<i64> tokens;          // [requests, most sampled]
-  In<i32> sampled;         // null when nothing was
-  In<i32> rejected;        // likewise
-  In<i32> cu_q_lens;       // null when the step's tokens are already counted
+  In<i32> sampled;         // [requests]; null when nothing was sampled
+  In<i32> rejected;        // [requests]; null with `sampled`
+  In<i32> cu_q_lens;       // [requests + 1]; null when the step's tokens are already counted
   i64 history_stride;
   i64 counts_stride;
   i64 tokens_stride;

@@ -1,5 +1,5 @@
-// The model runner's page tables. There is one table per KV-cache group, reached through a tensor
-// of addresses, which are unsigned: device addresses can exceed 2^63.
+// The model runner's block tables. There is one table per KV cache group, reached through a tensor
+// of addresses. Those are unsigned, because device addresses can exceed 2^63.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -7,17 +7,18 @@
 namespace arc {
 using namespace xe;
 
-// Copies staged runs of 32-bit values into rows of one tensor, or of several. A work-group a run.
+// Copies staged runs of 32-bit or 64-bit values into rows of one tensor, or of several. Each
+// work-group takes one run.
 template <class C>
 struct ApplyWrites {
-  Out<void> single;   // null when there are several
+  Out<void> single;   // the destination; null when there are several
   In<u64> addresses;  // [tensors]
   In<i64> strides;    // [tensors]
   In<i32> tensor_of;  // [runs]
   In<i32> row_of;     // [runs]
   In<i32> start_of;   // [runs]
-  In<i32> ends;       // [runs], in `contents`
-  In<void> contents;
+  In<i32> ends;       // [runs]: where each ends in `contents`
+  In<void> contents;  // the values of all runs, end to end
   i64 single_stride;
   i32 value_words;  // 2 for 64-bit values
 
@@ -35,8 +36,8 @@ struct ApplyWrites {
   }
 };
 
-// Brings the batch's rows into batch order. Spare rows, and pages that a sliding window has left
-// behind, point to the null page. A work-group a (group, row).
+// Copies the requests' block tables into batch order. Padding rows, and pages that a sliding window
+// has left behind, point to the null page. Each work-group takes one row of one KV cache group.
 template <class C>
 struct GatherBlockTables {
   In<i64> idx_mapping;   // [requests]
@@ -45,7 +46,7 @@ struct GatherBlockTables {
   In<i64> strides;       // [groups]
   In<i32> page_counts;   // [groups, request slots]
   In<i32> computed;      // [request slots], or null to keep every page
-  In<i32> reaches;       // [groups]; 0 without a window
+  In<i32> reaches;       // [groups]: how many tokens a window looks back; 0 without one
   In<i32> page_sizes;    // [groups]
   i64 page_counts_stride;
   i32 requests;
@@ -69,7 +70,8 @@ struct GatherBlockTables {
   }
 };
 
-// The cache slot of every token. A work-group a (group, request); one more pads the rest.
+// Computes the KV cache slot of every token. Each work-group takes one request of one KV cache
+// group, and one more per group fills the slots after the last token with `padding`.
 template <class C>
 struct SlotMappings {
   Out<i64> slots;       // [groups, capacity]

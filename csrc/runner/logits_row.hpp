@@ -1,4 +1,4 @@
-// One row of fp32 logits, worked on by a whole work-group.
+// One row of fp32 logits, which a whole work-group works on.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -6,7 +6,8 @@
 namespace arc {
 using namespace xe;
 
-// Keeps a logit that a penalty or a bias has pushed far out finite, even at the lowest temperature.
+// Clamps a logit after a penalty or a bias, so that it stays finite when it is divided by the
+// lowest temperature.
 XE_FN f32 saturated(f32 logit) { return min(max(logit, -1e35f), 1e35f); }
 
 struct LogitsRow {
@@ -21,7 +22,7 @@ struct LogitsRow {
   XE_FN void update(Change change) const {
     for_each([&](int i, f32 value) { values[i] = change(i, value); });
   }
-  XE_FN f32 peak(Local<u8> scratch) const {
+  XE_FN f32 max_logit(Local<u8> scratch) const {
     f32 top = -kInfinity;
     for_each([&](int, f32 value) { top = xe::fmax(top, value); });
     return group_max(top, scratch);

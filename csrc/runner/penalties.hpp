@@ -5,15 +5,16 @@
 
 namespace arc {
 
-// Starts a request's statistics from the tokens it arrives with. A work-group a request.
+// Initializes a request's set of prompt tokens and its counts of output tokens from the history
+// that it arrives with. Each work-group takes one request.
 template <class C>
 struct CountTokens {
   Out<i32> prompt_bits;    // [slots, ceil(vocabulary / 32)]
   Out<i32> output_counts;  // [slots, vocabulary]
-  In<i64> requests;
-  In<i32> history;  // [slots, longest]
-  In<i32> prompt_lens;
-  In<i32> prefill_lens;  // longer than the prompt after a preemption
+  In<i64> requests;        // [new requests]: their slots
+  In<i32> history;         // [slots, longest]
+  In<i32> prompt_lens;     // [slots]
+  In<i32> prefill_lens;    // [slots]; longer than the prompt after a preemption
   i64 history_stride;
   i32 vocabulary;
 
@@ -36,18 +37,19 @@ struct CountTokens {
   }
 };
 
-// A work-group a row.
+// Applies the three penalties in place. The draft tokens before a row count as output. Each
+// work-group takes one row of logits.
 template <class C>
 struct Penalties {
-  Out<f32> logits;
-  In<i64> idx_mapping;  // [rows]
-  In<i32> input_ids;    // [rows]
-  In<i32> draft_depth;  // [rows]: how many drafts, the row's own input the last, precede it
-  In<f32> repetition;
-  In<f32> frequency;
-  In<f32> presence;
-  In<i32> prompt_bits;
-  In<i32> output_counts;
+  Out<f32> logits;        // [rows, vocabulary]
+  In<i64> idx_mapping;    // [rows]
+  In<i32> input_ids;      // [rows]
+  In<i32> draft_depth;    // [rows]: draft tokens up to and including the row's own input
+  In<f32> repetition;     // [slots]
+  In<f32> frequency;      // [slots]
+  In<f32> presence;       // [slots]
+  In<i32> prompt_bits;    // [slots, ceil(vocabulary / 32)]
+  In<i32> output_counts;  // [slots, vocabulary]
   i64 logits_stride;
   i64 bits_stride;
   i64 counts_stride;
@@ -57,10 +59,11 @@ struct Penalties {
 
   XE_FN void run(Local<u8>) const {
     const i64 request = idx_mapping[group_id()];
-    // A request's double may have become zero or infinity here, and zero times infinity is NaN.
-    const f32 repeat = min(max(repetition[request], 1e-30f), 1e30f);
-    const f32 each = frequency[request], once = presence[request];
-    if (repeat == 1.f && each == 0.f && once == 0.f) return;
+    // A request's penalty is a double, which may be zero or infinity in fp32. It is clamped because
+    // zero times infinity is NaN.
+    const f32 repetition_penalty = min(max(repetition[request], 1e-30f), 1e30f);
+    const f32 frequency_penalty = frequency[request], presence_penalty = presence[request];
+    if (repetition_penalty == 1.f && frequency_penalty == 0.f && presence_penalty == 0.f) return;
     const In<i32> bits = prompt_bits + request * bits_stride;
     const In<i32> counts = output_counts + request * counts_stride;
     const int drafts = draft_depth[group_id()];
@@ -70,9 +73,9 @@ struct Penalties {
       for (int back = 0; back < drafts; ++back) count += input_ids[group_id() - back] == token;
       const bool is_masked = value == -kInfinity;
       if (!is_masked && (count > 0 || (bits[token >> 5] >> (token & 31) & 1))) {
-        value = saturated(value > 0.f ? value / repeat : value * repeat);
+        value = saturated(value > 0.f ? value / repetition_penalty : value * repetition_penalty);
       }
-      return count > 0 ? value - each * count - once : value;
+      return count > 0 ? value - frequency_penalty * count - presence_penalty : value;
     });
   }
 };

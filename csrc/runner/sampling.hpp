@@ -1,5 +1,5 @@
-// Choosing tokens. Sampling is an argmax over logits plus Gumbel noise, which is a function of
-// (seed, position, token) alone, so a seeded request gets the same tokens in any batch.
+// Sampling by the Gumbel-max trick: an argmax over the logits plus Gumbel noise. The noise depends
+// on (seed, position, token) alone, so a seeded request gets the same noise in any batch.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -7,7 +7,8 @@
 namespace arc {
 using namespace xe;
 
-// MurmurHash3 (x86, 32-bit, seed 0) of the four words vLLM hashes, so that seeds carry over.
+// The Gumbel noise of one position. It is MurmurHash3 (x86, 32-bit, seed 0) of the same four words
+// that vLLM hashes, so that seeds carry over.
 struct NoiseStream {
   u32 state = 0;
 
@@ -23,38 +24,40 @@ struct NoiseStream {
     hash = (hash ^ hash >> 16) * 0x85ebca6bu;
     hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
     hash ^= hash >> 16;
-    // Large noise comes from small values, where floats are dense, hence 1 - u.
+    // With 1 - u in place of u, large noise comes from small u, where floats are dense.
     const f32 uniform = f32(hash >> 16) * 0x1p-16f + (f32(hash & 0xffff) + 0.5f) * 0x1p-32f;
     return -xe::log(-xe::log1p(-min(uniform, 1.f - 0x1p-24f)));
   }
 };
 
-// The best candidate of a work-group; ties go to the lowest token.
-struct Best {
-  i32 rank = kLowestRank, token = 0x7fffffff;
+// A thread's running argmax, which reduce() turns into the work-group's. Ties go to the lowest
+// token.
+struct Argmax {
+  i32 key = kLowestRank, token = 0x7fffffff;
 
-  XE_FN void offer(i32 other_rank, i32 other_token) {
-    if (other_rank > rank) rank = other_rank, token = other_token;
+  XE_FN void offer(i32 other_key, i32 other_token) {
+    if (other_key > key) key = other_key, token = other_token;
   }
   XE_FN void reduce(Local<u8> local) {
-    const i32 top = group_max(rank, local);
-    token = -group_max(rank == top ? -token : kLowestRank, local);
-    rank = top;
+    const i32 top = group_max(key, local);
+    token = -group_max(key == top ? -token : kLowestRank, local);
+    key = top;
   }
 };
 
-// A work-group a (row, part of the vocabulary).
+// Samples one token per row, greedily at temperature 0. Each work-group takes one part of the
+// vocabulary of one row. With several parts, PickCandidate finishes the argmax.
 template <class C>
 struct Sample {
   using T = typename C::T;
 
-  Out<i64> tokens;      // [rows], when there is one part
-  Out<i32> candidates;  // [rows, parts, 2], when there are several
-  In<T> logits;         // [rows, vocabulary]
-  In<i64> idx_mapping;  // [rows]; negative for a dummy
-  In<f32> temperatures;
-  In<i64> seeds;
-  In<i64> positions;  // [rows]
+  Out<i64> tokens;       // [rows], when there is one part
+  Out<i32> candidates;   // [rows, parts, 2]: sort key and token, when there are several
+  In<T> logits;          // [rows, vocabulary]
+  In<i64> idx_mapping;   // [rows]; negative for a dummy
+  In<f32> temperatures;  // [slots]
+  In<i64> seeds;         // [slots]
+  In<i64> positions;     // [rows]
   i64 logits_stride;
   i32 vocabulary;
   i32 parts;
@@ -68,7 +71,7 @@ struct Sample {
     const In<T> values = logits + row * logits_stride;
     const i64 request = idx_mapping[row];
     const f32 temperature = request >= 0 ? temperatures[request] : 0.f;
-    Best best;
+    Argmax best;
     if (temperature == 0.f) {
       for (int i = begin + thread_id(); i < end; i += thread_count()) {
         best.offer(rank_of(to_float(values[i])), i);
@@ -86,13 +89,13 @@ struct Sample {
     if (parts == 1) {
       tokens[row] = best.token;
     } else {
-      candidates[2 * group_id()] = best.rank;
+      candidates[2 * group_id()] = best.key;
       candidates[2 * group_id() + 1] = best.token;
     }
   }
 };
 
-// A work-group a row.
+// Counts the NaNs in each row of logits. Each work-group takes one row.
 template <class C>
 struct CountNans {
   using T = typename C::T;
@@ -126,20 +129,20 @@ struct CountNans {
   }
 };
 
-// A work-group a row.
+// Picks the best of the candidates that Sample found. Each work-group takes one row.
 template <class C>
 struct PickCandidate {
-  Out<i64> tokens;
-  In<i32> candidates;
+  Out<i64> tokens;     // [rows]
+  In<i32> candidates;  // [rows, parts, 2]
   i32 parts;
 
   static constexpr int kLocalBytes = kReduceBytes;
 
   XE_FN void run(Local<u8> local) const {
-    const In<i32> mine = candidates + 2 * group_id() * parts;
-    Best best;
+    const In<i32> row_candidates = candidates + 2 * group_id() * parts;
+    Argmax best;
     for (int i = thread_id(); i < parts; i += thread_count()) {
-      best.offer(mine[2 * i], mine[2 * i + 1]);
+      best.offer(row_candidates[2 * i], row_candidates[2 * i + 1]);
     }
     best.reduce(local);
     if (thread_id() == 0) tokens[group_id()] = best.token;

@@ -1,18 +1,19 @@
 // The bookkeeping of speculative decoding. A row of the batch has 1 + drafts rows of logits, from
-// cu_logits[row] on. Unless noted, a thread takes a row of the batch.
+// cu_logits[row] on.
 #pragma once
 
 #include "gdn/sequence.hpp"
 
 namespace arc {
 
-// The request of each row of logits, and how many drafts precede it.
+// Finds the request slot of each row of logits, and how many draft tokens precede it. Each thread
+// takes one row of the batch.
 template <class C>
 struct ExpandRows {
-  Out<i64> owners;
-  Out<i32> depths;
-  In<i64> idx_mapping;
-  In<i32> cu_logits;
+  Out<i64> owners;      // [rows of logits]
+  Out<i32> depths;      // [rows of logits]
+  In<i64> idx_mapping;  // [requests]
+  In<i32> cu_logits;    // [requests + 1]
   i32 requests;
 
   static constexpr int kLocalBytes = 0;
@@ -27,19 +28,20 @@ struct ExpandRows {
   }
 };
 
-// The input token and the position of each row of logits, a thread each. The scheduler may pad the
-// last token of a prompt with drafts that nobody proposed; those become -1.
+// Gathers the input token and the position of each row of logits. The scheduler may pad the last
+// token of a prompt with drafts that were never proposed, and those become -1. Each thread takes
+// one row of logits.
 template <class C>
 struct GatherDrafts {
-  Out<i32> inputs;
-  Out<i64> input_positions;
-  In<i64> idx_mapping;
-  In<i32> depths;
-  In<i64> logits_indices;
-  In<i32> input_ids;
-  In<i64> positions;
-  In<i32> prefill_lens;
-  i32 requests;  // rows of logits
+  Out<i32> inputs;           // [rows of logits]
+  Out<i64> input_positions;  // [rows of logits]
+  In<i64> idx_mapping;       // [rows of logits]
+  In<i32> depths;            // [rows of logits]
+  In<i64> logits_indices;    // [rows of logits]
+  In<i32> input_ids;         // [tokens]
+  In<i64> positions;         // [tokens]
+  In<i32> prefill_lens;      // [slots]
+  i32 requests;              // the number of rows of logits
 
   static constexpr int kLocalBytes = 0;
 
@@ -53,16 +55,17 @@ struct GatherDrafts {
   }
 };
 
-// Keeps the model's own draws up to the first that differs from its draft. A draft is one fixed
-// token, so that is rejection sampling: it is kept with its probability, and otherwise the draw
-// comes from the rest of the distribution.
+// Keeps the target model's own samples up to and including the first that differs from its draft. A
+// draft is one fixed token, so this is exact rejection sampling: the draft is accepted with its
+// probability, and otherwise the sample comes from the rest of the distribution. Each thread takes
+// one row of the batch.
 template <class C>
 struct AcceptDrafts {
-  Out<i64> tokens;  // [requests, most]
-  Out<i32> counts;
-  In<i64> draws;   // for each row of logits
-  In<i32> inputs;  // likewise
-  In<i32> cu_logits;
+  Out<i64> tokens;    // [requests, most], padded with -1
+  Out<i32> counts;    // [requests]
+  In<i64> draws;      // [rows of logits]: the target model's samples
+  In<i32> inputs;     // [rows of logits], from GatherDrafts
+  In<i32> cu_logits;  // [requests + 1]
   i32 requests;
   i32 most;
 
@@ -79,15 +82,17 @@ struct AcceptDrafts {
   }
 };
 
-// Drafts what followed the latest of the longest earlier occurrences of the history's end, or
-// repeats the last token. A work-group a row.
+// The n-gram drafter. It finds the longest suffix of the history, of `shortest` to `longest`
+// tokens, that also occurs earlier, and proposes what followed its latest occurrence. Without a
+// match it repeats the last token. Each work-group takes one row of the batch, and its threads
+// share out the places where a match may end.
 template <class C>
 struct LookUpNgrams {
-  Out<i64> drafts;  // [requests, count]
-  In<i64> idx_mapping;
-  In<i32> history;  // [slots, longest]
-  In<i32> history_lens;
-  In<i64> last_sampled;
+  Out<i64> drafts;       // [requests, count]
+  In<i64> idx_mapping;   // [requests]
+  In<i32> history;       // [slots, history_stride]
+  In<i32> history_lens;  // [slots]
+  In<i64> last_sampled;  // [slots]
   i64 history_stride;
   i32 shortest;
   i32 longest;
@@ -114,23 +119,23 @@ struct LookUpNgrams {
   }
 };
 
-// The inputs of an MTP head's first pass: the step's tokens moved up by one, so that each position
-// has the token after it. Rejected ones stay as padding that nothing attends to. A work-group a
-// row.
+// Builds the inputs of an MTP head's first pass: the step's tokens shifted by one, so that each
+// position holds the token after it. Rejected positions stay as padding that nothing attends to.
+// Each work-group takes one row of the batch.
 template <class C>
 struct ShiftInputs {
-  Out<i32> shifted;
-  Out<i64> shifted_positions;
-  Out<i64> last_indices;  // [requests]: the token that drafts
-  Out<i64> draft_step;
-  In<i64> idx_mapping;
-  In<i32> cu_q_lens;
-  In<i32> input_ids;
-  In<i64> positions;
-  In<i32> sampled;
-  In<i32> rejected;
-  In<i64> last_sampled;
-  In<i32> upcoming;
+  Out<i32> shifted;            // [tokens]
+  Out<i64> shifted_positions;  // [tokens]
+  Out<i64> last_indices;       // [requests]: the token whose output gives the first draft
+  Out<i64> draft_step;         // [1], reset to 0
+  In<i64> idx_mapping;         // [requests]
+  In<i32> cu_q_lens;           // [requests + 1]
+  In<i32> input_ids;           // [tokens]
+  In<i64> positions;           // [tokens]
+  In<i32> sampled;             // [requests]
+  In<i32> rejected;            // [requests]
+  In<i64> last_sampled;        // [slots]
+  In<i32> upcoming;            // [slots]: the next prompt token, from PrefillInputs
 
   static constexpr int kLocalBytes = 0;
 
@@ -148,19 +153,20 @@ struct ShiftInputs {
   }
 };
 
-// Makes each row's newest draft the one input of the MTP head's next pass.
+// Makes each row's newest draft token the only input of the MTP head's next pass. Each thread takes
+// one row of the batch.
 template <class C>
 struct FeedDraft {
-  Out<i32> input_ids;
-  Out<i64> positions;
-  Out<i32> seq_lens;
-  Out<i32> cu_q_lens;
-  Out<i64> drafts;     // [requests, steps], or null when it is there already
-  In<i64> draft_step;  // its column
-  In<i64> newest;
-  In<i32> known_lens;
-  In<i32> rejected;  // or null
-  In<i32> limit;     // the longest sequence, or null for `longest`
+  Out<i32> input_ids;  // [requests]
+  Out<i64> positions;  // [requests]
+  Out<i32> seq_lens;   // [requests]
+  Out<i32> cu_q_lens;  // [requests + 1]
+  Out<i64> drafts;     // [requests, steps], or null when the draft is already stored
+  In<i64> draft_step;  // [1]: the column of `drafts` to write
+  In<i64> newest;      // [requests]: the draft tokens
+  In<i32> known_lens;  // [requests]: the sequence lengths of the previous pass
+  In<i32> rejected;    // [requests] or null
+  In<i32> limit;       // [1]: the longest sequence, or null to use `longest`
   i64 drafts_stride;
   i64 newest_stride;
   i32 requests;
@@ -181,15 +187,17 @@ struct FeedDraft {
   }
 };
 
-// The column of each row's recurrent state (see gdn/sequence.hpp). A step that starts before the
-// end of the request's last one follows rejected drafts.
+// Finds the page table's column that holds each row's initial recurrent state (see
+// gdn/sequence.hpp). If a step starts before the end of the request's previous one, drafts were
+// rejected, and the state is that of the last accepted token. Each thread takes one row of the
+// batch.
 template <class C>
 struct LocateStates {
-  Out<i32> sources;
+  Out<i32> sources;     // [requests]
   Out<i32> last_steps;  // [slots, 2]: where each request's last step began and ended
-  In<i64> idx_mapping;
-  In<i32> cu_q_lens;
-  In<i32> seq_lens;
+  In<i64> idx_mapping;  // [requests]
+  In<i32> cu_q_lens;    // [requests + 1]
+  In<i32> seq_lens;     // [requests]
   i32 requests;
   i32 page_tokens;
 
