@@ -9,8 +9,9 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from tools import toolchain
+from tools import facts, toolchain
 from tools.catalog import instances
 from tools.entry import CSRC, render
 from tools.targets import TARGETS, Target
@@ -19,6 +20,7 @@ _SPIRV_EXTENSIONS = "+SPV_INTEL_subgroup_matrix_multiply_accumulate,+SPV_INTEL_2
 
 
 def spirv_compiler() -> list[str]:
+    """Returns the command, without its files, that compiles device code to SPIR-V."""
     return [
         str(toolchain.icpx()),
         *("-fsycl", "-fsycl-device-only", "-fsycl-device-obj=spirv", "-std=c++20", "-O2"),
@@ -31,6 +33,7 @@ def spirv_compiler() -> list[str]:
 
 
 def _write_if_changed(path: Path, text: str) -> None:
+    """Leaves an unchanged file's time alone, so that ninja does not rebuild from it."""
     if not path.exists() or path.read_text() != text:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
@@ -38,6 +41,20 @@ def _write_if_changed(path: Path, text: str) -> None:
 
 def _escape(path: Path) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def manifest_of(target: Target, suffix: str = ".spv", emulated: bool = False) -> dict[str, Any]:
+    """Returns the content of the target's manifest.json. See build() for the arguments."""
+    return {
+        "target": target.name,
+        "subgroup_size": target.subgroup_size,
+        "tile_columns": target.tile_columns,
+        "skinny_rows": target.skinny_rows,
+        "needs_xmx": target.xmx and not emulated,
+        "suffix": suffix,
+        "facts": facts.collect(),
+        "kernels": {instance.name: render(instance).manifest for instance in instances(target)},
+    }
 
 
 def build(
@@ -48,8 +65,11 @@ def build(
     suffix: str = ".spv",
     emulated: bool = False,
 ) -> None:
-    """Brings `output`/<target>/ up to date: a module per kernel, and manifest.json. With
-    `emulated`, the `compiler` replaces the XMX instructions, so the kernels need no XMX."""
+    """Brings `output`/<target>/ up to date: a module per kernel, and manifest.json.
+
+    `work` holds the generated sources and ninja's state, and `suffix` ends a module's file name.
+    `emulated` says that `compiler` replaces the XMX instructions, so the kernels need no XMX.
+    """
     output, work = output.resolve(), work.resolve()
     rules = []
     for target in targets:
@@ -60,30 +80,19 @@ def build(
             "  deps = gcc",
             f"  description = {target.name} $name",
         ]
-        kernels = {}
         for instance in instances(target):
-            entry = render(instance)
             source = work / target.name / f"{instance.name}.cpp"
             module = output / target.name / f"{instance.name}{suffix}"
-            _write_if_changed(source, entry.source)
-            kernels[instance.name] = entry.manifest
+            _write_if_changed(source, render(instance).source)
             rules += [
                 f"build {_escape(module)}: {target.name} {_escape(source)}",
                 f"  name = {instance.name}",
                 f"  depfile = {target.name}/{instance.name}.d",
             ]
-        manifest = {
-            "target": target.name,
-            "subgroup_size": target.subgroup_size,
-            "tile_columns": target.tile_columns,
-            "skinny_rows": target.skinny_rows,
-            "needs_xmx": target.xmx and not emulated,
-            "suffix": suffix,
-            "kernels": kernels,
-        }
+        manifest = manifest_of(target, suffix, emulated)
         _write_if_changed(output / target.name / "manifest.json", json.dumps(manifest))
         for stale in (output / target.name).glob(f"*{suffix}"):
-            if stale.stem not in kernels:
+            if stale.stem not in manifest["kernels"]:
                 stale.unlink()
     _write_if_changed(work / "build.ninja", "\n".join(rules) + "\n")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

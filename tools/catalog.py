@@ -1,5 +1,8 @@
-"""The one list of kernel instances. The build compiles it and writes it out as each target's
-manifest, which the loader and the machine-code check read."""
+"""The one list of kernel instances and weight formats.
+
+The build compiles each instance and writes the list out as its target's manifest. The package, the
+self-test and the machine-code check learn from there which kernels exist and what they are called.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,17 +11,47 @@ from dataclasses import asdict, dataclass, field
 from tools.targets import MLA_HEAD_SIZE, GemvTiling, Target
 
 DTYPES = ("f16", "bf16")
+_LOGITS_DTYPES = (*DTYPES, "f32")
 
-# Weight formats: the struct in formats.hpp, the type of the scales (None for the activations'),
-# the group sizes, and the bits of a code.
-_FORMATS = {
-    "int4": ("Int4", None, (32, 64, 128), 4),
-    "int8": ("Int8", None, (32, 64, 128), 8),
-    "fp8": ("Fp8", "f32", (128,), 8),
-    "mxfp4": ("Mxfp4", "u8", (32,), 4),
+# A top-k router is built for each of these numbers of experts, and serves any number up to it.
+ROUTER_SIZES = (128, 512)
+# The most tokens of one sequence that the gated delta step takes. More go through the chunked form.
+GDN_STEP_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class FormatRow:
+    """One weight format. The build asserts that `bits` and `integer` agree with the loader."""
+
+    loader: str  # the struct in csrc/gemm/formats.hpp that decodes it
+    bits: int  # per weight
+    group_sizes: tuple[int, ...]  # weights per scale, ascending; kernels are built for each
+    scale: str | None = None  # the C++ type of the scales; None for the activations' type
+    integer: bool = False  # whether a code stands for (code - zero point) * scale
+
+
+WEIGHT_FORMATS = {
+    "int4": FormatRow("Int4", bits=4, group_sizes=(32, 64, 128), integer=True),
+    "int8": FormatRow("Int8", bits=8, group_sizes=(32, 64, 128), integer=True),
+    "fp8": FormatRow("Fp8", bits=8, group_sizes=(128,), scale="f32"),
+    "mxfp4": FormatRow("Mxfp4", bits=4, group_sizes=(32,), scale="u8"),
+}
+# The expert GEMM also reads 16-bit weights, as a format without scales.
+_UNQUANTIZED = FormatRow("Plain", bits=16, group_sizes=(128,))
+
+# For each `Coding` of csrc/attention/packed_block.hpp: the bits of a value, and the bytes of a
+# vector's scale. The build asserts that the header agrees.
+KV_CODING_SIZES = {
+    "kE4m3": (8, 0),
+    "kE5m2": (8, 0),
+    "kSigned8": (8, 4),
+    "kLevels4": (4, 4),
+    "kLevels3": (3, 4),
+    "kCentroids4": (4, 2),
+    "kCentroids3": (3, 2),
 }
 
-# Kernels without a 16-bit variant, by header.
+# The runner's kernels that have a single instance, by their header in csrc/runner/.
 _RUNNER = {
     "block_tables": ("ApplyWrites", "GatherBlockTables", "SlotMappings"),
     "batch": (
@@ -44,31 +77,88 @@ _RUNNER = {
     "constraints": ("BadWords", "ThinkingBudget"),
 }
 
+Variant = Mapping[str, str | int]
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
+
+
+def _name(op: str, variant: Variant) -> str:
+    parts = (f"g{value}" if key == "group" else str(value) for key, value in variant.items())
+    return "_".join([op, *parts])
+
 
 @dataclass(frozen=True)
 class Instance:
-    """One kernel in one module: `struct` of `header`, specialised by `types` and `constants`."""
+    """One kernel in a module of its own: `struct` of `header`, specialised by a `Config` that has
+    the `types` and `constants`. Python finds it by its `op` and `variant`."""
 
-    name: str
+    op: str
     header: str
     struct: str
     types: Mapping[str, str] = field(default_factory=dict)
     constants: Mapping[str, int] = field(default_factory=dict)
-    large_registers: bool = False
-    uses_tile: bool = False
+    large_registers: bool = False  # 256 registers a thread instead of 128, and half the threads
+    uses_tile: bool = False  # whether it multiplies matrix tiles, on XMX where there is one
+    variant: Variant = field(default_factory=dict)  # what tells the op's instances apart
+    assertions: tuple[str, ...] = ()  # C++ conditions that hold the catalog to the header
+
+    @property
+    def name(self) -> str:
+        """The op and then the variant's values, as in `gemv_int4_f16_g128_8`."""
+        return _name(self.op, self.variant)
+
+    @property
+    def row_family(self) -> str | None:
+        """The name shared by the instances of a GEMM that differ only in their number of rows."""
+        if "rows" not in self.variant:
+            return None
+        return _name(self.op, {key: value for key, value in self.variant.items() if key != "rows"})
 
     @property
     def family(self) -> str:
+        """The header's directory in csrc/."""
         return self.header.split("/")[0]
 
 
+def _typed(
+    op: str,
+    header: str,
+    struct: str,
+    dtype: str,
+    constants: Mapping[str, int] | None = None,
+    *,
+    large_registers: bool = False,
+    uses_tile: bool = False,
+    assertions: tuple[str, ...] = (),
+    **variant: int,
+) -> Instance:
+    """Returns an instance whose only type is `T`. The dtype is its first variant key."""
+    return Instance(
+        op,
+        header,
+        struct,
+        {"T": dtype},
+        constants or {},
+        large_registers,
+        uses_tile,
+        {"dtype": dtype, **variant},
+        assertions,
+    )
+
+
 def _attention(target: Target, dtype: str) -> Iterator[Instance]:
-    types = {"T": dtype}
-    for phase in ("prefill", "decode", "packed_prefill", "packed_decode"):
-        for head, tiling in getattr(target, phase).items():
+    coding_sizes = tuple(
+        f"bits_of({coding}) == {bits} && scale_bytes({coding}) == {scale_bytes}"
+        for coding, (bits, scale_bytes) in KV_CODING_SIZES.items()
+    )
+    for op in ("prefill", "decode", "packed_prefill", "packed_decode"):
+        packed = op.startswith("packed")  # over a quantized KV cache
+        for head, tiling in getattr(target, op).items():
             constants = {
-                "decode": int(phase.endswith("decode")),
-                "packed": int(phase.startswith("packed")),
+                "decode": int(op.endswith("decode")),
+                "packed": int(packed),
                 "ahead": int(tiling.ahead),
                 "mla": int(head == MLA_HEAD_SIZE),
                 "head": head,
@@ -79,121 +169,153 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
                 "stages": tiling.stages,
                 "resident": tiling.resident,
             }
-            yield Instance(
-                f"{phase}_{dtype}_{head}",
+            yield _typed(
+                op,
                 "attention/attention.hpp",
                 "Attention",
-                types,
+                dtype,
                 constants,
-                tiling.large_registers,
+                large_registers=tiling.large_registers,
                 uses_tile=True,
+                assertions=coding_sizes if packed else (),
+                head=head,
             )
-    yield Instance(
-        f"merge_splits_{dtype}",
-        "attention/merge_splits.hpp",
-        "MergeSplits",
-        types,
-        {"subgroups": 16, "batch": 8},
-    )
-    yield Instance(f"write_cache_{dtype}", "attention/write_cache.hpp", "WriteCache", types)
+    merge = {"subgroups": 16, "batch": 8}
+    yield _typed("merge_splits", "attention/merge_splits.hpp", "MergeSplits", dtype, merge)
+    yield _typed("write_cache", "attention/write_cache.hpp", "WriteCache", dtype)
 
 
 def _fused(dtype: str) -> Iterator[Instance]:
-    types = {"T": dtype}
-    yield Instance(f"rotary_{dtype}", "fused/rotary.hpp", "Rotary", types)
-    for packed, name in enumerate(("qk_norm_rope_kv_write", "packed_qk_norm_rope_kv_write")):
-        yield Instance(
-            f"{name}_{dtype}",
-            "fused/qk_norm_rope.hpp",
-            "QkNormRopeKvWrite",
-            types,
-            {"packed": packed},
-        )
+    yield _typed("rotary", "fused/rotary.hpp", "Rotary", dtype)
+    for packed, op in enumerate(("qk_norm_rope_kv_write", "packed_qk_norm_rope_kv_write")):
+        yield _typed(op, "fused/qk_norm_rope.hpp", "QkNormRopeKvWrite", dtype, {"packed": packed})
     norm, activation = "fused/rms_norm.hpp", "fused/gated_activation.hpp"
-    yield Instance(f"rms_norm_int8_{dtype}", norm, "RmsNorm", types, {"run": 8, "quantize": 1})
-    for run in (1, 8):  # values per access; 8 needs 16-byte alignment
-        shape = {"run": run}
-        yield Instance(f"rms_norm_{dtype}_{run}", norm, "RmsNorm", types, {**shape, "quantize": 0})
-        yield Instance(
-            f"gated_activation_{dtype}_{run}", activation, "GatedActivation", types, shape
+    yield _typed("rms_norm_int8", norm, "RmsNorm", dtype, {"run": 8, "quantize": 1})
+    for run in (1, 8):  # values per memory access; 8 needs rows that are aligned to 16 bytes
+        yield _typed("rms_norm", norm, "RmsNorm", dtype, {"run": run, "quantize": 0}, run=run)
+        yield _typed(
+            "gated_activation", activation, "GatedActivation", dtype, {"run": run}, run=run
         )
 
 
-def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
-    for tiling in target.dense_gemv:
-        yield Instance(
-            f"dense_gemv_{dtype}_{tiling.rows}",
-            "gemm/dense_gemv.hpp",
-            "DenseGemv",
-            {"T": dtype},
-            {"rows": tiling.rows, "outputs": tiling.width, "max_splits": tiling.max_splits},
-            tiling.large_registers,
-        )
-    types = {"T": dtype}
-    quantize, int8 = "gemm/quantize.hpp", "gemm/int8_gemv.hpp"
-    yield Instance(f"search_int4_{dtype}", quantize, "SearchInt4", types, {"candidates": 16})
-    yield Instance(f"lora_{dtype}", "gemm/lora.hpp", "Lora", types, {"rank": 512, "outputs": 1024})
-    yield Instance(f"quantize_rows_{dtype}", quantize, "QuantizeRows", types)
-    yield Instance(f"rescale_int32_{dtype}", int8, "RescaleInt32", types)
-    yield from _tiled(
-        f"gemv_w8a8_{dtype}", int8, "Int8Gemv", types, target.quantized_gemv[8], bits=8
-    )
-    for name, (struct, scale, groups, bits) in _FORMATS.items():
-        types = {"T": dtype, "Format": struct, "Scale": scale or dtype}
-        yield Instance(f"dequantize_{name}_{dtype}", "gemm/repack.hpp", "Dequantize", types)
-        tilings = target.quantized_gemv[8 if name in target.crowded_formats else bits]
-        for group in groups:
-            family, header = f"gemv_{name}_{dtype}_g{group}", "gemm/quantized_gemv.hpp"
-            yield from _tiled(
-                family, header, "QuantizedGemv", types, tilings, bits=bits, group=group
-            )
-
-
-def _tiled(
-    family: str,
+def _row_variants(
+    op: str,
     header: str,
     struct: str,
     types: Mapping[str, str],
+    variant: Variant,
     tilings: tuple[GemvTiling, ...],
     **constants: int,
 ) -> Iterator[Instance]:
+    """Yields an instance of a GEMM on packed weights for each tiling."""
     for tiling in tilings:
         shape = {"rows": tiling.rows, "tiles": tiling.width, "max_splits": tiling.max_splits}
         shape |= {"ahead": int(tiling.ahead), "per_core": tiling.per_core}
         yield Instance(
-            f"{family}_{tiling.rows}",
+            op,
             header,
             struct,
             types,
             {**shape, **constants},
             tiling.large_registers,
             uses_tile=True,
+            variant={**variant, "rows": tiling.rows},
         )
 
 
+def _format_types(row: FormatRow, dtype: str) -> dict[str, str]:
+    return {"T": dtype, "Format": row.loader, "Scale": row.scale or dtype}
+
+
+def _format_gemms(
+    op: str,
+    header: str,
+    struct: str,
+    name: str,
+    row: FormatRow,
+    dtype: str,
+    tilings: tuple[GemvTiling, ...],
+) -> Iterator[Instance]:
+    """Yields the row variants of a GEMM for each group size of one weight format."""
+    types = _format_types(row, dtype)
+    for group in row.group_sizes:
+        variant: Variant = {"format": name, "dtype": dtype, "group": group}
+        yield from _row_variants(
+            op, header, struct, types, variant, tilings, bits=row.bits, group=group
+        )
+
+
+def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
+    for tiling in target.dense_gemv:
+        yield _typed(
+            "dense_gemv",
+            "gemm/dense_gemv.hpp",
+            "DenseGemv",
+            dtype,
+            {"rows": tiling.rows, "outputs": tiling.width, "max_splits": tiling.max_splits},
+            large_registers=tiling.large_registers,
+            rows=tiling.rows,
+        )
+    quantize, int8 = "gemm/quantize.hpp", "gemm/int8_gemv.hpp"
+    yield _typed("search_int4", quantize, "SearchInt4", dtype, {"candidates": 16})
+    yield _typed("lora", "gemm/lora.hpp", "Lora", dtype, {"rank": 512, "outputs": 1024})
+    yield _typed("quantize_rows", quantize, "QuantizeRows", dtype)
+    yield _typed("rescale_int32", int8, "RescaleInt32", dtype)
+    tilings = target.quantized_gemv[8]
+    yield from _row_variants(
+        "gemv_w8a8", int8, "Int8Gemv", {"T": dtype}, {"dtype": dtype}, tilings, bits=8
+    )
+    for name, row in WEIGHT_FORMATS.items():
+        loader = f"{row.loader}<{dtype}>"
+        yield Instance(
+            "dequantize",
+            "gemm/repack.hpp",
+            "Dequantize",
+            _format_types(row, dtype),
+            variant={"format": name, "dtype": dtype},
+            assertions=(
+                f"{loader}::kBits == {row.bits}",
+                f"{loader}::kOffset {'!=' if row.integer else '=='} 0",
+            ),
+        )
+        tilings = target.quantized_gemv[8 if name in target.crowded_formats else row.bits]
+        yield from _format_gemms(
+            "gemv", "gemm/quantized_gemv.hpp", "QuantizedGemv", name, row, dtype, tilings
+        )
+
+
+def _repacking() -> Iterator[Instance]:
+    # The packed layout depends only on the bits, so formats of one width share a kernel.
+    loaders: dict[int, str] = {}
+    for row in WEIGHT_FORMATS.values():
+        loaders.setdefault(row.bits, row.loader)
+    header = "gemm/repack.hpp"
+    for bits, loader in loaders.items():
+        yield Instance("pack", header, "PackWeights", {"Format": loader}, variant={"bits": bits})
+    yield Instance("pack", header, "PackPlain", variant={"bits": _UNQUANTIZED.bits})
+    yield Instance("repack_int8", "gemm/int8_gemv.hpp", "RepackInt8")
+
+
 def _moe(target: Target, dtype: str) -> Iterator[Instance]:
-    yield Instance(f"combine_experts_{dtype}", "moe/dispatch.hpp", "CombineExperts", {"T": dtype})
-    for name, (struct, scale, groups, bits) in {
-        **_FORMATS,
-        "plain": ("Plain", None, (128,), 16),
-    }.items():
-        types = {"T": dtype, "Format": struct, "Scale": scale or dtype}
-        tilings = (bits == 16 and target.plain_experts) or target.experts
-        for group in groups:
-            family, header = f"experts_{name}_{dtype}_g{group}", "moe/expert_gemm.hpp"
-            yield from _tiled(family, header, "ExpertGemm", types, tilings, bits=bits, group=group)
+    yield _typed("combine_experts", "moe/dispatch.hpp", "CombineExperts", dtype)
+    for name, row in {**WEIGHT_FORMATS, "plain": _UNQUANTIZED}.items():
+        tilings = (row is _UNQUANTIZED and target.plain_experts) or target.experts
+        yield from _format_gemms(
+            "experts", "moe/expert_gemm.hpp", "ExpertGemm", name, row, dtype, tilings
+        )
 
 
-def _moe_without_dtype() -> Iterator[Instance]:
-    for dtype in (*DTYPES, "f32"):
-        for most in (128, 512):
-            yield Instance(
-                f"route_{dtype}_{most}",
+def _moe_dispatch() -> Iterator[Instance]:
+    for dtype in _LOGITS_DTYPES:
+        for experts in ROUTER_SIZES:
+            yield _typed(
+                "route",
                 "moe/route.hpp",
                 "Route",
-                {"T": dtype},
-                {"experts": most},
-                most > 128,
+                dtype,
+                {"experts": experts},
+                large_registers=experts > 128,
+                experts=experts,
             )
     yield Instance("sort_by_expert", "moe/dispatch.hpp", "SortByExpert", constants={"threads": 512})
     yield Instance("gather_rows", "moe/dispatch.hpp", "GatherRows")
@@ -202,50 +324,39 @@ def _moe_without_dtype() -> Iterator[Instance]:
 
 
 def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
-    types, on_tile = {"T": dtype}, {"large_registers": True, "uses_tile": True}
-    yield Instance(
-        f"delta_step_{dtype}",
+    yield _typed(
+        "delta_step",
         "gdn/step.hpp",
         "DeltaStep",
-        types,
-        {"tokens": 8, "team_lanes": 8, "passes": 2, "parts": 2},
-        target.subgroup_size == 16,
+        dtype,
+        {"tokens": GDN_STEP_TOKENS, "team_lanes": 8, "passes": 2, "parts": 2},
+        large_registers=target.subgroup_size == 16,
     )
-    yield Instance(
-        f"prepare_chunks_{dtype}", "gdn/prepare_chunks.hpp", "PrepareChunks", types, {}, **on_tile
-    )
-    yield Instance(
-        f"scan_chunks_{dtype}",
-        "gdn/scan_chunks.hpp",
-        "ScanChunks",
-        types,
-        asdict(target.scan),
-        **on_tile,
-    )
-    yield Instance(f"gate_chunks_{dtype}", "gdn/gate_chunks.hpp", "GateChunks", types)
+    for op, struct, constants in (
+        ("prepare_chunks", "PrepareChunks", {}),
+        ("scan_chunks", "ScanChunks", asdict(target.scan)),
+    ):
+        header = f"gdn/{op}.hpp"
+        yield _typed(op, header, struct, dtype, constants, large_registers=True, uses_tile=True)
+    yield _typed("gate_chunks", "gdn/gate_chunks.hpp", "GateChunks", dtype)
 
 
 def _runner() -> Iterator[Instance]:
     for header, structs in _RUNNER.items():
         for struct in structs:
-            name = re.sub(r"(?<=.)(?=[A-Z])", "_", struct).lower()
-            yield Instance(name, f"runner/{header}.hpp", struct)
+            yield Instance(snake_case(struct), f"runner/{header}.hpp", struct)
     constraints = "runner/constraints.hpp"
     yield Instance("token_lists", constraints, "TokenLists", constants={"longest_list": 1024})
-    for dtype in (*DTYPES, "f32"):
-        yield Instance(f"sample_{dtype}", "runner/sampling.hpp", "Sample", {"T": dtype})
-        yield Instance(f"count_nans_{dtype}", "runner/sampling.hpp", "CountNans", {"T": dtype})
-        yield Instance(f"grammar_mask_{dtype}", constraints, "GrammarMask", {"T": dtype})
+    for dtype in _LOGITS_DTYPES:
+        yield _typed("sample", "runner/sampling.hpp", "Sample", dtype)
+        yield _typed("count_nans", "runner/sampling.hpp", "CountNans", dtype)
+        yield _typed("grammar_mask", constraints, "GrammarMask", dtype)
 
 
 def instances(target: Target) -> list[Instance]:
-    found = [
-        Instance("pack_4", "gemm/repack.hpp", "PackWeights", {"Format": "Int4"}),
-        Instance("pack_8", "gemm/repack.hpp", "PackWeights", {"Format": "Int8"}),
-        Instance("pack_16", "gemm/repack.hpp", "PackPlain"),
-        Instance("repack_int8", "gemm/int8_gemv.hpp", "RepackInt8"),
-    ]
+    """Returns every kernel instance that is built for `target`."""
+    found = list(_repacking())
     for dtype in DTYPES:
         found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(dtype)]
         found += [*_moe(target, dtype), *_gated_delta(target, dtype)]
-    return [*found, *_moe_without_dtype(), *_runner()]
+    return [*found, *_moe_dispatch(), *_runner()]

@@ -14,8 +14,9 @@ from tools.catalog import Instance
 CSRC = Path(__file__).resolve().parents[1] / "csrc"
 
 _FIELD = re.compile(r"^  (?:(?:In|Out)<(\w+)>|(i64|i32|u32|f32)) (\w+);", re.MULTILINE)
+# The code in Python's struct module, and the size, of each scalar type.
 _SCALARS = {"i64": ("q", 8), "i32": ("i", 4), "u32": ("I", 4), "f32": ("f", 4)}
-_TORCH_DTYPES = {
+TORCH_DTYPES = {
     "void": None,
     "bool": "bool",
     "i8": "int8",
@@ -32,18 +33,21 @@ _TORCH_DTYPES = {
 
 @dataclass(frozen=True)
 class Entry:
-    source: str
-    manifest: dict[str, Any]
+    """What the build makes of one instance."""
+
+    source: str  # the C++ translation unit
+    manifest: dict[str, Any]  # the fields of vllm_arc.device.manifest.KernelInfo
 
 
 def _layout(instance: Instance) -> tuple[list[tuple[str, str, int, str | None]], int]:
+    """Returns each field's name, struct code, offset and torch dtype, and the struct's size."""
     text = (CSRC / instance.header).read_text()
     body = text[text.index(f"struct {instance.struct} {{") :].split("\n};")[0]
     fields = []
     offset = 0
     for pointee, scalar, name in _FIELD.findall(body):
         kind, size = _SCALARS[scalar] if scalar else ("P", 8)
-        dtype = _TORCH_DTYPES[instance.types.get(pointee, pointee)] if pointee else None
+        dtype = TORCH_DTYPES[instance.types.get(pointee, pointee)] if pointee else None
         offset += -offset % size
         fields.append((name, kind, offset, dtype))
         offset += size
@@ -51,6 +55,7 @@ def _layout(instance: Instance) -> tuple[list[tuple[str, str, int, str | None]],
 
 
 def render(instance: Instance) -> Entry:
+    """Returns the translation unit that compiles `instance`, and its entry in the manifest."""
     fields, size = _layout(instance)
     lines = [f'#include "{instance.header}"', "namespace arc {", "struct Config {"]
     lines += [
@@ -63,13 +68,17 @@ def render(instance: Instance) -> Entry:
         f"  static constexpr int k{name.title().replace('_', '')} = {value};"
         for name, value in instance.constants.items()
     ]
-    lines += ["};", "}", f"using Kernel = arc::{instance.struct}<arc::Config>;"]
+    lines += ["};", *(f"static_assert({condition});" for condition in instance.assertions)]
+    lines += ["}", f"using Kernel = arc::{instance.struct}<arc::Config>;"]
     lines += [
         f"static_assert(__builtin_offsetof(Kernel, {name}) == {offset});"
         for name, _, offset, _ in fields
     ]
     lines += [f"static_assert(sizeof(Kernel) == {size});", f"XE_ENTRY({instance.name}, Kernel)"]
     manifest = {
+        "op": instance.op,
+        "variant": dict(instance.variant),
+        "row_family": instance.row_family,
         "family": instance.family,
         "constants": dict(instance.constants),
         "large_registers": instance.large_registers,

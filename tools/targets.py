@@ -1,65 +1,73 @@
-"""Tile sizes of each target. They become compile-time constants and reach the launch planners
-through the manifest, so this table is the only place that states them."""
+"""The tile sizes of each target, which is one build of all kernels for a kind of device.
+
+They become compile-time constants and reach the launch planners through the manifest, so this table
+is the only place that states them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+# Every target has attention kernels for these head sizes. A smaller head runs on the next larger.
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
-PACKED_HEAD_SIZES = (64, 128, 256, 512)  # for quantized caches
-MLA_HEAD_SIZE = 576  # among the attention tilings, that of latent attention
+PACKED_HEAD_SIZES = (64, 128, 256, 512)  # over a quantized KV cache
+MLA_HEAD_SIZE = 576  # the tilings under this size are those of MLA
 
 
 @dataclass(frozen=True)
 class AttentionTiling:
-    """See csrc/attention/attention.hpp."""
+    """How a work-group of csrc/attention/attention.hpp divides its work among sub-groups."""
 
     slice: int  # head dimensions per sub-group
-    keys: int  # per step
-    teams: int = 1
-    tiles: int = 1  # of queries per team
-    stages: int = 1  # steps held in local memory
+    keys: int  # keys per step of the loop over the sequence
+    teams: int = 1  # sets of sub-groups, each of which covers the whole head for its own queries
+    tiles: int = 1  # tiles of queries per team
+    stages: int = 1  # steps whose keys and values are in shared local memory (SLM) at once
     resident: int = 1  # decode: work-groups that a core holds at once
     large_registers: bool = False
-    ahead: bool = False  # a quantized cache: load the next step's codes before this one's products
+    ahead: bool = False  # quantized cache: load the next step's codes before this step's matmuls
 
 
 @dataclass(frozen=True)
 class GemvTiling:
-    rows: int
+    """The part of a GEMV or a skinny GEMM that one work-group computes."""
+
+    rows: int  # rows of the activations
     width: int  # weight rows (dense) or tiles (quantized) per work-group
     max_splits: int  # sub-groups that may share K
     large_registers: bool = False
-    ahead: bool = False  # quantized: load the next slab before multiplying this one
+    ahead: bool = False  # quantized: load the next K tile before multiplying this one
     per_core: int = 0  # quantized: sub-groups that a core holds, where that is known
 
 
 @dataclass(frozen=True)
 class ScanTiling:
-    """See csrc/gdn/scan_chunks.hpp."""
+    """How a work-group of csrc/gdn/scan_chunks.hpp divides a state among sub-groups."""
 
     slice: int  # key dimensions per sub-group
-    teams: int
-    stages: int = 1  # chunks held in local memory
+    teams: int  # sets of sub-groups, each of which takes one tile of the value dimensions
+    stages: int = 1  # chunks that are in SLM at once
 
 
 @dataclass(frozen=True)
 class Target:
+    """One build of the catalog. "Packed" attention is that over a quantized KV cache."""
+
     name: str
-    header: str
+    header: str  # implements the primitives of csrc/xe/ for this target
     subgroup_size: int
-    tile_columns: int
+    tile_columns: int  # N of one matrix multiply instruction
     xmx: bool
-    prefill: Mapping[int, AttentionTiling]
+    prefill: Mapping[int, AttentionTiling]  # by head size, as are the next three
     decode: Mapping[int, AttentionTiling]
     packed_prefill: Mapping[int, AttentionTiling]
     packed_decode: Mapping[int, AttentionTiling]
     dense_gemv: tuple[GemvTiling, ...]
-    quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits of a code
-    experts: tuple[GemvTiling, ...]  # one row, and then the grouped products
+    quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits per weight
+    experts: tuple[GemvTiling, ...]  # the one-row GEMV, and then the grouped GEMMs
     scan: ScanTiling
-    skinny_rows: int  # the most rows for which that beats dequantizing for the library
-    plain_experts: tuple[GemvTiling, ...] = ()  # for 16-bit weights, where they differ
-    crowded_formats: tuple[str, ...] = ()  # 4-bit ones that spill unless tiled as 8-bit ones are
+    skinny_rows: int  # above this many rows, a quantized weight is dequantized for oneDNN
+    plain_experts: tuple[GemvTiling, ...] = ()  # replaces `experts` for 16-bit weights
+    crowded_formats: tuple[str, ...] = ()  # 4-bit formats that spill, and so get 8-bit tilings
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
@@ -67,7 +75,7 @@ def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
 
 
 def _xmx_decode(large_registers: bool) -> dict[int, AttentionTiling]:
-    # Local memory, not registers, bounds how many of these work-groups a core holds.
+    # SLM, not the register file, bounds how many of these work-groups a core holds.
     return {
         size: AttentionTiling(
             slice=32,
@@ -87,22 +95,22 @@ def _xmx_packed_decode(ahead: bool) -> dict[int, AttentionTiling]:
 _XMX_DENSE_GEMV = (GemvTiling(1, 4, 16), GemvTiling(4, 4, 16))
 
 
-def _xmx_quantized_gemv(tiles: int, most_rows: int = 32) -> tuple[GemvTiling, ...]:
+def _xmx_quantized_gemv(tiles: int, max_rows: int = 32) -> tuple[GemvTiling, ...]:
     return (
         GemvTiling(1, tiles, 32),
         GemvTiling(8, tiles, 16, large_registers=True),
         GemvTiling(16, tiles, 16, large_registers=True),
-        *(GemvTiling(rows, 1, 16, large_registers=True) for rows in range(24, most_rows + 1, 8)),
+        *(GemvTiling(rows, 1, 16, large_registers=True) for rows in range(24, max_rows + 1, 8)),
     )
 
 
-def _xmx_experts(most_rows: int) -> tuple[GemvTiling, ...]:
-    grouped = (GemvTiling(rows, 1, 16, large_registers=True) for rows in (8, most_rows))
+def _xmx_experts(max_rows: int) -> tuple[GemvTiling, ...]:
+    grouped = (GemvTiling(rows, 1, 16, large_registers=True) for rows in (8, max_rows))
     return GemvTiling(1, 1, 32), *grouped
 
 
-# An estimate: dequantizing moves nine times the bytes of an int4 weight, which is about four
-# passes of the 32-row kernel.
+# This is an estimate. Dequantizing for oneDNN moves nine times the bytes of an int4 weight, which
+# takes about as long as four passes of the 32-row kernel.
 _XMX_SKINNY_ROWS = 128
 
 XE2 = Target(
@@ -160,7 +168,7 @@ XEHPG = Target(
     },
     packed_decode=_xmx_packed_decode(ahead=False),
     dense_gemv=_XMX_DENSE_GEMV,
-    quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1, most_rows=24)},
+    quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1, max_rows=24)},
     experts=_xmx_experts(24),
     scan=ScanTiling(32, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,

@@ -2,12 +2,14 @@
 
 import functools
 import importlib.util
+import os
 
 import torch
 
 from tests.rehearsal.build import LAUNCHER, OUTPUT
 from vllm_arc.device.cards import Card
 from vllm_arc.device.gpu import GpuDevice
+from vllm_arc.device.manifest import SHIPPED_KERNELS
 
 
 @functools.cache
@@ -24,6 +26,9 @@ class CudaDevice(GpuDevice):
 
     def __init__(self, kernel_directory=OUTPUT):
         super().__init__("cuda", kernel_directory)
+        if not any(SHIPPED_KERNELS.glob("*/manifest.json")):
+            # The package reads sizes and formats from a manifest, in child processes too.
+            os.environ.setdefault("VLLM_ARC_KERNEL_DIR", str(OUTPUT))
 
     @functools.cached_property
     def card(self):

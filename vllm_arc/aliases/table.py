@@ -188,6 +188,7 @@ MEMBERS: dict[str, dict[str, str]] = {
 
 # The old names of each function's parameters.
 ARGUMENTS: dict[str, dict[str, str]] = {
+    "tools.catalog:Instance.__init__": {"name": "op"},
     "vllm_arc.compilation.passes.attention:FusedAttentionOp.__init__": {"rotation": "rope"},
     "vllm_arc.layers.moe:MoEOp.__init__": {"local_of": "expert_map", "across": "dp_communicator"},
     "vllm_arc.layers.rotary:RopeOp.__init__": {"rotation": "rope"},
@@ -202,6 +203,7 @@ ARGUMENTS: dict[str, dict[str, str]] = {
     "vllm_arc.ops.lora:add_lora": {"adapter_of": "lora_indices"},
     "vllm_arc.ops.moe.mlp:expert_mlp": {"choices": "topk_ids"},
     "vllm_arc.ops.moe.offload:OffloadedExperts.fetch": {"choices": "topk_ids"},
+    "vllm_arc.ops.moe.routing:Routing.kernel_name": {"kind": "dtype"},
     "vllm_arc.ops.packed_gemm:has_epilogue": {"on": "device"},
     "vllm_arc.ops.packed_gemm:plan_gemv": {"on": "device"},
     "vllm_arc.ops.qk_norm_rope:qk_norm_rope_kv_write": {"rotation": "rope", "packing": "kv_format"},

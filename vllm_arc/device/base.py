@@ -225,8 +225,8 @@ class Device(ABC):
         return manifest
 
     def row_variants(self, family: str) -> list[str]:
-        """Returns the names of the kernels called `family`_<rows>, fewest rows first."""
-        names = [name for name in self.manifest.kernels if name.rpartition("_")[0] == family]
+        """Returns the names of the kernels whose `row_family` is `family`, fewest rows first."""
+        names = [k.name for k in self.manifest.kernels.values() if k.row_family == family]
         return sorted(names, key=lambda name: self.manifest.kernels[name].constants["rows"])
 
     def kernel_for_rows(self, family: str, rows: int) -> Kernel:

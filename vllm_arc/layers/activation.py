@@ -10,7 +10,7 @@ from vllm_arc import compat
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops.activation import gated_activation
-from vllm_arc.ops.tensors import suffix
+from vllm_arc.ops.kernel_lookup import instance_name
 
 
 @dataclass(eq=False)
@@ -34,4 +34,6 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         return None
     op = GatedActivationOp(activation)
     compat.set_forward(layer, op)
-    return LayerBinding(f"{activation}-and-mul", [f"gated_activation_{suffix(dtype)}_8"], op=op)
+    return LayerBinding(
+        f"{activation}-and-mul", [instance_name("gated_activation", dtype, run=8)], op=op
+    )

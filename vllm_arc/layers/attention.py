@@ -15,7 +15,7 @@ from vllm_arc.device.graphs import between_pieces
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops.attention import kernel_names
-from vllm_arc.ops.tensors import suffix
+from vllm_arc.ops.kernel_lookup import instance_name
 
 
 @dataclass(eq=False)
@@ -91,7 +91,7 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if isinstance(layer.impl, ArcAttentionImpl):
         if layer.impl.is_encoder:
             names = [
-                f"qk_norm_rope_kv_write_{suffix(dtype)}",
+                instance_name("qk_norm_rope_kv_write", dtype),
                 kernel_names(dtype, layer.head_size)[0],
             ]
             return LayerBinding("encoder attention", names, op=op)

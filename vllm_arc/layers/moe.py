@@ -14,11 +14,11 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.moe.experts import Experts
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.moe.routing import Routing, route
-from vllm_arc.ops.tensors import suffix
 
 
 @dataclass(eq=False)
@@ -141,18 +141,23 @@ def _take_over_routed(layer: Any, experts: Experts) -> MoEOp:
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if not isinstance(layer, MoERunner):
         return None
-    experts, kind = layer.routed_experts.quant_method.experts, suffix(dtype)
+    experts = layer.routed_experts.quant_method.experts
     extras = (layer.routed_input_transform, layer.routed_output_transform, layer.shared_expert_gate)
     if any(extra is not None for extra in extras) or "Zero" in type(layer.router).__name__:
         raise _refuse(layer, "latent inputs, a fused shared gate or zero experts")
     names, notes = (
-        [*experts.kernel_names(), "sort_by_expert", "gather_rows", f"combine_experts_{kind}"],
+        [
+            *experts.kernel_names(),
+            "sort_by_expert",
+            "gather_rows",
+            instance_name("combine_experts", dtype),
+        ],
         [],
     )
     if type(layer).forward is MoERunner.forward:
         op = _take_over(layer, experts, dtype)
         assert op.routing
-        names.append(op.routing.kernel_name(kind))
+        names.append(op.routing.kernel_name(dtype))
     elif type(layer).__name__ == "TransformersMoERunner":
         op = _take_over_routed(layer, experts)
         notes.append("routing on torch's own operations")

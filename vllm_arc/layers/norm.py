@@ -10,7 +10,7 @@ from vllm_arc import compat
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops import norm
-from vllm_arc.ops.tensors import suffix
+from vllm_arc.ops.kernel_lookup import instance_name
 
 # By the function that defines the layer, so that a subclass that changes it is left alone.
 _WEIGHT_OFFSETS = {RMSNorm.forward_native: 0.0, GemmaRMSNorm.forward_native: 1.0}
@@ -51,5 +51,5 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     compat.set_forward(layer, forward)
     run = 1 if layer.weight.shape[0] % 8 else 8
     return LayerBinding(
-        "Gemma RMSNorm" if offset else "RMSNorm", [f"rms_norm_{suffix(dtype)}_{run}"], op=op
+        "Gemma RMSNorm" if offset else "RMSNorm", [instance_name("rms_norm", dtype, run=run)], op=op
     )

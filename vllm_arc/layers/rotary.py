@@ -17,9 +17,9 @@ from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops import reference
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.qk_norm_rope import RopeTables
 from vllm_arc.ops.rotary import rotary, rotary_heads_first
-from vllm_arc.ops.tensors import suffix
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 _PLAIN_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
@@ -88,7 +88,7 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         return (op(query, positions), None) if key is None else op(query, key, positions)
 
     compat.set_forward(layer, forward)
-    return LayerBinding("rotary embedding", [f"rotary_{suffix(dtype)}"], op=op)
+    return LayerBinding("rotary embedding", [instance_name("rotary", dtype)], op=op)
 
 
 @dataclass(frozen=True)
@@ -139,4 +139,4 @@ def bind_transformers(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[La
                 yield LayerBinding("rotary embedding", [], "torch's own operations")
                 continue
             compat.set_transformers_rotary(module, _TransformersRotary(function))
-        yield LayerBinding("rotary embedding", [f"rotary_{suffix(dtype)}"], op=_HEADS_FIRST)
+        yield LayerBinding("rotary embedding", [instance_name("rotary", dtype)], op=_HEADS_FIRST)

@@ -9,8 +9,8 @@ from vllm_arc import compat
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.ops.attention import kernel_names
 from vllm_arc.ops.encoder_attention import encoder_attention
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.qk_norm_rope import RopeTables
-from vllm_arc.ops.tensors import suffix
 
 
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
@@ -34,5 +34,6 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
 
     layer.forward = forward
     return LayerBinding(
-        "vision attention", [f"qk_norm_rope_kv_write_{suffix(dtype)}", kernel_names(dtype, size)[0]]
+        "vision attention",
+        [instance_name("qk_norm_rope_kv_write", dtype), kernel_names(dtype, size)[0]],
     )

@@ -3,21 +3,25 @@
 import torch
 
 from vllm_arc.device import current_device
+from vllm_arc.device.manifest import catalog_facts
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div
-from vllm_arc.ops.tensors import dense_rows, suffix
+from vllm_arc.ops.tensors import dense_rows
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+_CODES, _NO_ACTIVATION = catalog_facts().activations, catalog_facts().no_activation
+# Only the expert GEMM has gpt-oss's clamped SwiGLU.
+ACTIVATIONS = tuple(name for name in _CODES if name != "clamped_swiglu")
 _THREADS = 256
 
 
 def activation_code(activation: str | None, width: int) -> int:
     """What kernels call the activation of `width` values, gate and up together."""
     if activation is None:
-        return -1
+        return _NO_ACTIVATION
     if width % 2 or activation not in ACTIVATIONS:
         given = f"{width} and {activation!r}"
         raise ValueError(f"Expected an even width and one of {ACTIVATIONS}, not {given}.")
-    return ACTIVATIONS.index(activation)
+    return _CODES[activation]
 
 
 def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
@@ -27,7 +31,7 @@ def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
     x = dense_rows(x.reshape(-1, 2 * width))
     run = 1 if (width | x.stride(0)) % 8 or x.data_ptr() % 16 else 8
     groups_per_row = ceil_div(width, run * _THREADS)
-    current_device().kernels[f"gated_activation_{suffix(x.dtype)}_{run}"].launch(
+    current_device().kernels[instance_name("gated_activation", x.dtype, run=run)].launch(
         x.shape[0] * groups_per_row,
         _THREADS,
         out=out,

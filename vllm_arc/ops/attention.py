@@ -12,16 +12,18 @@ from dataclasses import dataclass
 import torch
 
 from vllm_arc.device import current_device
+from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import launch_geometry
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat, plain_arguments
 from vllm_arc.ops.launch_geometry import ceil_div
-from vllm_arc.ops.tensors import aligned, is_aligned, suffix
+from vllm_arc.ops.tensors import aligned, is_aligned
 
-# A head size runs on the first of these that holds it.
-KERNEL_HEAD_SIZES = (64, 96, 128, 192, 256, 512)
+# A head runs on the kernel of the first of these sizes that holds it.
+KERNEL_HEAD_SIZES = tuple(catalog_facts().head_sizes)
 HEAD_SIZES = range(32, KERNEL_HEAD_SIZES[-1] + 1, 8)
 _KERNEL_HEAD = {d: next(k for k in KERNEL_HEAD_SIZES if k >= d) for d in HEAD_SIZES}
-MLA_HEAD_SIZE = 576  # the most
+MLA_HEAD_SIZE = catalog_facts().mla_head_size  # the largest latent vector, RoPE part included
 PAGE_MULTIPLE = 16
 
 
@@ -55,25 +57,33 @@ class Scoring:
                 raise ValueError(f"Attention's {name} must be positive, not {value}.")
 
 
-def _variant(dtype: torch.dtype, head_size: int, mla: bool, kv_format: KVCacheFormat | None) -> str:
-    """The name of a kernel, with a gap for its phase."""
+def _phase_kernels(
+    dtype: torch.dtype, head_size: int, mla: bool, kv_format: KVCacheFormat | None
+) -> tuple[str, str]:
+    """Returns the names of the prefill kernel and the decode kernel."""
     if kv_format:
-        return f"packed_{{}}_{suffix(dtype)}_{kv_format.kernel_head}"
-    return f"{{}}_{suffix(dtype)}_{MLA_HEAD_SIZE if mla else _KERNEL_HEAD[head_size]}"
+        prefill, decode, head = "packed_prefill", "packed_decode", kv_format.kernel_head
+    else:
+        prefill, decode = "prefill", "decode"
+        head = MLA_HEAD_SIZE if mla else _KERNEL_HEAD[head_size]
+    return instance_name(prefill, dtype, head=head), instance_name(decode, dtype, head=head)
 
 
 def kernel_names(
     dtype: torch.dtype, head_size: int, mla: bool = False, kv_format: KVCacheFormat | None = None
 ) -> list[str]:
-    tiled = map(_variant(dtype, head_size, mla, kv_format).format, ("prefill", "decode"))
+    """Returns the kernels of an attention layer: prefill, decode, split merge and cache write."""
+    phases = _phase_kernels(dtype, head_size, mla, kv_format)
     writer = "packed_qk_norm_rope_kv_write" if kv_format else "write_cache"
-    return [*tiled, f"merge_splits_{suffix(dtype)}", f"{writer}_{suffix(dtype)}"]
+    return [*phases, instance_name("merge_splits", dtype), instance_name(writer, dtype)]
 
 
 def check_cache(cache: torch.Tensor, head_size: int) -> None:
     _, _, page_size, content = cache.shape
     if head_size not in _KERNEL_HEAD:
-        raise ValueError(f"Head size {head_size} is not a multiple of 8 from 32 to 512.")
+        raise ValueError(
+            f"Head size {head_size} is not a multiple of 8 from 32 to {HEAD_SIZES[-1]}."
+        )
     if content != 2 * head_size or page_size % PAGE_MULTIPLE:
         raise ValueError(
             f"The cache must be [pages, kv_heads, a multiple of {PAGE_MULTIPLE}, {2 * head_size}], "
@@ -97,7 +107,7 @@ def write_cache(
         )
     device = current_device()
     keys, values = aligned(keys), aligned(values)
-    device.kernels[f"write_cache_{suffix(cache.dtype)}"].launch(
+    device.kernels[instance_name("write_cache", cache.dtype)].launch(
         slots.shape[0],
         launch_geometry.group_threads(
             device.card, device.manifest.subgroup_size, kv_heads * head_size // 8
@@ -173,10 +183,10 @@ def ragged_paged_attention(
     device = current_device()
     tokens, heads, head_size = queries.shape
     _, kv_heads, page_size, content = cache.shape
-    variant = _variant(queries.dtype, head_size, content == head_size, kv_format)
+    prefill, decode = _phase_kernels(queries.dtype, head_size, content == head_size, kv_format)
     stored = kv_format.arguments(cache) if kv_format else plain_arguments(cache)
     sequences, decodes, group = batch.kv_lens.shape[0], batch.decodes, heads // kv_heads
-    kind, lanes = suffix(queries.dtype), device.manifest.subgroup_size
+    lanes = device.manifest.subgroup_size
     queries, gates = aligned(queries), None if gates is None else aligned(gates)
     shared = {
         "out": out,
@@ -192,10 +202,10 @@ def ragged_paged_attention(
         "window": scoring.window or 0,
     }
 
-    def launch(phase: str, blocks: int, keys: int, **work: object) -> None:
+    def launch(name: str, blocks: int, keys: int, **work: object) -> None:
         """A work-group sees at most `keys` keys."""
-        kernel, groups = device.kernels[variant.format(phase)], blocks * kv_heads
-        operations = 4 * tiling(phase)[1] * keys * kernel.constants["head"]
+        kernel, groups = device.kernels[name], blocks * kv_heads
+        operations = 4 * tiling(name)[1] * keys * kernel.constants["head"]
         most = launch_geometry.groups_per_launch(device.card, device.manifest.target, operations)
         for first in range(0, groups, most):
             kernel.launch(
@@ -224,15 +234,15 @@ def ragged_paged_attention(
                 **work,
             )
 
-    def tiling(phase: str) -> tuple[Mapping[str, int], int]:
-        c = device.kernels[variant.format(phase)].constants
+    def tiling(name: str) -> tuple[Mapping[str, int], int]:
+        c = device.kernels[name].constants
         return c, c["teams"] * c["tiles"] * device.manifest.tile_columns
 
     keys = batch.page_table.shape[1] * page_size
     if decodes < sequences:
-        _, columns = tiling("prefill")
+        _, columns = tiling(prefill)
         launch(
-            "prefill",
+            prefill,
             tokens * group // columns + sequences - decodes,
             min(batch.longest or keys, 2 * (scoring.window or keys) + columns),
             first_sequence=decodes,
@@ -242,7 +252,7 @@ def ragged_paged_attention(
         )
     if decodes == 0:
         return
-    constants, columns = tiling("decode")
+    constants, columns = tiling(decode)
     blocks, slots = (
         decodes * ceil_div(batch.decode_tokens * group, columns),
         decodes * batch.decode_tokens,
@@ -255,7 +265,7 @@ def ragged_paged_attention(
         partials = out.new_empty((slots, heads, splits, head_size + 4), dtype=torch.float32)
     split = {"partials": partials, "splits": splits, "wanted_splits": wanted}
     launch(
-        "decode",
+        decode,
         blocks * splits,
         ceil_div(keys, splits),
         first_sequence=0,
@@ -263,7 +273,7 @@ def ragged_paged_attention(
         **split,
     )
     if splits > 1:
-        merge = device.kernels[f"merge_splits_{kind}"]
+        merge = device.kernels[instance_name("merge_splits", queries.dtype)]
         subgroups = min(ceil_div(wanted, merge.constants["batch"]), merge.constants["subgroups"])
         merge.launch(
             slots * heads * ceil_div(head_size, 4 * lanes),

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from vllm_arc.device import current_device
+from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import launch_geometry
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div
-from vllm_arc.ops.tensors import dense_rows, suffix
+from vllm_arc.ops.tensors import dense_rows
 
-HEAD_SIZES = range(8, 129, 8)
-CONV_WIDTH = 4
-MAX_SHORT_TOKENS = 8
-_CHUNK, _HEAD = 16, HEAD_SIZES[-1]  # see csrc/gdn/sequence.hpp
+_CHUNK, _HEAD = catalog_facts().gdn_chunk_size, catalog_facts().gdn_head_size
+HEAD_SIZES = range(8, _HEAD + 1, 8)
+CONV_WIDTH = catalog_facts().gdn_conv_width
+MAX_SHORT_TOKENS = catalog_facts().gdn_step_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,7 @@ class GatedDeltaParams:
         if self.key_size not in HEAD_SIZES or self.value_size not in HEAD_SIZES:
             raise ValueError(
                 f"Gated delta heads of {self.key_size} and {self.value_size} are not multiples of "
-                "8 up to 128."
+                f"8 up to {_HEAD}."
             )
         if self.value_heads % self.key_heads or self.dt_bias.shape != self.decay_rates.shape:
             raise ValueError(
@@ -97,7 +99,7 @@ class StateBatch:
 
 def kernel_names(dtype: torch.dtype) -> list[str]:
     stages = ("delta_step", "prepare_chunks", "scan_chunks", "gate_chunks")
-    return [f"{stage}_{suffix(dtype)}" for stage in stages]
+    return [instance_name(stage, dtype) for stage in stages]
 
 
 def chunk_scratch(out: Tensor, rule: GatedDeltaParams, sequences: int) -> dict[str, Tensor]:

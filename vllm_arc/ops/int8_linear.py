@@ -7,9 +7,10 @@ import torch
 from vllm_arc.device import current_device
 from vllm_arc.ops import launch_geometry, packed_gemm
 from vllm_arc.ops.activation import gated_activation
+from vllm_arc.ops.kernel_lookup import instance_name, row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
 from vllm_arc.ops.linear import check_operands, output_width
-from vllm_arc.ops.tensors import packed_rows, suffix
+from vllm_arc.ops.tensors import packed_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +25,12 @@ class Int8Weight:
     input_scale: float | None  # None to scale each row of activations by its own peak
 
     def kernel_names(self) -> list[str]:
-        kind = suffix(self.dtype)
-        tiled = current_device().row_variants(f"gemv_w8a8_{kind}")
-        return [f"quantize_rows_{kind}", *tiled, "repack_int8", f"rescale_int32_{kind}"]
+        return [
+            instance_name("quantize_rows", self.dtype),
+            *current_device().row_variants(row_family("gemv_w8a8", self.dtype)),
+            "repack_int8",
+            instance_name("rescale_int32", self.dtype),
+        ]
 
 
 def pack(
@@ -56,7 +60,7 @@ def quantize_rows(x: torch.Tensor, fixed_scale: float | None) -> tuple[torch.Ten
     device, k = current_device(), x.shape[-1]
     rows = x.numel() // k
     codes, scales = empty_codes(x)
-    device.kernels[f"quantize_rows_{suffix(x.dtype)}"].launch(
+    device.kernels[instance_name("quantize_rows", x.dtype)].launch(
         rows,
         launch_geometry.group_threads(device.card, device.manifest.subgroup_size, k // 8),
         out=codes,
@@ -82,7 +86,7 @@ def _by_library(
         plain = codes.new_empty((len(words) * device.manifest.tile_columns, k))
         packed_gemm.launch_per_k_tile("repack_int8", words, plain=plain, unpack=True)
         sums, n = device.int8_matmul(codes, plain), part.stop - part.start
-        device.kernels[f"rescale_int32_{suffix(out.dtype)}"].launch(
+        device.kernels[instance_name("rescale_int32", out.dtype)].launch(
             rows,
             launch_geometry.group_threads(device.card, device.manifest.subgroup_size, n),
             out=out[:, part],
@@ -124,9 +128,8 @@ def multiply_codes(
     if rows > device.manifest.skinny_rows:
         _by_library(out.view(rows, -1), codes.view(rows, k), x_scales, weight, bias)
     elif rows:
-        packed_gemm.plan_gemv(
-            device, f"gemv_w8a8_{suffix(weight.dtype)}", rows, weight.n, k, activation
-        )(
+        family = row_family("gemv_w8a8", weight.dtype)
+        packed_gemm.plan_gemv(device, family, rows, weight.n, k, activation)(
             out=out,
             x=codes,
             packed=weight.words,

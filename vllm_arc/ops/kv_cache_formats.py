@@ -7,27 +7,33 @@ from enum import IntEnum
 
 import torch
 
+from vllm_arc.device.manifest import catalog_facts
+
+_CODINGS = catalog_facts().kv_codings
+
 
 class Coding(IntEnum):
-    """Of one token's key or value in one head."""
+    """How one token's key or value in one head is stored. The value is the kernels' argument."""
 
-    E4M3 = 0  # FP8, times a scale of the layer
-    E5M2 = 1
-    SIGNED8 = 2  # symmetric, with a float32 scale
-    LEVELS4 = 3  # evenly from the least to the greatest value; the least and the step in float16
-    LEVELS3 = 4
-    CENTROIDS4 = 5  # of the Hadamard transform, with a float16 scale that restores the length
-    CENTROIDS3 = 6
+    # FP8, times the layer's scale.
+    E4M3 = _CODINGS["e4m3"]["code"]
+    E5M2 = _CODINGS["e5m2"]["code"]
+    # Symmetric int8, with a float32 scale.
+    SIGNED8 = _CODINGS["signed8"]["code"]
+    # Even steps from the vector's minimum to its maximum. The minimum and the step are float16.
+    LEVELS4 = _CODINGS["levels4"]["code"]
+    LEVELS3 = _CODINGS["levels3"]["code"]
+    # The nearest centroid after a Hadamard transform, with a float16 scale that restores the norm.
+    CENTROIDS4 = _CODINGS["centroids4"]["code"]
+    CENTROIDS3 = _CODINGS["centroids3"]["code"]
 
-    @property
-    def bits(self) -> int:
-        return (8, 8, 8, 4, 3, 4, 3)[self]
-
-    @property
-    def scale_bytes(self) -> int:
-        return (0, 0, 4, 4, 4, 2, 2)[self]
+    def __init__(self, _: int) -> None:
+        facts = _CODINGS[self.name.lower()]
+        self.bits = facts["bits"]  # per value
+        self.scale_bytes = facts["scale_bytes"]  # per vector
 
 
+# The codings of the keys and of the values, by the value of --kv-cache-dtype.
 FORMATS = {
     "fp8": (Coding.E4M3, Coding.E4M3),
     "fp8_e4m3": (Coding.E4M3, Coding.E4M3),
@@ -38,8 +44,9 @@ FORMATS = {
     "turboquant_k3v4_nc": (Coding.CENTROIDS3, Coding.LEVELS4),
     "turboquant_3bit_nc": (Coding.CENTROIDS3, Coding.LEVELS3),
 }
-STRIP = 32
-KERNEL_HEAD_SIZES = (64, 128, 256, 512)
+STRIP = catalog_facts().kv_strip
+KERNEL_HEAD_SIZES = tuple(catalog_facts().packed_head_sizes)
+_MAX_HEAD_SIZE = KERNEL_HEAD_SIZES[-1]
 
 
 def slot_bytes(name: str, head_size: int) -> int:
@@ -69,12 +76,14 @@ class KVCacheFormat:
     value_scale: float = 1.0
 
     def __post_init__(self) -> None:
-        sizes = (STRIP, *KERNEL_HEAD_SIZES) if self.transforms else range(STRIP, 513, STRIP)
+        whole_strips = range(STRIP, _MAX_HEAD_SIZE + 1, STRIP)
+        sizes = (STRIP, *KERNEL_HEAD_SIZES) if self.transforms else whole_strips
         if self.head_size not in sizes:
-            kind = "powers of two" if self.transforms else "multiples of 32"
+            kind = "powers of two" if self.transforms else f"multiples of {STRIP}"
             raise ValueError(
                 f"vllm-arc does not serve --kv-cache-dtype {self.name} with heads of "
-                f"{self.head_size}. It takes {kind} from 32 to 512; choose another format."
+                f"{self.head_size}. It takes {kind} from {STRIP} to {_MAX_HEAD_SIZE}; "
+                "choose another format."
             )
         if not (0 < self.key_scale < math.inf and 0 < self.value_scale < math.inf):
             raise ValueError(

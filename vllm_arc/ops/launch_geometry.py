@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from vllm_arc.device.cards import Card
+from vllm_arc.device.manifest import catalog_facts
 
-K_TILE_SIZE = 128  # see csrc/gemm/formats.hpp
+K_TILE_SIZE = catalog_facts().k_tile_size
 _MAX_GROUP_THREADS = 512
 _MAX_SPLITS = 256
-# The span limits of csrc/attention/splits.hpp.
-_SHORTEST_SPLIT, _LONGEST_SPLIT = 128, 4096
+_SHORTEST_SPLIT, _LONGEST_SPLIT = catalog_facts().shortest_split, catalog_facts().longest_split
 _BALANCING_SPLITS = 16
 # The Xe driver ends a job after 5 s. These are estimates of what one core does in a second of
 # attention, on the low side: a tenth of XMX's rate at 1.5 GHz, and 5% of the vector units' at 1.2.

@@ -12,7 +12,8 @@ from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
 from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.activation import activation_code, gated_activation
-from vllm_arc.ops.tensors import is_aligned, packed_rows, suffix
+from vllm_arc.ops.kernel_lookup import row_family
+from vllm_arc.ops.tensors import is_aligned, packed_rows
 
 
 def check_operands(x: torch.Tensor, n: int, k: int, bias: torch.Tensor | None) -> None:
@@ -33,7 +34,7 @@ def suits_gemv(weight: torch.Tensor) -> bool:
 def _plan(
     device: Device, dtype: torch.dtype, rows: int, n: int, k: int, activation: str | None
 ) -> Callable[..., None]:
-    kernel = device.kernel_for_rows(f"dense_gemv_{suffix(dtype)}", rows)
+    kernel = device.kernel_for_rows(row_family("dense_gemv", dtype), rows)
     code, lanes = activation_code(activation, n), device.manifest.subgroup_size
     n = output_width(n, activation)
     grid = launch_geometry.dense_gemv(

@@ -5,13 +5,14 @@ from torch import Tensor
 
 from vllm_arc.device import current_device
 from vllm_arc.ops import launch_geometry
-from vllm_arc.ops.tensors import aligned, suffix
+from vllm_arc.ops.kernel_lookup import instance_name
+from vllm_arc.ops.tensors import aligned
 
 KERNEL_ROWS = 64  # above it, torch's products run every adapter on every row
 
 
 def kernel_name(dtype: torch.dtype) -> str:
-    return f"lora_{suffix(dtype)}"
+    return instance_name("lora", dtype)
 
 
 def kernel_reads(width: int) -> bool:

@@ -5,7 +5,8 @@ import torch
 from vllm_arc.device import current_device
 from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.int8_linear import empty_codes
-from vllm_arc.ops.tensors import dense_rows, packed_rows, suffix
+from vllm_arc.ops.kernel_lookup import instance_name
+from vllm_arc.ops.tensors import dense_rows, packed_rows
 
 
 def _launch(
@@ -37,11 +38,11 @@ def _launch(
         addresses |= residual.data_ptr()
     run = 1 if (width | outer_stride | inner_stride) % 8 or addresses % 16 else 8
     device = current_device()
-    name = f"rms_norm_{suffix(x.dtype)}_{run}"
+    name = instance_name("rms_norm", x.dtype, run=run)
     if codes is not None:
         if run != 8:
             raise ValueError("Quantizing needs aligned rows whose width is a multiple of 8.")
-        name = f"rms_norm_int8_{suffix(x.dtype)}"
+        name = instance_name("rms_norm_int8", x.dtype)
     device.kernels[name].launch(
         out.numel() // width,
         launch_geometry.group_threads(device.card, device.manifest.subgroup_size, width // run),

@@ -6,10 +6,11 @@ import torch
 
 from vllm_arc.device import current_device
 from vllm_arc.ops.attention import check_cache
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat, plain_arguments
 from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.rotary import position_arguments
-from vllm_arc.ops.tensors import aligned, dense_rows, suffix
+from vllm_arc.ops.tensors import aligned, dense_rows
 
 _SUBGROUPS = 4
 
@@ -48,11 +49,11 @@ def qk_norm_rope_kv_write(
     _, kv_heads, page_size, content = cache.shape
     tokens, width, head_size = queries.shape[0], queries.shape[1:].numel(), content // 2
     if kv_format:
-        head_size, name, subgroups = kv_format.head_size, "packed_qk_norm_rope_kv_write", 1
+        head_size, op, subgroups = kv_format.head_size, "packed_qk_norm_rope_kv_write", 1
         stored = {**kv_format.arguments(cache), "key_scale": kv_format.key_scale}
     else:
         check_cache(cache, head_size)
-        name, subgroups = "qk_norm_rope_kv_write", _SUBGROUPS
+        op, subgroups = "qk_norm_rope_kv_write", _SUBGROUPS
         stored = {**plain_arguments(cache), "key_scale": 1.0}
     cos, sin = rope.cos, rope.sin
     weights = (norms.query_weight, norms.key_weight) if norms else (None, None)
@@ -74,7 +75,7 @@ def qk_norm_rope_kv_write(
     queries = queries.reshape(tokens, heads, head_size)
     queries, keys, values = dense_rows(queries), dense_rows(keys), aligned(values)
     out = queries.new_empty((tokens, heads, head_size))
-    device.kernels[f"{name}_{suffix(queries.dtype)}"].launch(
+    device.kernels[instance_name(op, queries.dtype)].launch(
         ceil_div(tokens * (heads + kv_heads), subgroups),
         subgroups * device.manifest.subgroup_size,
         queries_out=out,

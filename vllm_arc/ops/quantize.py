@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from vllm_arc.device import current_device
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div
-from vllm_arc.ops.tensors import suffix
 from vllm_arc.ops.weight_formats import FP8, INT4, INT8, QuantizedWeight
 
 _SUBGROUPS = 8
@@ -32,7 +32,7 @@ def sym_int4(weight: torch.Tensor) -> QuantizedWeight:
     codes = values.new_empty(values.shape, dtype=torch.uint8)
     scales = values.new_empty(values.shape[:2])
     device = current_device()
-    device.kernels[f"search_int4_{suffix(weight.dtype)}"].launch(
+    device.kernels[instance_name("search_int4", weight.dtype)].launch(
         ceil_div(scales.numel(), _SUBGROUPS),
         _SUBGROUPS * device.manifest.subgroup_size,
         codes=codes,

@@ -12,9 +12,10 @@ from torch.nn.functional import pad
 from vllm_arc.device import current_device
 from vllm_arc.ops import packed_gemm
 from vllm_arc.ops.activation import gated_activation
+from vllm_arc.ops.kernel_lookup import instance_name, row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
 from vllm_arc.ops.linear import check_operands, output_width
-from vllm_arc.ops.tensors import packed_rows, suffix
+from vllm_arc.ops.tensors import packed_rows
 from vllm_arc.ops.weight_formats import QuantizedWeight, WeightFormat
 
 
@@ -33,7 +34,7 @@ class PackedWeight:
     zeros: torch.Tensor | None  # likewise
 
     def kernel_names(self) -> list[str]:
-        dequantizer = f"dequantize_{self.format.name}_{suffix(self.dtype)}"
+        dequantizer = instance_name("dequantize", self.dtype, format=self.format.name)
         return [*current_device().row_variants(self.family), dequantizer]
 
 
@@ -54,14 +55,14 @@ def pack(weight: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
     if zeros is not None and k % size:
         # The rest of a short last group must hold the zero point, to count for nothing.
         codes[:n, k:] = zeros[:, -1:]
-    packed_gemm.launch_per_k_tile(f"pack_{form.bits}", words, codes=codes)
+    packed_gemm.launch_per_k_tile(instance_name("pack", bits=form.bits), words, codes=codes)
     return PackedWeight(
         form,
         dtype,
         n,
         k,
         size,
-        f"gemv_{form.name}_{suffix(dtype)}_g{size}",
+        row_family("gemv", dtype, format=form.name, group=size),
         words,
         tiled(weight.scales.to(form.scale_dtype or dtype)),
         None if zeros is None else tiled(zeros),
@@ -76,7 +77,7 @@ def dequantize(weight: PackedWeight, outputs: slice | None = None) -> torch.Tens
     shape = (len(words) * scales.shape[2], words.shape[1] * K_TILE_SIZE)
     out = words.new_empty(shape, dtype=weight.dtype)
     packed_gemm.launch_per_k_tile(
-        f"dequantize_{weight.format.name}_{suffix(weight.dtype)}",
+        instance_name("dequantize", weight.dtype, format=weight.format.name),
         words,
         out=out,
         scales=scales,

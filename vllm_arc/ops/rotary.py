@@ -4,7 +4,8 @@ import torch
 
 from vllm_arc.device import current_device
 from vllm_arc.ops import launch_geometry
-from vllm_arc.ops.tensors import dense_rows, suffix
+from vllm_arc.ops.kernel_lookup import instance_name
+from vllm_arc.ops.tensors import dense_rows
 
 _SUBGROUPS = 8
 
@@ -39,7 +40,7 @@ def position_arguments(
 
 def _launch(queries: torch.Tensor, vectors: int, /, **arguments: object) -> None:
     device = current_device()
-    device.kernels[f"rotary_{suffix(queries.dtype)}"].launch(
+    device.kernels[instance_name("rotary", queries.dtype)].launch(
         launch_geometry.ceil_div(vectors, _SUBGROUPS),
         _SUBGROUPS * device.manifest.subgroup_size,
         queries=queries,

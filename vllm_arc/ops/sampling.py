@@ -7,12 +7,14 @@ import torch
 
 from vllm_arc.device import current_device
 from vllm_arc.ops import launch_geometry
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.tensors import is_aligned, suffix
 
 _TOKENS_PER_PART = 2048
 
 
 def logits_suffix(logits: torch.Tensor) -> str:
+    """Returns the catalog's name for the dtype of logits, which may also be float32."""
     return "f32" if logits.dtype == torch.float32 else suffix(logits.dtype)
 
 
@@ -37,7 +39,7 @@ def count_nans(logits: torch.Tensor, if_all_masked: int = 0) -> torch.Tensor:
     """For each row. One that holds only minus infinity counts as `if_all_masked`."""
     counts = logits.new_empty(logits.shape[0], dtype=torch.int32)
     wide = logits.shape[1] // 8 * 8 if is_aligned(logits) else 0
-    name = f"count_nans_{logits_suffix(logits)}"
+    name = instance_name("count_nans", logits_suffix(logits))
     edit_rows(name, logits, counts=counts, wide=wide, if_all_masked=if_all_masked)
     return counts
 
@@ -66,7 +68,7 @@ def sample(
     tokens = logits.new_empty(rows, dtype=torch.int64)
     candidates = logits.new_empty((rows, parts, 2), dtype=torch.int32)
     launch_on_logits(
-        f"sample_{logits_suffix(logits)}",
+        instance_name("sample", logits_suffix(logits)),
         logits,
         rows * parts,
         tokens=tokens,

@@ -6,7 +6,7 @@ _SUFFIXES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 def suffix(dtype: torch.dtype) -> str:
-    """The dtype's part of a kernel's name."""
+    """Returns the catalog's name for a 16-bit dtype. Raises TypeError for any other."""
     try:
         return _SUFFIXES[dtype]
     except KeyError:

@@ -5,22 +5,39 @@ from dataclasses import dataclass
 
 import torch
 
+from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops.launch_geometry import ceil_div
 
 
 @dataclass(frozen=True)
 class WeightFormat:
+    """One row of WEIGHT_FORMATS in tools/catalog.py."""
+
     name: str
     bits: int
     group_sizes: tuple[int, ...]  # that the kernels have, largest first
     zero_code: int  # the code of 0.0 when there is no zero point
-    scale_dtype: torch.dtype | None  # None for the activations'
+    scale_dtype: torch.dtype | None  # None for the activations' dtype
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether a code stands for (code - zero point) * scale, rather than for a small float."""
+        return self.zero_code != 0
 
 
-INT4 = WeightFormat("int4", 4, (128, 64, 32), 8, None)  # (code - zero point) * scale
-INT8 = WeightFormat("int8", 8, (128, 64, 32), 128, None)
-FP8 = WeightFormat("fp8", 8, (128,), 0, torch.float32)  # E4M3 * scale
-MXFP4 = WeightFormat("mxfp4", 4, (32,), 0, torch.uint8)  # E2M1 * 2^(scale - 127)
+WEIGHT_FORMATS = {
+    name: WeightFormat(
+        name,
+        row["bits"],
+        tuple(reversed(row["group_sizes"])),
+        1 << (row["bits"] - 1) if row["integer"] else 0,
+        getattr(torch, row["scale_dtype"]) if row["scale_dtype"] else None,
+    )
+    for name, row in catalog_facts().weight_formats.items()
+}
+INT4, INT8 = WEIGHT_FORMATS["int4"], WEIGHT_FORMATS["int8"]
+FP8 = WEIGHT_FORMATS["fp8"]  # E4M3 * scale
+MXFP4 = WEIGHT_FORMATS["mxfp4"]  # E2M1 * 2^(scale - 127)
 
 
 @dataclass(frozen=True)

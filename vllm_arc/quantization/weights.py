@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_arc.device import current_device
 from vllm_arc.ops import int8_linear, linear, quantized_linear
-from vllm_arc.ops.tensors import suffix
+from vllm_arc.ops.kernel_lookup import row_family
 from vllm_arc.ops.weight_formats import QuantizedWeight
 from vllm_arc.quantization.readers import W8A8
 
@@ -82,7 +82,7 @@ def _pack(parts: list[Any], dtype: torch.dtype) -> Weight:
 
 def dense_weight(dense: Tensor) -> Weight:
     """It names no kernel if our GEMV cannot read its rows, which leaves it all to torch."""
-    family = f"dense_gemv_{suffix(dense.dtype)}"
+    family = row_family("dense_gemv", dense.dtype)
     names = current_device().row_variants(family) if linear.suits_gemv(dense) else []
     return Weight("16-bit", len(dense), dense, linear.linear, names)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_arc.ops import reference
-from vllm_arc.ops.weight_formats import INT4, INT8, QuantizedWeight, WeightFormat
+from vllm_arc.ops.weight_formats import QuantizedWeight, WeightFormat
 
 # A format and the kernels' group size. None stands for 16 bits.
 Kind = tuple[WeightFormat, int] | None
@@ -21,7 +21,7 @@ def kind_of(weight: Tensor | QuantizedWeight) -> Kind:
 def common_kind(kinds: Collection[Kind]) -> Kind:
     """Integers keep their exact values in the widest format and the smallest groups among them.
     Any other mixture is rounded to 16 bits, as a product would round it."""
-    integers = [kind for kind in kinds if kind and kind[0] in (INT4, INT8)]
+    integers = [kind for kind in kinds if kind and kind[0].is_integer]
     if len(integers) < len(kinds):
         return None
     widest = max((form for form, _ in integers), key=lambda form: form.bits)

@@ -10,8 +10,9 @@ import torch
 from vllm_arc.device import DeviceError, current_device, watchdog
 from vllm_arc.device.graphs import KINDS as GRAPH_KINDS
 from vllm_arc.ops import attention, gated_delta, kv_cache_formats
+from vllm_arc.ops.kernel_lookup import instance_name, instances
 from vllm_arc.ops.tensors import suffix
-from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4
+from vllm_arc.ops.weight_formats import INT4, WEIGHT_FORMATS
 from vllm_arc.selftest import problems
 from vllm_arc.selftest.runner_examples import EXAMPLES
 
@@ -20,7 +21,7 @@ DTYPES = (torch.bfloat16, torch.float16)
 # stay under 2; a wrong layout or a dropped term is off by tens in bf16 and hundreds in fp16.
 _ROUNDINGS = 4
 _HEAD_SIZES = (*attention.KERNEL_HEAD_SIZES, attention.MLA_HEAD_SIZE)
-_FORMATS = [(form, size) for form in (INT4, INT8, FP8, MXFP4) for size in form.group_sizes]
+_FORMATS = [(form, size) for form in WEIGHT_FORMATS.values() for size in form.group_sizes]
 
 
 @dataclass(frozen=True)
@@ -59,32 +60,33 @@ def _check(
     return Check(family, what, dtype, problem, quick, allowance, tuple(kernels))
 
 
-def _variants(family: str) -> list[tuple[int, tuple[str, ...]]]:
-    """The rows of each variant of a product's kernel, and its name."""
-    device = current_device()
-    return [
-        (device.manifest.kernels[n].constants["rows"], (n,)) for n in device.row_variants(family)
-    ]
+def _variants(op: str, dtype: torch.dtype, **keys: str | int) -> list[tuple[int, tuple[str, ...]]]:
+    """Returns the number of rows and the name of each instance of a GEMM, fewest rows first."""
+    return sorted((k.constants["rows"], (k.name,)) for k in instances(op, dtype, **keys))
 
 
 def _products(dtype: torch.dtype) -> Iterator[Check]:
     """Each variant of each kernel, and then the regime of torch's library."""
-    device, kind = current_device(), suffix(dtype)
+    device = current_device()
     check, many = partial(_check, dtype, "gemm"), device.manifest.skinny_rows + 1
-    for rows, names in (*_variants(f"dense_gemv_{kind}"), (device.dense_gemv_rows + 1, ())):
+    for rows, names in (*_variants("dense_gemv", dtype), (device.dense_gemv_rows + 1, ())):
         yield check(f"16-bit, {rows} rows", partial(problems.dense, rows=rows), names, rows == 1)
     for form, size in _FORMATS:
-        variants = _variants(f"gemv_{form.name}_{kind}_g{size}")
-        library = many, (f"dequantize_{form.name}_{kind}",)
+        variants = _variants("gemv", dtype, format=form.name, group=size)
+        library = many, (instance_name("dequantize", dtype, format=form.name),)
         for variant, (rows, names) in enumerate((*variants, library)):
             problem = partial(problems.quantized, form=form, group_size=size, rows=rows)
             quick = (form, size) == (INT4, 128) and variant < 2
             yield check(f"{form.name} in groups of {size}, {rows} rows", problem, names, quick)
-    library_kernels = f"quantize_rows_{kind}", "repack_int8", f"rescale_int32_{kind}"
-    for rows, names in (*_variants(f"gemv_w8a8_{kind}"), (many, library_kernels)):
+    library_kernels = (
+        instance_name("quantize_rows", dtype),
+        "repack_int8",
+        instance_name("rescale_int32", dtype),
+    )
+    for rows, names in (*_variants("gemv_w8a8", dtype), (many, library_kernels)):
         yield check(f"W8A8, {rows} rows", partial(problems.w8a8, rows=rows), names, rows == 1)
-    yield check("LoRA adapters", problems.lora, [f"lora_{kind}"])
-    yield check("int4 scale search", problems.int4_search, [f"search_int4_{kind}"])
+    yield check("LoRA adapters", problems.lora, [instance_name("lora", dtype)])
+    yield check("int4 scale search", problems.int4_search, [instance_name("search_int4", dtype)])
 
 
 def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
@@ -92,7 +94,7 @@ def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
     check = partial(_check, dtype, "moe")
     for form, size in ((None, 128), *_FORMATS):
         name = form.name if form else "plain"
-        for rows, names in _variants(f"experts_{name}_{suffix(dtype)}_g{size}"):
+        for rows, names in _variants("experts", dtype, format=name, group=size):
             problem = partial(problems.moe, form=form, group_size=size, tokens=rows)
             quick = served and form in (None, INT4) and size == 128 and rows <= 8
             yield check(f"{name} experts in groups of {size}, {rows} tokens", problem, names, quick)
@@ -102,10 +104,10 @@ def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
 
 def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Check]:
     """Decode also merges its splits, and a problem with a quantized cache also writes it."""
-    check, kind = partial(_check, dtype, "attention"), suffix(dtype)
+    check = partial(_check, dtype, "attention")
     for head, phase in product(_HEAD_SIZES, ("prefill", "decode")):
         problem = partial(problems.paged_attention, head_size=head, decode=phase == "decode")
-        names = [f"{phase}_{kind}_{head}"]
+        names = [instance_name(phase, dtype, head=head)]
         yield check(f"{phase}, heads of {head}", problem, names, head == served_head)
     packed_head = next(
         (size for size in kv_cache_formats.KERNEL_HEAD_SIZES if size >= served_head), 0
@@ -119,7 +121,8 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
             problems.paged_attention, head_size=head, decode=phase == "decode", stored_as=name
         )
         # The format is an argument of the kernel, so only the served one vouches for it.
-        names = [f"packed_{phase}_{kind}_{head}"] if name == cache else []
+        op = "packed_decode" if phase == "decode" else "packed_prefill"
+        names = [instance_name(op, dtype, head=head)] if name == cache else []
         quick = (head, name) == (packed_head, cache)
         # A value at the border between two codes may get the other one.
         yield check(f"{phase}, {name} heads of {head}", problem, names, quick, allowance=0.03)
@@ -128,7 +131,7 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
 def _of_dtype(
     dtype: torch.dtype, served_head: int, experts: bool, hybrid: bool, cache: str
 ) -> Iterator[Check]:
-    check, kind = partial(_check, dtype), suffix(dtype)
+    check = partial(_check, dtype)
     yield check("torch", "torch's matrix product", problems.library_gemm, [], True)
     yield from _attention(dtype, served_head, cache)
     yield from _products(dtype)
@@ -139,33 +142,39 @@ def _of_dtype(
             "gdn", what, partial(problems.delta_rule, chunked=names == chunked), names, hybrid
         )
     for width, run in ((1160, 8), (77, 1)):
-        problem, names = partial(problems.norms, width=width), [f"rms_norm_{kind}_{run}"]
+        problem = partial(problems.norms, width=width)
+        names = [instance_name("rms_norm", dtype, run=run)]
         yield check("fused", f"RMSNorm of {width}", problem, names, run == 8)
         problem = partial(problems.activations, width=width)
-        yield check("fused", f"activations of {width}", problem, [f"gated_activation_{kind}_{run}"])
-    names = [f"rms_norm_int8_{kind}"]
+        names = [instance_name("gated_activation", dtype, run=run)]
+        yield check("fused", f"activations of {width}", problem, names)
+    names = [instance_name("rms_norm_int8", dtype)]
     yield check("fused", "RMSNorm to int8", problems.norm_to_int8, names, allowance=0.015)
-    names = [f"{name}_{kind}" for name in ("rotary", "qk_norm_rope_kv_write", "write_cache")]
+    names = [instance_name(op, dtype) for op in ("rotary", "qk_norm_rope_kv_write", "write_cache")]
     yield check("fused", "rotary and cache write", problems.rope, names, True)
-    yield check("runner", "greedy sampling", problems.sampler, [f"count_nans_{kind}"], True)
-    yield check("runner", "random sampling", problems.draws, [f"sample_{kind}"])
+    yield check(
+        "runner", "greedy sampling", problems.sampler, [instance_name("count_nans", dtype)], True
+    )
+    yield check("runner", "random sampling", problems.draws, [instance_name("sample", dtype)])
     for graphs in current_device().graphs_to_try():
         problem = partial(problems.graph_replay, kind=graphs)
         yield check("graphs", f"replay of {GRAPH_KINDS[graphs]}", problem, [])
 
 
 def _without_dtype(experts: bool) -> Iterator[Check]:
-    routers = tuple(name for name in current_device().manifest.kernels if name.startswith("route_"))
+    routers = tuple(kernel.name for kernel in instances("route"))
     yield Check("moe", "grouped routing", None, problems.grouped_routing, experts, 1e-4, routers)
     check = partial(_check, None, "runner")
     yield check("top-k and top-p", problems.truncation, ["top_k_top_p"])
     names = ["positions", "slot_mappings"]
     yield check("positions and cache slots", problems.bookkeeping, names, True)
-    names = ["count_nans_f32", "pick_candidate"]
+    names = [instance_name("count_nans", "f32"), "pick_candidate"]
     yield check("greedy sampling, f32", partial(problems.sampler, torch.float32), names)
-    yield check("random sampling, f32", partial(problems.draws, torch.float32), ["sample_f32"])
-    for name, example in EXAMPLES.items():
-        yield check(f"the {name} kernel", example, [name])
+    names = [instance_name("sample", "f32")]
+    yield check("random sampling, f32", partial(problems.draws, torch.float32), names)
+    for op, example in EXAMPLES.items():
+        for kernel in instances(op):
+            yield check(f"the {kernel.name} kernel", partial(example, kernel.name), [kernel.name])
 
 
 def checks(

@@ -38,7 +38,7 @@ from vllm_arc.ops.qk_norm_rope import (
     transform_queries,
     write_packed,
 )
-from vllm_arc.ops.weight_formats import FP8, MXFP4, QuantizedWeight, WeightFormat
+from vllm_arc.ops.weight_formats import FP8, QuantizedWeight, WeightFormat
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 
@@ -209,9 +209,9 @@ def _quantized_weight(
     scales, zeros = (torch.rand(shape) + 0.5) / (8 << form.bits), None
     if form == FP8:
         codes[codes & 0x7F == 0x7F] = 0  # NaN
-    elif form == MXFP4:
+    if form.scale_dtype == torch.uint8:  # E8M0
         scales = torch.randint(119, 123, shape)
-    else:
+    if form.is_integer:
         zeros = torch.randint(1 << form.bits, shape, dtype=torch.uint8)
     return QuantizedWeight(form, codes, scales.to(form.scale_dtype or dtype), group_size, zeros)
 

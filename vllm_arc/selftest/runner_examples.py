@@ -25,7 +25,7 @@ class _Table(list[int]):
     """The values of a page table, which a kernel finds by its address."""
 
 
-def _example(name: str, groups: int, given: dict[str, Any], expected: dict[str, Any]) -> Pairs:
+def _example(groups: int, given: dict[str, Any], expected: dict[str, Any], name: str) -> Pairs:
     """A list becomes a tensor of the dtype that the kernel declares. An output that is not `given`
     starts as zeros."""
     device = current_device()
@@ -154,16 +154,15 @@ def _sampler() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
         "forced": [2], "history_stride": 4, "opener_length": 1, "closer_length": 1,
         "forced_length": 1, **_NO_DRAFTS, **_ONE_ROW,
     }, {"logits": [1, 2, 1e9, 4]}
-    for kind in ("f16", "bf16", "f32"):
-        yield f"grammar_mask_{kind}", 1, {
-            "logits": [1, 2, 3, 4], "logits_stride": 4, "masks": [0b0101], "targets": [0],
-            "cu_logits": [0, 1], "masks_stride": 1, "masks_per_request": 1, "vocabulary": 4,
-        }, {"logits": [1, _NEVER, 3, _NEVER]}
+    yield "grammar_mask", 1, {
+        "logits": [1, 2, 3, 4], "logits_stride": 4, "masks": [0b0101], "targets": [0],
+        "cu_logits": [0, 1], "masks_stride": 1, "masks_per_request": 1, "vocabulary": 4,
+    }, {"logits": [1, _NEVER, 3, _NEVER]}
 # fmt: on
 
 
-# By the kernel's name.
-EXAMPLES: dict[str, Callable[[], Pairs]] = {
-    one[0]: partial(_example, *one) for one in (*_batch(), *_drafts(), *_sampler())
+# By the op. Each takes the name of the instance to launch.
+EXAMPLES: dict[str, Callable[[str], Pairs]] = {
+    one[0]: partial(_example, *one[1:]) for one in (*_batch(), *_drafts(), *_sampler())
 }
 DRAFT_KERNELS = tuple(one[0] for one in _drafts())

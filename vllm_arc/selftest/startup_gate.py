@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 import torch
 
 from vllm_arc.device import DeviceError, current_device, use_device
+from vllm_arc.ops.weight_formats import WEIGHT_FORMATS
 from vllm_arc.selftest import checks, verdicts
 from vllm_arc.selftest.checks import Check, Result
 
@@ -30,6 +31,11 @@ def _listed(failures: Sequence[Result]) -> str:
     return "; ".join(f"{failure.name}: {failure.problem}" for failure in failures[:4])
 
 
+def _is_for_quantized_weights(name: str) -> bool:
+    kernel = current_device().manifest.kernels[name]
+    return kernel.op == "gemv_w8a8" or kernel.variant.get("format") in WEIGHT_FORMATS
+
+
 def admit(
     dtype: torch.dtype,
     head_size: int,
@@ -44,7 +50,7 @@ def admit(
     def chosen() -> Iterator[Check]:
         failed = {name for name, result in verdicts.load().items() if result.problem}
         for check in checks.checks((dtype,), head_size, experts, hybrid, cache):
-            of_codes = any("_int4_" in name or "_w8a8_" in name for name in check.kernels)
+            of_codes = any(map(_is_for_quantized_weights, check.kernels))
             due = check.name in failed or (check.quick and (quantized or not of_codes))
             if due and check.family != "graphs":  # those are checked at every start
                 yield check

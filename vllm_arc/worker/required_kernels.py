@@ -4,6 +4,7 @@ from vllm.config import VllmConfig
 
 from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import KernelReport
+from vllm_arc.ops.kernel_lookup import instance_name, instances
 from vllm_arc.ops.tensors import suffix
 from vllm_arc.selftest.runner_examples import DRAFT_KERNELS
 
@@ -11,22 +12,27 @@ from vllm_arc.selftest.runner_examples import DRAFT_KERNELS
 def required_kernels(report: KernelReport, config: VllmConfig) -> set[str]:
     """Returns the names of the layers' kernels, and of those of loading, fusion and the runner."""
     model, names = config.model_config, report.kernel_names()
-    kind = suffix(model.dtype)
+    dtype = model.dtype
     # Whether these run depends on what is fused, and on how each tensor is aligned.
-    names |= {f"{op}_{kind}_{run}" for op in ("rms_norm", "gated_activation") for run in (1, 8)}
-    names.add(f"qk_norm_rope_kv_write_{kind}")
-    if f"quantize_rows_{kind}" in names:
-        names.add(f"rms_norm_int8_{kind}")
-    if any(f"_int4_{kind}_g128_" in name for name in names):
-        names.add(f"search_int4_{kind}")
+    names |= {k.name for op in ("rms_norm", "gated_activation") for k in instances(op, dtype)}
+    names.add(instance_name("qk_norm_rope_kv_write", dtype))
+    if instance_name("quantize_rows", dtype) in names:
+        names.add(instance_name("rms_norm_int8", dtype))
+    int4 = (k for op in ("gemv", "experts") for k in instances(op, dtype, format="int4", group=128))
+    if any(kernel.name in names for kernel in int4):
+        names.add(instance_name("search_int4", dtype))
 
     unused = {
         *(() if config.speculative_config else DRAFT_KERNELS),
         *(() if model.is_hybrid else ["locate_states"]),
         *(() if model.uses_mrope else ["axis_positions"]),
     }
-    other_dtype = "_f16" if kind == "bf16" else "_bf16"
+    dtypes = None, suffix(dtype), "f32"
     for name, kernel in current_device().manifest.kernels.items():
-        if kernel.family == "runner" and name not in unused and not name.endswith(other_dtype):
+        if (
+            kernel.family == "runner"
+            and name not in unused
+            and kernel.variant.get("dtype") in dtypes
+        ):
             names.add(name)
     return names

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_arc.device import current_device
+from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import packed_gemm, quantized_linear
+from vllm_arc.ops.kernel_lookup import instance_name, row_family
 from vllm_arc.ops.moe.offload import OffloadedExperts
-from vllm_arc.ops.tensors import suffix
 from vllm_arc.ops.weight_formats import QuantizedWeight
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "clamped_swiglu")  # see csrc/fused/activations.hpp
+ACTIVATIONS = tuple(catalog_facts().activations)
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Matrix:
 def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
     if isinstance(weight, QuantizedWeight):
         packed, form = quantized_linear.pack(weight, dtype), weight.format
-        family = f"experts_{form.name}_{suffix(dtype)}_g{packed.group_size}"
+        family = row_family("experts", dtype, format=form.name, group=packed.group_size)
         return Matrix(
             form.name,
             family,
@@ -47,10 +48,11 @@ def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
         )
     plain = packed_gemm.padded(weight.to(dtype), 0)
     words = packed_gemm.empty_words(plain, 16)
-    packed_gemm.launch_per_k_tile("pack_16", words, pairs=plain.view(torch.int32))
-    return Matrix(
-        "16-bit", f"experts_plain_{suffix(dtype)}_g128", weight.shape[0], weight.shape[1], words
+    packed_gemm.launch_per_k_tile(
+        instance_name("pack", bits=16), words, pairs=plain.view(torch.int32)
     )
+    family = row_family("experts", dtype, format="plain")
+    return Matrix("16-bit", family, weight.shape[0], weight.shape[1], words)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,15 @@ import torch
 from torch import Tensor
 
 from vllm_arc.device import current_device
+from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import launch_geometry
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div
-from vllm_arc.ops.moe.experts import ACTIVATIONS, Experts, Projection
+from vllm_arc.ops.moe.experts import Experts, Projection
 from vllm_arc.ops.moe.offload import OffloadedExperts
-from vllm_arc.ops.tensors import packed_rows, suffix
+from vllm_arc.ops.tensors import packed_rows
 
+_ACTIVATION_CODES, _NO_ACTIVATION = catalog_facts().activations, catalog_facts().no_activation
 _UNUSED = {"pairs_per_row": 1, "pairs_per_x": 1, "row_splits": 1, "addend_scale": 0.0}
 
 
@@ -49,7 +52,7 @@ class _Step:
             record_bytes=experts.record_bytes,
             n=by.n,
             k=by.k,
-            activation=ACTIVATIONS.index(experts.activation) if gated else -1,
+            activation=_ACTIVATION_CODES[experts.activation] if gated else _NO_ACTIVATION,
             **self._where,
             **by.layout,
             **(_UNUSED | work),
@@ -111,7 +114,7 @@ class _Step:
                 first_rows=first_rows,
                 row_splits=splits,
             )
-        device.kernels[f"combine_experts_{suffix(x.dtype)}"].launch(
+        device.kernels[instance_name("combine_experts", x.dtype)].launch(
             tokens,
             threads,
             out=out,

@@ -1,15 +1,25 @@
 """Choosing experts."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from vllm_arc.device import current_device
+from vllm_arc.device.manifest import catalog_facts
+from vllm_arc.ops.kernel_lookup import DType, instance_name
 from vllm_arc.ops.sampling import logits_suffix
 from vllm_arc.ops.tensors import dense_rows
 
-MAX_EXPERTS = 512
+_KERNEL_SIZES = catalog_facts().router_sizes
+MAX_EXPERTS = _KERNEL_SIZES[-1]
+
+
+@functools.cache
+def _kernel_name(dtype: DType, experts: int) -> str:
+    size = next(size for size in _KERNEL_SIZES if size >= experts)
+    return instance_name("route", dtype, experts=size)
 
 
 @dataclass(frozen=True)
@@ -38,8 +48,9 @@ class Routing:
                 f"{self.groups} groups. At most {MAX_EXPERTS} experts in equal groups are served."
             )
 
-    def kernel_name(self, kind: str) -> str:
-        return f"route_{kind}_{128 if self.experts <= 128 else MAX_EXPERTS}"
+    def kernel_name(self, dtype: DType) -> str:
+        """Returns the smallest routing kernel that holds the experts, for logits of `dtype`."""
+        return _kernel_name(dtype, self.experts)
 
 
 def route(logits: Tensor, by: Routing) -> tuple[Tensor, Tensor]:
@@ -50,7 +61,7 @@ def route(logits: Tensor, by: Routing) -> tuple[Tensor, Tensor]:
     device, logits = current_device(), dense_rows(logits)
     topk_ids = logits.new_empty((tokens, by.top_k), dtype=torch.int32)
     weights = logits.new_empty((tokens, by.top_k), dtype=torch.float32)
-    device.kernels[by.kernel_name(logits_suffix(logits))].launch(
+    device.kernels[_kernel_name(logits_suffix(logits), experts)].launch(
         tokens,
         device.manifest.subgroup_size,
         topk_ids=topk_ids,

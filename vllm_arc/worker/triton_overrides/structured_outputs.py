@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.sampling import launch_on_logits, logits_suffix
 
 
@@ -18,7 +19,7 @@ def _apply_grammar_bitmask_kernel(
 ) -> None:
     """Masks, in place, the tokens whose bit is clear in the grammar's bitmask."""
     launch_on_logits(
-        f"grammar_mask_{logits_suffix(logits_ptr)}",
+        instance_name("grammar_mask", logits_suffix(logits_ptr)),
         logits_ptr,
         bitmask_ptr.shape[0],
         masks=bitmask_ptr,
