@@ -1,14 +1,5 @@
-// Ragged paged attention. One body serves prefill and decode; they differ in tiling and in how a
-// work-group finds its work.
-//
-// The tile's columns are queries: all (token, head) pairs of a sequence that share one KV head, so
-// K and V are read once per KV head at any GQA ratio. A work-group stages kKeys keys at a time in
-// local memory. Its sub-groups form a kTeams x kSlices grid: a team takes kTiles tiles of queries,
-// and its members take kSlice of the head's dimensions each, adding their scores up between the
-// two products. That keeps the registers of a sub-group the same at every head size.
-//
-// With kMla a slot holds one vector, which is both key and value: DeepSeek's latent attention.
-// With kPacked the cache is quantized, and is decoded on its way to local memory.
+// Paged FlashAttention over a ragged batch. One body serves prefill and decode, which differ in
+// their tiling and in how a work-group finds its work.
 #pragma once
 
 #include "attention/packed_block.hpp"
@@ -16,6 +7,20 @@
 
 namespace arc {
 
+// Computes softmax(scale * Q K^T) V with an online softmax.
+//
+// Both GEMMs are transposed, S^T = K Q^T and O^T = V^T P^T, so the accumulators' columns are
+// queries and a query's softmax stays within a lane. The queries are all (token, head) pairs of a
+// sequence that share one KV head, so K and V are read once for all the heads of a GQA group.
+//
+// Each work-group takes kColumns queries of one KV head, and in decode one split of the keys (see
+// splits.hpp). It stages kKeys keys at a time in SLM. Its sub-groups form a kTeams x kSlices grid:
+// a team takes kTiles tiles of queries, and each of its members takes kSlice of the head's
+// dimensions. The members add up their partial scores between the two GEMMs. A sub-group thus needs
+// the same registers at every head size.
+//
+// With kMla, a slot holds one latent vector that is both key and value. With kPacked, the cache is
+// quantized, and is dequantized on its way to SLM.
 template <class C>
 struct Attention {
   using T = typename C::T;
@@ -23,14 +28,14 @@ struct Attention {
   Out<T> out;            // [tokens, heads, head_size], the last two contiguous
   In<T> queries;         // [tokens, heads, head_size]
   In<T> cache;           // [pages, kv_heads, page_size, 2 * head_size], K then V
-  In<void> packed;       // in its place: pages of packed blocks, with strides in bytes
-  In<f32> centroids;     // [16], for keys that have them
+  In<void> packed;       // kPacked: replaces `cache`; see packed_block.hpp; strides are in bytes
+  In<f32> centroids;     // [16], for keys that are coded with centroids
   In<i32> page_table;    // [sequences, pages per sequence]
   In<i32> kv_lens;       // [sequences], new tokens included
   In<i32> cu_q_lens;     // [sequences + 1]
   In<f32> sinks;         // [heads] or null
   In<f32> alibi_slopes;  // [heads] or null
-  In<T> gates;           // as the queries, or null: the output is times their sigmoid
+  In<T> gates;           // as the queries, or null: their sigmoid multiplies the output
   Out<f32> partials;     // decode: see MergeSplits
   i64 out_token_stride;
   i64 query_token_stride;
@@ -43,10 +48,10 @@ struct Attention {
   i32 slot_stride;
   i32 page_blocks;      // page_size / 16
   u32 page_reciprocal;  // ceil(2^31 / page_blocks)
-  i32 key_coding;
+  i32 key_coding;       // see Coding in packed_block.hpp
   i32 value_coding;
-  i32 first_group;  // long work takes several launches
-  i32 all_groups;
+  i32 first_group;  // this launch's first work-group; long work takes several launches
+  i32 all_groups;   // the work-groups of all those launches
   i32 first_sequence;
   i32 end_sequence;
   i32 kv_heads;
@@ -54,8 +59,8 @@ struct Attention {
   i32 head_size;
   i32 causal;
   i32 window;         // 0 for none
-  i32 decode_tokens;  // the most of a sequence
-  i32 splits;
+  i32 decode_tokens;  // the most query tokens that one sequence has
+  i32 splits;         // see Splits for this and the next
   i32 wanted_splits;
   f32 scale;
   f32 value_scale;
@@ -79,12 +84,13 @@ struct Attention {
       C::kStages * kStageBytes + (kSlices > 1 ? kSubgroups * kScoreCount * 4 : 0);
   static constexpr int kLocalBytes = kCentroidsAt + (C::kPacked ? 64 : 0);
 
+  // What one work-group computes.
   struct Work {
     int sequence, kv_head, split;
     int first_column, live_columns;  // of the sequence's q_len * group
     int first_token, first_position, kv_len;
-    int begin, end;  // keys
-    bool partial;
+    int begin, end;  // the range of keys
+    bool partial;    // whether MergeSplits finishes the output
   };
 
   // The query in a column. Columns past the end repeat the last one and are not stored.
@@ -99,19 +105,21 @@ struct Attention {
             work.first_position + token};
   }
 
-  // The keys that a query sees.
+  // The range of keys that a query attends to.
   XE_FN int visible_begin(int position) const { return window > 0 ? position - window + 1 : 0; }
   XE_FN int visible_end(int position, int kv_len) const {
     return causal ? position + 1 : window > 0 ? min(kv_len, position + window) : kv_len;
   }
 
-  // Prefill numbers its blocks of queries so that a binary search finds their sequence: each
-  // sequence starts one spare block after where a dense packing would put it.
+  // Returns the number of a sequence's first block of queries in prefill. Each sequence leaves room
+  // for one partial block, so the number follows from cu_q_lens alone, and a binary search finds
+  // the sequence of a block.
   XE_FN int first_block(int sequence) const {
     const u32 tokens = cu_q_lens[sequence] - cu_q_lens[first_sequence];
     return tokens * group / kColumns + sequence - first_sequence;
   }
 
+  // Maps the work-group's id to its work, and returns false if it has none.
   XE_FN bool find_work(Work& work) const {
     u32 index = u32(first_group + group_id()) / u32(kv_heads);
     work.kv_head = first_group + group_id() - index * kv_heads;
@@ -149,7 +157,7 @@ struct Attention {
       work.end =
           visible_end(query_at(work, work.first_column + kColumns - 1).position, work.kv_len);
     } else {
-      // All of a sequence's tokens split its keys alike.
+      // All of a sequence's tokens use the same splits, which MergeSplits relies on.
       work.begin = first_key(work.first_position, window);
       work.end = work.kv_len;
       const Splits plan(work.end - work.begin, wanted_splits, splits, C::kKeys);
@@ -184,7 +192,7 @@ struct Attention {
     }
   }
 
-  // Of the sixteen slots from `key`, or of the last live ones.
+  // Returns the cache offset of the block of 16 slots that holds `key`, or of the last live block.
   XE_FN i64 block_offset(const Work& work, int key) const {
     const u32 block = u32(min(key, work.end - 1)) / 16;
     const u32 page = multiply_high(2 * block, page_reciprocal);
@@ -193,7 +201,8 @@ struct Attention {
            (block - page * page_blocks) * 16 * slot_stride;
   }
 
-  // Slots from work.end on are never read: they may hold NaN, which a zero weight would not hide.
+  // Copies the next kKeys keys and values into one pipeline stage in SLM. Slots from work.end on
+  // read as zero: they may hold NaN, which a zero probability would not hide.
   XE_FN void fill(Local<u8> stage, const Work& work, int key) const {
     constexpr int strips = C::kHead / Keys::kFillWidth, units = C::kKeys / 16 * strips;
     // Fills that pass through registers would spill if they overlapped.
@@ -215,13 +224,15 @@ struct Attention {
   static constexpr int kPackedUnits = C::kKeys / 16 * kPackedStrips;
   static constexpr int kRounds = (kPackedUnits + kSubgroups - 1) / kSubgroups;
 
-  // What a sub-group moves in one round. With kAhead, it holds all of the next step's.
+  // The quantized keys and values that a sub-group moves in one round. With kAhead, it prefetches
+  // all the rounds of the next step into registers.
   struct Codes {
     PackedUnit<T, false> keys;
     PackedUnit<T, true> values;
   };
   using HeldCodes = Codes[C::kAhead ? kRounds : 1];
 
+  // With kLoad, loads codes from the cache into `held`. With kPut, dequantizes them into SLM.
   template <bool kLoad, bool kPut>
   XE_FN void move_codes(HeldCodes& held, Local<u8> local, const Work& work, int key) const {
     constexpr int overlap = C::kAhead ? kRounds : 1;
@@ -250,7 +261,8 @@ struct Attention {
     }
   }
 
-  XE_FN void score(Scores& scores, const Queries& q, Keys keys, int first_dim) const {
+  // The first GEMM: this sub-group's slice of K Q^T.
+  XE_FN void multiply_qk(Scores& scores, const Queries& q, Keys keys, int first_dim) const {
     XE_UNROLL for (int d = 0; d < C::kSlice / 16; ++d) {
       XE_UNROLL for (int k = 0; k < kKeyTiles; k += 2) {
         typename Keys::Operand halves[2];
@@ -276,14 +288,15 @@ struct Attention {
     }
   }
 
-  // Every member of a team adds the slices in the same order, so all get the same scores.
+  // Adds up a team's partial scores through SLM. Every member adds them in the same order, so all
+  // get the same result.
   XE_FN void add_slices(Scores& scores, Local<f32> exchange, bool active) const {
     constexpr int count = C::kTiles * kKeyTiles, size = 8 * kTileColumns;
-    const Local<f32> mine = exchange + subgroup_id() * kScoreCount;
-    const Local<f32> team = mine - u32(subgroup_id()) % kSlices * kScoreCount;
+    const Local<f32> own_scores = exchange + subgroup_id() * kScoreCount;
+    const Local<f32> team = own_scores - u32(subgroup_id()) % kSlices * kScoreCount;
     if (active) {
       XE_UNROLL for (int i = 0; i < count; ++i) {
-        store_accumulator(mine + i * size, scores[i / kKeyTiles][i % kKeyTiles]);
+        store_accumulator(own_scores + i * size, scores[i / kKeyTiles][i % kKeyTiles]);
       }
     }
     barrier();
@@ -299,11 +312,12 @@ struct Attention {
     }
   }
 
-  // Soft cap, ALiBi and mask. Scores stay unscaled: the scale is folded into the exponential.
-  XE_FN void shape(Scores& scores, const Work& work, int column, int key, bool masked) const {
+  // Applies the soft cap, ALiBi and the mask. The scores stay unscaled, because the scale is folded
+  // into the exponential.
+  XE_FN void mask_scores(Scores& scores, const Work& work, int column, int key, bool masked) const {
     if (soft_cap > 0.f) {
-      const f32 inward = scale / soft_cap, outward = soft_cap / scale;
-      for_each(scores, [&](f32& s, int, int, int) { s = outward * fast_tanh(s * inward); });
+      const f32 to_tanh = scale / soft_cap, from_tanh = soft_cap / scale;
+      for_each(scores, [&](f32& s, int, int, int) { s = from_tanh * fast_tanh(s * to_tanh); });
     }
     if (!masked && !alibi_slopes) return;
     Query query[C::kTiles][kLaneColumns];
@@ -327,19 +341,20 @@ struct Attention {
     });
   }
 
-  XE_FN void accumulate(State (&state)[C::kTiles], const Scores& weights, Values values,
-                        int first_dim) const {
+  // The second GEMM: adds this sub-group's slice of V^T P^T to the output accumulators.
+  XE_FN void multiply_pv(State (&state)[C::kTiles], const Scores& probabilities, Values values,
+                         int first_dim) const {
     XE_UNROLL for (int k = 0; k < kKeyTiles; k += 2) {
       FragmentB<T> p[C::kTiles];
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-        p[t] = to_fragment_b<T>(weights[t][k], weights[t][k + 1]);
+        p[t] = to_fragment_b<T>(probabilities[t][k], probabilities[t][k + 1]);
       }
       XE_UNROLL for (int d = 0; d < C::kSlice / 8; d += 2) {
         typename Values::Operand halves[2];
         values.read(halves, 8 * k, first_dim + 8 * d);
         XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-          multiply_add(state[t].weighted[d], halves[0], p[t]);
-          multiply_add(state[t].weighted[d + 1], halves[1], p[t]);
+          multiply_add(state[t].acc[d], halves[0], p[t]);
+          multiply_add(state[t].acc[d + 1], halves[1], p[t]);
         }
       }
     }
@@ -352,7 +367,7 @@ struct Attention {
       if (first_dim + 8 * d >= head_size) break;
       f32 values[kLaneRows];
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-        values[r] = state.weighted[d].value[c][r] * (C::kPacked ? factor * value_scale : factor);
+        values[r] = state.acc[d].value[c][r] * (C::kPacked ? factor * value_scale : factor);
       }
       if (gate) {
         f32 logits[kLaneRows];
@@ -363,9 +378,10 @@ struct Attention {
     }
   }
 
+  // The epilogue: stores a tile's normalized output, or its partial result for MergeSplits.
   XE_FN void store(const State& state, const Work& work, int tile_column, int first_dim) const {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-      const f32 total = column_sum(state.total[c]);
+      const f32 exp_sum = column_sum(state.exp_sum[c]);
       const int column = tile_column + column_of(c);
       if (column >= work.live_columns) continue;
       const Query query = query_at(work, column);
@@ -375,12 +391,12 @@ struct Attention {
         const Out<f32> to = partials + row * (head_size + 4);
         store_column(to, state, c, first_dim, 1.f, nullptr);
         if (first_dim == 0 && row_of(0) == 0) {
-          to[head_size] = state.peak[c];
-          to[head_size + 1] = total;
+          to[head_size] = state.max_score[c];
+          to[head_size + 1] = exp_sum;
         }
       } else {
         store_column(out + query.token * out_token_stride + query.head * head_size, state, c,
-                     first_dim, normalizer(state.peak[c], total, sinks, query.head),
+                     first_dim, normalizer(state.max_score[c], exp_sum, sinks, query.head),
                      gates ? gates + query.token * gate_token_stride + query.head * gate_head_stride
                            : nullptr);
       }
@@ -415,10 +431,12 @@ struct Attention {
     }
     XE_UNROLL for (int step = 0; step < C::kStages - 1; ++step) fill_step(step);
 
-    // All of the team's queries see the keys in [clear_begin, clear_end); none sees team_end.
+    // Every query of the team attends to the keys in [unmasked_begin, unmasked_end), and none to
+    // those from team_end on.
     const int earliest = query_at(work, column).position;
     const int latest = query_at(work, column + kTeamColumns - 1).position;
-    const int clear_begin = visible_begin(latest), clear_end = visible_end(earliest, work.kv_len);
+    const int unmasked_begin = visible_begin(latest),
+              unmasked_end = visible_end(earliest, work.kv_len);
     const int team_end = column < work.live_columns ? visible_end(latest, work.kv_len) : 0;
 
     Queries q;
@@ -434,14 +452,14 @@ struct Attention {
       }
       const bool active = C::kTeams == 1 || key < team_end;
       Scores scores = {};
-      if (active) score(scores, q, Keys{stage(step)}, first_dim);
+      if (active) multiply_qk(scores, q, Keys{stage(step)}, first_dim);
       if constexpr (kSlices > 1) {
         add_slices(scores, reinterpret_cast<Local<f32>>(local + C::kStages * kStageBytes), active);
       }
       if (!active) continue;
-      shape(scores, work, column, key, key < clear_begin || key + C::kKeys > clear_end);
-      XE_UNROLL for (int t = 0; t < C::kTiles; ++t) state[t].absorb(scores[t], scale * kLog2E);
-      accumulate(state, scores, Values{stage(step) + Keys::kBytes}, first_dim);
+      mask_scores(scores, work, column, key, key < unmasked_begin || key + C::kKeys > unmasked_end);
+      XE_UNROLL for (int t = 0; t < C::kTiles; ++t) state[t].update(scores[t], scale * kLog2E);
+      multiply_pv(state, scores, Values{stage(step) + Keys::kBytes}, first_dim);
     }
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
       store(state[t], work, column + t * kTileColumns, first_dim);

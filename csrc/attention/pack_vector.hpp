@@ -1,5 +1,4 @@
-// Quantizes a key or a value into its slot of a packed block. A work-group of one sub-group does
-// it, on the vector in local memory, which it overwrites.
+// Quantization of one key or value into its slot of a packed block (see packed_block.hpp).
 #pragma once
 
 #include "attention/packed_block.hpp"
@@ -20,7 +19,7 @@ XE_FN void hadamard(Local<f32> vector, int size) {
   }
 }
 
-// To nearest, ties to even, saturating.
+// Converts to FP8, rounding to nearest with ties to even, and saturating.
 XE_FN u32 fp8_code(f32 x, int coding) {
   const int mantissa = 3 - coding, bias = coding == kE4m3 ? 7 : 15, dropped = 23 - mantissa;
   const f32 size =
@@ -34,45 +33,49 @@ XE_FN u32 fp8_code(f32 x, int coding) {
   return sign | (rounded - ((127 - bias) << mantissa));
 }
 
+// Quantizes a vector in SLM, which it overwrites. The work-group must be a single sub-group.
 struct VectorPacker {
-  // 16-bit values often lie exactly between two codes. They round alike however a GPU divides.
+  // 16-bit values often lie exactly between two codes. Slightly more than a half makes them round
+  // the same way whatever the last bit of the GPU's division is.
   static constexpr f32 kHalf = 0.5001f;
 
   Local<f32> vector;
   int size;
 
   template <class Visit>
-  XE_FN void each(Visit visit) const {
+  XE_FN void for_each(Visit visit) const {
     for (int i = lane(); i < size; i += kSubgroupSize) visit(vector[i]);
   }
 
   // These three replace the values with their codes, and return the scale's bits.
   XE_FN u32 to_signed() const {
-    f32 most = 0.f;
-    each([&](f32 x) { most = xe::fmax(most, xe::fmax(x, -x)); });
-    const f32 step = xe::fmax(subgroup_max(most) / 127.f, 1e-6f);
-    each([&](auto& x) { x = 128 + i32(x / step + (x < 0.f ? -kHalf : kHalf)); });
+    f32 largest = 0.f;
+    for_each([&](f32 x) { largest = xe::fmax(largest, xe::fmax(x, -x)); });
+    const f32 step = xe::fmax(subgroup_max(largest) / 127.f, 1e-6f);
+    for_each([&](auto& x) { x = 128 + i32(x / step + (x < 0.f ? -kHalf : kHalf)); });
     return bit_cast<u32>(step);
   }
 
-  XE_FN u32 to_levels(int top) const {
-    f32 most = -kInfinity, negated = -kInfinity;
-    each([&](f32 x) { most = xe::fmax(most, x), negated = xe::fmax(negated, -x); });
-    const f32 least = -subgroup_max(negated);
-    const f32 step = xe::fmax((subgroup_max(most) - least) / top, 1e-8f);
-    each([&](auto& x) { x = i32((x - least) / step + kHalf); });
-    return pack_pair<f16>(step, least);
+  XE_FN u32 to_levels(int max_code) const {
+    f32 largest = -kInfinity, negated = -kInfinity;
+    for_each([&](f32 x) { largest = xe::fmax(largest, x), negated = xe::fmax(negated, -x); });
+    const f32 minimum = -subgroup_max(negated);
+    const f32 step = xe::fmax((subgroup_max(largest) - minimum) / max_code, 1e-8f);
+    for_each([&](auto& x) { x = i32((x - minimum) / step + kHalf); });
+    return pack_pair<f16>(step, minimum);
   }
 
-  // The stored length makes the decoded vector as long as this one.
-  XE_FN u32 to_centroids(In<f32> centroids, int top) const {
+  // The stored scale gives the dequantized vector the same norm as this one.
+  XE_FN u32 to_centroids(In<f32> centroids, int max_code) const {
     f32 squares = 0.f, decoded = 0.f;
-    each([&](f32 x) { squares += x * x; });
+    for_each([&](f32 x) { squares += x * x; });
     squares = subgroup_sum(squares);
     const f32 factor = xe::rsqrt(squares / size + 1e-30f);
-    each([&](auto& x) {
+    for_each([&](auto& x) {
       int code = 0;
-      for (int i = 0; i < top; ++i) code += 2.f * factor * x >= centroids[i] + centroids[i + 1];
+      for (int i = 0; i < max_code; ++i) {
+        code += 2.f * factor * x >= centroids[i] + centroids[i + 1];
+      }
       decoded += centroids[code] * centroids[code];
       x = code;
     });
@@ -80,18 +83,19 @@ struct VectorPacker {
     return pack_pair<f16>(ratio * xe::rsqrt(ratio + 1e-30f), 0.f);
   }
 
-  // `fp8_scale` is the layer's.
+  // Quantizes the vector and writes its codes and its scale. `fp8_scale` is the layer's static
+  // scale.
   XE_FN void store(Out<u8> block, const PackedPart& part, int slot, f32 fp8_scale,
                    In<f32> centroids) const {
-    const int coding = part.coding, bits = bits_of(coding), top = (1 << bits) - 1;
+    const int coding = part.coding, bits = bits_of(coding), max_code = (1 << bits) - 1;
     const Out<u8> scale = block + part.scales + slot * scale_bytes(coding);
     if (coding <= kE5m2) {
-      each([&](auto& x) { x = fp8_code(x / fp8_scale, coding); });
+      for_each([&](auto& x) { x = fp8_code(x / fp8_scale, coding); });
     } else if (coding < kCentroids4) {
-      const u32 word = coding == kSigned8 ? to_signed() : to_levels(top);
+      const u32 word = coding == kSigned8 ? to_signed() : to_levels(max_code);
       if (lane() == 0) *reinterpret_cast<Out<u32>>(scale) = word;
     } else {
-      const u32 word = to_centroids(centroids, top);
+      const u32 word = to_centroids(centroids, max_code);
       if (lane() == 0) *reinterpret_cast<Out<u16>>(scale) = word;
     }
     barrier();
@@ -100,7 +104,7 @@ struct VectorPacker {
       for (u32 i = 32 * index / bits; i * bits < 32 * index + 32; ++i) {
         const u32 swapped = (i & ~3) | (i & 1) << 1 | (i >> 1 & 1);
         const int at = i * bits - 32 * index,
-                  code = i32(vector[coding <= kE5m2 ? swapped : i]) & top;
+                  code = i32(vector[coding <= kE5m2 ? swapped : i]) & max_code;
         word |= at < 0 ? u32(code) >> -at : u32(code) << at;
       }
       *reinterpret_cast<Out<u32>>(block + part.word_at(slot, index / bits, index % bits)) = word;

@@ -1,25 +1,28 @@
-// Sixteen slots of one head of a quantized cache. They take the bytes that vLLM gives them, in an
-// order in which neighbouring lanes, a slot each, read neighbouring memory:
+// The layout of a quantized KV cache. A packed block is 16 slots of one head. It takes exactly the
+// bytes that vLLM allots to them, ordered so that neighbouring lanes, which take a slot each, read
+// neighbouring memory:
 //
 //   keys' codes, values' codes   [strips of 32 dimensions, planes, 16 slots, the plane's bytes]
 //   keys' and values' scales     [16 slots, the scale's bytes]
 //
-// A slot's strip is 32 codes in a row, from the lowest bit. It has two planes of 16 bytes, one of
-// 16, or one of 12. FP8 codes swap the middle two of every four, so that a word's halves pair up.
+// A slot's strip is 32 consecutive codes, from the lowest bit up. That is two planes of 16 bytes
+// for 8-bit codes, one of 16 bytes for 4-bit codes, and one of 12 bytes for 3-bit codes. FP8 swaps
+// the middle two of every four codes, so that the two halves of a word decode to consecutive
+// values.
 #pragma once
 
 #include "gemm/formats.hpp"
 
 namespace arc {
 
-// As in vllm_arc/ops/kv_cache_formats.py.
+// How keys or values are quantized. The order is that of vllm_arc/ops/kv_cache_formats.py.
 enum Coding : int {
   kE4m3,
   kE5m2,
   kSigned8,  // (code - 128) * an f32 scale
-  kLevels4,  // code * scale + least, both f16
+  kLevels4,  // code * scale + minimum, both f16
   kLevels3,
-  kCentroids4,  // centroids[code] * an f16 length, of the vector's Hadamard transform
+  kCentroids4,  // centroids[code] * an f16 norm, in the Hadamard basis
   kCentroids3,
 };
 
@@ -30,7 +33,8 @@ XE_FN constexpr int scale_bytes(int coding) {
   return coding <= kE5m2 ? 0 : coding < kCentroids4 ? 4 : 2;
 }
 
-// Where the keys' or the values' part is, in bytes from the block's start.
+// Where the codes and the scales of the keys, or of the values, are in a block. Offsets are in
+// bytes.
 struct PackedPart {
   int coding, codes, scales;
 
@@ -49,12 +53,13 @@ struct PackedPart {
   }
 };
 
-// One slot's strip, in registers. Loading does not wait for the data; decoding does.
+// One slot's strip, in registers. Loading and decoding are separate, so that other work can hide
+// the latency of the load.
 struct PackedStrip {
   u32 word[8], scale;
 
-  // Every coding takes the same loads. Twelve bytes come within two aligned runs of sixteen; the
-  // last slot's second run is still inside the block, since scales follow.
+  // Every coding uses aligned 16-byte loads. The 12 bytes of a 3-bit strip lie within two of them.
+  // The second load of the last slot is still inside the block, since the scales follow.
   XE_FN void load(In<u8> block, const PackedPart& part, int slot, int strip) {
     const int bits = bits_of(part.coding), bytes = scale_bytes(part.coding);
     const In<u8> from = block + u32(part.word_at(slot, strip, 0) & ~15);
@@ -64,14 +69,15 @@ struct PackedStrip {
     scale = bytes ? *reinterpret_cast<In<u32>>(block + u32(part.scales + (slot * bytes & ~3))) : 0;
   }
 
-  // Moves a slot's twelve bytes to the front. A select would index the array.
+  // Moves a slot's 12 bytes to the front. It uses bit masks because the compiler would turn a
+  // select into dynamic indexing of the registers.
   XE_FN void align_three_words(int slot) {
     const u32 two = -(3 * slot >> 1 & 1), one = -(slot & 1);
     XE_UNROLL for (int i = 0; i < 4; ++i) word[i] ^= (word[i] ^ word[i + 2]) & two;
     XE_UNROLL for (int i = 0; i < 3; ++i) word[i] ^= (word[i] ^ word[i + 1]) & one;
   }
 
-  // Code i at bit `to`, amid other bits.
+  // Returns a word that has code i at bit `to`. The caller masks off the other bits.
   template <int kBits>
   XE_FN u32 field(int i, int to) const {
     const int at = i * kBits / 32, from = i * kBits % 32;
@@ -79,21 +85,22 @@ struct PackedStrip {
     return (word[at] >> from | word[at + 1] << (32 - from)) << to;
   }
 
-  // Values [8 * eighth, 8 * eighth + 8). A slot that is not `live` gives zeros, whatever it holds.
+  // Dequantizes the eight values from 8 * octet on. A slot that is not `live` gives zeros, whatever
+  // it holds.
   template <class T, int kCoding>
-  XE_FN Words decode(int eighth, int slot, bool live, Local<f32> centroids) const {
+  XE_FN Words decode(int octet, int slot, bool live, Local<f32> centroids) const {
     Words out;
     if constexpr (kCoding <= kE5m2) {
       using Format = Minifloat<T, 4 + kCoding, 3 - kCoding>;
       XE_UNROLL for (int i = 0; i < 4; ++i) {
-        out.word[i] = Format::decode(live ? word[2 * eighth + i / 2] : 0, i % 2, 0);
+        out.word[i] = Format::decode(live ? word[2 * octet + i / 2] : 0, i % 2, 0);
       }
     } else {
-      constexpr int bits = bits_of(kCoding), top = (1 << bits) - 1;
-      const u32 own = live ? scale : 0;
-      f32 step = low_of<f16>(kCoding >= kCentroids4 ? own >> 16 * (slot & 1) : own);
-      f32 least = high_of<f16>(own);
-      if constexpr (kCoding == kSigned8) step = bit_cast<f32>(own), least = -128.f * step;
+      constexpr int bits = bits_of(kCoding), max_code = (1 << bits) - 1;
+      const u32 scale_bits = live ? scale : 0;
+      f32 step = low_of<f16>(kCoding >= kCentroids4 ? scale_bits >> 16 * (slot & 1) : scale_bits);
+      f32 minimum = high_of<f16>(scale_bits);
+      if constexpr (kCoding == kSigned8) step = bit_cast<f32>(scale_bits), minimum = -128.f * step;
       const auto value = [&](int i) {
         // Every other nibble of a word, each in a byte.
         [[maybe_unused]] const auto nibbles = [&](int to) {
@@ -104,27 +111,27 @@ struct PackedStrip {
           return step *
                  *reinterpret_cast<Local<f32>>(reinterpret_cast<Local<u8>>(centroids) + offset);
         }
-        if constexpr (kCoding == kCentroids3) return step * centroids[field<bits>(i, 0) & top];
+        if constexpr (kCoding == kCentroids3) return step * centroids[field<bits>(i, 0) & max_code];
         if constexpr (bits > 3) {
           return (bits == 8 ? float_of_byte(word[i / 4], i % 4)
                             : float_of_byte(nibbles(0), i / 2 % 4)) *
                      step +
-                 least;
+                 minimum;
         }
         // At the top of the mantissa of 2^bits, a code is the number 2^bits + code.
         const u32 raised =
-            and_or(field<bits>(i, 23 - bits), top << (23 - bits), (127 + bits) << 23);
-        return bit_cast<f32>(raised) * step + (least - (top + 1) * step);
+            and_or(field<bits>(i, 23 - bits), max_code << (23 - bits), (127 + bits) << 23);
+        return bit_cast<f32>(raised) * step + (minimum - (max_code + 1) * step);
       };
       XE_UNROLL for (int i = 0; i < 4; ++i) {
-        out.word[i] = pack_pair<T>(value(8 * eighth + 2 * i), value(8 * eighth + 2 * i + 1));
+        out.word[i] = pack_pair<T>(value(8 * octet + 2 * i), value(8 * octet + 2 * i + 1));
       }
     }
     return out;
   }
 };
 
-// A sub-group's 16 x kPutWidth values on their way from a block to a panel.
+// A sub-group's 16 x kPutWidth values on their way from a packed block to an SLM tile.
 template <class T, bool kValues>
 struct PackedUnit {
   PackedStrip strips[kPutRows];
@@ -134,6 +141,8 @@ struct PackedUnit {
     XE_UNROLL for (int i = 0; i < kPutRows; ++i) strips[i].load(block, part, put_row(i), strip);
   }
 
+  // Dequantizes the strips into the SLM tile. The recursion over kCoding turns the run-time
+  // `coding` into a compile-time one.
   template <int kCoding = 0, class SlmTile>
   XE_FN void put(SlmTile slm_tile, int coding, int row, int column, int live_rows, int head_size,
                  Local<f32> centroids) const {
@@ -144,18 +153,18 @@ struct PackedUnit {
       }
     }
     if (column + put_column() >= head_size) live_rows = 0;
-    PackedStrip own[kPutRows];
+    PackedStrip aligned[kPutRows];
     XE_UNROLL for (int i = 0; i < kPutRows; ++i) {
-      own[i] = strips[i];
-      if constexpr (bits_of(kCoding) == 3) own[i].align_three_words(put_row(i));
+      aligned[i] = strips[i];
+      if constexpr (bits_of(kCoding) == 3) aligned[i].align_three_words(put_row(i));
     }
-    XE_UNROLL for (int eighth = 0; eighth < kStrip / 8; ++eighth) {
+    XE_UNROLL for (int octet = 0; octet < kStrip / 8; ++octet) {
       Words words[kPutRows];
       XE_UNROLL for (int i = 0; i < kPutRows; ++i) {
-        words[i] = own[i].template decode<T, kCoding>(eighth, put_row(i), put_row(i) < live_rows,
-                                                      centroids);
+        words[i] = aligned[i].template decode<T, kCoding>(octet, put_row(i), put_row(i) < live_rows,
+                                                          centroids);
       }
-      slm_tile.put(row, column + put_column() + 8 * eighth, words);
+      slm_tile.put(row, column + put_column() + 8 * octet, words);
     }
   }
 };

@@ -1,37 +1,41 @@
-// Online softmax for the queries of one tile: each column keeps its largest score so far, the sum
-// of its weights and the weighted sum of values, both relative to that score.
+// The online softmax of the queries of one tile.
 #pragma once
 
 #include "attention/splits.hpp"
 
 namespace arc {
 
+// Each column keeps its largest score so far, and relative to that score the sum of its
+// exponentials and the weighted sum of the values.
 template <int kDimTiles>
 struct SoftmaxState {
-  f32 peak[kLaneColumns];   // in base-2 exponent units
-  f32 total[kLaneColumns];  // this lane's part; column_sum() completes it
-  Accumulator<8> weighted[kDimTiles];
+  f32 max_score[kLaneColumns];  // in base-2 exponent units
+  f32 exp_sum[kLaneColumns];    // this lane's part; column_sum() completes it
+  Accumulator<8> acc[kDimTiles];
 
-  XE_FN SoftmaxState() : total{}, weighted{} {
-    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) peak[c] = kNoScore;
+  XE_FN SoftmaxState() : exp_sum{}, acc{} {
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) max_score[c] = kNoScore;
   }
 
-  // Turns scores into weights, in place. `to_exponent` is positive.
+  // Replaces the scores with their exponentials, and rescales the state if the maximum has grown.
+  // `to_exponent` is the softmax scale times log2(e), and must be positive.
   template <int kKeyTiles>
-  XE_FN void absorb(Accumulator<8> (&scores)[kKeyTiles], f32 to_exponent) {
+  XE_FN void update(Accumulator<8> (&scores)[kKeyTiles], f32 to_exponent) {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-      f32 top = -kInfinity;
+      f32 new_max = -kInfinity;
       XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) {
-        XE_UNROLL for (int r = 0; r < kLaneRows; ++r) top = xe::fmax(top, scores[t].value[c][r]);
+        XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+          new_max = xe::fmax(new_max, scores[t].value[c][r]);
+        }
       }
-      top = xe::fmax(column_max(top) * to_exponent, peak[c]);
-      // After the first few steps a new peak is rare, and rescaling is the dearest part.
-      if (subgroup_any(top > peak[c])) {
-        const f32 shrink = fast_exp2(peak[c] - top);
-        peak[c] = top;
-        total[c] *= shrink;
+      new_max = xe::fmax(column_max(new_max) * to_exponent, max_score[c]);
+      // After the first few steps a new maximum is rare, and rescaling is the costliest part.
+      if (subgroup_any(new_max > max_score[c])) {
+        const f32 rescale = fast_exp2(max_score[c] - new_max);
+        max_score[c] = new_max;
+        exp_sum[c] *= rescale;
         XE_UNROLL for (int d = 0; d < kDimTiles; ++d) {
-          XE_UNROLL for (int r = 0; r < kLaneRows; ++r) weighted[d].value[c][r] *= shrink;
+          XE_UNROLL for (int r = 0; r < kLaneRows; ++r) acc[d].value[c][r] *= rescale;
         }
       }
     }
@@ -39,19 +43,19 @@ struct SoftmaxState {
       XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) {
         XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
           f32& score = scores[t].value[c][r];
-          score = fast_exp2(score * to_exponent - peak[c]);
-          total[c] += score;
+          score = fast_exp2(score * to_exponent - max_score[c]);
+          exp_sum[c] += score;
         }
       }
     }
   }
 };
 
-// What turns a weighted sum into the output. A sink joins the denominator here, once, after all
-// splits are merged.
-XE_FN f32 normalizer(f32 peak, f32 total, In<f32> sinks, int head) {
-  if (sinks) total += fast_exp2(sinks[head] * kLog2E - peak);
-  return 1.f / total;
+// Returns the reciprocal of the softmax's denominator. An attention sink joins the denominator
+// here, so it counts once, after all splits are merged.
+XE_FN f32 normalizer(f32 max_score, f32 exp_sum, In<f32> sinks, int head) {
+  if (sinks) exp_sum += fast_exp2(sinks[head] * kLog2E - max_score);
+  return 1.f / exp_sum;
 }
 
 }  // namespace arc

@@ -1,5 +1,5 @@
-// How a decode's keys are shared among work-groups. It is decided on the device, from the
-// sequence's length, so the launch grid is the same for every length.
+// Split-KV for decode: how a sequence's keys are shared among work-groups. The device decides it
+// from the sequence's length, so the launch grid is the same for every length.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -20,8 +20,8 @@ struct Splits {
   static constexpr int kLongest = 4096;  // above this, one long sequence holds up the batch
   int span, count;
 
-  // `wanted` splits fill the card at this batch size; the grid has room for `available`. A span is
-  // whole steps.
+  // `wanted` is the number of splits that fills the card at this batch size, and `available` the
+  // number that the grid has room for. The span of a split is a multiple of `step` keys.
   XE_FN Splits(int keys, int wanted, int available, int step) {
     const int aim = max(min(wanted, ceil_div(keys, kShortest)), ceil_div(keys, kLongest));
     span = ceil_div(ceil_div(keys, min(aim, available)), step) * step;

@@ -1,5 +1,4 @@
-// Copies new keys and values into their cache slots, one work-group per token. It is a launch of
-// its own because a work-group cannot safely read what another is still writing.
+// The write of new keys and values to an unquantized KV cache.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -7,6 +6,9 @@
 namespace arc {
 using namespace xe;
 
+// Copies each token's key and value into its cache slot. Each work-group takes one token. This is a
+// launch of its own, before attention, because a work-group cannot safely read what another is
+// still writing.
 template <class C>
 struct WriteCache {
   using T = typename C::T;

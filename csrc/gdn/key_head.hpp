@@ -64,8 +64,9 @@ struct KeyHead {
   // by 1 / sqrt(key_size). A whole sub-group calls it.
   XE_FN void normalize(Local<f32> vector, int which) const {
     f32 x[kLaneDims], squares = 0.f;
-    XE_UNROLL for (int i = 0; i < kLaneDims; ++i) x[i] = vector[lane_dim(i)],
-                                                  squares += x[i] * x[i];
+    XE_UNROLL for (int i = 0; i < kLaneDims; ++i) {
+      x[i] = vector[lane_dim(i)], squares += x[i] * x[i];
+    }
     const f32 factor = xe::rsqrt((subgroup_sum(squares) + 1e-6f) * (which ? 1 : k.key_size));
     XE_UNROLL for (int i = 0; i < kLaneDims; ++i) vector[lane_dim(i)] = x[i] * factor;
   }

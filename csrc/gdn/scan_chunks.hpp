@@ -110,8 +110,9 @@ struct ScanChunks {
         multiply_add(terms[2 * which + 1], halves[1], b);
       }
     }
-    XE_UNROLL for (int i = 0; i < 4; ++i)
-        store_accumulator(partials + i * kAccumulatorSize, terms[i]);
+    XE_UNROLL for (int i = 0; i < 4; ++i) {
+      store_accumulator(partials + i * kAccumulatorSize, terms[i]);
+    }
   }
 
   // Adds up one of those four accumulators over the members of a team.

@@ -29,7 +29,7 @@ struct DeltaStep {
   In<i32> page_table;   // [sequences, columns]; see sequence.hpp
   In<i32> kv_lens;      // [sequences], this step's tokens included
   In<i32> cu_q_lens;    // [sequences + 1]
-  In<i32> sources;      // [sequences]: the column of each initial state; null without drafts
+  In<i32> sources;      // [sequences]: each initial state's column; null if no draft is rejected
   i64 out_stride;
   i64 state_page_bytes;
   i64 window_page_stride;  // of conv_states
@@ -193,7 +193,7 @@ struct DeltaStep {
         output[p] = sum_of_lanes<C::kTeamLanes>(output[p]);
         if (is_leader) values[row_of_pass(p)] = output[p];
       }
-      // Rounding the state as a store would makes the result independent of the step's length.
+      // The state is rounded as if stored, so that results do not depend on the step's length.
       if (wide_states) continue;
       XE_UNROLL for (int i = 0; i < C::kPasses * kRuns * 4; ++i) {
         f32& value = state[i / 4 / kRuns][i / 4 % kRuns][i % 4];

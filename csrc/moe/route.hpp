@@ -44,7 +44,7 @@ struct Route {
         second = max(second, min(best, key));
         best = max(best, key);
       }
-      group_keys[g] = rank_of(bias && size > 1 ? best + second : best);
+      group_keys[g] = sort_key(bias && size > 1 ? best + second : best);
     }
     barrier();
     for (u32 e = lane(); e < experts; e += kSubgroupSize) {
@@ -54,7 +54,7 @@ struct Route {
         ahead +=
             group_keys[g] > group_keys[group] || (group_keys[g] == group_keys[group] && g < group);
       }
-      if (ahead >= top_groups) sort_keys[e] = kLowestRank;
+      if (ahead >= top_groups) sort_keys[e] = kLowestKey;
     }
   }
 
@@ -64,8 +64,9 @@ struct Route {
                chosen = sort_keys + C::kExperts;
     const In<T> row = logits + group_id() * logits_stride;
     f32 logit[kLaneExperts], max_logit = -kInfinity, total = 0.f;
-    XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) logit[i] =
-        to_float(row[min(lane_expert(i), experts - 1)]);
+    XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) {
+      logit[i] = to_float(row[min(lane_expert(i), experts - 1)]);
+    }
     XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) max_logit = xe::fmax(max_logit, logit[i]);
     max_logit = subgroup_max(max_logit);
     XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) {
@@ -78,8 +79,8 @@ struct Route {
           sigmoid ? xe::sigmoid(logit[i]) : fast_exp(logit[i] - max_logit) * inverse_total;
       // Logits sort as the scores do, but do not tie when the scores underflow.
       lane_keys[i] = lane_expert(i) < experts
-                         ? rank_of(bias ? score + bias[lane_expert(i)] : logit[i])
-                         : kLowestRank;
+                         ? sort_key(bias ? score + bias[lane_expert(i)] : logit[i])
+                         : kLowestKey;
     }
     barrier();
     if (top_groups < groups) {
@@ -90,14 +91,16 @@ struct Route {
 
     f32 sum = 0.f;
     _Pragma("unroll 1") for (int choice = 0; choice < top_k; ++choice) {
-      i32 top = kLowestRank, best = C::kExperts;
+      i32 top = kLowestKey, best = C::kExperts;
       XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) top = max(top, lane_keys[i]);
       top = subgroup_max(top);
-      XE_UNROLL for (int i = kLaneExperts - 1; i >= 0; --i) best =
-          lane_keys[i] == top ? lane_expert(i) : best;
+      XE_UNROLL for (int i = kLaneExperts - 1; i >= 0; --i) {
+        best = lane_keys[i] == top ? lane_expert(i) : best;
+      }
       best = -subgroup_max(-best);
-      XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) lane_keys[i] =
-          lane_expert(i) == best ? kLowestRank : lane_keys[i];
+      XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) {
+        lane_keys[i] = lane_expert(i) == best ? kLowestKey : lane_keys[i];
+      }
       if (lane() == 0) chosen[choice] = best;
       sum += scores[best];
     }

@@ -60,8 +60,9 @@ struct Positions {
     const int start = cu_q_lens[row], length = cu_q_lens[row + 1] - start;
     const int first_position = computed[idx_mapping[row]];
     if (thread_id() == 0) seq_lens[row] = first_position + length;
-    for (int i = thread_id(); i < length; i += thread_count())
+    for (int i = thread_id(); i < length; i += thread_count()) {
       positions[start + i] = first_position + i;
+    }
   }
 };
 

@@ -33,14 +33,14 @@ struct NoiseStream {
 // A thread's running argmax, which reduce() turns into the work-group's. Ties go to the lowest
 // token.
 struct Argmax {
-  i32 key = kLowestRank, token = 0x7fffffff;
+  i32 key = kLowestKey, token = 0x7fffffff;
 
   XE_FN void offer(i32 other_key, i32 other_token) {
     if (other_key > key) key = other_key, token = other_token;
   }
   XE_FN void reduce(Local<u8> local) {
     const i32 top = group_max(key, local);
-    token = -group_max(key == top ? -token : kLowestRank, local);
+    token = -group_max(key == top ? -token : kLowestKey, local);
     key = top;
   }
 };
@@ -74,14 +74,14 @@ struct Sample {
     Argmax best;
     if (temperature == 0.f) {
       for (int i = begin + thread_id(); i < end; i += thread_count()) {
-        best.offer(rank_of(to_float(values[i])), i);
+        best.offer(sort_key(to_float(values[i])), i);
       }
     } else {
       const NoiseStream noise(seeds[request], positions[row]);
       for (int i = begin + thread_id(); i < end; i += thread_count()) {
         f32 value = to_float(values[i]);
         if (value != -kInfinity) value = (divide ? value / temperature : value) + noise.gumbel(i);
-        best.offer(rank_of(value), i);
+        best.offer(sort_key(value), i);
       }
     }
     best.reduce(local);

@@ -61,7 +61,7 @@ struct TopKTopP {
   static constexpr int kDigits = 16;
   static constexpr int kLocalBytes = (kMaxSubgroups + 1) * kDigits * 4;
 
-  static XE_FN u32 key_of(f32 value) { return u32(rank_of(value)) ^ 0x80000000u; }
+  static XE_FN u32 key_of(f32 value) { return u32(sort_key(value)) ^ 0x80000000u; }
 
   // Returns the largest key such that the logits with that key or a larger one have a total weight
   // of at least `needed`.

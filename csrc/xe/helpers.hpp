@@ -1,4 +1,4 @@
-// Words built from the target's primitives, the same on every target.
+// Helpers that are built from the target's primitives, and are the same on every target.
 #pragma once
 
 namespace xe {
@@ -16,6 +16,7 @@ XE_FN constexpr V max(V a, V b) {
 }
 XE_FN constexpr int ceil_div(int a, int b) { return u32(a + b - 1) / u32(b); }
 
+// These two widen the 16-bit value in the low or the high half of a word.
 template <class T>
 XE_FN f32 low_of(u32 pair) {
   return to_float(T(pair & 0xffff));
@@ -26,7 +27,8 @@ XE_FN f32 high_of(u32 pair) {
   else return to_float(T(pair >> 16));
 }
 
-// kCount consecutive values, widened. Eight are one 16-byte access and need that alignment.
+// Loads kCount consecutive values as fp32. Eight 16-bit values are one 16-byte access, and need
+// that alignment.
 template <int kCount, class T>
 XE_FN void load_floats(f32 (&values)[kCount], In<T> from) {
   if constexpr (kCount == 8 && sizeof(T) == 2) {
@@ -40,7 +42,8 @@ XE_FN void load_floats(f32 (&values)[kCount], In<T> from) {
   }
 }
 
-// The reverse. An even count of 16-bit values is stored as words and needs their alignment.
+// Rounds kCount values to T and stores them. Two or eight 16-bit values are one access, and need
+// its alignment.
 template <int kCount, class T>
 XE_FN void store_floats(Out<T> to, const f32 (&values)[kCount]) {
   if constexpr (kCount == 8 && sizeof(T) == 2) {
@@ -60,15 +63,15 @@ XE_FN f32 fast_exp(f32 x) { return fast_exp2(x * kLog2E); }
 
 XE_FN f32 sigmoid(f32 x) { return fast_reciprocal(1.f + fast_exp(-x)); }
 
-// Absolute error near 1e-7; saturates without NaN.
+// The absolute error is near 1e-7, and large inputs saturate without NaN.
 XE_FN f32 fast_tanh(f32 x) { return 1.f - 2.f * fast_reciprocal(1.f + fast_exp(2.f * x)); }
 
-// Floats as integers of the same order, with NaN above everything.
-XE_FN i32 rank_of(f32 x) {
+// Maps floats to integers that sort in the same order, with NaN above everything.
+XE_FN i32 sort_key(f32 x) {
   const i32 bits = bit_cast<i32>(x + 0.f);
   return x != x ? 0x7fffffff : bits ^ (bits >> 31 & 0x7fffffff);
 }
-inline constexpr i32 kLowestRank = -0x7fffffff - 1;
+inline constexpr i32 kLowestKey = -0x7fffffff - 1;
 
 // Work-group reductions in a fixed order. Every thread calls them and gets the result. `scratch`
 // is kReduceBytes of local memory and is free again on return.

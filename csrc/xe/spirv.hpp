@@ -88,7 +88,7 @@ XE_FN void commit_fills() {}
 template <int kStillPending>
 XE_FN void await_fills() {}
 
-// Within each aligned run of kLanes lanes.
+// Sums within each aligned run of kLanes lanes.
 template <int kLanes>
 XE_FN f32 sum_of_lanes(f32 x) {
   return __spirv_GroupNonUniformFAdd(spirv::kSubgroup, spirv::kClusteredReduce, x, u32(kLanes));
@@ -102,7 +102,7 @@ XE_FN void atomic_add(Out<i32> to, i32 x) { __spirv_AtomicIAdd(to, spirv::kDevic
 XE_FN void atomic_or(Out<i32> to, i32 x) { __spirv_AtomicOr(to, spirv::kDevice, 0, x); }
 
 XE_FN f32 fast_exp2(f32 x) { return __spirv_ocl_native_exp2(x); }
-// Not the native one, which has only 12 bits on the CPU device.
+// The native built-in is not used, because it has only 12 bits on the CPU device.
 XE_FN f32 fast_reciprocal(f32 x) { return 1.f / x; }
 XE_FN f32 exp(f32 x) { return __spirv_ocl_exp(x); }
 XE_FN f32 log(f32 x) { return __spirv_ocl_log(x); }
@@ -167,13 +167,13 @@ XE_FN T from_float(f32 x) {
   else return x;
 }
 
-// Two 16-bit values in a word, the first in the low half.
+// Rounds two values to 16 bits and packs them in a word, the first in the low half.
 template <class T>
 XE_FN u32 pack_pair(f32 low, f32 high) {
   return bit_cast<u32>(Vector<u16, 2>{u16(from_float<T>(low)), u16(from_float<T>(high))});
 }
 
-// Both values times a power of two. The products must be exact.
+// Multiplies both values by a power of two. The results must be exact.
 template <class T>
 XE_FN u32 scale_pair(u32 pair, f32 factor) {
   if constexpr (kSame<T, f16>) {

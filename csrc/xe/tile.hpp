@@ -1,13 +1,13 @@
-// The matrix tile: Sums[kRows x columns] += Rows[kRows x 16] * Columns[16 x columns].
+// The matrix tile: Accumulator[kRows x columns] += A[kRows x 16] * B[16 x columns].
 //
-// Columns are private: a column of Columns and of Sums lives in one lane (or a few), so work along
-// a column, such as a softmax or a per-channel scale, stays in registers. Rows are shared by the
-// sub-group. The target says which columns and rows a lane holds:
+// A column of the B fragment and of the accumulator lives in one lane (or a few), so work along a
+// column, such as a softmax or a per-channel scale, stays in registers. The A fragment is shared by
+// the sub-group. The target says which columns and rows a lane holds:
 //
 //   kTileColumns               columns in a tile
 //   kLaneColumns, column_of(c) the columns of this lane
 //   kLaneRows, row_of(r)       its rows among eight; consecutive
-//   pair_of(r)                 its pairs of values among the 16 of a column's depth
+//   pair_of(r)                 its pairs of values among a column's 16 along K
 //   chunk_pair_of(step, r)     the same within the 32 values that load_fragment_a() fetches
 //
 // SlmTile::put() takes eight values of each of a lane's rows. Four calls fill 16 x kPutWidth
@@ -21,7 +21,7 @@
 
 namespace xe {
 
-// Products of i8x2 operands have i32 sums.
+// A lane's share of an accumulator fragment. V is i32 for i8x2 operands.
 template <int kRows, class V = f32>
 struct Accumulator {
   static constexpr int kCount = lane_rows(kRows);
@@ -34,7 +34,7 @@ struct Accumulator {
   }
 };
 
-// A lane's share of a Columns operand, as packed pairs of 16-bit values.
+// A lane's share of a B fragment, as packed pairs of 16-bit values.
 struct PackedB {
   u32 pair[kLaneColumns][kLaneRows];
 };

@@ -18,7 +18,7 @@ using f32 = float;
 enum class f16 : u16 {};
 enum class bf16 : u16 {};
 
-// Two int8 values. With it, an int8 product has the operand layouts of a 16-bit one.
+// Two int8 values. With this type, an int8 GEMM has the fragment layouts of a 16-bit one.
 enum class i8x2 : u16 {};
 
 template <class A, class B>

@@ -1,5 +1,5 @@
-// The vocabulary that kernels are written in. A kernel includes this header and nothing else that
-// knows the target, so one body serves every Arc generation. docs/contributing/kernels.md describes the words.
+// The primitives that kernels are written in. A kernel includes this header and nothing else that
+// knows the target, so one body serves every Arc generation. docs/kernels.md describes them.
 #pragma once
 
 #include XE_TARGET_HEADER

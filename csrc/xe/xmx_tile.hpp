@@ -1,5 +1,5 @@
-// The tile on DPAS, for both generations. They differ in the sub-group size, hence in how many of
-// a row's 16 values a lane holds: one on Xe2, two on Alchemist.
+// The matrix tile on XMX's DPAS instruction, for Xe2 and Alchemist. They differ in the sub-group
+// size, and hence in how many of an A row's 16 values a lane holds: one on Xe2, two on Alchemist.
 #pragma once
 
 #include "xe/lane_per_column.hpp"
@@ -29,44 +29,44 @@ using WeightOperand = T;
 
 template <class T>
 XE_FN FragmentB<T> to_fragment_b(const PackedB& pairs) {
-  FragmentB<T> columns;
-  XE_UNROLL for (int i = 0; i < 8; ++i) columns.pair[i] = pairs.pair[0][i];
-  return columns;
+  FragmentB<T> b;
+  XE_UNROLL for (int i = 0; i < 8; ++i) b.pair[i] = pairs.pair[0][i];
+  return b;
 }
 
-// Sixteen rows of sums become the depth of the next product.
+// Rounds two accumulators to a B fragment: their 16 rows become the K of the next GEMM.
 template <class T>
 XE_FN FragmentB<T> to_fragment_b(const Accumulator<8>& top, const Accumulator<8>& bottom) {
-  FragmentB<T> columns;
+  FragmentB<T> b;
   XE_UNROLL for (int i = 0; i < 4; ++i) {
-    columns.pair[i] = pack_pair<T>(top.value[0][2 * i], top.value[0][2 * i + 1]);
-    columns.pair[4 + i] = pack_pair<T>(bottom.value[0][2 * i], bottom.value[0][2 * i + 1]);
+    b.pair[i] = pack_pair<T>(top.value[0][2 * i], top.value[0][2 * i + 1]);
+    b.pair[4 + i] = pack_pair<T>(bottom.value[0][2 * i], bottom.value[0][2 * i + 1]);
   }
-  return columns;
+  return b;
 }
 
 template <class T, int kRows, class V>
-XE_FN void multiply_add(Accumulator<kRows, V>& sums, const FragmentA<T, kRows>& rows,
-                        const FragmentB<T>& columns) {
-  xmx::dpas<T>(sums.value[0], rows.element, columns.pair);
+XE_FN void multiply_add(Accumulator<kRows, V>& acc, const FragmentA<T, kRows>& a,
+                        const FragmentB<T>& b) {
+  xmx::dpas<T>(acc.value[0], a.element, b.pair);
 }
 
-// A tile of sums in 8 * kTileColumns floats of local memory, for another sub-group to load.
-XE_FN void store_accumulator(Local<f32> to, const Accumulator<8>& sums) {
+// Stores an accumulator in 8 * kTileColumns floats of SLM, for another sub-group to load.
+XE_FN void store_accumulator(Local<f32> to, const Accumulator<8>& acc) {
   u32 bits[8];
-  XE_UNROLL for (int r = 0; r < 8; ++r) bits[r] = bit_cast<u32>(sums.value[0][r]);
+  XE_UNROLL for (int r = 0; r < 8; ++r) bits[r] = bit_cast<u32>(acc.value[0][r]);
   xmx::write_local(reinterpret_cast<Local<u32>>(to), bits);
 }
 XE_FN Accumulator<8> load_accumulator(Local<f32> from) {
   u32 bits[8];
   xmx::read_local(bits, reinterpret_cast<Local<u32>>(from));
-  Accumulator<8> sums;
-  XE_UNROLL for (int r = 0; r < 8; ++r) sums.value[0][r] = bit_cast<f32>(bits[r]);
-  return sums;
+  Accumulator<8> acc;
+  XE_UNROLL for (int r = 0; r < 8; ++r) acc.value[0][r] = bit_cast<f32>(bits[r]);
+  return acc;
 }
 
-// A panel in local memory is a grid of 16 x 16 blocks, each stored as its two Rows operands in
-// register order, so that reading an operand is one block load. The target fills it.
+// The layout of an SLM tile: a grid of 16 x 16 blocks, each stored as its two A fragments in
+// register order, so that reading a fragment is one block load. The target's SlmTile adds fill().
 template <class T, int kHeight, int kWidth, bool kTransposed>
 struct OperandGrid {
   using Operand = FragmentA<T, 8>;

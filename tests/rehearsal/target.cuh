@@ -1,5 +1,5 @@
 // The matrix tile on mma.sync.m16n8k16, which is the Xe2 tile transposed: our 16 columns are its
-// rows, so Columns is its A operand and Rows its B operand. Four lanes share two columns.
+// rows, so FragmentB is its A operand and FragmentA its B operand. Four lanes share two columns.
 #pragma once
 
 #include "core.cuh"

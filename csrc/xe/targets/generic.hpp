@@ -15,7 +15,7 @@ namespace xe {
 
 XE_FN bf16 round_to_bf16(f32 x) { return round_to_bf16_by_integers(x); }
 
-// An operand is a view of memory, read while multiplying.
+// An A fragment is a view of memory, which is read while multiplying.
 template <class T, int kRows>
 struct FragmentA {
   In<u32> row[kRows];
@@ -69,35 +69,35 @@ XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitc
 }
 
 template <class T, class W, int kRows>
-XE_FN void multiply_add(Accumulator<kRows>& sums, const FragmentA<T, kRows>& rows,
+XE_FN void multiply_add(Accumulator<kRows>& acc, const FragmentA<T, kRows>& rows,
                         const FragmentB<W>& columns) {
   XE_UNROLL for (int r = 0; r < kRows; ++r) {
     XE_UNROLL for (int i = 0; i < 8; ++i) {
       const u32 pair = rows.row[r][i];
-      sums.value[0][r] += to_float(T(pair & 0xffff)) * columns.value[2 * i];
-      sums.value[0][r] += to_float(T(pair >> 16)) * columns.value[2 * i + 1];
+      acc.value[0][r] += to_float(T(pair & 0xffff)) * columns.value[2 * i];
+      acc.value[0][r] += to_float(T(pair >> 16)) * columns.value[2 * i + 1];
     }
   }
 }
 
 template <int kRows>
-XE_FN void multiply_add(Accumulator<kRows, i32>& sums, const FragmentA<i8x2, kRows>& rows,
+XE_FN void multiply_add(Accumulator<kRows, i32>& acc, const FragmentA<i8x2, kRows>& rows,
                         const FragmentB<i8x2>& columns) {
   XE_UNROLL for (int i = 0; i < 32; ++i) {
     const i32 weight = i32(columns.pair[0][i / 4] << (24 - i % 4 * 8)) >> 24;
     XE_UNROLL for (int r = 0; r < kRows; ++r) {
-      sums.value[0][r] += i8(rows.row[r][i / 4] >> (i % 4 * 8)) * weight;
+      acc.value[0][r] += i8(rows.row[r][i / 4] >> (i % 4 * 8)) * weight;
     }
   }
 }
 
-XE_FN void store_accumulator(Local<f32> to, const Accumulator<8>& sums) {
-  XE_UNROLL for (int r = 0; r < 8; ++r) to[r * kSubgroupSize + lane()] = sums.value[0][r];
+XE_FN void store_accumulator(Local<f32> to, const Accumulator<8>& acc) {
+  XE_UNROLL for (int r = 0; r < 8; ++r) to[r * kSubgroupSize + lane()] = acc.value[0][r];
 }
 XE_FN Accumulator<8> load_accumulator(Local<f32> from) {
-  Accumulator<8> sums;
-  XE_UNROLL for (int r = 0; r < 8; ++r) sums.value[0][r] = from[r * kSubgroupSize + lane()];
-  return sums;
+  Accumulator<8> acc;
+  XE_UNROLL for (int r = 0; r < 8; ++r) acc.value[0][r] = from[r * kSubgroupSize + lane()];
+  return acc;
 }
 
 template <class Cell, int kWidth, bool kTransposed>
@@ -106,19 +106,19 @@ struct SlmTileRows {
 };
 
 template <class T, class Cell, int kWidth, bool kTransposed>
-XE_FN void multiply_add(Accumulator<8>& sums, const SlmTileRows<Cell, kWidth, kTransposed>& rows,
+XE_FN void multiply_add(Accumulator<8>& acc, const SlmTileRows<Cell, kWidth, kTransposed>& rows,
                         const FragmentB<T>& columns) {
-  // In memory order, so that neighbouring reads merge.
+  // The loops run in memory order, so that neighbouring reads merge.
   XE_UNROLL for (int i = 0; i < 128; ++i) {
     const int r = kTransposed ? i % 8 : i / 16, k = kTransposed ? i / 8 : i % 16;
     const Cell cell = rows.corner[kTransposed ? k * kWidth + r : r * kWidth + k];
-    sums.value[0][r] += to_float(cell) * columns.value[k];
+    acc.value[0][r] += to_float(cell) * columns.value[k];
   }
 }
 
 template <class T, int kHeight, int kWidth, bool kTransposed>
 struct SlmTile {
-  // Widened once while filling, where 64 KB of local memory allows it.
+  // Values are widened to fp32 once, while filling, where 64 KB of SLM has room for that.
   using Cell = typename Choose<(kWidth <= 256), f32, T>::Type;
   using Operand = SlmTileRows<Cell, kWidth, kTransposed>;
   static constexpr int kBytes = kHeight * kWidth * sizeof(Cell);

@@ -10,8 +10,9 @@ inline constexpr bool kWideBlocks = true;
 
 namespace xe {
 
-// The operands of two consecutive products: 32 values of kRows rows, from column `k` of a matrix
-// whose base is 64-byte aligned. Rows from `live_rows` (at least one) on hold no meaning.
+// Loads the A fragments of two consecutive steps: 32 values of kRows rows, from column `k` of a
+// matrix whose base is 64-byte aligned. `live_rows` is at least one, and later rows hold no
+// meaning.
 template <class T, int kRows>
 XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitch, int live_rows,
                            int k) {
@@ -20,8 +21,8 @@ XE_FN void load_fragment_a(FragmentA<T, kRows> (&steps)[2], In<T> base, int pitc
   XE_UNROLL for (int i = 0; i < 2 * kRows; ++i) steps[i / kRows].element[i % kRows] = block[i];
 }
 
-// A [kHeight, kWidth] matrix staged in local memory. read() gives a 16 x 16 block as two operands:
-// its upper and lower eight rows, or those of its transpose.
+// A [kHeight, kWidth] matrix staged in shared local memory (SLM). read() gives a 16 x 16 block as
+// two A fragments: its upper and lower eight rows, or those of its transpose.
 template <class T, int kHeight, int kWidth, bool kTransposed>
 struct SlmTile : OperandGrid<T, kHeight, kWidth, kTransposed> {
   static constexpr int kFillWidth = 32;

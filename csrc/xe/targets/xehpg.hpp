@@ -27,7 +27,7 @@ struct SlmTile : OperandGrid<T, kHeight, kWidth, kTransposed> {
   static constexpr int kFillWidth = 16;
 
   XE_FN void fill(int row, int column, const RowBlock<T>& from) const {
-    // A lane fetches two rows: the pair of an operand's depth, or one row of each operand.
+    // A lane fetches two rows: two that are adjacent along K, or one row of each fragment.
     Words words[2][2];
     XE_UNROLL for (int i = 0; i < 2; ++i) {
       const int r = kTransposed ? 2 * lane() + i : lane() + 8 * i;
