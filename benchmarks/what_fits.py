@@ -1,5 +1,5 @@
-"""Prints the table of docs/manual/memory.md: the longest context that each model is estimated to have room
-for on each size of card. VLLM_ARC_DEVICE=cpu python -m benchmarks.what_fits"""
+"""Prints the table of docs/manual/memory.md: the longest context that each model is estimated to
+have room for on each size of card. VLLM_ARC_DEVICE=cpu python -m benchmarks.what_fits"""
 
 import tempfile
 

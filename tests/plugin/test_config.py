@@ -179,7 +179,7 @@ def test_an_unserved_option_is_vllms_and_is_documented(name, tmp_path):
     setattr(arguments, name, 3)
     with pytest.raises(ValueError, match=f"does not serve {flag}\\."):
         refuse_options(arguments)
-    assert f"`{flag}`" in (Path(__file__).parents[2] / "docs" / "options.md").read_text()
+    assert f"`{flag}`" in (Path(__file__).parents[2] / "docs/manual/options.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,4 @@
-"""Estimates how long Arc's machine code takes, on a cycle model. See docs/contributing/simulator.md."""
+"""Estimates how long Arc's machine code takes, on a cycle model.
+
+See docs/contributing/simulator.md.
+"""

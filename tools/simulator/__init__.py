@@ -1,4 +1,7 @@
-"""Runs the machine code that Intel's compiler makes, with no card. See docs/contributing/simulator.md."""
+"""Runs the machine code that Intel's compiler makes, with no card.
+
+See docs/contributing/simulator.md.
+"""
 
 import importlib
 from typing import Any
