@@ -6,12 +6,12 @@ aliases.install()
 
 
 def register_platform() -> str | None:
-    """The platform's class path, or None to leave vLLM's own choice alone."""
-    from vllm_arc import compat, device
+    """Returns the platform's class path, or None to leave vLLM's own choice alone."""
+    from vllm_arc import device, patches
 
-    compat.silence_absent_torchcodec()
-    # A mistyped switch still selects the platform, whose import then reports it. vLLM would
-    # reduce an exception here to a warning.
+    patches.install(patches.Stage.DISCOVERY)
+    # A mistyped VLLM_ARC_DEVICE still selects the platform, whose import then reports it. vLLM
+    # would reduce an exception here to a warning.
     try:
         return "vllm_arc.platform.ArcPlatform" if device.find_device() else None
     except device.DeviceError:
@@ -19,25 +19,10 @@ def register_platform() -> str | None:
 
 
 def register_components() -> None:
+    """Installs our quantization methods and engine patches, if vLLM has chosen our platform."""
     from vllm.platforms import current_platform
 
-    from vllm_arc import compat
+    from vllm_arc import patches
 
-    if type(current_platform).__module__ == "vllm_arc.platform":
-        from vllm_arc.config import additional_config, sizing, unsupported
-        from vllm_arc.device import current_device
-        from vllm_arc.patches import parallel, requests, server
-        from vllm_arc.quantization import configs
-
-        configs.register()
-        compat.around_model_config(unsupported.check_and_create_model_config)
-        compat.default_to_absolute_positions()
-        compat.set_batch_defaults(lambda: sizing.batch_defaults(current_device().total_memory()))
-        compat.set_turboquant_boundary(additional_config.boundary_layers)
-        compat.silence_our_scheduler()
-        compat.silence_replaced_kernels()
-        parallel.apply()
-        requests.apply()
-        server.guard_every_route()
-    else:
-        compat.add_device_flag_to(current_platform)
+    is_ours = type(current_platform).__module__ == "vllm_arc.platform"
+    patches.install(patches.Stage.ENGINE if is_ours else patches.Stage.OTHER_PLATFORM)

@@ -1,4 +1,4 @@
-"""The environment variables of vllm-arc."""
+"""Reads and validates the environment variables of vllm-arc."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 DEVICES = ("auto", "xpu", "cpu")
 KERNELS = ("auto", "xe2", "xehpg", "generic")
 GRAPHS = ("auto", "native", "sycl", "list")
-_NO_LIMIT = 1e6  # seconds
+_NO_LIMIT = 1e6  # seconds; the longest timeout, which also stands for none
 
 
 def _choice(name: str, allowed: tuple[str, ...]) -> str:
@@ -19,28 +19,33 @@ def _choice(name: str, allowed: tuple[str, ...]) -> str:
 
 
 def device() -> str:
+    """Returns which device to serve on: one of `DEVICES`."""
     return _choice("VLLM_ARC_DEVICE", DEVICES)
 
 
 def kernels() -> str:
+    """Returns which kernel target to use: one of `KERNELS`."""
     return _choice("VLLM_ARC_KERNELS", KERNELS)
 
 
 def kernel_directory() -> Path | None:
-    """Kernels built elsewhere, in a directory per target, in place of the shipped ones."""
+    """Returns the directory that replaces the shipped kernels, with a subdirectory per target."""
     value = os.environ.get("VLLM_ARC_KERNEL_DIR")
     return Path(value) if value else None
 
 
 def graphs() -> str:
+    """Returns which kind of graph to record steps with: one of `GRAPHS`."""
     return _choice("VLLM_ARC_GRAPHS", GRAPHS)
 
 
 def selftest() -> bool:
+    """Returns whether the kernels are checked when an engine starts."""
     return _choice("VLLM_ARC_SELFTEST", ("auto", "off")) == "auto"
 
 
 def collectives() -> str:
+    """Returns "host" if ranks must communicate through host memory, and otherwise "auto"."""
     return _choice("VLLM_ARC_COLLECTIVES", ("auto", "host"))
 
 
@@ -59,22 +64,23 @@ def _seconds(name: str) -> float | None:
 
 
 def step_timeout() -> float | None:
-    """0 for no limit, None for the device's default."""
+    """Returns a step's time limit in seconds: 0 for no limit, None for the device's default."""
     return _seconds("VLLM_ARC_STEP_TIMEOUT")
 
 
 def rank_timeout() -> float:
-    """For the other ranks to start, and for the check of a link."""
+    """Returns how many seconds a rank waits for the others to start, or for a link's check."""
     seconds = _seconds("VLLM_ARC_RANK_TIMEOUT")
     return 120.0 if seconds is None else seconds or _NO_LIMIT
 
 
 def cache_directory() -> Path:
-    """Within vLLM's own, found without importing vLLM."""
+    """Returns our directory within vLLM's cache, without importing vLLM."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("VLLM_CACHE_ROOT") or caches / "vllm").expanduser() / "arc"
 
 
+# The platform registers these with vLLM.
 VARIABLES: dict[str, Callable[[], object]] = {
     "VLLM_ARC_DEVICE": device,
     "VLLM_ARC_KERNELS": kernels,

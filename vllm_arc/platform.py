@@ -7,7 +7,7 @@ import torch
 from vllm import envs as vllm_envs
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_arc import envs
+from vllm_arc import envs, patches
 from vllm_arc.config import device_flag
 from vllm_arc.device import current_device
 from vllm_arc.parallel import affinity, ray_cluster
@@ -17,17 +17,19 @@ if TYPE_CHECKING:
 
     from vllm.config import VllmConfig
 
-# vLLM warns about VLLM_* variables that it does not know.
+# vLLM would warn about VLLM_* variables that it does not know.
 vllm_envs.environment_variables.update(envs.VARIABLES)
 
 _device = current_device()
 
 
 class ArcPlatform(Platform):
+    """Serves on an Arc card or on the SYCL CPU device, whichever `vllm_arc.device` has found."""
+
     _enum = PlatformEnum.OOT
     device_name = device_type = _device.torch_type
     dispatch_key = _device.torch_type.upper()
-    dist_backend = "gloo"  # see parallel/communicator.py
+    dist_backend = "gloo"  # ArcCommunicator opens oneCCL beside the gloo groups
     device_control_env_var = affinity.MASK
     ray_device_key = "GPU"
     # vLLM decorates a few helpers with torch.compile. Inductor would need a C compiler.
@@ -59,12 +61,12 @@ class ArcPlatform(Platform):
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
-        """Dynamo must not look into an attention call, or it would keep the traced batch."""
+        """Hides attention calls from Dynamo, which would bake the traced batch into its graph."""
         return True
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_arc import compat
+        """Refuses what is not served, fits the defaults to the card, and names our classes."""
         from vllm_arc.config import sizing, unsupported
 
         unsupported.refuse_unsupported(vllm_config)
@@ -72,7 +74,7 @@ class ArcPlatform(Platform):
         parallel = vllm_config.parallel_config
         if parallel.use_ray:
             ray_cluster.prepare(parallel)
-        compat.exit_with_an_error_when_the_engine_dies()
+        patches.install(patches.Stage.CONFIG)
         scheduling = vllm_config.scheduler_config
         if scheduling.scheduler_cls is None:
             name = "AsyncScheduler" if scheduling.async_scheduling else "Scheduler"
@@ -106,13 +108,12 @@ class ArcPlatform(Platform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from vllm_arc import compat
-
-        compat.prepare_worker(current_device())
+        """Installs all of a worker's patches: vLLM calls this just before it makes a worker."""
+        patches.install(patches.Stage.WORKER)
 
     @classmethod
     def import_kernels(cls) -> None:
-        """vLLM's compiled extensions are not used."""
+        """Imports nothing, because vLLM's compiled extensions are not used."""
 
     @classmethod
     def set_device(cls, torch_device: torch.device) -> None:
@@ -148,4 +149,4 @@ class ArcPlatform(Platform):
 
     @classmethod
     def check_runner_kv_caches_multi_layer(cls) -> None:
-        """Several attention layers may share a layer index."""
+        """Accepts several attention layers with one layer index, which the base class refuses."""

@@ -12,7 +12,7 @@ NAN_MESSAGE = (
     "The model's logits were NaN, so the request was stopped. With --dtype float16, try bfloat16; "
     "if it keeps happening, run `vllm-arc selftest`."
 )
-# The worker's other reasons, in place of a count of NaN logits.
+# The worker reports its other failures as these negative counts of NaN logits.
 NO_TOKEN_LEFT, ADAPTER_FAILED = -1, -2
 # The server answers a validation error with a 400.
 _ERRORS = {
@@ -28,6 +28,8 @@ _ERRORS = {
 
 
 class Scheduler(scheduler.Scheduler):
+    """Ends a request with an error when the worker reports a failure in `num_nans_in_logits`."""
+
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         output = model_runner_output
         for request_id, nans in (output.num_nans_in_logits or {}).items():
@@ -39,11 +41,12 @@ class Scheduler(scheduler.Scheduler):
                 output.prompt_token_id_logprobs_dict.pop(request_id, None)
                 # Despite its name, this lists the requests to fail at the end of the update.
                 self.grammar_compile_error_reqs[request_id] = error
-                # Its pages may be wrong, also those that a sliding window has already let go.
+                # The request's KV blocks may be wrong and must not be reused as a prefix. A sliding
+                # window may have freed some of them already, so the whole prefix cache goes.
                 if nans != NO_TOKEN_LEFT:
                     self.kv_cache_manager.evict_blocks(set(range(self.kv_cache_config.num_blocks)))
         return super().update_from_output(scheduler_output, output)
 
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
-    pass
+    """Does the same under asynchronous scheduling."""

@@ -11,7 +11,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_arc.attention.selector import backend_path
 from vllm_arc.compilation import settings
-from vllm_arc.config.unsupported import UNSERVED_OPTIONS, refuse_options
+from vllm_arc.config.unsupported_options import UNSERVED_OPTIONS, refuse_options
 from vllm_arc.worker.graphs import step_graphs
 
 
@@ -111,7 +111,7 @@ def test_refusals(configure, options, named):
 def test_a_choice_of_kernels_is_accepted_with_one_line(configure, options, monkeypatch):
     said = []
     monkeypatch.setattr(
-        "vllm_arc.config.unsupported.logger.info", lambda *a: said.append(a[0] % a[1:])
+        "vllm_arc.config.kernel_options.logger.info", lambda *a: said.append(a[0] % a[1:])
     )
     config = configure(**options)
     assert config.attention_config.backend is None

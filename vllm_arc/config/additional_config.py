@@ -1,4 +1,7 @@
-"""Our settings within vLLM's --additional-config."""
+"""Reads and validates our settings within vLLM's --additional-config.
+
+Each function takes anything with an `additional_config`: a `VllmConfig` or an `EngineArgs`.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +9,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Offload:
-    layers: float = 0  # the first so many mixture layers
-    resident: int | None = None  # experts of each that have room on the card
+    """Says which MoE (mixture of experts) layers keep their experts in host memory."""
+
+    layers: float = 0  # how many MoE layers are offloaded, from the first on; inf for all
+    resident: int | None = None  # how many experts of each such layer stay on the card
 
     def resident_in(self, layer: int, experts: int, top_k: int) -> int | None:
-        """None for a layer that is not offloaded."""
+        """Returns how many experts of MoE layer `layer` stay on the card.
+
+        The default is a quarter of them, and at least `top_k`. Returns None for a layer that is
+        not offloaded.
+        """
         if layer >= self.layers:
             return None
         return min(self.resident or max(experts // 4, top_k), experts)
@@ -21,6 +30,7 @@ def _given(config: Any) -> dict[str, Any]:
 
 
 def quantize_lm_head(config: Any) -> bool:
+    """Returns whether the LM head is to be quantized along with the linear layers."""
     wanted = _given(config).get("quantize_lm_head", False)
     if not isinstance(wanted, bool):
         raise ValueError(f"quantize_lm_head must be true or false, not {wanted!r}.")
@@ -28,7 +38,7 @@ def quantize_lm_head(config: Any) -> bool:
 
 
 def boundary_layers(config: Any) -> int | None:
-    """How many layers at each end of a model TurboQuant leaves in 16 bits; None for vLLM's 2."""
+    """Returns how many layers at each end TurboQuant leaves in 16 bits, or None for vLLM's 2."""
     count = _given(config).get("turboquant_boundary_layers")
     if count is not None and not (type(count) is int and count >= 0):
         raise ValueError(f"turboquant_boundary_layers must be 0 or more layers, not {count!r}.")
@@ -36,6 +46,7 @@ def boundary_layers(config: Any) -> int | None:
 
 
 def offload(config: Any) -> Offload:
+    """Returns the expert offload that `offload_expert_layers` and `resident_experts` ask for."""
     given = _given(config)
     layers, resident = given.get("offload_expert_layers", 0), given.get("resident_experts")
     if layers != "all" and not (type(layers) is int and layers >= 0):

@@ -1,4 +1,4 @@
-"""Turns the ways in which vLLM's code for a model fails without CUDA into refusals by name."""
+"""Refuses, by name, the architectures whose code in vLLM fails without CUDA or Triton."""
 
 import contextlib
 import logging
@@ -6,7 +6,8 @@ import re
 import traceback
 from collections.abc import Iterator, Sequence
 
-# These fail only once their layers are being made, so they are known by name.
+# Each architecture, with the library that it needs. These would fail only once their layers are
+# being made, so they are listed in order to be refused early.
 NEED_CUDA = {"FlintForCausalLM": "FlashInfer"}
 _CUDA_ONLY = re.compile(
     r"cuda|nvidia|triton|flashinfer|flash_attn|active drivers|_OpNamespace|vllm\._\w*C\b", re.I
@@ -14,6 +15,7 @@ _CUDA_ONLY = re.compile(
 
 
 def refuse(architectures: Sequence[str], cause: str) -> ValueError:
+    """Returns the error that refuses `architectures` because of `cause`."""
     return ValueError(
         f"vllm-arc does not serve {', '.join(architectures)}: {cause}. "
         "Use one of the architectures in docs/manual/models.md."
@@ -21,13 +23,16 @@ def refuse(architectures: Sequence[str], cause: str) -> ValueError:
 
 
 def _one_line(error: BaseException) -> str:
-    """Of an error that may quote the whole traceback of a child process."""
+    """Returns the last line of an error, which may quote a child process's whole traceback."""
     return "".join(traceback.format_exception_only(error)).strip().splitlines()[-1][:200]
 
 
 @contextlib.contextmanager
 def refusing_what_cannot_be_imported() -> Iterator[None]:
-    """vLLM logs the traceback of a model whose module fails to import, and raises a riddle."""
+    """Turns vLLM's failure to import a model's module into a refusal that gives the cause.
+
+    vLLM logs the cause as a traceback, and raises only that the model "failed to be inspected".
+    """
     causes: dict[str, str] = {}
 
     def keep_the_cause(record: logging.LogRecord) -> bool:
@@ -53,7 +58,10 @@ def refusing_what_cannot_be_imported() -> Iterator[None]:
 
 @contextlib.contextmanager
 def refusing_what_needs_cuda(architectures: Sequence[str], on_nvidia: bool) -> Iterator[None]:
-    """For making a model, and for its first step. `on_nvidia` says that CUDA's errors are real."""
+    """Turns an error from CUDA or Triton code into a refusal, while a model is made or first run.
+
+    `on_nvidia` says that the device has CUDA, so an error that names CUDA is a real failure.
+    """
     try:
         yield
     except (AssertionError, AttributeError, ImportError, RuntimeError, TypeError) as error:

@@ -1,5 +1,8 @@
-"""`--device`, which vLLM no longer has. The platform is chosen before the command line is read,
-so the flag cannot select the mode; it checks that the mode is the one that was meant."""
+"""The `--device` flag, which vLLM no longer has.
+
+The platform is chosen before the command line is read, so the flag cannot select the device. It
+only checks that the selected device is the one that the user meant.
+"""
 
 import argparse
 
@@ -23,6 +26,7 @@ def _validate(wanted: str) -> str:
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    """Adds `--device` to `parser`, unless the parser has it already."""
     if "--device" not in parser._option_string_actions:
         parser.add_argument(
             "--device",

@@ -1,4 +1,4 @@
-"""Settings of a checkpoint's config that vLLM would pass over, put into the form that it reads."""
+"""Rewrites the settings of a checkpoint's config that vLLM would ignore or misread."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,14 +10,14 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 def _rope_parameters(text_config: Any) -> Iterator[dict[str, Any]]:
-    """A model with several kinds of layer has a set for each."""
+    """Yields the model's RoPE parameters: one set, or one for each kind of layer."""
     given = getattr(text_config, "rope_parameters", None) or {}
     nested = [value for value in given.values() if isinstance(value, dict)]
     yield from nested or [given]
 
 
 def _scale_queries_by_position(text_config: Any, rope: dict[str, Any]) -> None:
-    """Ministral 3 has this among its RoPE parameters, and vLLM reads Mistral's own key."""
+    """Copies Ministral 3's query scaling from its RoPE parameters to the key that vLLM reads."""
     beta = rope.get("llama_4_scaling_beta")
     if beta and getattr(text_config, "llama_4_scaling", None) is None:
         length = rope.get("original_max_position_embeddings", text_config.max_position_embeddings)
@@ -25,9 +25,12 @@ def _scale_queries_by_position(text_config: Any, rope: dict[str, Any]) -> None:
 
 
 def _fix_dynamic_ntk(model: ModelConfig, rope: dict[str, Any]) -> None:
-    """Dynamic NTK changes the base as a sequence outgrows the trained length. In a batch, one long
-    request would change it for all, and under keys that are cached already. So the base is fixed
-    at what the longest request needs, and by default that is the trained length."""
+    """Replaces dynamic NTK scaling by plain RoPE with a fixed base.
+
+    Dynamic NTK changes the base as a sequence outgrows the trained length. In a batch, one long
+    request would change it for all the others, and for keys that are cached already. So the base is
+    fixed at what the longest request needs, and by default that is the trained length.
+    """
     if rope.get("rope_type") != "dynamic" or "alpha" in rope or model.runner_type != "generate":
         return
     text = model.hf_text_config
@@ -49,6 +52,7 @@ def _fix_dynamic_ntk(model: ModelConfig, rope: dict[str, Any]) -> None:
 
 
 def apply(model: ModelConfig) -> None:
+    """Corrects the RoPE settings of `model` in place."""
     for rope in _rope_parameters(model.hf_text_config):
         _scale_queries_by_position(model.hf_text_config, rope)
         _fix_dynamic_ntk(model, rope)

@@ -1,4 +1,4 @@
-"""How much memory a model needs, from its config alone."""
+"""Estimates how much memory a model needs, from its config alone."""
 
 import copy
 from collections.abc import Iterator
@@ -15,51 +15,57 @@ from vllm_arc.quantization import configs
 
 logger = init_logger(f"vllm.{__name__}")
 
-# With scales for groups of 128.
+# Bits per weight of each --quantization scheme, counting a 16-bit scale for each group of 128.
 SCHEME_BITS = {"sym_int8": 8.125, "fp8": 8.0, "sym_int4": 4.125}
-# Kept in hand when a length is chosen or suggested, for activations and graphs.
+# Reserved for activations and graphs when a context length is chosen or suggested.
 _WORKING_BYTES = 3 << 28
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """A lower bound, so that a model is never refused wrongly."""
+    """Holds a model's sizes. They are lower bounds, so that no model is refused wrongly."""
 
-    linear: int  # parameters
-    head: int  # parameters of an LM head that is not the embedding
-    other: int
-    bits: float  # of a linear weight
-    head_bits: float
-    caches: tuple[
-        tuple[int, int | None], ...
-    ]  # of each layer: a token's bytes, and its window; 1 for a state
-    experts: int = 0  # parameters, among the linear ones
-    expert_count: int = 0  # in a layer
-    top_k: int = 0
-    offloaded: float = 0.0  # the share of the layers whose experts are in host memory
-    resident: int = 0  # of each of those layers' experts
+    linear: int  # parameters of the linear layers, experts included
+    head: int  # parameters of the LM head; 0 if it is tied to the embedding
+    other: int  # all other parameters, which take 16 bits each
+    bits: float  # per weight of a linear layer
+    head_bits: float  # per weight of the LM head
+    # For each layer, the KV cache's bytes per token and the sliding window, if it has one. A
+    # recurrent layer's state counts as a window of one token.
+    caches: tuple[tuple[int, int | None], ...]
+    experts: int = 0  # parameters of the experts
+    expert_count: int = 0  # experts per MoE layer
+    top_k: int = 0  # experts per token
+    offloaded: float = 0.0  # the share of the MoE layers whose experts are in host memory
+    resident: int = 0  # how many experts of each of those layers are on the card too
 
     @property
     def host_bytes(self) -> int:
+        """Returns the host memory that the offloaded experts take."""
         return int(self.experts * self.offloaded * self.bits / 8)
 
     @property
     def weight_bytes(self) -> int:
+        """Returns the card's memory that the weights take."""
         whole = (self.linear * self.bits + self.head * self.head_bits) / 8 + 2 * self.other
         return int(whole - self.host_bytes * (1 - self.resident / max(self.expert_count, 1)))
 
     def kv_bytes(self, tokens: int) -> int:
+        """Returns the KV cache that one request of `tokens` tokens takes."""
         return sum(size * min(window or tokens, tokens) for size, window in self.caches)
 
-    def longest_within(self, memory: float, most: int) -> int:
-        """In steps of 256 tokens, or `most` itself."""
+    def longest_within(self, memory: float, max_length: int) -> int:
+        """Returns the longest context that fits into `memory` bytes beside the weights.
+
+        That is `max_length` itself, or else a multiple of 256 tokens, which may be 0.
+        """
         room = memory - self.weight_bytes - _WORKING_BYTES
-        lengths = (most, *range(most // 256 * 256, 0, -256))
+        lengths = (max_length, *range(max_length // 256 * 256, 0, -256))
         return next((length for length in lengths if self.kv_bytes(length) <= room), 0)
 
 
 def _stored_bits(settings: Any) -> Iterator[int]:
-    """Every weight width that a checkpoint's quantization_config names."""
+    """Yields every weight width, in bits, that a checkpoint's quantization_config names."""
     if isinstance(settings, dict):
         yield from (
             settings[key]
@@ -71,13 +77,12 @@ def _stored_bits(settings: Any) -> Iterator[int]:
 
 
 def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
+    """Yields each layer's entry of `Footprint.caches`."""
     model, text = config.model_config, config.model_config.hf_text_config
     layers = text.num_hidden_layers - (getattr(text, "num_kv_shared_layers", 0) or 0)
     kinds = getattr(text, "layer_types", None) or [None] * layers
-    packed, skipped = (
-        config.cache_config.cache_dtype,
-        {*config.cache_config.kv_cache_dtype_skip_layers},
-    )
+    kv_dtype = config.cache_config.cache_dtype
+    skipped = set(config.cache_config.kv_cache_dtype_skip_layers)
     for layer, kind in enumerate(kinds[:layers]):
         shape = model.model_arch_config[layer]
         window = None if kind == "full_attention" else model.get_sliding_window()
@@ -88,13 +93,14 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
             yield state * (4 if config.cache_config.mamba_ssm_cache_dtype == "float32" else 2), 1
         elif model.use_mla:
             yield 2 * shape.head_size, window
-        elif packed in FORMATS and not skipped & {str(layer), "sliding_window" if window else ""}:
-            yield shape.total_num_kv_heads * slot_bytes(packed, shape.head_size), window
+        elif kv_dtype in FORMATS and not skipped & {str(layer), "sliding_window" if window else ""}:
+            yield shape.total_num_kv_heads * slot_bytes(kv_dtype, shape.head_size), window
         else:
             yield 4 * shape.total_num_kv_heads * shape.head_size, window
 
 
-def _whole(config: VllmConfig) -> Footprint | None:
+def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
+    """Returns the footprint of the unsharded model, built by Transformers on the meta device."""
     from transformers import AutoModel, AutoModelForCausalLM
 
     model, text = config.model_config, config.model_config.hf_text_config
@@ -121,7 +127,7 @@ def _whole(config: VllmConfig) -> Footprint | None:
     bits = min(_stored_bits(stored), default=default)
     small_head = additional_config.quantize_lm_head(config) or configs.stores_small_head(stored)
     other = sum(p.numel() for p in skeleton.parameters()) - linear - head
-    # A tower is not quantized while loading, but a checkpoint's may be.
+    # A vision tower is not quantized while loading, but a checkpoint's may be.
     other += int(sum(tower.num_parameters() for tower in towers) * (bits / 16 if stored else 1))
     if model.runner_type == "pooling":
         head = 0
@@ -146,9 +152,12 @@ def _whole(config: VllmConfig) -> Footprint | None:
 
 
 def footprint(config: VllmConfig) -> Footprint | None:
-    """Of one rank. None for an encoder, or a model that Transformers cannot build."""
+    """Returns one rank's footprint, or None for an encoder or a model unknown to Transformers."""
     parallel = config.parallel_config
-    if config.model_config.attn_type == "encoder_only" or (whole := _whole(config)) is None:
+    if (
+        config.model_config.attn_type == "encoder_only"
+        or (whole := _unsharded_footprint(config)) is None
+    ):
         return None
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     experts = whole.experts // ranks // parallel.data_parallel_size

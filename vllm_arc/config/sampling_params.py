@@ -1,4 +1,7 @@
-"""What vLLM accepts of a request and its worker then raises on, which would stop the engine."""
+"""Refuses the sampling parameters that vLLM accepts but its worker raises on.
+
+An error in the worker would stop the engine, and with it every other request.
+"""
 
 import numbers
 from collections.abc import Collection, Iterator
@@ -9,7 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.worker.gpu.sample import logit_bias as limits
 
 _INT64 = range(-(2**63), 2**63)
-# The worker adds a request's lengths to that of its prompt, in 32 bits.
+# The limit of min_tokens and max_tokens. The worker adds them to the prompt's length in 32 bits.
 LONGEST = 2**30
 _INTEGERS = (
     *("n", "top_k", "seed", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs"),
@@ -41,16 +44,16 @@ def _type_problems(params: SamplingParams) -> Iterator[Problem]:
 
 def _problems(params: SamplingParams, end_tokens: Collection[int]) -> Iterator[Problem]:
     yield from _type_problems(params)
-    for name, most in (
+    for name, limit in (
         ("allowed_token_ids", limits.MAX_NUM_ALLOWED_TOKEN_IDS),
         ("logit_bias", limits.MAX_NUM_LOGIT_BIAS_TOKENS),
     ):
-        if (count := len(getattr(params, name) or ())) > most:
-            yield name, f"has {count} entries, and may have at most {most}"
-    stops, most = {*params.all_stop_token_ids, *end_tokens}, limits.MAX_NUM_STOP_TOKEN_IDS
-    if params.min_tokens and len(stops) > most:
+        if (count := len(getattr(params, name) or ())) > limit:
+            yield name, f"has {count} entries, and may have at most {limit}"
+    stops, limit = {*params.all_stop_token_ids, *end_tokens}, limits.MAX_NUM_STOP_TOKEN_IDS
+    if params.min_tokens and len(stops) > limit:
         counted = f"has {len(stops)} entries with the model's end tokens"
-        yield "stop_token_ids", f"{counted}, and with min_tokens may have at most {most}"
+        yield "stop_token_ids", f"{counted}, and with min_tokens may have at most {limit}"
     if params.min_tokens > LONGEST:
         yield "min_tokens", f"may be at most {LONGEST}"
     if params.seed is not None and int(params.seed) + int(params.n) - 1 not in _INT64:
@@ -58,6 +61,9 @@ def _problems(params: SamplingParams, end_tokens: Collection[int]) -> Iterator[P
 
 
 def check(params: SamplingParams, end_tokens: Collection[int]) -> None:
-    """Raises what the server answers with a 400. `end_tokens` are those of the model."""
+    """Raises VLLMValidationError, which the server answers with a 400, for a bad parameter.
+
+    `end_tokens` are the model's own end-of-sequence ids, which count towards the stop tokens.
+    """
     for name, problem in _problems(params, end_tokens):
         raise VLLMValidationError(f"{name} {problem}.", parameter=name)

@@ -1,4 +1,4 @@
-"""The defaults that follow a card's memory, and the check that a model fits it."""
+"""Fits vLLM's defaults to a card's memory, and checks that a model fits the card."""
 
 import json
 from collections.abc import Iterator
@@ -13,32 +13,36 @@ from vllm_arc.device import host_memory
 logger = init_logger(f"vllm.{__name__}")
 
 GIB = 1 << 30
-# Up to this many GiB: the tokens of a step, and its requests. A step's activations and logits come
-# out of the KV cache's share.
+# Rows of (a card's memory in GiB, at most; max_num_batched_tokens; max_num_seqs). A step's
+# activations and logits take memory from the KV cache, so a small card gets small steps.
 _BATCHES = ((10, 1024, 32), (20, 2048, 64), (28, 4096, 128), (float("inf"), 4096, 256))
+# With less memory than this beside the weights, images are scaled down to _SMALL_IMAGE_TOKENS.
 # Qwen's largest image is 16,384 tokens, and its activations take about half of this.
-_FULL_IMAGE_BYTES, _SMALL_IMAGE_TOKENS = 4 * GIB, 2048
-_SHORTEST_LENGTH, _USEFUL_LENGTH = 256, 2048
-_OFFLOADED_LENGTH = 16384
+_FULL_IMAGE_BYTES = 4 * GIB
+_SMALL_IMAGE_TOKENS = 2048
+_SHORTEST_LENGTH = 256  # an automatic context length must fit at least this
+_USEFUL_LENGTH = 2048  # no shorter context is chosen or suggested
+_OFFLOADED_LENGTH = 16384  # the longest context that is suggested with expert offload
 
 
 def batch_defaults(memory: int) -> tuple[int, int]:
-    return next((tokens, requests) for most, tokens, requests in _BATCHES if memory <= most * GIB)
+    """Returns max_num_batched_tokens and max_num_seqs for a card of `memory` bytes."""
+    return next((tokens, requests) for gib, tokens, requests in _BATCHES if memory <= gib * GIB)
 
 
 def fit_defaults(config: VllmConfig, total: int) -> None:
-    """Shortens the context and shrinks images where the user chose neither and memory is short."""
+    """Shortens the context and shrinks images to fit `total` bytes, unless the user set them."""
     model, cache = config.model_config, config.cache_config
     if model is None or cache.kv_cache_memory_bytes:
         return
     media = model.multimodal_config if model.supports_multimodal_inputs else None
-    free_images = media is not None and not media.mm_processor_kwargs
-    free_length = model.original_max_model_len is None and model.runner_type == "generate"
-    if not (free_length or free_images) or (needs := footprint(config)) is None:
+    default_images = media is not None and not media.mm_processor_kwargs
+    default_length = model.original_max_model_len is None and model.runner_type == "generate"
+    if not (default_length or default_images) or (needs := footprint(config)) is None:
         return
     memory = total * cache.resolved_gpu_memory_utilization
     longest = needs.longest_within(memory, model.max_model_len)
-    if free_length and longest >= min(_USEFUL_LENGTH, model.max_model_len):
+    if default_length and longest >= min(_USEFUL_LENGTH, model.max_model_len):
         if longest < model.max_model_len:
             logger.warning(
                 "The model's context of %d tokens does not fit, so it is at most %d. For more, try "
@@ -46,9 +50,10 @@ def fit_defaults(config: VllmConfig, total: int) -> None:
                 model.max_model_len,
                 longest,
             )
-        # The runner's buffers follow this bound. vLLM lowers it to what is left after loading.
+        # The runner sizes its buffers by this bound. The -1 makes the length automatic, so that
+        # vLLM lowers it further to what fits after loading.
         model.max_model_len, model.original_max_model_len = longest, -1
-    if media is not None and free_images and memory - needs.weight_bytes < _FULL_IMAGE_BYTES:
+    if media is not None and default_images and memory - needs.weight_bytes < _FULL_IMAGE_BYTES:
         vision = model.hf_config.vision_config
         side = vision.patch_size * vision.spatial_merge_size
         media.mm_processor_kwargs = {"max_pixels": _SMALL_IMAGE_TOKENS * side * side}
@@ -59,11 +64,12 @@ def fit_defaults(config: VllmConfig, total: int) -> None:
 
 
 def _with_offload(needs: Footprint, memory: float, length: int) -> tuple[int, int] | None:
-    """The most resident experts that leave room for a fair context, and that context."""
+    """Returns the most resident experts that leave room for a fair context, and its length."""
     length = min(length, _OFFLOADED_LENGTH)
     for resident in range(needs.expert_count - 1, needs.top_k - 1, -1):
         choice = replace(needs, offloaded=1, resident=resident)
-        # A prefill step holds one layer's other experts on the card as well, and so do the graphs.
+        # A prefill step also copies one layer's offloaded experts to the card, and the graphs hold
+        # a second such copy.
         spare = 2 * choice.host_bytes / len(needs.caches)
         if choice.longest_within(memory - spare, length) == length:
             return resident, length
@@ -71,6 +77,7 @@ def _with_offload(needs: Footprint, memory: float, length: int) -> tuple[int, in
 
 
 def _ways_to_fit(needs: Footprint, memory: float, length: int) -> Iterator[str]:
+    """Yields command-line flags with which the model would fit, the mildest change first."""
     choices = {"": needs}
     if needs.bits == 16:
         choices |= {
@@ -99,7 +106,11 @@ def _ways_to_fit(needs: Footprint, memory: float, length: int) -> Iterator[str]:
 
 
 def check_fit(config: VllmConfig, card: str, total: int, free: int) -> None:
-    """Refuses a model whose weights and longest request's KV cache exceed the memory."""
+    """Refuses a model whose weights and longest request's KV cache exceed the card's memory.
+
+    `card` is the card's name, and `total` and `free` are its bytes. The error suggests flags that
+    would fit.
+    """
     needs = footprint(config)
     if needs is None:
         return

@@ -1,1 +1,79 @@
-"""Changes to vLLM that it has no hook for, each with its reason."""
+"""Changes to vLLM, Transformers and torch that they have no hook for, each with its reason.
+
+`install` applies them, in the stages of vLLM's start. `on_demand` has those that belong to one
+model or engine. tests/contracts/ledger.py lists what each of them assumes of the patched code.
+
+A stage imports its modules only when it is reached, because the early stages run while vLLM itself
+is still being imported.
+"""
+
+import enum
+
+
+class Stage(enum.Enum):
+    """A moment at which vLLM calls the plugin."""
+
+    DISCOVERY = enum.auto()  # vLLM is looking for a platform
+    OTHER_PLATFORM = enum.auto()  # it is loading its general plugins, and did not choose ours
+    ENGINE = enum.auto()  # it is loading its general plugins, and chose our platform
+    CONFIG = enum.auto()  # it has built an engine's configuration
+    WORKER = enum.auto()  # it is about to make a worker
+
+
+def _at_discovery() -> None:
+    from vllm_arc.patches import logs
+
+    logs.silence_absent_torchcodec()
+
+
+def _on_another_platform() -> None:
+    from vllm.platforms import current_platform
+
+    from vllm_arc.patches import engine_args
+
+    engine_args.add_device_flag_to(current_platform)
+
+
+def _before_an_engine() -> None:
+    from vllm_arc.config import additional_config, model_config, sizing
+    from vllm_arc.device import current_device
+    from vllm_arc.patches import engine_args, logs, parallel, requests, server
+    from vllm_arc.quantization import configs
+
+    configs.register()
+    engine_args.around_model_config(model_config.check_and_create_model_config)
+    engine_args.default_to_absolute_positions()
+    engine_args.set_batch_defaults(lambda: sizing.batch_defaults(current_device().total_memory()))
+    engine_args.set_turboquant_boundary(additional_config.boundary_layers)
+    logs.silence_our_scheduler()
+    logs.silence_replaced_kernels()
+    parallel.apply()
+    requests.apply()
+    server.guard_every_route()
+
+
+def _with_a_config() -> None:
+    from vllm_arc.patches import server
+
+    server.exit_with_an_error_when_the_engine_dies()
+
+
+def _before_a_worker() -> None:
+    from vllm_arc.device import current_device
+    from vllm_arc.patches import worker
+
+    worker.prepare_worker(current_device())
+
+
+_INSTALLERS = {
+    Stage.DISCOVERY: _at_discovery,
+    Stage.OTHER_PLATFORM: _on_another_platform,
+    Stage.ENGINE: _before_an_engine,
+    Stage.CONFIG: _with_a_config,
+    Stage.WORKER: _before_a_worker,
+}
+
+
+def install(stage: Stage) -> None:
+    """Applies the patches of `stage` to this process."""
+    _INSTALLERS[stage]()

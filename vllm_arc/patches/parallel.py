@@ -1,4 +1,4 @@
-"""The patches of vLLM that several cards need. tests/plugin/test_compat.py checks their names."""
+"""Patches how vLLM starts and watches the processes of an engine on several cards."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 def _mask_new_processes() -> None:
-    """vLLM starts every worker and engine within this context, and has no other hook there."""
+    """Starts each worker and engine process with a ZE_AFFINITY_MASK for its own cards.
+
+    vLLM starts them all within this NUMA context, and has no other hook at that point.
+    """
     original = numa_utils.configure_subprocess
 
     @contextlib.contextmanager
@@ -39,6 +42,7 @@ def _has_ended(process: Any) -> bool:
 
 
 def _name_workers_that_die_while_starting() -> None:
+    """Adds the ranks that have ended to vLLM's error about a failed start."""
     from vllm.v1.executor.multiproc_executor import WorkerProc
 
     original = WorkerProc.wait_for_ready
@@ -60,7 +64,7 @@ def _name_workers_that_die_while_starting() -> None:
 
 
 def _name_engines_that_die() -> None:
-    """vLLM does so only when there are several API servers."""
+    """Logs which engine process has died. vLLM does so only when there are several API servers."""
     from vllm.v1.engine.utils import CoreEngineProcManager
 
     original = CoreEngineProcManager.shutdown
@@ -74,7 +78,10 @@ def _name_engines_that_die() -> None:
 
 
 def _fail_when_a_follower_loses_a_worker() -> None:
-    """A machine that only has workers watches them in its main thread, and would end with 0."""
+    """Makes a headless node fail when one of its workers dies.
+
+    Such a node watches its workers in its main thread, and would exit with status 0.
+    """
     from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
     original = MultiprocExecutor.start_worker_monitor
@@ -88,9 +95,11 @@ def _fail_when_a_follower_loses_a_worker() -> None:
 
 
 def apply() -> None:
+    """Applies every patch of this module."""
     _mask_new_processes()
     _name_workers_that_die_while_starting()
     _name_engines_that_die()
     _fail_when_a_follower_loses_a_worker()
-    # Models would deal a step's tokens out to the tensor parallel ranks before their experts.
+    # Otherwise a model splits a step's tokens among the tensor parallel ranks before each MoE
+    # layer, whereas our MoE layer expects every rank to have all of them.
     ParallelConfig.use_sequence_parallel_moe = False

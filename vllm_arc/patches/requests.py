@@ -1,4 +1,4 @@
-"""Keeps a request from failing anything but itself."""
+"""Patches the engine so that a bad request or call fails alone, and never leaves it hanging."""
 
 import contextlib
 import functools
@@ -16,8 +16,12 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm_arc.config import sampling_params
 
 
-def _check_requests_at_the_door() -> None:
-    """The platform's validate_request() hook is not told the model's end tokens."""
+def _validate_sampling_params_on_arrival() -> None:
+    """Adds our checks of sampling parameters to vLLM's, before a request is queued.
+
+    The platform's validate_request() hook would not do, because it is not told the model's end
+    tokens.
+    """
     original = InputProcessor._validate_params
 
     @functools.wraps(original)
@@ -25,8 +29,8 @@ def _check_requests_at_the_door() -> None:
         if isinstance(params, SamplingParams):
             end_tokens: set[int] = set()
             if params.min_tokens:
-                settings, probe = processor.generation_config_fields, SamplingParams()
-                probe.update_from_generation_config(settings, processor.renderer.get_eos_token_id())
+                fields, probe = processor.generation_config_fields, SamplingParams()
+                probe.update_from_generation_config(fields, processor.renderer.get_eos_token_id())
                 end_tokens = probe.all_stop_token_ids
             sampling_params.check(params, end_tokens)
         return original(processor, params, supported_tasks)
@@ -34,9 +38,12 @@ def _check_requests_at_the_door() -> None:
     InputProcessor._validate_params = validate_params
 
 
-def _load_adapters_at_the_door() -> None:
-    """LLM() leaves a request's adapter to be loaded within a step, where a bad one can only end
-    the request with an error. Loading it first makes generate() raise, with the cause."""
+def _load_lora_on_arrival() -> None:
+    """Loads a request's LoRA adapter before the request is queued, in an in-process engine.
+
+    LLM() would load it within a step, where a bad adapter can only end the request with an error.
+    Loading it first makes generate() raise, with the cause.
+    """
     original = LLMEngine._register_lora
 
     @functools.wraps(original)
@@ -59,7 +66,7 @@ def _load_adapters_at_the_door() -> None:
         try:
             return engine.engine_core.add_lora(lora_request)
         except Exception:
-            engine._lora_adapters = known  # so that the id is free for a mended adapter
+            engine._lora_adapters = known  # so that the id is free for a corrected adapter
             raise
 
     LLMEngine._register_lora, LLMEngine.add_lora = register_lora, add_lora_once
@@ -67,7 +74,7 @@ def _load_adapters_at_the_door() -> None:
 
 @contextlib.contextmanager
 def _first_interrupt_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect when the context is over, or at once if it is pressed again."""
+    """Defers Ctrl-C to the end of the context. A second Ctrl-C takes effect at once."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -87,8 +94,11 @@ def _first_interrupt_deferred() -> Iterator[None]:
 
 
 def _stop_after_a_failed_step() -> None:
-    """When a step of LLM()'s own process raises, the scheduler waits for ever for its result, and
-    the worker's state is unknown. A separate engine process would have died."""
+    """Makes an in-process engine refuse further steps once one has raised.
+
+    The scheduler would wait for ever for that step's result, and the worker's state is unknown. An
+    engine in its own process dies instead.
+    """
     original = LLMEngine.step
 
     @functools.wraps(original)
@@ -108,7 +118,10 @@ def _stop_after_a_failed_step() -> None:
 
 
 def _refuse_sleep() -> None:
-    """vLLM pauses the scheduler before the worker fails, and no request would run again."""
+    """Refuses sleep mode before the engine acts on it.
+
+    vLLM would pause the scheduler before the worker fails, and no request would run again.
+    """
     original, refusal = EngineCore.sleep, "vllm-arc does not serve sleep mode."
 
     @functools.wraps(original)
@@ -125,7 +138,8 @@ def _refuse_sleep() -> None:
 
 @functools.cache
 def apply() -> None:
-    _check_requests_at_the_door()
-    _load_adapters_at_the_door()
+    """Applies every patch of this module, once per process."""
+    _validate_sampling_params_on_arrival()
+    _load_lora_on_arrival()
     _stop_after_a_failed_step()
     _refuse_sleep()

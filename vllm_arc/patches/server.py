@@ -1,6 +1,7 @@
-"""With an API key, vLLM guards only a few prefixes, and `/invocations` generates for anyone."""
+"""Patches vLLM's HTTP server: its authentication and its exit status."""
 
 import functools
+import sys
 from typing import Any
 
 OPEN_PATHS = ("/health", "/metrics")
@@ -8,6 +9,10 @@ OPEN_PATHS = ("/health", "/metrics")
 
 @functools.cache
 def guard_every_route() -> None:
+    """Makes a server with an API key ask for it on every route but `OPEN_PATHS`.
+
+    vLLM guards only a few prefixes, so `/invocations` would generate for anyone.
+    """
     from starlette.datastructures import Headers
     from starlette.responses import JSONResponse
     from vllm.entrypoints.serve.middleware import authenticate
@@ -26,3 +31,32 @@ def guard_every_route() -> None:
         return JSONResponse({"error": "Unauthorized"}, status_code=401)(scope, receive, send)
 
     authenticate.AuthenticationMiddleware.__call__ = call
+
+
+def exit_with_an_error_when_the_engine_dies() -> None:
+    """Makes the server exit with an error after its engine has died.
+
+    vLLM's exits with status 0, which a supervisor takes for a requested stop. This does nothing in
+    a process that has not imported the server.
+    """
+    launcher = sys.modules.get("vllm.entrypoints.launchers.launcher")
+    if launcher is None or hasattr(launcher.NoSignalServer.serve, "of_vllm_arc"):
+        return
+    original = launcher.NoSignalServer.serve
+
+    async def serve(server: Any, *args: Any, **kwargs: Any) -> None:
+        engine, requested = server.config.app.state.engine_client, []
+        if engine is not None:
+            shutdown = engine.shutdown
+
+            def shut_down_on_request(*args: Any, **kwargs: Any) -> None:
+                requested.append(True)
+                shutdown(*args, **kwargs)
+
+            engine.shutdown = shut_down_on_request
+        await original(server, *args, **kwargs)
+        if engine is not None and engine.errored and not requested:
+            raise RuntimeError("The engine has died; the cause is further up in the log.")
+
+    vars(serve)["of_vllm_arc"] = True
+    launcher.NoSignalServer.serve = serve

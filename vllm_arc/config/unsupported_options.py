@@ -1,0 +1,50 @@
+"""Refuses the engine options that are not served with any model."""
+
+from vllm import EngineArgs
+
+# These fields of EngineArgs need vLLM's own CUDA or Triton code. docs/manual/options.md lists them.
+UNSERVED_OPTIONS = (
+    "all2all_backend",
+    "decode_context_parallel_size",
+    "diffusion_config",
+    "ec_transfer_config",
+    "enable_batch_sharded_sampling",
+    "enable_cumem_allocator",
+    "enable_dbo",
+    "enable_elastic_ep",
+    "enable_eplb",
+    "enable_extensible_kv_cache",
+    "enable_fault_tolerance",
+    "enable_hc_sp",
+    "enable_layerwise_nvtx_tracing",
+    "enable_mamba_cache_stochastic_rounding",
+    "enable_prompt_embeds",
+    "enable_return_routed_experts",
+    "enable_sleep_mode",
+    "enable_tower_connector_lora",
+    "enable_trace_replay",
+    "expert_placement_strategy",
+    "fully_sharded_loras",
+    "kv_offloading_size",
+    "kv_sharing_fast_prefill",
+    "kv_transfer_config",
+    "mm_encoder_attn_dtype",
+    "mm_encoder_only",
+    "monokernel",
+    "prefill_context_parallel_size",
+    "return_sampling_mask",
+    "ubatch_size",
+    "use_fp64_gumbel",
+    "use_replayssm",
+    "video_pruning_rate",
+    "watermark_config",
+    "weight_transfer_config",
+)
+
+
+def refuse_options(arguments: EngineArgs) -> None:
+    """Raises ValueError if one of `UNSERVED_OPTIONS` is set, before vLLM acts on any of them."""
+    for name in UNSERVED_OPTIONS:
+        value, default = getattr(arguments, name), getattr(EngineArgs, name, None)
+        if value and value != default:
+            raise ValueError(f"vllm-arc does not serve --{name.replace('_', '-')}. Leave it out.")

@@ -1,0 +1,145 @@
+"""Patches that belong to one model or one engine, and so are applied when their caller asks.
+
+This module imports nothing else of vllm-arc, so any package may use it.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def keep_process_groups_while(in_use: Callable[[], bool]) -> None:
+    """Keeps an engine's shutdown from destroying the process groups while `in_use()` is true.
+
+    When `llm = LLM(...)` runs twice, as in a notebook, the first engine shuts down after the second
+    has started, and the two share their groups.
+    """
+    from vllm.v1.engine import core
+
+    original = core.cleanup_dist_env_and_memory
+    core.cleanup_dist_env_and_memory = lambda *args: None if in_use() else original(*args)
+
+
+@contextlib.contextmanager
+def kv_cache_made_by(materialize: Callable[[Any], Any]) -> Iterator[None]:
+    """Lets `materialize` allocate the KV cache, which vLLM would put into a single allocation.
+
+    Within this context vLLM lays the cache out on the meta device. `materialize` gets each layer's
+    view by name, and returns real tensors in their place.
+    """
+    from vllm.v1.worker.gpu import attn_utils
+
+    original = attn_utils.allocate_kv_cache
+
+    def allocate(config: Any, device: torch.device, *args: Any, **kwargs: Any) -> Any:
+        return materialize(original(config, torch.device("meta"), *args, **kwargs))
+
+    attn_utils.allocate_kv_cache = allocate
+    try:
+        yield
+    finally:
+        attn_utils.allocate_kv_cache = original
+
+
+@contextlib.contextmanager
+def noting_dropped_weights(note: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Calls `note` with each checkpoint tensor that a model's `WeightsMapper` drops.
+
+    The mapper drops the tensors that vLLM knows to be spare without reporting them.
+    """
+    from vllm.model_executor.models.utils import WeightsMapper
+
+    original = WeightsMapper.apply
+
+    def noted(mapper: Any, weights: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in weights:
+            if mapper.map_name(name) is None:
+                note(tensor)
+            yield name, tensor
+
+    WeightsMapper.apply = lambda mapper, weights: original(mapper, noted(mapper, weights))
+    try:
+        yield
+    finally:
+        WeightsMapper.apply = original
+
+
+def interpolate_patch_positions_in_torch() -> None:
+    """Makes Qwen's vision tower interpolate its position embeddings in torch.
+
+    It would launch a Triton kernel wherever Triton is installed.
+    """
+    from vllm.model_executor.models import qwen3_vl
+
+    qwen3_vl.triton_pos_embed_interpolate = qwen3_vl.pos_embed_interpolate_native
+
+
+def set_forward(layer: Any, forward: Callable[..., Any]) -> None:
+    """Makes one `CustomOp` instance call `forward`.
+
+    CustomOp.register_oot matches exact class names, so it misses the subclasses that the
+    Transformers backend and the scaled RoPE variants use.
+    """
+    layer._forward_method = forward
+
+
+def transformers_modules(model: torch.nn.Module) -> Iterator[ModuleType]:
+    """Yields the Transformers modelling modules that define the layers of `model`."""
+    for name in {type(layer).__module__ for layer in model.modules()}:
+        if name.startswith("transformers.models."):
+            yield sys.modules[name]
+
+
+def set_transformers_rotary(module: Any, rotary: Callable[..., Any]) -> None:
+    """Replaces the function with which a Transformers modelling module applies RoPE.
+
+    vLLM's Transformers backend has no hook for it. The replacement holds for the whole process, so
+    `rotary` must pass the calls that it cannot serve on to the original.
+    """
+    module.apply_rotary_pos_emb = rotary
+
+
+def take_compiled_modules(model: torch.nn.Module) -> list[Any]:
+    """Returns the outermost modules that vLLM would send through torch.compile, and stops that.
+
+    vLLM then calls their `forward` directly, which saves swapping their bytecode at every step.
+    """
+    from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+
+    found: list[Any] = []
+    for module in model.modules():
+        if isinstance(module, TorchCompileWithNoGuardsWrapper) and not module.do_not_compile:
+            module.do_not_compile = True
+            if not any(module in outer.modules() for outer in found):
+                found.append(module)
+    return found
+
+
+def call_through_dynamo(module: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    """Calls a module from `take_compiled_modules` once through Dynamo, as vLLM would.
+
+    vLLM marks the dynamic dimensions of the inputs. Dynamo's cache entry is dropped afterwards.
+    """
+    # Ahead-of-time compilation is for backends that generate code.
+    module.do_not_compile = module._allow_aot_compile = False
+    try:
+        return module(*args, **kwargs)
+    finally:
+        module.do_not_compile = True
+        torch._dynamo.eval_frame.remove_from_cache(module.original_code_object())
+
+
+def forget_image_features(model: Any, tokens: int) -> None:
+    """Clears Qwen3-VL's deepstack buffers, the image features that its first layers add.
+
+    The model clears them in Python at the end of its forward pass. A step that is replayed from a
+    graph skips that, and would leave them for the next step.
+    """
+    if hasattr(model, "_clear_deepstack_input_embeds"):
+        model._clear_deepstack_input_embeds(tokens)

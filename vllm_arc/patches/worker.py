@@ -1,0 +1,66 @@
+"""Patches a worker's process before vLLM makes its model runner."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm_arc.device.base import Device
+from vllm_arc.patches.torch_api import torch_replacements
+
+
+def set_experts_method(choose: Callable[..., Any]) -> None:
+    """Makes `choose` pick the quantization method of every MoE (mixture of experts) layer.
+
+    vLLM has no hook for the method of unquantized experts, and registering our own layer class
+    would miss the models that subclass vLLM's.
+    """
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    RoutedExperts._get_quant_method = choose
+
+
+def set_default_loader(loader: type) -> None:
+    """Puts `loader` in place of vLLM's default one, for every load format that uses that.
+
+    vLLM's register_model_loader() would log a warning for each of those formats.
+    """
+    from vllm.model_executor import model_loader
+
+    loaders = model_loader._LOAD_FORMAT_TO_MODEL_LOADER
+    for name, original in loaders.items():
+        if original is model_loader.DefaultModelLoader:
+            loaders[name] = loader
+
+
+@functools.cache
+def prepare_worker(device: Device) -> None:
+    """Replaces all that vLLM's model runner would take from CUDA or Triton, once per device."""
+    from vllm.triton_utils import triton
+    from vllm.triton_utils.dispatcher import register_kernels
+    from vllm.utils.math_utils import next_power_of_2
+    from vllm.v1.worker.gpu import buffer_utils, model_runner
+    from vllm.v1.worker.gpu.model_states import mamba_hybrid
+    from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
+
+    from vllm_arc.attention import gated_delta_backend, mla
+    from vllm_arc.loading.loader import ArcModelLoader
+    from vllm_arc.parallel import pipeline
+    from vllm_arc.quantization import moe_method
+    from vllm_arc.worker import overrides, speculation
+
+    for owner, name, replacement in torch_replacements(device):
+        setattr(owner, name, replacement)
+    # vLLM computes block sizes with this, but its placeholder for an absent Triton lacks it.
+    if not hasattr(triton, "next_power_of_2"):
+        triton.next_power_of_2 = next_power_of_2
+    # vLLM takes pinned memory to mean that it can map host buffers into the device, which needs
+    # its compiled extension. With this, it keeps the pinned buffers and copies from them.
+    buffer_utils.is_uva_available = lambda: False
+    register_kernels(overrides.by_name())
+    # These classes are looked up by name when an engine starts, and no platform hook chooses them.
+    mamba_hybrid.MambaHybridModelState = gated_delta_backend.HybridModelState
+    ngram.NgramGPUSpeculator = speculation.NgramSpeculator
+    model_runner.PPHandler = pipeline.SampledTokens
+    set_experts_method(moe_method.method_for)
+    set_default_loader(ArcModelLoader)
+    mla.register()
