@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import torch
 from tests.support.public_api import assigned_attributes
 from vllm_arc.aliases import table
 
+ROOT = Path(__file__).parents[2]
 RELEASED = Path(__file__).with_name("released_api.txt").read_text().splitlines()
 
 
@@ -52,9 +54,13 @@ def check_call(signature, renamed, released):
     positional, _, keywords = (re.findall(r"\w+=?", part) for part in released.partition("*"))
     today = {one: renamed.get(one.rstrip("="), one.rstrip("=")) for one in positional + keywords}
     by_name = {name: name for name in today.values()}
-    assert signature.bind(**by_name)
-    signature.bind(**{name: name for one, name in today.items() if not one.endswith("=")})
-    bound = signature.bind(*map(today.get, positional), **{today[one]: today[one] for one in keywords})
+    unnamed = [by_name.pop(today[one]) for one in re.findall(r"\w+=?", released.rpartition("/")[0])]
+    signature.bind(*unnamed, **by_name)
+    required = {name for one, name in today.items() if not one.endswith("=")}
+    signature.bind(*unnamed, **{name: name for name in by_name.keys() & required})
+    bound = signature.bind(
+        *map(today.get, positional), **{today[one]: today[one] for one in keywords}
+    )
     for name, value in bound.arguments.items():
         assert value == name or isinstance(value, tuple | dict), f"{value} now goes to {name}"
 
@@ -100,7 +106,37 @@ def test_old_names_reach_the_same_objects():
 
     weight, ones = torch.zeros(4, 384), torch.ones(1)
     rule = DeltaRule(
-        1, 128, taps=weight, decay_rates=ones, step_bias=ones, norm_weight=torch.ones(128), epsilon=0.1
+        1,
+        128,
+        taps=weight,
+        decay_rates=ones,
+        step_bias=ones,
+        norm_weight=torch.ones(128),
+        epsilon=0.1,
     )
     assert type(rule) is GatedDeltaParams and rule.taps is rule.conv_weight is weight
     assert dataclasses.replace(rule, taps=weight + 1).conv_weight.all()
+
+
+def test_a_module_that_was_split_up_is_stood_in_for():
+    from vllm_arc.compat import prepare_worker
+
+    from vllm_arc import compat
+    from vllm_arc.patches import worker
+
+    assert compat.prepare_worker is prepare_worker is worker.prepare_worker
+    assert not hasattr(compat, "unknown")
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("vllm_arc.unknown")
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from tools.targets import LATENT_SIZE, MLA_HEAD_SIZE; assert LATENT_SIZE == MLA_HEAD_SIZE",
+        "import benchmarks, importlib.util; assert importlib.util.find_spec('benchmarks.cliffs')",
+        "import runpy, vllm_arc; assert 'Offload' in runpy.run_module('vllm_arc.options')",
+    ],
+)
+def test_old_names_resolve_in_a_new_process_with_the_standard_library_alone(statement):
+    subprocess.run([sys.executable, "-S", "-c", statement], cwd=ROOT, check=True)

@@ -10,9 +10,9 @@ import vllm
 from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
-from vllm_arc import compat
 from vllm_arc.device.xpu import XpuDevice
 from vllm_arc.layers import rotary
+from vllm_arc.patches.torch_api import torch_replacements
 from vllm_arc.worker import overrides
 
 VLLM = Path(vllm.__file__).parent
@@ -45,13 +45,13 @@ def test_an_override_takes_the_originals_arguments(name):
 def test_the_runner_names_no_other_part_of_torch_cuda():
     files = ("model_runner", "structured_outputs", "async_utils", "buffer_utils", "input_batch")
     text = "".join(source(f"v1/worker/gpu/{name}.py") for name in files)
-    replaced = {name for _, name, _ in compat.torch_replacements(XpuDevice())}
+    replaced = {name for _, name, _ in torch_replacements(XpuDevice())}
     assert set(re.findall(r"torch\.cuda\.(\w+)", text)) <= replaced
 
 
 def test_a_card_gets_every_replacement_that_vllms_own_xpu_runner_makes():
     theirs = set(re.findall(r"torch\.cuda\.(\w+) = ", source("v1/worker/xpu_model_runner.py")))
-    ours = {name for _, name, _ in compat.torch_replacements(XpuDevice())}
+    ours = {name for _, name, _ in torch_replacements(XpuDevice())}
     assert "Event" in theirs and theirs <= ours
 
 
@@ -68,7 +68,7 @@ def test_only_the_neox_rotation_of_transformers_is_replaced():
 
 
 def test_ops_do_not_import_vllm():
-    package = Path(compat.__file__).parent
+    package = Path(__file__).parents[2] / "vllm_arc"
     for path in (*package.glob("ops/*.py"), *package.glob("device/*.py")):
         assert not re.search(r"^\s*(from|import) vllm\b", path.read_text(), re.MULTILINE), path
 

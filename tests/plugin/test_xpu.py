@@ -12,9 +12,10 @@ import torch
 
 from tests.plugin import stand_in
 from tests.plugin.stand_in import B580, GIB, Xpu
-from vllm_arc import compat, register_platform
+from vllm_arc import register_platform
 from vllm_arc.device import DeviceError, cpu, current_device, runtime
 from vllm_arc.device.xpu import XpuDevice
+from vllm_arc.patches.torch_api import torch_replacements
 
 TORCH_STUBS = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
 
@@ -150,7 +151,7 @@ def test_the_driver_is_not_blamed_for_what_it_did_not_raise(error, machine, monk
 
 
 def test_vllms_cuda_streams_become_xpu_streams():
-    replacements = {name: new for _, name, new in compat.torch_replacements(XpuDevice())}
+    replacements = {name: new for _, name, new in torch_replacements(XpuDevice())}
     assert replacements["Stream"] is torch.xpu.Stream
     assert replacements["current_stream"].func is torch.xpu.current_stream
     assert replacements["stream"].func is torch.xpu.stream

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from benchmarks.turboquant import vllm_decode
-from vllm_arc import compat
 from vllm_arc.device import current_device
 from vllm_arc.ops.kv_cache_formats import FORMATS
+from vllm_arc.patches.torch_api import torch_replacements
 
 SLOTS, LONGEST, VOCABULARY = 8, 1400, 2500
 ROWS = [5, 0, 7, 2]  # the request slot of each row of the batch
@@ -319,7 +319,7 @@ def run(name, seed):
 
 
 if __name__ == "__main__":
-    for owner, attribute, replacement in compat.torch_replacements(current_device()):
+    for owner, attribute, replacement in torch_replacements(current_device()):
         setattr(owner, attribute, replacement)
     results = {(name, seed): run(name, seed) for name in CASES for seed in SEEDS}
     results |= {name: vllm_decode(name, *turboquant_problem())().cpu() for name in TURBOQUANT}

@@ -8,12 +8,12 @@ import torch
 from tests.runner import cases
 from tests.support import devices
 from tests.support.memory import GuardedMemory
-from vllm_arc import compat
 from vllm_arc.device.cards import DISCRETE
 from vllm_arc.ops import reference
 from vllm_arc.ops.attention import RaggedBatch, Scoring, ragged_paged_attention
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat, slot_bytes
 from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
+from vllm_arc.patches.worker import prepare_worker
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def upstream(tmp_path_factory):
 @pytest.mark.parametrize("name", cases.CASES)
 @pytest.mark.parametrize("planned_for", ["this device", "a B580", *devices.SIMULATED])
 def test_agrees_with_vllm(name, planned_for, upstream, main_device, monkeypatch):
-    compat.prepare_worker(main_device)
+    prepare_worker(main_device)
     if planned_for == "a B580":
         _ = main_device.manifest  # chosen for the real device
         monkeypatch.setattr(main_device, "card", DISCRETE[0xE20B])
@@ -41,7 +41,7 @@ def test_agrees_with_vllm(name, planned_for, upstream, main_device, monkeypatch)
 
 
 def test_nans_are_counted(main_device):
-    compat.prepare_worker(main_device)
+    prepare_worker(main_device)
     values = cases.logits()
     values[2, :7] = torch.nan
     assert cases.runner("metrics.logits").get_num_nans(values).tolist() == [0, 0, 7, 0]

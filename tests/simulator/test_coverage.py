@@ -4,7 +4,7 @@ import torch
 from tests.kernels import test_sampling, test_speculation
 from tests.runner import cases
 from tests.support.memory import GuardedMemory
-from vllm_arc import compat
+from vllm_arc.patches.worker import prepare_worker
 from vllm_arc.selftest import checks
 
 
@@ -14,7 +14,7 @@ def test_every_shipped_kernel_is_executed(simulated):
     simulated.executed.clear()
     assert [result for result in map(checks.run, checks.checks()) if result.problem] == []
 
-    compat.prepare_worker(simulated)
+    prepare_worker(simulated)
     with GuardedMemory() as memory:
         for name in cases.CASES:  # tests/runner compares their results with vLLM's
             cases.run(name, seed=0)

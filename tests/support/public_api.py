@@ -13,7 +13,10 @@ PACKAGES = ("vllm_arc", "tools", "benchmarks")
 def _parameters(arguments, is_method):
     positional = [*arguments.posonlyargs, *arguments.args]
     required = len(positional) - len(arguments.defaults)
-    names = [one.arg + "=" * (i >= required) for i, one in enumerate(positional)][is_method:]
+    names = [one.arg + "=" * (i >= required) for i, one in enumerate(positional)]
+    if arguments.posonlyargs:
+        names.insert(len(arguments.posonlyargs), "/")
+    names = names[is_method:]
     if arguments.kwonlyargs:
         pairs = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
         names += ["*", *(one.arg + "=" * (default is not None) for one, default in pairs)]
@@ -31,7 +34,7 @@ def assigned_attributes(node):
     }
 
 
-def _fields(node):
+def _fields(node, known):
     """Returns the parameters of a dataclass or a named tuple, and None for another class."""
     marks = " ".join(map(ast.unparse, (*node.decorator_list, *node.bases)))
     if "dataclass" not in marks and "NamedTuple" not in marks:
@@ -42,10 +45,12 @@ def _fields(node):
         for one in fields
         if "init=False" not in ast.unparse(one) and "ClassVar" not in ast.unparse(one)
     ]
-    return f"({', '.join(names)})"
+    inherited = [known.get(ast.unparse(base), "").strip("()") for base in node.bases]
+    return f"({', '.join(filter(None, inherited + names))})"
 
 
-def _definitions(body, in_class=False):
+def _definitions(body, known, in_class=False):
+    """Yields each name with its parameters. `known` has those of the classes seen so far."""
     for node in body:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             decorators = " ".join(map(ast.unparse, node.decorator_list))
@@ -55,8 +60,9 @@ def _definitions(body, in_class=False):
                 is_method = in_class and "staticmethod" not in decorators
                 yield node.name, _parameters(node.args, is_method)
         elif isinstance(node, ast.ClassDef):
-            members = dict(_definitions(node.body, in_class=True))
-            yield node.name, members.get("__init__") or _fields(node) or ""
+            members = dict(_definitions(node.body, known, in_class=True))
+            known[node.name] = _fields(node, known) or ""
+            yield node.name, members.get("__init__") or known[node.name]
             members = dict.fromkeys(sorted(assigned_attributes(node)), "") | members
             for name, parameters in members.items():
                 if not name.startswith("_"):
@@ -69,11 +75,15 @@ def _definitions(body, in_class=False):
 
 
 def lines(checkout):
-    for path in sorted(file for name in PACKAGES for file in (checkout / name).rglob("*.py")):
+    paths = sorted(file for name in PACKAGES for file in (checkout / name).rglob("*.py"))
+    trees, known = {path: ast.parse(path.read_text()) for path in paths}, {}
+    for tree in trees.values():  # a dataclass may inherit fields from a later module
+        list(_definitions(tree.body, known))
+    for path, tree in trees.items():
         module = ".".join(path.relative_to(checkout).with_suffix("").parts)
         if not module.endswith("__main__"):
             yield (module := module.removesuffix(".__init__"))
-            for name, parameters in dict(_definitions(ast.parse(path.read_text()).body)).items():
+            for name, parameters in dict(_definitions(tree.body, known)).items():
                 if not name.startswith("_") and name != "logger":
                     yield f"{module}:{name}{parameters}"
 

@@ -4,12 +4,13 @@ table.py lists what was moved or renamed. This module applies the table as modul
 so that the rest of the code never mentions an old name. It needs only the standard library."""
 
 import functools
-import importlib
+import importlib.util
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from vllm_arc.aliases import table
@@ -92,11 +93,20 @@ class _AliasingLoader:
         _add_aliases(module)
 
 
-class _MovedModuleLoader:
+class _SplitModuleLoader(Loader):
+    """Makes a module that has no file any more, and holds nothing but its old names."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        _add_aliases(module)
+
+
+class _MovedModuleLoader(Loader):
     """Makes the old path of a module give the very module that its new path does."""
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def get_code(self, name: str) -> CodeType:
+        """Returns the code that `python -m` runs for the old path."""
+        spec: Any = importlib.util.find_spec(table.MODULES[name])
+        return spec.loader.get_code(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(table.MODULES[module.__name__])
@@ -107,13 +117,13 @@ class _Finder:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name in table.MODULES:
-            return ModuleSpec(name, _MovedModuleLoader())  # type: ignore[arg-type]
+            return ModuleSpec(name, _MovedModuleLoader())
         if name in _MODULES_WITH_ALIASES:
             for finder in sys.meta_path:
                 if finder is not self and (spec := finder.find_spec(name, path, target)):
                     spec.loader = _AliasingLoader(spec.loader)  # type: ignore[assignment]
                     return spec
-        return None
+        return ModuleSpec(name, _SplitModuleLoader()) if name in table.NAMES else None
 
 
 @functools.cache

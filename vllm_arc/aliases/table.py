@@ -45,11 +45,38 @@ MODULES: dict[str, str] = {
 }
 
 # The old names that each module answers to. A name without a module is in that same module.
+# A module that was split up has no file any more, and consists of its names here.
 NAMES: dict[str, dict[str, str]] = {
     "tools.targets": {"LATENT_SIZE": "MLA_HEAD_SIZE"},
     "vllm_arc.attention.mla": {
         "LatentCache": "MLAInnerAttention",
         "LatentAttention": "AbsorbedMLA",
+    },
+    "vllm_arc.compat": {
+        "add_device_flag_to": "vllm_arc.patches.engine_args:add_device_flag_to",
+        "around_model_config": "vllm_arc.patches.engine_args:around_model_config",
+        "call_through_dynamo": "vllm_arc.patches.on_demand:call_through_dynamo",
+        "exit_with_an_error_when_the_engine_dies": (
+            "vllm_arc.patches.server:exit_with_an_error_when_the_engine_dies"
+        ),
+        "forget_image_features": "vllm_arc.patches.on_demand:forget_image_features",
+        "interpolate_patch_positions_in_torch": (
+            "vllm_arc.patches.on_demand:interpolate_patch_positions_in_torch"
+        ),
+        "keep_process_groups_while": "vllm_arc.patches.on_demand:keep_process_groups_while",
+        "kv_cache_made_by": "vllm_arc.patches.on_demand:kv_cache_made_by",
+        "prepare_worker": "vllm_arc.patches.worker:prepare_worker",
+        "set_batch_defaults": "vllm_arc.patches.engine_args:set_batch_defaults",
+        "set_experts_method": "vllm_arc.patches.worker:set_experts_method",
+        "set_forward": "vllm_arc.patches.on_demand:set_forward",
+        "set_transformers_rotary": "vllm_arc.patches.on_demand:set_transformers_rotary",
+        "set_turboquant_boundary": "vllm_arc.patches.engine_args:set_turboquant_boundary",
+        "silence_absent_torchcodec": "vllm_arc.patches.logs:silence_absent_torchcodec",
+        "silence_our_scheduler": "vllm_arc.patches.logs:silence_our_scheduler",
+        "silence_replaced_kernels": "vllm_arc.patches.logs:silence_replaced_kernels",
+        "take_compiled_modules": "vllm_arc.patches.on_demand:take_compiled_modules",
+        "torch_replacements": "vllm_arc.patches.torch_api:torch_replacements",
+        "transformers_modules": "vllm_arc.patches.on_demand:transformers_modules",
     },
     "vllm_arc.compilation.passes.attention": {
         "EnterAndAttend": "FusedAttentionOp",
@@ -61,9 +88,9 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "vllm_arc.config": {
         "Problem": "vllm_arc.config.unsupported:Problem",
-        "UNSERVED_OPTIONS": "vllm_arc.config.unsupported:UNSERVED_OPTIONS",
-        "checking_the_format": "vllm_arc.config.unsupported:check_and_create_model_config",
-        "refuse_options": "vllm_arc.config.unsupported:refuse_options",
+        "UNSERVED_OPTIONS": "vllm_arc.config.unsupported_options:UNSERVED_OPTIONS",
+        "checking_the_format": "vllm_arc.config.model_config:check_and_create_model_config",
+        "refuse_options": "vllm_arc.config.unsupported_options:refuse_options",
         "refuse_unsupported": "vllm_arc.config.unsupported:refuse_unsupported",
     },
     "vllm_arc.device": {"find": "find_device", "current": "current_device", "use": "use_device"},
@@ -190,6 +217,10 @@ MEMBERS: dict[str, dict[str, str]] = {
 ARGUMENTS: dict[str, dict[str, str]] = {
     "tools.catalog:Instance.__init__": {"name": "op"},
     "vllm_arc.compilation.passes.attention:FusedAttentionOp.__init__": {"rotation": "rope"},
+    "vllm_arc.config.memory_footprint:Footprint.longest_within": {"most": "max_length"},
+    "vllm_arc.device.base:Device.kv_cache_budget": {"least": "min_bytes"},
+    "vllm_arc.device.cpu:CpuDevice.kv_cache_budget": {"least": "min_bytes"},
+    "vllm_arc.device.gpu:GpuDevice.kv_cache_budget": {"least": "min_bytes"},
     "vllm_arc.layers.moe:MoEOp.__init__": {"local_of": "expert_map", "across": "dp_communicator"},
     "vllm_arc.layers.rotary:RopeOp.__init__": {"rotation": "rope"},
     "vllm_arc.ops.attention:kernel_names": {"latent": "mla", "packing": "kv_format"},

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 from vllm.sequence import IntermediateTensors
 
-from vllm_arc import compat
 from vllm_arc.compilation.trace_format import Trace, UntraceableError, record
 from vllm_arc.layers.layer_op import LayerOp, tracing
+from vllm_arc.patches import on_demand
 
 _receiver: ContextVar[Callable[[fx.Graph, Sequence[object]], None]] = ContextVar("receiver")
 
@@ -47,7 +47,7 @@ def trace_call(
     )
     try:
         with tracing(ops):
-            returned = compat.call_through_dynamo(module, args, kwargs)
+            returned = on_demand.call_through_dynamo(module, args, kwargs)
     finally:
         _receiver.reset(token)
     names = list(returned.tensors) if isinstance(returned, IntermediateTensors) else None

@@ -13,12 +13,12 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.sequence import IntermediateTensors
 
-from vllm_arc import compat
 from vllm_arc.compilation import passes, trace_cache
 from vllm_arc.compilation.dynamo_backend import tensor_inputs, trace_call
 from vllm_arc.compilation.program import Program
 from vllm_arc.compilation.trace_format import UntraceableError, to_graph
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.patches import on_demand
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -92,7 +92,7 @@ def fuse(
         report.seconds = time.perf_counter() - start
         return module.forward(*args, **kwargs)
 
-    modules = compat.take_compiled_modules(model) if modules is None else modules
+    modules = on_demand.take_compiled_modules(model) if modules is None else modules
     for module in modules:
         module.forward = partial(first_call, module)
     if modules:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 
-from vllm_arc import compat
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops.activation import gated_activation
 from vllm_arc.ops.kernel_lookup import instance_name
+from vllm_arc.patches import on_demand
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     else:
         return None
     op = GatedActivationOp(activation)
-    compat.set_forward(layer, op)
+    on_demand.set_forward(layer, op)
     return LayerBinding(
         f"{activation}-and-mul", [instance_name("gated_activation", dtype, run=8)], op=op
     )

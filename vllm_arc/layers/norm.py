@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
-from vllm_arc import compat
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops import norm
 from vllm_arc.ops.kernel_lookup import instance_name
+from vllm_arc.patches import on_demand
 
 # By the function that defines the layer, so that a subclass that changes it is left alone.
 _WEIGHT_OFFSETS = {RMSNorm.forward_native: 0.0, GemmaRMSNorm.forward_native: 1.0}
@@ -48,7 +48,7 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
             return layer.forward_native(x, residual)
         return op(x) if residual is None else op(x, residual)
 
-    compat.set_forward(layer, forward)
+    on_demand.set_forward(layer, forward)
     run = 1 if layer.weight.shape[0] % 8 else 8
     return LayerBinding(
         "Gemma RMSNorm" if offset else "RMSNorm", [instance_name("rms_norm", dtype, run=run)], op=op

@@ -12,7 +12,6 @@ from vllm.model_executor.layers.rotary_embedding import (
     RotaryEmbedding,
 )
 
-from vllm_arc import compat
 from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
@@ -20,6 +19,7 @@ from vllm_arc.ops import reference
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.qk_norm_rope import RopeTables
 from vllm_arc.ops.rotary import rotary, rotary_heads_first
+from vllm_arc.patches import on_demand
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 _PLAIN_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
@@ -87,7 +87,7 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         return (op(query, positions), None) if key is None else op(query, key, positions)
 
-    compat.set_forward(layer, forward)
+    on_demand.set_forward(layer, forward)
     return LayerBinding("rotary embedding", [instance_name("rotary", dtype)], op=op)
 
 
@@ -130,7 +130,7 @@ def _is_neox(function: Callable[..., Pair]) -> bool:
 
 def bind_transformers(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[LayerBinding]:
     _HEADS_FIRST.fallback = ""
-    for module in compat.transformers_modules(model):
+    for module in on_demand.transformers_modules(model):
         function = getattr(module, "apply_rotary_pos_emb", None)
         if function is None:
             continue
@@ -138,5 +138,5 @@ def bind_transformers(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[La
             if not _is_neox(function):
                 yield LayerBinding("rotary embedding", [], "torch's own operations")
                 continue
-            compat.set_transformers_rotary(module, _TransformersRotary(function))
+            on_demand.set_transformers_rotary(module, _TransformersRotary(function))
         yield LayerBinding("rotary embedding", [instance_name("rotary", dtype)], op=_HEADS_FIRST)

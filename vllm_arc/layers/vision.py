@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_arc import compat
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.ops.attention import kernel_names
 from vllm_arc.ops.encoder_attention import encoder_attention
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.qk_norm_rope import RopeTables
+from vllm_arc.patches import on_demand
 
 
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if type(layer).__name__ != "Qwen2_5_VisionAttention":
         return None
-    compat.interpolate_patch_positions_in_torch()
+    on_demand.interpolate_patch_positions_in_torch()
     size = layer.hidden_size_per_attention_head
     del layer.attn, layer.apply_rotary_emb
 

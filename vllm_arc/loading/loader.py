@@ -10,10 +10,10 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
-from vllm_arc import compat
 from vllm_arc.device import DeviceError, watchdog
 from vllm_arc.loading import missing_weights, tensor_order, unused_weights
 from vllm_arc.loading.tensor_order import NamedTensor
+from vllm_arc.patches import on_demand
 from vllm_arc.quantization import unpacked_layers
 
 _NAMES_SHOWN = 8
@@ -90,7 +90,7 @@ class ArcModelLoader(DefaultModelLoader):
         self._ledger = unused_weights.Ledger()
         if self._checks:
             missing_weights.mark_unfilled(model)
-        with self._naming_the_tensor(), compat.noting_dropped_weights(unused_weights.mark_used):
+        with self._naming_the_tensor(), on_demand.noting_dropped_weights(unused_weights.mark_used):
             super().load_weights(model, model_config)
         self._open.close()
         self._open.enter_context(_loading_deadline())  # for what is packed after the last tensor

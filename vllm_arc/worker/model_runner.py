@@ -11,13 +11,13 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import KVBlockZeroer
 
-from vllm_arc import compat
 from vllm_arc.compilation.fusion import FusionReport, fuse
 from vllm_arc.config import cuda_only_models, sampling_params
 from vllm_arc.device import current_device, watchdog
 from vllm_arc.layers import bind_kernels
 from vllm_arc.loading.damaged_files import naming_damaged_files
 from vllm_arc.loading.lora_manager import CheckingLoRAManager
+from vllm_arc.patches import on_demand
 from vllm_arc.quantization.linear_method import Progress
 from vllm_arc.scheduler import ADAPTER_FAILED
 from vllm_arc.worker import kv_memory
@@ -62,7 +62,7 @@ class ArcModelRunner(GPUModelRunner):
             device.kernels[name]  # the first look-up builds it
         step = partial(self._dummy_run, skip_attn=True, is_profile=True)
         models = torch.nn.ModuleList([model] if draft is None else [model, draft])
-        traceable = compat.take_compiled_modules(models)
+        traceable = on_demand.take_compiled_modules(models)
         # A layer learns only from its first inputs whether it must fall back to torch, so one step
         # runs before the report is logged.
         with (
@@ -79,7 +79,7 @@ class ArcModelRunner(GPUModelRunner):
                 self.fusion_report = fuse(models, ops, self.vllm_config, step, traceable)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
-        with compat.kv_cache_made_by(kv_memory.materialize):
+        with on_demand.kv_cache_made_by(kv_memory.materialize):
             super().initialize_kv_cache(*args, **kwargs)
         self.cudagraph_manager = StepGraphs()
 
@@ -104,7 +104,7 @@ class ArcModelRunner(GPUModelRunner):
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         output = super().execute_model(scheduler_output, *args, **kwargs)
         with torch.inference_mode():
-            compat.forget_image_features(
+            on_demand.forget_image_features(
                 self.get_model(), scheduler_output.total_num_scheduled_tokens
             )
         return output

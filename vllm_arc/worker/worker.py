@@ -17,10 +17,11 @@ from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_arc import compat, envs
+from vllm_arc import envs
 from vllm_arc.config import sizing
 from vllm_arc.device import current_device, watchdog
 from vllm_arc.parallel import affinity, communicator, pipeline, rendezvous
+from vllm_arc.patches import on_demand
 from vllm_arc.selftest import startup_gate
 from vllm_arc.worker.graphs import step_graphs
 from vllm_arc.worker.model_runner import ArcModelRunner
@@ -79,7 +80,7 @@ class ArcWorker(Worker):
             destroy_model_parallel()  # an earlier start that failed may have left its groups
         _starting.clear()
         _starting.add(self)
-        compat.keep_process_groups_while(_any_running)
+        on_demand.keep_process_groups_while(_any_running)
         # A user who sizes the cache knows better than our guess at what other programs hold.
         free = (
             device.max_free_memory()
