@@ -46,7 +46,7 @@ def prepare_worker(device: Device) -> None:
     from vllm_arc.loading.loader import ArcModelLoader
     from vllm_arc.parallel import pipeline
     from vllm_arc.quantization import moe_method
-    from vllm_arc.worker import overrides, speculation
+    from vllm_arc.worker import ngram_speculator, triton_overrides
 
     for owner, name, replacement in torch_replacements(device):
         setattr(owner, name, replacement)
@@ -56,10 +56,10 @@ def prepare_worker(device: Device) -> None:
     # vLLM takes pinned memory to mean that it can map host buffers into the device, which needs
     # its compiled extension. With this, it keeps the pinned buffers and copies from them.
     buffer_utils.is_uva_available = lambda: False
-    register_kernels(overrides.by_name())
+    register_kernels(triton_overrides.by_name())
     # These classes are looked up by name when an engine starts, and no platform hook chooses them.
     mamba_hybrid.MambaHybridModelState = gated_delta_backend.HybridModelState
-    ngram.NgramGPUSpeculator = speculation.NgramSpeculator
+    ngram.NgramGPUSpeculator = ngram_speculator.NgramSpeculator
     model_runner.PPHandler = pipeline.SampledTokens
     set_experts_method(moe_method.method_for)
     set_default_loader(ArcModelLoader)
