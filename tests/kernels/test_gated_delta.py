@@ -11,7 +11,7 @@ from tests.support import devices, memory
 from tests.support.memory import assert_matches, place
 from vllm_arc.ops import reference
 from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch, gated_delta
-from vllm_arc.selftest.problems import copied
+from vllm_arc.selftest.problems.operands import copied
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 

@@ -1,2 +1,5 @@
-"""Quantized linear layers: vLLM's configs say how a checkpoint is packed (configs.py), readers
-turn its tensors into plain form (readers.py), and one linear method serves them all (method.py)."""
+"""Loads quantized checkpoints, and quantizes 16-bit ones while they load.
+
+configs/ says how a checkpoint is laid out, readers.py turns its tensors into plain form, and
+linear_method.py and moe_method.py pack the result for the kernels.
+"""

@@ -1,2 +1,2 @@
-"""Runs the kernels against their references on this device. It is what stands between code that
-has never met a card and silently wrong text."""
+"""Runs the kernels against their references on this device, so that a kernel that is wrong on this
+card and driver is found before it produces text."""

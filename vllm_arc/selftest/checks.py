@@ -9,18 +9,20 @@ import torch
 
 from vllm_arc.device import DeviceError, current_device, watchdog
 from vllm_arc.device.graphs import KINDS as GRAPH_KINDS
-from vllm_arc.ops import attention, gated_delta, kv_cache_formats
+from vllm_arc.ops import gated_delta, kv_cache_formats
+from vllm_arc.ops.attention import KERNEL_HEAD_SIZES, MLA_HEAD_SIZE
 from vllm_arc.ops.kernel_lookup import instance_name, instances
 from vllm_arc.ops.tensors import suffix
 from vllm_arc.ops.weight_formats import INT4, WEIGHT_FORMATS
-from vllm_arc.selftest import problems
+from vllm_arc.selftest.problems import attention, fused, gdn, gemm, library, moe, runner
+from vllm_arc.selftest.problems.operands import Pairs
 from vllm_arc.selftest.runner_examples import EXAMPLES
 
 DTYPES = (torch.bfloat16, torch.float16)
 # A row's error, relative to its length, may be this many times the dtype's precision. Right kernels
 # stay under 2; a wrong layout or a dropped term is off by tens in bf16 and hundreds in fp16.
 _ROUNDINGS = 4
-_HEAD_SIZES = (*attention.KERNEL_HEAD_SIZES, attention.MLA_HEAD_SIZE)
+_HEAD_SIZES = (*KERNEL_HEAD_SIZES, MLA_HEAD_SIZE)
 _FORMATS = [(form, size) for form in WEIGHT_FORMATS.values() for size in form.group_sizes]
 
 
@@ -29,7 +31,7 @@ class Check:
     family: str  # of the kernels; or torch, or graphs
     what: str
     dtype: torch.dtype | None
-    problem: Callable[[], problems.Pairs]
+    problem: Callable[[], Pairs]
     quick: bool = False
     allowance: float = 0.0  # for an error that is part of the operation
     kernels: tuple[str, ...] = ()  # a model that launches any of these needs this check
@@ -51,7 +53,7 @@ def _check(
     dtype: torch.dtype | None,
     family: str,
     what: str,
-    problem: Callable[..., problems.Pairs],
+    problem: Callable[..., Pairs],
     kernels: Iterable[str],
     quick: bool = False,
     allowance: float = 0.0,
@@ -70,12 +72,12 @@ def _products(dtype: torch.dtype) -> Iterator[Check]:
     device = current_device()
     check, many = partial(_check, dtype, "gemm"), device.manifest.skinny_rows + 1
     for rows, names in (*_variants("dense_gemv", dtype), (device.dense_gemv_rows + 1, ())):
-        yield check(f"16-bit, {rows} rows", partial(problems.dense, rows=rows), names, rows == 1)
+        yield check(f"16-bit, {rows} rows", partial(gemm.dense, rows=rows), names, rows == 1)
     for form, size in _FORMATS:
         variants = _variants("gemv", dtype, format=form.name, group=size)
-        library = many, (instance_name("dequantize", dtype, format=form.name),)
-        for variant, (rows, names) in enumerate((*variants, library)):
-            problem = partial(problems.quantized, form=form, group_size=size, rows=rows)
+        dequantizing = many, (instance_name("dequantize", dtype, format=form.name),)
+        for variant, (rows, names) in enumerate((*variants, dequantizing)):
+            problem = partial(gemm.quantized, form=form, group_size=size, rows=rows)
             quick = (form, size) == (INT4, 128) and variant < 2
             yield check(f"{form.name} in groups of {size}, {rows} rows", problem, names, quick)
     library_kernels = (
@@ -84,9 +86,9 @@ def _products(dtype: torch.dtype) -> Iterator[Check]:
         instance_name("rescale_int32", dtype),
     )
     for rows, names in (*_variants("gemv_w8a8", dtype), (many, library_kernels)):
-        yield check(f"W8A8, {rows} rows", partial(problems.w8a8, rows=rows), names, rows == 1)
-    yield check("LoRA adapters", problems.lora, [instance_name("lora", dtype)])
-    yield check("int4 scale search", problems.int4_search, [instance_name("search_int4", dtype)])
+        yield check(f"W8A8, {rows} rows", partial(gemm.w8a8, rows=rows), names, rows == 1)
+    yield check("LoRA adapters", gemm.lora, [instance_name("lora", dtype)])
+    yield check("int4 scale search", gemm.int4_search, [instance_name("search_int4", dtype)])
 
 
 def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
@@ -95,10 +97,10 @@ def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
     for form, size in ((None, 128), *_FORMATS):
         name = form.name if form else "plain"
         for rows, names in _variants("experts", dtype, format=name, group=size):
-            problem = partial(problems.moe, form=form, group_size=size, tokens=rows)
+            problem = partial(moe.routed_experts, form=form, group_size=size, tokens=rows)
             quick = served and form in (None, INT4) and size == 128 and rows <= 8
             yield check(f"{name} experts in groups of {size}, {rows} tokens", problem, names, quick)
-    problem = partial(problems.moe, form=None, group_size=128, tokens=3, resident=2)
+    problem = partial(moe.routed_experts, form=None, group_size=128, tokens=3, resident=2)
     yield check("offloaded experts", problem, ["admit_experts", "fetch_experts"], served)
 
 
@@ -106,7 +108,7 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
     """Decode also merges its splits, and a problem with a quantized cache also writes it."""
     check = partial(_check, dtype, "attention")
     for head, phase in product(_HEAD_SIZES, ("prefill", "decode")):
-        problem = partial(problems.paged_attention, head_size=head, decode=phase == "decode")
+        problem = partial(attention.paged_attention, head_size=head, decode=phase == "decode")
         names = [instance_name(phase, dtype, head=head)]
         yield check(f"{phase}, heads of {head}", problem, names, head == served_head)
     packed_head = next(
@@ -118,7 +120,7 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
         if name not in (cache, "turboquant_4bit_nc") and head != 128:
             continue
         problem = partial(
-            problems.paged_attention, head_size=head, decode=phase == "decode", stored_as=name
+            attention.paged_attention, head_size=head, decode=phase == "decode", stored_as=name
         )
         # The format is an argument of the kernel, so only the served one vouches for it.
         op = "packed_decode" if phase == "decode" else "packed_prefill"
@@ -132,46 +134,44 @@ def _of_dtype(
     dtype: torch.dtype, served_head: int, experts: bool, hybrid: bool, cache: str
 ) -> Iterator[Check]:
     check = partial(_check, dtype)
-    yield check("torch", "torch's matrix product", problems.library_gemm, [], True)
+    yield check("torch", "torch's matrix product", library.library_gemm, [], True)
     yield from _attention(dtype, served_head, cache)
     yield from _products(dtype)
     yield from _moe(dtype, experts)
     step, *chunked = gated_delta.kernel_names(dtype)
     for what, names in (("gated delta step", [step]), ("chunked gated delta rule", chunked)):
-        yield check(
-            "gdn", what, partial(problems.delta_rule, chunked=names == chunked), names, hybrid
-        )
+        yield check("gdn", what, partial(gdn.delta_rule, chunked=names == chunked), names, hybrid)
     for width, run in ((1160, 8), (77, 1)):
-        problem = partial(problems.norms, width=width)
+        problem = partial(fused.norms, width=width)
         names = [instance_name("rms_norm", dtype, run=run)]
         yield check("fused", f"RMSNorm of {width}", problem, names, run == 8)
-        problem = partial(problems.activations, width=width)
+        problem = partial(fused.activations, width=width)
         names = [instance_name("gated_activation", dtype, run=run)]
         yield check("fused", f"activations of {width}", problem, names)
     names = [instance_name("rms_norm_int8", dtype)]
-    yield check("fused", "RMSNorm to int8", problems.norm_to_int8, names, allowance=0.015)
+    yield check("fused", "RMSNorm to int8", fused.norm_to_int8, names, allowance=0.015)
     names = [instance_name(op, dtype) for op in ("rotary", "qk_norm_rope_kv_write", "write_cache")]
-    yield check("fused", "rotary and cache write", problems.rope, names, True)
+    yield check("fused", "rotary and cache write", fused.rope, names, True)
     yield check(
-        "runner", "greedy sampling", problems.sampler, [instance_name("count_nans", dtype)], True
+        "runner", "greedy sampling", runner.sampler, [instance_name("count_nans", dtype)], True
     )
-    yield check("runner", "random sampling", problems.draws, [instance_name("sample", dtype)])
+    yield check("runner", "random sampling", runner.draws, [instance_name("sample", dtype)])
     for graphs in current_device().graphs_to_try():
-        problem = partial(problems.graph_replay, kind=graphs)
+        problem = partial(library.graph_replay, kind=graphs)
         yield check("graphs", f"replay of {GRAPH_KINDS[graphs]}", problem, [])
 
 
 def _without_dtype(experts: bool) -> Iterator[Check]:
     routers = tuple(kernel.name for kernel in instances("route"))
-    yield Check("moe", "grouped routing", None, problems.grouped_routing, experts, 1e-4, routers)
+    yield Check("moe", "grouped routing", None, moe.grouped_routing, experts, 1e-4, routers)
     check = partial(_check, None, "runner")
-    yield check("top-k and top-p", problems.truncation, ["top_k_top_p"])
+    yield check("top-k and top-p", runner.truncation, ["top_k_top_p"])
     names = ["positions", "slot_mappings"]
-    yield check("positions and cache slots", problems.bookkeeping, names, True)
+    yield check("positions and cache slots", runner.bookkeeping, names, True)
     names = [instance_name("count_nans", "f32"), "pick_candidate"]
-    yield check("greedy sampling, f32", partial(problems.sampler, torch.float32), names)
+    yield check("greedy sampling, f32", partial(runner.sampler, torch.float32), names)
     names = [instance_name("sample", "f32")]
-    yield check("random sampling, f32", partial(problems.draws, torch.float32), names)
+    yield check("random sampling, f32", partial(runner.draws, torch.float32), names)
     for op, example in EXAMPLES.items():
         for kernel in instances(op):
             yield check(f"the {kernel.name} kernel", partial(example, kernel.name), [kernel.name])

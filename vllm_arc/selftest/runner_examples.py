@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_arc.device import current_device
-from vllm_arc.selftest.problems import Pairs
+from vllm_arc.selftest.problems.operands import Pairs
 
 _SUBGROUPS = 4  # so that a work-group's reductions take their whole path
 _NEVER = -math.inf

@@ -1,0 +1,46 @@
+"""Each operation in plain torch and in float32, as its specification and its test oracle.
+
+A function takes the arguments of the operation of the same name, unless its docstring says
+otherwise. The modules follow the kernel families in csrc/.
+"""
+
+from vllm_arc.ops.reference.attention import (
+    as_cached,
+    hadamard,
+    ragged_paged_attention,
+    write_cache,
+)
+from vllm_arc.ops.reference.fused import (
+    add_rms_norm,
+    gated_activation,
+    qk_norm_rope_kv_write,
+    rms_norm,
+    rotary,
+    rotary_heads_first,
+)
+from vllm_arc.ops.reference.gdn import gated_delta
+from vllm_arc.ops.reference.gemm import add_lora, dequantize, linear, quantize_rows, round_to_int4
+from vllm_arc.ops.reference.moe import expert_mlp, route
+from vllm_arc.ops.reference.sampling import top_k_top_p
+
+__all__ = [
+    "add_lora",
+    "add_rms_norm",
+    "as_cached",
+    "dequantize",
+    "expert_mlp",
+    "gated_activation",
+    "gated_delta",
+    "hadamard",
+    "linear",
+    "qk_norm_rope_kv_write",
+    "quantize_rows",
+    "ragged_paged_attention",
+    "rms_norm",
+    "rotary",
+    "rotary_heads_first",
+    "round_to_int4",
+    "route",
+    "top_k_top_p",
+    "write_cache",
+]

@@ -1,0 +1,68 @@
+"""The reference for a gated delta net layer."""
+
+import torch
+from torch.nn import functional
+
+from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch
+from vllm_arc.ops.reference.fused import rms_norm
+
+
+def _delta_inputs(
+    projected: torch.Tensor, gate_inputs: torch.Tensor, rule: GatedDeltaParams
+) -> list[torch.Tensor]:
+    """Returns the queries, keys, values, output gates, and the inputs of beta and of the decay,
+    each [T, ...]."""
+    groups, keys = rule.key_heads if rule.grouped else 1, rule.key_heads * rule.key_size
+    widths = [width // groups for width in (keys, keys, rule.width, rule.width)]
+    first, second = (x.float().unflatten(1, (groups, -1)) for x in (projected, gate_inputs))
+    return [part.flatten(1) for part in (*first.split(widths, -1), *second.chunk(2, -1))]
+
+
+def gated_delta(
+    projected: torch.Tensor,
+    gate_inputs: torch.Tensor,
+    conv_states: torch.Tensor,
+    states: torch.Tensor,
+    batch: StateBatch,
+    rule: GatedDeltaParams,
+) -> torch.Tensor:
+    """Applies the rule token by token, updating `conv_states` and `states` in place. Returns the
+    output for the tokens that belong to a sequence."""
+    *mixed, z, b, a = _delta_inputs(projected, gate_inputs, rule)
+    inputs, ratio = torch.cat(mixed, -1), rule.value_heads // rule.key_heads
+    decays = (-rule.decay_rates * functional.softplus(a + rule.dt_bias)).exp()
+    betas, starts, outputs = rule.beta_scale * b.sigmoid(), batch.cu_q_lens.tolist(), []
+
+    def column(tokens: int) -> int:
+        return (tokens - 1) // batch.page_tokens if batch.page_tokens else 0
+
+    def unit(x: torch.Tensor) -> torch.Tensor:
+        x = x.view(rule.key_heads, -1, 1).repeat_interleave(ratio, 0)
+        return x / (x.square().sum(1, keepdim=True) + 1e-6).sqrt()
+
+    for s, end in enumerate(batch.kv_lens.tolist()):
+        pages, length = batch.page_table[s].tolist(), starts[s + 1] - starts[s]
+        conv_state, state = (
+            torch.zeros_like(conv_states[0, :3]).float(),
+            torch.zeros_like(states[0]).float(),
+        )
+        if 0 < length < end:
+            page = pages[column(end - length) if batch.sources is None else int(batch.sources[s])]
+            conv_state, state = conv_states[page, :3].float(), states[page].float()
+        for t, token in enumerate(range(starts[s], starts[s + 1])):
+            seen = torch.cat([conv_state, inputs[token, None]])
+            conv_state, convolved = seen[1:], functional.silu((seen * rule.conv_weight).sum(0))
+            q, k, v = convolved.split([part.shape[1] for part in mixed])
+            state, k = state * decays[token, :, None, None], unit(k)
+            state = state + betas[token, :, None, None] * (v.view(len(k), -1, 1) - state @ k) * k.mT
+            outputs.append((state @ unit(q))[..., 0] * rule.key_size**-0.5)
+            kept, done = [column(end)] * (t == length - 1), end - length + t + 1
+            if t < length - 1 < batch.short_tokens:
+                kept = [column(end) + t + 1, *[column(done)] * (column(done) < column(done + 1))]
+            for page in filter(None, (pages[index] for index in kept)):
+                conv_states[page, :3], states[page] = conv_state, state
+            if length <= batch.short_tokens:  # the next token sees what a step of its own would
+                state = state.to(states.dtype).float()
+    z = z[: starts[-1]]
+    normed = rms_norm(torch.stack(outputs), rule.norm_weight, rule.epsilon).flatten(1)
+    return normed * (z.sigmoid() if rule.sigmoid_gate else functional.silu(z))

@@ -1,0 +1,72 @@
+"""Self-test problems for linear layers in each weight format, LoRA and the int4 quantizer."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_arc.ops import int8_linear, linear, quantize, quantized_linear, reference
+from vllm_arc.ops.lora import add_lora
+from vllm_arc.ops.weight_formats import WeightFormat
+from vllm_arc.selftest.problems.operands import Pairs, randn, random_weight, to_device
+
+
+def _gemm(ours: Any, packed: object, weight: Tensor, x: Tensor, effective_x: Tensor) -> Pairs:
+    """Multiplies with and without a fused activation. `effective_x` is x after any quantization."""
+    bias = randn(x.dtype, len(weight))
+    expected = reference.linear(effective_x, weight, bias)
+    yield ours(to_device(x), packed, to_device(bias)), expected
+    yield (
+        ours(to_device(x), packed, to_device(bias), "silu"),
+        reference.gated_activation(expected, "silu"),
+    )
+
+
+def dense(dtype: torch.dtype, rows: int) -> Pairs:
+    x, weight = randn(dtype, rows, 1096), randn(dtype, 68, 1096) / 32
+    yield from _gemm(linear.linear, to_device(weight), weight, x, x)
+
+
+def quantized(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, rows: int) -> Pairs:
+    k = 384
+    weight = random_weight(dtype, weight_format, group_size, 128, k)
+    packed, x = quantized_linear.pack(to_device(weight), dtype), randn(dtype, rows, k)
+    yield from _gemm(quantized_linear.quantized_linear, packed, reference.dequantize(weight), x, x)
+
+
+def w8a8(dtype: torch.dtype, rows: int) -> Pairs:
+    values, scales = torch.randint(-128, 128, (128, 392), dtype=torch.int8), torch.rand(128) / 1e3
+    packed, x = (
+        int8_linear.pack(to_device(values), to_device(scales), None, dtype),
+        randn(dtype, rows, 392),
+    )
+    x[:, 0] = 127 / 16  # an exact scale, so that both sides round alike
+    yield from _gemm(
+        int8_linear.int8_linear,
+        packed,
+        values * scales[:, None],
+        x,
+        reference.quantize_rows(x, None),
+    )
+
+
+def int4_search(dtype: torch.dtype) -> Pairs:
+    """Checks that weights which int4 holds exactly survive quantization."""
+    levels = torch.randint(-8, 8, (16, 256))
+    levels[:, ::128] = -8
+    weight = (levels / 64).to(dtype)
+    found = quantize.sym_int4(to_device(weight))
+    yield (
+        reference.dequantize(replace(found, codes=found.codes.cpu(), scales=found.scales.cpu())),
+        weight.float(),
+    )
+
+
+def lora(dtype: torch.dtype) -> Pairs:
+    y, x, a, b = (
+        randn(dtype, *shape) for shape in ((3, 1100), (3, 200), (2, 8, 200), (2, 1100, 8))
+    )
+    lora_indices = torch.tensor([1, -1, 0])
+    add_lora(ours := to_device(y), *map(to_device, (x, a, b, lora_indices)))
+    yield ours, reference.add_lora(y, x, a, b, lora_indices)

@@ -1,0 +1,70 @@
+"""Self-test problems for sampling and for the model runner's positions and slots."""
+
+import torch
+
+from vllm_arc.device import current_device
+from vllm_arc.ops import reference, sampling
+from vllm_arc.selftest.problems.operands import Pairs, ints, randn, to_device
+
+
+def sampler(dtype: torch.dtype) -> Pairs:
+    """Checks greedy sampling and the count of NaN logits."""
+    logits, rows = randn(dtype, 3, 9001), torch.arange(3)
+    operands = logits, rows, torch.zeros(3), rows, rows
+    tokens = sampling.sample(*map(to_device, operands)).cpu()
+    yield (
+        torch.nn.functional.one_hot(tokens, 9001),
+        torch.nn.functional.one_hot(logits.argmax(-1), 9001),
+    )
+    logits[1, [3, 9000]] = torch.nan
+    yield sampling.count_nans(to_device(logits)), torch.tensor([0, 2, 0])
+
+
+def draws(dtype: torch.dtype) -> Pairs:
+    """Samples with one seed at many positions, at a temperature of 2. Each token's frequency must
+    be within four standard errors of its probability."""
+    count, shares = 400, torch.tensor([0.6, 0.0, 0.3, 0.1])
+    logits, request = (2 * shares.log()).to(dtype).repeat(count, 1), torch.zeros(count).long()
+    operands = logits, request, torch.tensor([2.0]), torch.tensor([7]), torch.arange(count)
+    tokens = sampling.sample(*map(to_device, operands)).cpu()
+    found = (tokens[:, None] == torch.arange(4)).float().mean(0)
+    yield (found - shares).abs() <= 4 * (shares * (1 - shares) / count).sqrt(), torch.ones(4)
+
+
+def truncation() -> Pairs:
+    """Checks which tokens top-k and top-p keep."""
+    logits, top_k, top_p = 3 * torch.randn(2, 5000), ints(40, 5000), torch.tensor([1.0, 0.6])
+    sampling.top_k_top_p(actual := to_device(logits), to_device(top_k), to_device(top_p))
+    yield actual.cpu().isfinite(), reference.top_k_top_p(logits, top_k.long(), top_p).isfinite()
+
+
+def bookkeeping() -> Pairs:
+    """Computes positions, and then their cache slots from a block table passed by its address."""
+    device = current_device()
+    requests, starts = to_device(torch.tensor([1, 0])), to_device(ints(0, 1, 4))
+    positions, lengths, slots = (
+        to_device(torch.zeros(4).long()),
+        to_device(ints(9, 9, 9)),
+        to_device(torch.zeros(5).long()),
+    )
+    shared = {"idx_mapping": requests, "cu_q_lens": starts, "positions": positions, "requests": 2}
+    lanes, table = device.manifest.subgroup_size, to_device(ints([3, 1], [2, 5]))
+    device.kernels["positions"].launch(
+        2, lanes, seq_lens=lengths, computed=to_device(ints(15, 7)), capacity=3, **shared
+    )
+    device.kernels["slot_mappings"].launch(
+        3,
+        lanes,
+        slots=slots,
+        tables=to_device(torch.tensor([table.data_ptr()], dtype=torch.uint64)),
+        strides=to_device(torch.tensor([2])),
+        page_sizes=to_device(ints(16)),
+        enabled=to_device(torch.tensor([True])),
+        slots_stride=5,
+        capacity=5,
+        padding=-1,
+        **shared,
+    )
+    actual = [*positions.tolist(), *lengths.tolist(), *slots.tolist()]
+    same = torch.tensor(actual) == torch.tensor([7, 15, 16, 17, 8, 18, 0, 39, 63, 16, 17, -1])
+    yield same, torch.ones(len(same))
