@@ -1,1 +1,2 @@
-"""Operations on torch tensors: validate, plan, launch. This package never imports vLLM."""
+"""The kernels' Python interface. Each operation validates its tensors, plans a launch and makes it.
+This package never imports vLLM."""

@@ -1,4 +1,4 @@
-"""Gated activations."""
+"""The gated activations of an MLP, such as SiLU-and-mul."""
 
 import torch
 
@@ -15,7 +15,7 @@ _THREADS = 256
 
 
 def activation_code(activation: str | None, width: int) -> int:
-    """What kernels call the activation of `width` values, gate and up together."""
+    """Returns the kernels' `activation` argument. `width` counts gate and up together."""
     if activation is None:
         return _NO_ACTIVATION
     if width % 2 or activation not in ACTIVATIONS:
@@ -25,7 +25,7 @@ def activation_code(activation: str | None, width: int) -> int:
 
 
 def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
-    """activation(gate) * up, where the last dimension of x is the gate followed by up."""
+    """Returns activation(gate) * up [..., n] for x [..., 2 * n], which is gate and then up."""
     code, width = activation_code(activation, x.shape[-1]), x.shape[-1] // 2
     out = x.new_empty((*x.shape[:-1], width))
     x = dense_rows(x.reshape(-1, 2 * width))

@@ -1,9 +1,8 @@
-"""Ragged paged attention and the cache write.
+"""Ragged paged attention and the KV cache write.
 
-T is the number of tokens, S of sequences, D the head size. The cache is
-[pages, kv_heads, page_size, 2 * D] with any strides, K before V. For latent attention it
-is [pages, 1, page_size, D]: one vector is both key and value. For a quantized one,
-see cache_formats.py.
+T is the number of tokens, S the number of sequences and D the head size. The cache is [pages,
+kv_heads, page_size, 2 * D] with any strides, K before V. For MLA it is [pages, 1, page_size, D],
+where one vector is both key and value. For a quantized cache, see kv_cache_formats.py.
 """
 
 from collections.abc import Mapping
@@ -29,15 +28,15 @@ PAGE_MULTIPLE = 16
 
 @dataclass(frozen=True, slots=True)
 class RaggedBatch:
-    """Sequences [0, decodes) have at most `decode_tokens` queries each, the rest any number.
-    Padding has none."""
+    """Describes a batch's sequences. The first `decodes` have at most `decode_tokens` queries each,
+    and the rest any number. A padding sequence has no queries."""
 
     kv_lens: torch.Tensor  # int32 [S], new tokens included
     cu_q_lens: torch.Tensor  # int32 [S + 1]
     page_table: torch.Tensor  # int32 [S, pages per sequence]
     decodes: int
-    decode_tokens: int = 1  # more to verify drafts
-    longest: int | None = None  # no kv_len exceeds it; it only saves launches in prefill
+    decode_tokens: int = 1  # more than one when draft tokens are verified
+    longest: int | None = None  # an upper bound on kv_lens, which only saves launches in prefill
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +47,9 @@ class Scoring:
     causal: bool = True
     window: int | None = None  # a query sees keys that are less than this far away
     soft_cap: float | None = None
-    sinks: torch.Tensor | None = None  # float32 [heads]: a score that has no value
+    sinks: torch.Tensor | None = (
+        None  # float32 [heads]: an extra logit in the softmax, with no value
+    )
     alibi_slopes: torch.Tensor | None = None  # float32 [heads]
 
     def __post_init__(self) -> None:
@@ -79,6 +80,7 @@ def kernel_names(
 
 
 def check_cache(cache: torch.Tensor, head_size: int) -> None:
+    """Raises ValueError unless the kernels can use this 16-bit cache for that head size."""
     _, _, page_size, content = cache.shape
     if head_size not in _KERNEL_HEAD:
         raise ValueError(
@@ -97,7 +99,8 @@ def check_cache(cache: torch.Tensor, head_size: int) -> None:
 def write_cache(
     cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor
 ) -> None:
-    """Stores keys and values [T, kv_heads, D] at slots (int64, at most T; negative to skip)."""
+    """Stores keys and values [T, kv_heads, D] at `slots` (int64 [at most T]). A token whose slot is
+    negative is skipped."""
     tokens, kv_heads, head_size = keys.shape
     check_cache(cache, head_size)
     if values.shape != keys.shape or kv_heads != cache.shape[1] or slots.shape[0] > tokens:
@@ -168,12 +171,13 @@ def ragged_paged_attention(
     gates: torch.Tensor | None = None,
     kv_format: KVCacheFormat | None = None,
 ) -> None:
-    """Attention of queries [T, heads, D] over a cache that already holds their own keys.
+    """Fills `out` with the attention of queries [T, heads, D] over a cache that already holds their
+    own keys and values.
 
     Query t of a sequence has position kv_len - q_len + t. Slots from kv_len on, and pages wholly
     before the window, may hold anything. Rows of `out` that belong to no sequence are left alone.
     With `gates`, of the queries' shape, the output is multiplied by their sigmoid. With a
-    `packing`, the queries are those of enter_attention() or transform_queries().
+    `kv_format`, the queries must come from qk_norm_rope_kv_write() or transform_queries().
     """
     _check(out, queries, cache, batch, scoring, kv_format)
     if gates is not None and gates.shape != queries.shape:
@@ -184,7 +188,7 @@ def ragged_paged_attention(
     tokens, heads, head_size = queries.shape
     _, kv_heads, page_size, content = cache.shape
     prefill, decode = _phase_kernels(queries.dtype, head_size, content == head_size, kv_format)
-    stored = kv_format.arguments(cache) if kv_format else plain_arguments(cache)
+    cache_arguments = kv_format.arguments(cache) if kv_format else plain_arguments(cache)
     sequences, decodes, group = batch.kv_lens.shape[0], batch.decodes, heads // kv_heads
     lanes = device.manifest.subgroup_size
     queries, gates = aligned(queries), None if gates is None else aligned(gates)
@@ -203,13 +207,15 @@ def ragged_paged_attention(
     }
 
     def launch(name: str, blocks: int, keys: int, **work: object) -> None:
-        """A work-group sees at most `keys` keys."""
+        """Launches in parts that the driver will not time out. A work-group sees at most `keys`."""
         kernel, groups = device.kernels[name], blocks * kv_heads
         operations = 4 * tiling(name)[1] * keys * kernel.constants["head"]
-        most = launch_geometry.groups_per_launch(device.card, device.manifest.target, operations)
-        for first in range(0, groups, most):
+        max_groups = launch_geometry.groups_per_launch(
+            device.card, device.manifest.target, operations
+        )
+        for first in range(0, groups, max_groups):
             kernel.launch(
-                min(groups - first, most),
+                min(groups - first, max_groups),
                 launch_geometry.attention_subgroups(kernel.constants) * lanes,
                 first_group=first,
                 all_groups=groups,
@@ -229,12 +235,13 @@ def ragged_paged_attention(
                 causal=scoring.causal,
                 scale=scoring.scale * (kv_format.key_scale if kv_format else 1),
                 soft_cap=scoring.soft_cap or 0.0,
-                **stored,
+                **cache_arguments,
                 **shared,
                 **work,
             )
 
     def tiling(name: str) -> tuple[Mapping[str, int], int]:
+        """Returns the kernel's constants, and the (token, head) queries that a work-group takes."""
         c = device.kernels[name].constants
         return c, c["teams"] * c["tiles"] * device.manifest.tile_columns
 

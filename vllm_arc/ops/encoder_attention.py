@@ -1,4 +1,4 @@
-"""Attention without a KV cache, on the paged kernels: in vision towers and in text encoders."""
+"""Attention without a KV cache, for vision towers and text encoders, on the paged kernels."""
 
 import torch
 from torch import Tensor
@@ -16,10 +16,11 @@ def encoder_attention(
     starts: Tensor,
     scoring: Scoring | None = None,
 ) -> Tensor:
-    """Of [T, heads, D] each. `rotation` has a row for each token, and `starts` is int32 [S + 1].
+    """Returns the attention of queries, keys and values [T, heads, D]. `rope` has a row for each
+    token, and `starts` (int32 [S + 1]) holds the sequences' offsets.
 
-    Sequences start anywhere, so the keys and values are seen as a cache with a page that starts at
-    every token.
+    A sequence may start at any token, so the keys and values are viewed as a cache of overlapping
+    pages, one starting at every token.
     """
     tokens, heads, size = keys.shape
     pitch = ceil_div(2 * size, 32) * 32  # heads start on cache lines

@@ -26,15 +26,16 @@ MAX_SHORT_TOKENS = catalog_facts().gdn_step_tokens
 
 @dataclass(frozen=True, slots=True)
 class GatedDeltaParams:
-    """A token has two projections. The first is its queries, keys, values and output gates; the
-    second is its inputs to beta and to the decay. If `grouped`, each has those parts for the first
-    key head and its value heads, then for the second, and so on."""
+    """The sizes and weights of one layer.
+
+    Each token has two projections. The first holds its queries, keys, values and output gates, and
+    the second its inputs to beta and to the decay. If `grouped`, each projection has those parts
+    for the first key head and its value heads, then for the second, and so on.
+    """
 
     key_heads: int
     key_size: int
-    conv_weight: (
-        Tensor  # [4, channels], of the queries, keys and values; the last is the newest token's
-    )
+    conv_weight: Tensor  # [CONV_WIDTH, channels]; the last row multiplies the newest token
     decay_rates: Tensor  # float32 [value heads]: log decay = -rate * softplus(input + bias)
     dt_bias: Tensor  # float32 [value heads]
     norm_weight: Tensor  # [value_size]
@@ -72,38 +73,44 @@ class GatedDeltaParams:
 
     @property
     def width(self) -> int:
-        """Of the output."""
+        """The width of the output."""
         return self.value_heads * self.value_size
 
     @property
     def channels(self) -> int:
+        """The width of the convolution: queries, keys and values."""
         return 2 * self.key_heads * self.key_size + self.width
 
 
 @dataclass(frozen=True, slots=True)
 class StateBatch:
-    """A sequence's column of the page table is (kv_len - 1) // page_tokens, or 0 without
-    `page_tokens`. The state after its last token goes there. A short sequence also leaves the state
-    after token t in the column t + 1 further on, and after the last token of the previous column's
-    block in that column. Page 0 is never written."""
+    """Describes a batch's sequences and the pages of their states.
+
+    A sequence's column of the page table is (kv_len - 1) // page_tokens, or 0 without
+    `page_tokens`. The state after its last token goes to that column. So that rejected drafts can
+    be undone, a short sequence also leaves the state after its token t in the column t + 1 further
+    on. If it crosses into a new block, it leaves the state at the end of the previous block in that
+    block's column. Page 0 is never written.
+    """
 
     kv_lens: Tensor  # int32 [S], new tokens included
     cu_q_lens: Tensor  # int32 [S + 1]
     page_table: Tensor  # int32 [S, columns]
-    page_tokens: int = 0
-    short_tokens: int = 1
-    sources: Tensor | None = None  # int32 [S]: the state so far, if not in its own tokens' column
-    has_short: bool = True  # these two only save launches
+    page_tokens: int = 0  # tokens between saved states, for prefix caching
+    short_tokens: int = 1  # a sequence with no more new tokens than this takes the step kernel
+    sources: Tensor | None = None  # int32 [S]: overrides the column that the state is read from
+    has_short: bool = True  # False for either of these skips those kernels' launches
     has_long: bool = True
 
 
 def kernel_names(dtype: torch.dtype) -> list[str]:
+    """Returns the step kernel and then the three kernels of the chunked form."""
     stages = ("delta_step", "prepare_chunks", "scan_chunks", "gate_chunks")
     return [instance_name(stage, dtype) for stage in stages]
 
 
 def chunk_scratch(out: Tensor, rule: GatedDeltaParams, sequences: int) -> dict[str, Tensor]:
-    """What passes between the chunked kernels: about as large as the first projection."""
+    """Allocates what the chunked kernels pass on, about as large as the first projection."""
     chunks = out.shape[0] // _CHUNK + sequences
     members = chunks * rule.value_heads
     return {
@@ -164,11 +171,12 @@ def gated_delta(
     batch: StateBatch,
     rule: GatedDeltaParams,
 ) -> None:
-    """Fills out [T, value heads * value_size], and advances the convolution's `windows`
-    [pages, at least 3, channels] and the `states` [pages, value heads, value_size, key_size].
+    """Fills out [T, value_heads * value_size], and advances `conv_states` [pages, at least
+    CONV_WIDTH - 1, channels] and `states` [pages, value_heads, value_size, key_size].
 
-    A sequence without earlier tokens starts from zero, whatever its pages hold. Rows of `out` that
-    belong to no sequence are left alone.
+    `projected` [T, channels + width] and `gate_inputs` [T, 2 * value_heads] are the two
+    projections. A sequence without earlier tokens starts from zero, whatever its pages hold. Rows
+    of `out` that belong to no sequence are left alone.
     """
     _check(out, projected, gate_inputs, conv_states, states, batch, rule)
     device, sequences = current_device(), batch.kv_lens.shape[0]
@@ -195,7 +203,7 @@ def gated_delta(
         "projected_stride": projected.stride(0),
         "grouped": rule.grouped,
     }
-    before = {
+    input_stage = {
         "conv_states": conv_states,
         "window_page_stride": conv_states.stride(0),
         "conv_weight": rule.conv_weight,
@@ -210,7 +218,7 @@ def gated_delta(
         "state_page_bytes": states.stride(0) * states.element_size(),
         "wide_states": states.dtype == torch.float32,
     }
-    after = {
+    output_stage = {
         "norm_weight": rule.norm_weight,
         "epsilon": rule.epsilon,
         "sigmoid_gate": rule.sigmoid_gate,
@@ -225,9 +233,9 @@ def gated_delta(
             **shape_and_out,
             **pages,
             **inputs,
-            **before,
+            **input_stage,
             **state,
-            **after,
+            **output_stage,
         )
     if not batch.has_long:
         return
@@ -237,7 +245,7 @@ def gated_delta(
         launch_geometry.group_threads(device.card, lanes, _HEAD),
     )
     device.kernels[prepare].launch(
-        *per_chunk, sequences=sequences, **scratch, **shape, **pages, **inputs, **before
+        *per_chunk, sequences=sequences, **scratch, **shape, **pages, **inputs, **input_stage
     )
     tiling = device.kernels[scan].constants
     blocks = ceil_div(rule.value_size, tiling["teams"] * device.manifest.tile_columns)
@@ -249,4 +257,6 @@ def gated_delta(
         **pages,
         **state,
     )
-    device.kernels[gate].launch(*per_chunk, sequences=sequences, **shape_and_out, **inputs, **after)
+    device.kernels[gate].launch(
+        *per_chunk, sequences=sequences, **shape_and_out, **inputs, **output_stage
+    )

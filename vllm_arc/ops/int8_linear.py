@@ -1,4 +1,4 @@
-"""x @ weight.T + bias with int8 weights and int8 activations (W8A8), summed exactly in int32."""
+"""Linear layers with int8 weights and int8 activations (W8A8), accumulated exactly in int32."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ from vllm_arc.ops.tensors import packed_rows
 
 @dataclass(frozen=True, slots=True)
 class Int8Weight:
-    """In the layout of the device and target that packed it."""
+    """A W8A8 weight [n, k], in the layout of the target that packed it."""
 
     dtype: torch.dtype  # of the activations, before they are quantized
     n: int
     k: int
-    words: torch.Tensor
+    words: torch.Tensor  # int32 [tiles, K tiles, words per K tile]
     scales: torch.Tensor  # float32 [n]
-    input_scale: float | None  # None to scale each row of activations by its own peak
+    input_scale: float | None  # None to scale each row of activations by its own largest magnitude
 
     def kernel_names(self) -> list[str]:
         return [
@@ -36,7 +36,7 @@ class Int8Weight:
 def pack(
     values: torch.Tensor, scales: torch.Tensor, input_scale: float | None, dtype: torch.dtype
 ) -> Int8Weight:
-    """From int8 values [n, k] and a scale for each output."""
+    """Packs int8 values [n, k] and their scales [n] for activations of `dtype`."""
     n, k = values.shape
     if k % 8 or scales.shape != (n,):
         raise ValueError(
@@ -50,13 +50,14 @@ def pack(
 
 
 def empty_codes(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Room for x [..., k] in int8, with k padded to whole slabs, and for each row's scale."""
+    """Allocates x [..., k] in int8, with k padded to whole K tiles, and a scale for each row."""
     *outer, k = x.shape
     codes = x.new_empty((*outer, k + -k % K_TILE_SIZE), dtype=torch.int8)
     return codes, x.new_empty(outer, dtype=torch.float32)
 
 
 def quantize_rows(x: torch.Tensor, fixed_scale: float | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns x [..., k] in int8, and each row's scale, in the shapes of empty_codes()."""
     device, k = current_device(), x.shape[-1]
     rows = x.numel() // k
     codes, scales = empty_codes(x)
@@ -73,7 +74,7 @@ def quantize_rows(x: torch.Tensor, fixed_scale: float | None) -> tuple[torch.Ten
     return codes, scales
 
 
-def _by_library(
+def _library_gemm(
     out: torch.Tensor,
     codes: torch.Tensor,
     x_scales: torch.Tensor,
@@ -106,6 +107,7 @@ def int8_linear(
     bias: torch.Tensor | None = None,
     activation: str | None = None,
 ) -> torch.Tensor:
+    """Returns x @ weight.T + bias for x [..., k], which it quantizes first."""
     check_operands(x, weight.n, weight.k, bias)
     return multiply_codes(*quantize_rows(x, weight.input_scale), weight, bias, activation)
 
@@ -117,7 +119,7 @@ def multiply_codes(
     bias: torch.Tensor | None = None,
     activation: str | None = None,
 ) -> torch.Tensor:
-    """int8_linear() of activations that are quantized already."""
+    """Does what int8_linear() does, for activations that are quantized already."""
     device, rows, k = current_device(), x_scales.numel(), weight.words.shape[1] * K_TILE_SIZE
     check_operands(codes, weight.n, k, bias)
     if activation and not packed_gemm.has_epilogue(device, rows, weight.n):
@@ -126,7 +128,7 @@ def multiply_codes(
         (*codes.shape[:-1], output_width(weight.n, activation)), dtype=weight.dtype
     )
     if rows > device.manifest.skinny_rows:
-        _by_library(out.view(rows, -1), codes.view(rows, k), x_scales, weight, bias)
+        _library_gemm(out.view(rows, -1), codes.view(rows, k), x_scales, weight, bias)
     elif rows:
         family = row_family("gemv_w8a8", weight.dtype)
         packed_gemm.plan_gemv(device, family, rows, weight.n, k, activation)(

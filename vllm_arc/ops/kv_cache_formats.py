@@ -1,4 +1,5 @@
-"""Quantized KV caches, by vLLM's names. Their layout is in csrc/attention/packed_block.hpp."""
+"""The quantized KV cache formats, under vLLM's names. csrc/attention/packed_block.hpp has the
+layout."""
 
 import functools
 import math
@@ -50,13 +51,14 @@ _MAX_HEAD_SIZE = KERNEL_HEAD_SIZES[-1]
 
 
 def slot_bytes(name: str, head_size: int) -> int:
+    """Returns the size of one token's key and value in one head, scales included."""
     return sum(head_size * coding.bits // 8 + coding.scale_bytes for coding in FORMATS[name])
 
 
 @functools.cache
 def centroids(bits: int, where: torch.device) -> torch.Tensor:
-    """The levels with the least squared error for a unit normal, by Lloyd's iteration. Zeros pad
-    them to sixteen."""
+    """Returns the quantization levels with the least squared error for a unit normal, found by
+    Lloyd's algorithm and padded with zeros to float32 [16]."""
     levels = torch.linspace(-2, 2, 1 << bits, dtype=torch.float64, device="cpu")
     outer = levels.new_tensor([math.inf])
     for _ in range(500):
@@ -68,11 +70,11 @@ def centroids(bits: int, where: torch.device) -> torch.Tensor:
 
 @dataclass(frozen=True, slots=True)
 class KVCacheFormat:
-    """One layer's cache is then bytes: [pages, kv_heads, page_size, slot_bytes]."""
+    """One layer's quantized cache, a tensor of bytes [pages, kv_heads, page_size, slot_bytes]."""
 
     name: str
     head_size: int
-    key_scale: float = 1.0  # these two are for FP8
+    key_scale: float = 1.0  # only FP8 uses these two
     value_scale: float = 1.0
 
     def __post_init__(self) -> None:
@@ -92,15 +94,16 @@ class KVCacheFormat:
 
     @property
     def transforms(self) -> bool:
-        """Whether keys are stored, and queries are wanted, after the Hadamard transform."""
+        """Whether keys are stored after a Hadamard transform, which the queries then need too."""
         return FORMATS[self.name][0] >= Coding.CENTROIDS4
 
     @property
     def kernel_head(self) -> int:
+        """The head size of the kernels that serve this cache."""
         return next(size for size in KERNEL_HEAD_SIZES if size >= self.head_size)
 
     def arguments(self, cache: torch.Tensor) -> dict[str, object]:
-        """Those that the kernels which read and write such a cache share."""
+        """Validates `cache`, and returns the arguments of the kernels that read or write it."""
         keys, values = FORMATS[self.name]
         size = slot_bytes(self.name, self.head_size)
         if not (
@@ -122,4 +125,5 @@ class KVCacheFormat:
 
 
 def plain_arguments(cache: torch.Tensor) -> dict[str, object]:
+    """Returns what KVCacheFormat.arguments() does, for a 16-bit cache."""
     return {"cache": cache, "key_coding": 0, "value_coding": 0, "value_scale": 1.0}

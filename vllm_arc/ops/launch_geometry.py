@@ -1,5 +1,8 @@
-"""Launch geometry. These are pure functions of a card and a problem, so they can be tested for
-cards that are not there."""
+"""Chooses grid and work-group sizes.
+
+These are pure functions of a card and a problem, so they can be tested without the card.
+`constants` are those that the kernel was compiled with, from the manifest.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,8 +15,8 @@ _MAX_GROUP_THREADS = 512
 _MAX_SPLITS = 256
 _SHORTEST_SPLIT, _LONGEST_SPLIT = catalog_facts().shortest_split, catalog_facts().longest_split
 _BALANCING_SPLITS = 16
-# The Xe driver ends a job after 5 s. These are estimates of what one core does in a second of
-# attention, on the low side: a tenth of XMX's rate at 1.5 GHz, and 5% of the vector units' at 1.2.
+# The Xe driver ends a job after 5 s. These are low estimates of one core's attention FLOP/s: a
+# tenth of XMX's rate at 1.5 GHz, and 5% of the vector units' rate at 1.2 GHz.
 CORE_OPERATIONS = {"xe2": 300e9, "xehpg": 300e9, "generic": 15e9}
 
 
@@ -22,14 +25,14 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def group_threads(card: Card, subgroup_size: int, items: int) -> int:
-    """Threads of a work-group that loops over `items`. A CPU core gains nothing from more than
-    one sub-group."""
-    most = min(card.threads_per_core, _MAX_GROUP_THREADS // subgroup_size)
-    return max(min(ceil_div(items, subgroup_size), most), 1) * subgroup_size
+    """Returns the size of a work-group that loops over `items`. On the CPU device that is one
+    sub-group, since a core gains nothing from more."""
+    limit = min(card.threads_per_core, _MAX_GROUP_THREADS // subgroup_size)
+    return max(min(ceil_div(items, subgroup_size), limit), 1) * subgroup_size
 
 
 class GemvGrid(NamedTuple):
-    groups: int
+    groups: int  # work-groups
     splits: int  # sub-groups per work-group, which share K
     row_blocks: int
 
@@ -37,19 +40,20 @@ class GemvGrid(NamedTuple):
 def _gemv(
     card: Card, constants: Mapping[str, int], rows: int, blocks: int, steps: int, halves: int
 ) -> GemvGrid:
-    """Splits the `steps` along K enough to fill the card, and then as little as will finish in
-    the same number of rounds. A gated product has sub-groups for each of its two `halves`."""
+    """Splits the `steps` along K enough to fill the card, and then uses the fewest splits that
+    finish in the same number of rounds. A GEMV with a gated activation has sub-groups for each of
+    its two `halves`."""
     row_blocks = ceil_div(rows, constants["rows"])
     groups = blocks * row_blocks
-    most = max(min(min(constants["max_splits"], card.threads_per_core) // halves, steps), 1)
+    limit = max(min(min(constants["max_splits"], card.threads_per_core) // halves, steps), 1)
     if per_core := constants.get("per_core"):
-        # As many as still let all work-groups run in one wave.
+        # Take as many splits as still let all work-groups run in one wave.
         wanted = max(per_core // ceil_div(groups, card.cores), 2) // halves
-        rounds = ceil_div(steps, min(wanted, most))
+        rounds = ceil_div(steps, min(wanted, limit))
     else:
         # Cores hold fewer work-groups than sub-groups, so very small work-groups leave them idle.
         wanted = ceil_div(max(ceil_div(card.threads, groups), 4), halves)
-        rounds = max(steps // min(wanted, most), ceil_div(steps, most))
+        rounds = max(steps // min(wanted, limit), ceil_div(steps, limit))
     return GemvGrid(groups, halves * ceil_div(steps, rounds), row_blocks)
 
 
@@ -62,7 +66,8 @@ def dense_gemv(
     k: int,
     gated: bool = False,
 ) -> GemvGrid:
-    # A step is two 16-byte loads a lane, which are in flight together.
+    """Plans x [rows, k] times a 16-bit weight. If `gated`, `n` counts the gate's outputs only."""
+    # A step is two 16-byte loads per lane, which are in flight together.
     steps = ceil_div(k, 16 * subgroup_size)
     return _gemv(card, constants, rows, ceil_div(n, constants["outputs"]), steps, 1 + gated)
 
@@ -76,6 +81,7 @@ def quantized_gemv(
     k: int,
     gated: bool = False,
 ) -> GemvGrid:
+    """Plans x [rows, k] times a packed weight. If `gated`, `n` counts the gate's outputs only."""
     blocks = ceil_div(n, constants["tiles"] * tile_columns)
     return _gemv(card, constants, rows, blocks, ceil_div(k, K_TILE_SIZE), 1 + gated)
 
@@ -90,11 +96,11 @@ def expert_gemm(
     depth: int,
     gated: bool,
 ) -> GemvGrid:
-    """`units` rows or blocks of rows, each of which adds up the products of `depth` experts."""
+    """Plans `units` rows or blocks of rows, each of which sums the outputs of `depth` experts."""
     blocks, halves = ceil_div(n, constants["tiles"] * tile_columns), 1 + gated
     if constants["rows"] > 1:  # sub-groups share the outputs, not K
-        most = max(min(constants["max_splits"], card.threads_per_core) // halves, 1)
-        groups = ceil_div(blocks, most)
+        limit = max(min(constants["max_splits"], card.threads_per_core) // halves, 1)
+        groups = ceil_div(blocks, limit)
         return GemvGrid(units * groups, halves * ceil_div(blocks, groups), 1)
     grid = _gemv(
         card, constants, 1, max(units * blocks, 1), depth * ceil_div(k, K_TILE_SIZE), halves
@@ -103,23 +109,27 @@ def expert_gemm(
 
 
 def attention_subgroups(constants: Mapping[str, int]) -> int:
+    """Returns the number of sub-groups in an attention kernel's work-group."""
     return constants["teams"] * constants["head"] // constants["slice"]
 
 
 def groups_per_launch(card: Card, target: str, operations: int) -> int:
-    """How many work-groups of that much arithmetic take about a second."""
+    """Returns how many work-groups of `operations` FLOP each the card runs in about a second."""
     per_core = CORE_OPERATIONS.get(target, 1e15) / max(operations, 1)
     return card.cores * max(int(per_core), 1)
 
 
 class DecodeSplits(NamedTuple):
-    available: int  # in the grid
-    wanted: int  # by a sequence that is long enough
+    available: int  # splits in the grid
+    wanted: int  # splits that a long enough sequence uses
 
 
 def decode_splits(card: Card, constants: Mapping[str, int], units: int, keys: int) -> DecodeSplits:
-    """How to split `units` (sequence, KV head) pairs of at most `keys` keys. `keys` is the page
-    table's capacity, not a length, so the grid is the same at every step."""
+    """Plans split-KV decode for `units` (sequence, KV head) pairs of at most `keys` keys.
+
+    `keys` is the page table's capacity rather than a length, so the grid is the same at every step
+    and can be captured in a graph.
+    """
     resident = card.cores * min(
         constants["resident"], max(card.threads_per_core // attention_subgroups(constants), 1)
     )

@@ -1,6 +1,7 @@
-"""x @ weight.T + bias for 16-bit weights: our GEMV for a few rows, torch's library for more.
+"""Linear layers with 16-bit weights: our GEMV for a few rows, and torch's library for more.
 
-Every product takes an `activation`, and then gives gated_activation() of itself.
+Here and in the quantized linear layers, an `activation` applies gated_activation() to the result,
+which halves its width.
 """
 
 import functools
@@ -17,6 +18,7 @@ from vllm_arc.ops.tensors import is_aligned, packed_rows
 
 
 def check_operands(x: torch.Tensor, n: int, k: int, bias: torch.Tensor | None) -> None:
+    """Raises ValueError unless x [..., k] and bias [n] fit a weight [n, k]."""
     if x.shape[-1] != k or (bias is not None and (bias.shape != (n,) or bias.stride(0) != 1)):
         shapes = f"x {list(x.shape)}" + ("" if bias is None else f" and bias {list(bias.shape)}")
         raise ValueError(f"A weight of [{n}, {k}] does not fit {shapes}.")
@@ -27,6 +29,7 @@ def output_width(n: int, activation: str | None) -> int:
 
 
 def suits_gemv(weight: torch.Tensor) -> bool:
+    """Returns whether our GEMV can read the rows of `weight`, which it does 16 bytes at a time."""
     return weight.shape[1] % 8 == 0 and is_aligned(weight)
 
 
@@ -50,6 +53,7 @@ def linear(
     bias: torch.Tensor | None = None,
     activation: str | None = None,
 ) -> torch.Tensor:
+    """Returns x @ weight.T + bias for x [..., k] and weight [n, k]."""
     n, k = weight.shape
     check_operands(x, n, k, bias)
     device = current_device()

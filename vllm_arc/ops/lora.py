@@ -1,4 +1,4 @@
-"""LoRA adapters, a different one for each row. Nothing is read back to the host."""
+"""Applies a LoRA adapter of its own to each row, without reading anything back to the host."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.tensors import aligned
 
-KERNEL_ROWS = 64  # above it, torch's products run every adapter on every row
+KERNEL_ROWS = 64  # above this many rows, torch's GEMMs run every adapter on every row
 
 
 def kernel_name(dtype: torch.dtype) -> str:
@@ -16,12 +16,16 @@ def kernel_name(dtype: torch.dtype) -> str:
 
 
 def kernel_reads(width: int) -> bool:
+    """Returns whether the kernel can read inputs of this width. Others go to torch's GEMM."""
     return width % 8 == 0
 
 
 def add_lora(y: Tensor, x: Tensor, a: Tensor | None, b: Tensor, lora_indices: Tensor) -> None:
-    """y [rows, n] += b[i] @ a[i] @ x [rows, k], where i is the row's adapter and is not negative.
-    `a` is [adapters, rank, k], or None for the identity, and `b` is [adapters, n, rank]."""
+    """Adds b[i] @ a[i] @ x to each row of y [rows, n], for x [rows, k] and i = lora_indices[row].
+
+    `a` is [adapters, rank, k], or None for the identity, and `b` is [adapters, n, rank]. A row
+    whose index is negative has no adapter.
+    """
     device, (adapters, n, rank), (rows, k) = current_device(), b.shape, x.shape
     kernel = device.kernels[kernel_name(y.dtype)]
     if not (
@@ -35,17 +39,17 @@ def add_lora(y: Tensor, x: Tensor, a: Tensor | None, b: Tensor, lora_indices: Te
             f"y {list(y.shape)} and x {list(x.shape)} do not fit adapters of {list(b.shape)}."
         )
     if rows > KERNEL_ROWS or not kernel_reads(k):
-        inner = (
+        shrunk = (
             x[:, None]
             if a is None
             else device.matmul(x, a.flatten(0, 1), None).view(rows, adapters, rank)
         )
-        chosen = lora_indices[:rows, None] == torch.arange(adapters, device=x.device)
+        mask = lora_indices[:rows, None] == torch.arange(adapters, device=x.device)
         # Zero times a weight that is not finite would reach every row. So such a weight is left
-        # out of the product, and its NaN is given to its own adapter's rows instead.
-        inner = inner + (b * 0).sum(1)
+        # out of the GEMM, and its NaN is given to its own adapter's rows instead.
+        shrunk = shrunk + (b * 0).sum(1)
         finite = b.nan_to_num(0, 0, 0).transpose(0, 1).flatten(1)
-        y += device.matmul(inner.where(chosen[..., None], 0).flatten(1), finite, None)
+        y += device.matmul(shrunk.where(mask[..., None], 0).flatten(1), finite, None)
         return
     x, outputs = aligned(x), kernel.constants["outputs"]
     kernel.launch(

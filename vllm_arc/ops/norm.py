@@ -65,7 +65,9 @@ def _launch(
     return out
 
 
-def _with_room(x: torch.Tensor, residual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _residual_and_output(
+    x: torch.Tensor, residual: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     if residual.shape != x.shape:
         raise ValueError(f"The residual is {list(residual.shape)}, not {list(x.shape)}.")
     residual = packed_rows(residual)
@@ -75,7 +77,7 @@ def _with_room(x: torch.Tensor, residual: torch.Tensor) -> tuple[torch.Tensor, t
 def rms_norm(
     x: torch.Tensor, weight: torch.Tensor | None, epsilon: float, weight_offset: float = 0.0
 ) -> torch.Tensor:
-    """Gemma's form is a `weight_offset` of one."""
+    """Normalizes x [..., width] and scales it by weight + weight_offset. Gemma's offset is one."""
     return _launch(x, None, None, weight, epsilon, weight_offset)
 
 
@@ -86,8 +88,8 @@ def add_rms_norm(
     epsilon: float,
     weight_offset: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The norm of x + residual, and that sum."""
-    residual, total = _with_room(x, residual)
+    """Returns the norm of x + residual, and that sum."""
+    residual, total = _residual_and_output(x, residual)
     return _launch(x, residual, total, weight, epsilon, weight_offset), total
 
 
@@ -99,11 +101,12 @@ def rms_norm_to_int8(
     weight_offset: float,
     fixed_scale: float | None,
 ) -> tuple[torch.Tensor, ...]:
-    """quantize_rows() of the norm; with a residual, of the sum's norm, and then the sum too."""
+    """Returns the int8 codes and scales that quantize_rows() would give for the norm of x. With a
+    residual it normalizes x + residual, and returns that sum as a third tensor."""
     codes, scales = empty_codes(x)
     total = None
     if residual is not None:
-        residual, total = _with_room(x, residual)
+        residual, total = _residual_and_output(x, residual)
     _launch(
         packed_rows(x), residual, total, weight, epsilon, weight_offset, codes, scales, fixed_scale
     )

@@ -1,4 +1,4 @@
-"""What the products on packed weights share. See csrc/gemm/formats.hpp for slabs."""
+"""What the GEMMs on packed weights share. csrc/gemm/formats.hpp describes the K tile layout."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,13 +13,13 @@ from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
 from vllm_arc.ops.linear import output_width
 
 OUTPUT_MULTIPLE = 64  # holds a whole number of every tiling's work-groups
-SCRATCH_BYTES = 64 << 20
+SCRATCH_BYTES = 64 << 20  # for the part of a weight that is unpacked for torch's library
 _REPACK_SUBGROUPS = 8
-_WIDEST_GROUP = 32  # outputs
+_WIDEST_GROUP = 32  # the most outputs that a work-group computes
 
 
 def padded(codes: torch.Tensor, value: int) -> torch.Tensor:
-    """Codes [n, k], contiguous and extended to whole slabs."""
+    """Returns codes [n, k], contiguous and padded with `value` to whole tiles in n and k."""
     n, k = codes.shape
     extra = (0, -k % K_TILE_SIZE, 0, -n % OUTPUT_MULTIPLE)
     return (
@@ -28,7 +28,7 @@ def padded(codes: torch.Tensor, value: int) -> torch.Tensor:
 
 
 def empty_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Room for padded codes: int32 [tiles, slabs, words per slab]."""
+    """Allocates the packed form of padded codes: int32 [tiles, K tiles, words per K tile]."""
     columns = current_device().manifest.tile_columns
     shape = (
         len(codes) // columns,
@@ -39,11 +39,13 @@ def empty_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def tiles_of(outputs: slice) -> slice:
+    """Returns the range of tiles that holds a range of outputs."""
     columns = current_device().manifest.tile_columns
     return slice(outputs.start // columns, ceil_div(outputs.stop, columns))
 
 
 def launch_per_k_tile(name: str, words: torch.Tensor, /, **arguments: object) -> None:
+    """Launches a packing or unpacking kernel, with a sub-group for each K tile of `words`."""
     device = current_device()
     tiles, k_tiles, _ = words.shape
     device.kernels[name].launch(
@@ -57,17 +59,18 @@ def launch_per_k_tile(name: str, words: torch.Tensor, /, **arguments: object) ->
 
 
 def output_ranges(n: int, bytes_per_output: int) -> Iterator[slice]:
-    """Even parts of the outputs, each of which needs at most SCRATCH_BYTES."""
+    """Divides n outputs into even ranges, each of which needs at most SCRATCH_BYTES."""
     # Library kernels work in tiles of 256 outputs, so whole ones waste nothing.
     unit = 256 if SCRATCH_BYTES // bytes_per_output >= 1024 else OUTPUT_MULTIPLE
-    most = max(SCRATCH_BYTES // bytes_per_output // unit, 1)
+    max_units = max(SCRATCH_BYTES // bytes_per_output // unit, 1)
     units = ceil_div(n, unit)
-    step = ceil_div(units, ceil_div(units, most)) * unit
+    step = ceil_div(units, ceil_div(units, max_units)) * unit
     return (slice(start, min(start + step, n)) for start in range(0, n, step))
 
 
 def has_epilogue(device: Device, rows: int, n: int) -> bool:
-    """Whether the product's own kernel can apply an activation: up must start a work-group."""
+    """Returns whether the GEMM's own kernel can apply a gated activation. For that, the up half of
+    the outputs must begin at a work-group's boundary."""
     return rows <= device.manifest.skinny_rows and n % (2 * _WIDEST_GROUP) == 0
 
 
@@ -75,10 +78,10 @@ def has_epilogue(device: Device, rows: int, n: int) -> bool:
 def plan_gemv(
     device: Device, family: str, rows: int, n: int, k: int, activation: str | None
 ) -> Callable[..., None]:
-    """The launch of a product on csrc/gemm/split_k_tiles.hpp, less its tensors."""
+    """Returns the launch of a GEMM of `family`, with every argument bound but its tensors."""
     # Rows are spread evenly over the fewest blocks, so that one more row never doubles the work.
-    tallest = device.manifest.kernels[device.row_variants(family)[-1]].constants["rows"]
-    kernel = device.kernel_for_rows(family, ceil_div(rows, ceil_div(rows, tallest)))
+    max_rows = device.manifest.kernels[device.row_variants(family)[-1]].constants["rows"]
+    kernel = device.kernel_for_rows(family, ceil_div(rows, ceil_div(rows, max_rows)))
     code, columns = activation_code(activation, n), device.manifest.tile_columns
     n = output_width(n, activation)
     grid = launch_geometry.quantized_gemv(

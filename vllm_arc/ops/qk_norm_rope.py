@@ -1,4 +1,4 @@
-"""Per-head RMSNorm, rotary embedding and the cache write, in one launch."""
+"""QK-norm, RoPE and the KV cache write, fused into one launch."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ _SUBGROUPS = 4
 
 @dataclass(frozen=True, slots=True)
 class RopeTables:
-    """As for rotary(): tables [rows, pairs]."""
+    """The cos and sin tables [rows, pairs] and their options, as rotary() takes them."""
 
     cos: torch.Tensor
     sin: torch.Tensor
@@ -27,6 +27,8 @@ class RopeTables:
 
 @dataclass(frozen=True, slots=True)
 class QKNorm:
+    """The RMSNorm of each query head and each key head, with weights [D]."""
+
     query_weight: torch.Tensor
     key_weight: torch.Tensor
     epsilon: float
@@ -44,17 +46,20 @@ def qk_norm_rope_kv_write(
     norms: QKNorm | None = None,
     kv_format: KVCacheFormat | None = None,
 ) -> torch.Tensor:
-    """Takes queries, keys and values [T, heads * D], stores the last two as write_cache() does,
-    and returns the queries [T, heads, D]. They may be given in that shape too."""
+    """Normalizes and rotates the queries and keys, stores the keys and values as write_cache()
+    does, and returns the queries [T, heads, D].
+
+    Keys and values are [T, kv_heads * D]. Queries are [T, heads * D] or [T, heads, D].
+    """
     _, kv_heads, page_size, content = cache.shape
     tokens, width, head_size = queries.shape[0], queries.shape[1:].numel(), content // 2
     if kv_format:
         head_size, op, subgroups = kv_format.head_size, "packed_qk_norm_rope_kv_write", 1
-        stored = {**kv_format.arguments(cache), "key_scale": kv_format.key_scale}
+        cache_arguments = {**kv_format.arguments(cache), "key_scale": kv_format.key_scale}
     else:
         check_cache(cache, head_size)
         op, subgroups = "qk_norm_rope_kv_write", _SUBGROUPS
-        stored = {**plain_arguments(cache), "key_scale": 1.0}
+        cache_arguments = {**plain_arguments(cache), "key_scale": 1.0}
     cos, sin = rope.cos, rope.sin
     weights = (norms.query_weight, norms.key_weight) if norms else (None, None)
     if not (
@@ -79,7 +84,7 @@ def qk_norm_rope_kv_write(
         ceil_div(tokens * (heads + kv_heads), subgroups),
         subgroups * device.manifest.subgroup_size,
         queries_out=out,
-        **stored,
+        **cache_arguments,
         queries=queries,
         keys=keys,
         values=values,
@@ -112,6 +117,7 @@ def qk_norm_rope_kv_write(
 
 
 def unrotated(like: torch.Tensor) -> RopeTables:
+    """Returns tables with no pairs, which rotate nothing, for the tokens of `like` [T, ...]."""
     return RopeTables(*like.new_empty((2, len(like), 0)))
 
 
@@ -122,7 +128,7 @@ def write_packed(
     slots: torch.Tensor,
     kv_format: KVCacheFormat,
 ) -> None:
-    """write_cache() for a quantized cache."""
+    """Does what write_cache() does, for a quantized cache."""
     flat = keys.flatten(1), values.flatten(1)
     qk_norm_rope_kv_write(cache, keys[:, :0], *flat, slots, unrotated(keys), kv_format=kv_format)
 
@@ -134,7 +140,7 @@ def transform_queries(
     if not kv_format.transforms:
         return queries
     unused = queries[:, : cache.shape[1]].flatten(1)
-    nowhere = queries.new_empty(0, dtype=torch.int64)
+    no_slots = queries.new_empty(0, dtype=torch.int64)
     return qk_norm_rope_kv_write(
-        cache, queries, unused, unused, nowhere, unrotated(queries), kv_format=kv_format
+        cache, queries, unused, unused, no_slots, unrotated(queries), kv_format=kv_format
     )

@@ -1,4 +1,4 @@
-"""Quantizes 16-bit weights [n, k]."""
+"""Quantizes 16-bit weights [n, k] on the device."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ _VALUES_AT_ONCE = 1 << 21
 
 
 def group_size_for(k: int) -> int:
-    """The largest group that divides k. If none does, the last group of 32 is short."""
+    """Returns the largest group size that divides k, or the smallest if none does."""
     return next((size for size in INT4.group_sizes if k % size == 0), INT4.group_sizes[-1])
 
 
@@ -25,7 +25,7 @@ def _grouped(weight: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def sym_int4(weight: torch.Tensor) -> QuantizedWeight:
-    """With the scale that minimises each group's squared error, weighted by magnitude."""
+    """Searches for the scale that minimises each group's squared error, weighted by magnitude."""
     n, k = weight.shape
     size = group_size_for(k)
     values = _grouped(weight, size).contiguous()
@@ -44,14 +44,14 @@ def sym_int4(weight: torch.Tensor) -> QuantizedWeight:
     return QuantizedWeight(INT4, codes.view(n, -1)[:, :k], scales, size)
 
 
-def _by_peak(
+def _absmax_quantize(
     weight: torch.Tensor,
     size: int,
     largest_code: float,
     scale_dtype: torch.dtype,
     encode: Callable[[torch.Tensor], torch.Tensor],
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes and scales that put each group's largest magnitude at `largest_code`."""
+    """Returns codes and scales that map each group's largest magnitude to `largest_code`."""
     n, k = weight.shape
     codes = weight.new_empty((n, k), dtype=torch.uint8)
     scales = weight.new_empty((n, ceil_div(k, size)), dtype=scale_dtype)
@@ -68,7 +68,7 @@ def _by_peak(
 
 def sym_int8(weight: torch.Tensor) -> QuantizedWeight:
     size = group_size_for(weight.shape[1])
-    parts = _by_peak(weight, size, 127, weight.dtype, lambda x: x.round_().add_(128).byte())
+    parts = _absmax_quantize(weight, size, 127, weight.dtype, lambda x: x.round_().add_(128).byte())
     return QuantizedWeight(INT8, *parts, size)
 
 
@@ -77,7 +77,7 @@ def fp8(weight: torch.Tensor) -> QuantizedWeight:
         return levels.to(torch.float8_e4m3fn).view(torch.uint8)
 
     size = FP8.group_sizes[0]
-    return QuantizedWeight(FP8, *_by_peak(weight, size, 448, torch.float32, encode), size)
+    return QuantizedWeight(FP8, *_absmax_quantize(weight, size, 448, torch.float32, encode), size)
 
 
 SCHEMES = {"sym_int4": sym_int4, "sym_int8": sym_int8, "fp8": fp8}

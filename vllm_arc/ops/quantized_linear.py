@@ -1,7 +1,7 @@
-"""x @ weight.T + bias for quantized weights and 16-bit activations.
+"""Linear layers with quantized weights and 16-bit activations.
 
-Decode-sized products decode the weights in registers. Larger ones dequantize part of the weight
-at a time and hand it to torch's library, so scratch memory does not grow with the layer.
+For a few rows, the GEMV dequantizes the weights in registers. For more, one part of the weight at a
+time is dequantized for torch's library, so scratch memory does not grow with the layer.
 """
 
 from dataclasses import dataclass
@@ -21,17 +21,17 @@ from vllm_arc.ops.weight_formats import QuantizedWeight, WeightFormat
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
-    """In the layout of the device and target that packed it."""
+    """A quantized weight [n, k], in the layout of the target that packed it."""
 
     format: WeightFormat
     dtype: torch.dtype  # of the activations
     n: int
     k: int
     group_size: int
-    family: str  # of the decode-sized kernels
-    words: torch.Tensor  # int32 [tiles, slabs, words per slab]
+    family: str  # the GEMV kernels' row_family in the manifest
+    words: torch.Tensor  # int32 [tiles, K tiles, words per K tile]
     scales: torch.Tensor  # [tiles, groups, tile columns]
-    zeros: torch.Tensor | None  # likewise
+    zeros: torch.Tensor | None  # uint8 zero points, in the shape of the scales
 
     def kernel_names(self) -> list[str]:
         dequantizer = instance_name("dequantize", self.dtype, format=self.format.name)
@@ -39,9 +39,11 @@ class PackedWeight:
 
 
 def pack(weight: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
-    form, size, (n, k) = weight.format, weight.kernel_group_size, weight.codes.shape
-    codes = packed_gemm.padded(weight.codes, form.zero_code)
-    words = packed_gemm.empty_words(codes, form.bits)
+    """Packs a weight that is on the current device, for activations of `dtype`."""
+    weight_format, size = weight.format, weight.kernel_group_size
+    n, k = weight.codes.shape
+    codes = packed_gemm.padded(weight.codes, weight_format.zero_code)
+    words = packed_gemm.empty_words(codes, weight_format.bits)
 
     def tiled(per_group: torch.Tensor) -> torch.Tensor:
         starts = torch.arange(ceil_div(k, size), device=codes.device) * size
@@ -50,27 +52,29 @@ def pack(weight: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
         return full.reshape(len(words), -1, full.shape[1]).transpose(1, 2).contiguous()
 
     zeros = weight.zeros
-    if zeros is not None and bool((zeros == form.zero_code).all()):
+    if zeros is not None and bool((zeros == weight_format.zero_code).all()):
         zeros = None
     if zeros is not None and k % size:
         # The rest of a short last group must hold the zero point, to count for nothing.
         codes[:n, k:] = zeros[:, -1:]
-    packed_gemm.launch_per_k_tile(instance_name("pack", bits=form.bits), words, codes=codes)
+    packed_gemm.launch_per_k_tile(
+        instance_name("pack", bits=weight_format.bits), words, codes=codes
+    )
     return PackedWeight(
-        form,
+        weight_format,
         dtype,
         n,
         k,
         size,
-        row_family("gemv", dtype, format=form.name, group=size),
+        row_family("gemv", dtype, format=weight_format.name, group=size),
         words,
-        tiled(weight.scales.to(form.scale_dtype or dtype)),
+        tiled(weight.scales.to(weight_format.scale_dtype or dtype)),
         None if zeros is None else tiled(zeros),
     )
 
 
 def dequantize(weight: PackedWeight, outputs: slice | None = None) -> torch.Tensor:
-    """Some rows of the weight, from a multiple of 64 on."""
+    """Returns the weight's rows `outputs` in 16 bits. They must start at a multiple of 64."""
     outputs = outputs or slice(0, weight.n)
     tiles = packed_gemm.tiles_of(outputs)
     words, scales = weight.words[tiles], weight.scales[tiles]
@@ -93,6 +97,7 @@ def quantized_linear(
     bias: torch.Tensor | None = None,
     activation: str | None = None,
 ) -> torch.Tensor:
+    """Returns x @ weight.T + bias for x [..., k]."""
     n, k = weight.n, weight.k
     check_operands(x, n, k, bias)
     device = current_device()

@@ -1,4 +1,4 @@
-"""Rotary position embedding."""
+"""Rotary position embedding (RoPE)."""
 
 import torch
 
@@ -10,7 +10,7 @@ from vllm_arc.ops.tensors import dense_rows
 _SUBGROUPS = 8
 
 
-def _misfit(queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor) -> ValueError:
+def _shape_error(queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor) -> ValueError:
     return ValueError(
         f"Queries {list(queries.shape)}, keys {list(keys.shape)} and tables {list(cos.shape)} do "
         "not fit together."
@@ -20,7 +20,7 @@ def _misfit(queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor) -> Val
 def position_arguments(
     positions: torch.Tensor | None, axis_of_pair: torch.Tensor | None, pairs: int
 ) -> dict[str, object]:
-    """See csrc/fused/cos_sin_index.hpp."""
+    """Returns the kernel arguments that choose a table row: see csrc/fused/cos_sin_index.hpp."""
     if positions is None or positions.numel() == positions.shape[-1]:
         return {
             "positions": None if positions is None else positions.contiguous(),
@@ -72,7 +72,7 @@ def rotary(
         or sin.shape != cos.shape
         or (rows if positions is None else positions.shape[-1]) < tokens
     ):
-        raise _misfit(queries, keys, cos)
+        raise _shape_error(queries, keys, cos)
     if cos.stride() != sin.stride() or cos.stride(1) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
     queries, keys = dense_rows(queries), dense_rows(keys)
@@ -104,17 +104,21 @@ def rotary(
 def rotary_heads_first(
     queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """NeoX rotation in Transformers' layout: queries and keys [1, heads, T, D], and tables
-    [1, T, 2 * P] with equal halves. The views that rotary() would need cost more than a launch."""
-    one, query_heads, tokens, head_size = queries.shape
+    """Applies NeoX RoPE in Transformers' layout: queries and keys [1, heads, T, D], and tables [1,
+    T, 2 * P] with equal halves.
+
+    It launches directly, since the views that rotary() would need cost more host time than a
+    launch.
+    """
+    batch, query_heads, tokens, head_size = queries.shape
     key_heads, width = keys.shape[1], cos.shape[2]
     if not (
-        one == 1
+        batch == 1
         and keys.shape == (1, key_heads, tokens, head_size)
         and cos.shape == sin.shape == (1, tokens, width)
         and width <= head_size
     ):
-        raise _misfit(queries, keys, cos)
+        raise _shape_error(queries, keys, cos)
     queries, keys, cos, sin = (
         dense_rows(queries),
         dense_rows(keys),

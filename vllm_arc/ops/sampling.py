@@ -1,4 +1,4 @@
-"""Choosing tokens from logits [rows, vocabulary].
+"""Samples tokens from logits [rows, vocabulary].
 
 `idx_mapping` (int64 [rows]) says which entry of the per-request tensors applies to a row.
 """
@@ -32,11 +32,12 @@ def launch_on_logits(name: str, logits: torch.Tensor, groups: int, /, **argument
 
 
 def edit_rows(name: str, logits: torch.Tensor, /, **arguments: object) -> None:
+    """Launches a kernel with one work-group for each row of the logits."""
     launch_on_logits(name, logits, logits.shape[0], vocabulary=logits.shape[1], **arguments)
 
 
 def count_nans(logits: torch.Tensor, if_all_masked: int = 0) -> torch.Tensor:
-    """For each row. One that holds only minus infinity counts as `if_all_masked`."""
+    """Counts the NaNs in each row. A row of only minus infinity gives `if_all_masked`."""
     counts = logits.new_empty(logits.shape[0], dtype=torch.int32)
     wide = logits.shape[1] // 8 * 8 if is_aligned(logits) else 0
     name = instance_name("count_nans", logits_suffix(logits))
@@ -47,7 +48,7 @@ def count_nans(logits: torch.Tensor, if_all_masked: int = 0) -> torch.Tensor:
 def top_k_top_p(
     logits: torch.Tensor, top_k: torch.Tensor | None, top_p: torch.Tensor | None
 ) -> None:
-    """In place, on float32 logits, with a value per row. Tokens tied at the cut-off all stay."""
+    """Masks float32 logits in place, by top_k and top_p [rows]. Tokens tied at the cut-off stay."""
     edit_rows("top_k_top_p", logits, top_k=top_k, top_p=top_p)
 
 
@@ -59,9 +60,12 @@ def sample(
     positions: torch.Tensor | None,
     divide: bool = True,
 ) -> torch.Tensor:
-    """One token a row: the first largest logit at temperature zero, otherwise a draw that depends
-    only on the seed and the position. `divide` is false if the temperature is already applied.
-    A row whose request is negative is greedy, and needs none of the three."""
+    """Returns a token for each row: the first argmax at temperature zero, and otherwise a draw
+    whose randomness depends only on the seed and the position.
+
+    `divide` is false if the logits are divided by the temperature already. A row whose index in
+    `idx_mapping` is negative is greedy, and needs no temperature, seed or position.
+    """
     device = current_device()
     rows, vocabulary = logits.shape
     parts = max(min(4 * device.card.cores // max(rows, 1), vocabulary // _TOKENS_PER_PART), 1)

@@ -1,4 +1,4 @@
-"""Checks that operations share."""
+"""The dtypes and memory layouts that the kernels accept."""
 
 import torch
 
@@ -14,7 +14,7 @@ def suffix(dtype: torch.dtype) -> str:
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
-    """Whether each row of a 16-bit tensor is contiguous and starts on a multiple of 16 bytes."""
+    """Returns whether each row of a 16-bit tensor is contiguous and 16-byte aligned."""
     *outer, inner = tensor.stride()
     combined = 0
     for stride in outer:
@@ -23,17 +23,17 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor, or an aligned copy. Its rows must be a multiple of 8 long."""
+    """Returns the tensor or a copy with aligned rows. Their length must be a multiple of 8."""
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def packed_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor, or a copy that is contiguous and starts on a cache line."""
+    """Returns the tensor, or a copy that is contiguous and starts on a cache line."""
     if tensor.is_contiguous() and tensor.data_ptr() % 64 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def dense_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor, or a copy whose last dimension is contiguous."""
+    """Returns the tensor, or a copy whose last dimension is contiguous."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()

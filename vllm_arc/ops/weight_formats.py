@@ -1,5 +1,7 @@
-"""Quantized weights in plain form: what checkpoint readers and quantizers make, and what pack()
-and the references take."""
+"""The weight formats, and quantized weights in plain (unpacked) form.
+
+Checkpoint readers and quantizers produce that form, and pack() and the references take it.
+"""
 
 from dataclasses import dataclass
 
@@ -43,7 +45,7 @@ MXFP4 = WEIGHT_FORMATS["mxfp4"]  # E2M1 * 2^(scale - 127)
 @dataclass(frozen=True)
 class QuantizedWeight:
     format: WeightFormat
-    codes: torch.Tensor  # uint8 [n, k], one code a byte
+    codes: torch.Tensor  # uint8 [n, k], one code in each byte
     scales: torch.Tensor  # [n, groups]; the last group may be short
     group_size: int  # k for a scale per output channel
     zeros: torch.Tensor | None = None  # uint8 [n, groups]
@@ -60,7 +62,8 @@ class QuantizedWeight:
 
     @property
     def kernel_group_size(self) -> int:
-        """The kernels' largest group that lies within one of ours; scales are repeated to it."""
+        """The largest group size with kernels that divides this weight's. pack() repeats the scales
+        to match."""
         if self.scales.shape[1] == 1:
             return self.format.group_sizes[0]
         for size in self.format.group_sizes:

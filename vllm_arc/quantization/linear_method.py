@@ -39,13 +39,14 @@ _LAYERS_WITH_PLAIN_SHARDS = (
 
 
 class Progress:
-    """One bar for the layers of the model that is loading."""
+    """The progress bar of the layers that are being packed."""
 
     _waiting: ClassVar[int] = 0
     _bar: ClassVar[tqdm | None] = None
 
     @classmethod
     def expect(cls) -> None:
+        """Counts one more layer to pack."""
         cls._waiting += 1
 
     @classmethod
@@ -60,6 +61,7 @@ class Progress:
 
     @classmethod
     def abandon(cls, layer: str, cause: ValueError) -> ValueError:
+        """Ends a failed load, and returns the error to raise, which names the layer."""
         cls.reset()
         return ValueError(
             f"vllm-arc cannot load {layer}: {str(cause).rstrip('.')}. If the checkpoint is "
@@ -75,6 +77,12 @@ class Progress:
 
 
 class QuantizedLinearMethod(LinearMethodBase):
+    """Collects a layer's checkpoint tensors, and packs them into `weights`.
+
+    The layer's parameters are empty placeholders, one for each name in TENSORS, whose weight
+    loaders pass the tensors here. A fused layer's shards are, for example, Q, K and V.
+    """
+
     def __init__(
         self,
         name: str,
@@ -83,13 +91,13 @@ class QuantizedLinearMethod(LinearMethodBase):
     ) -> None:
         """`quantizer` is for weights that arrive in 16 bits."""
         self._name, self._quantizer = name, quantizer
-        # The name and the packing of each part of a fused layer, as the checkpoint has them.
+        # The name and the layout of each part of a fused layer, as the checkpoint has them.
         self.parts: Callable[[], list[tuple[str, readers.CheckpointLayout]]] = lambda: [
             (name, layout)
         ]
         self._layout = layout
         self._load_config = get_current_vllm_config().load_config
-        self._tensors: dict[tuple[int, ...], dict[str, Tensor]] = {}  # by the shards they hold
+        self._tensors: dict[tuple[int, ...], dict[str, Tensor]] = {}  # by the shards that they hold
         self._tied: Tensor | None = None
         self.weights: list[Weight] = []
 
@@ -108,7 +116,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         self._dtype, self._k, rank = params_dtype, input_size, layer.tp_rank
         start = rank * input_size_per_partition % input_size
         self._columns, self._lead = (start, start + input_size_per_partition), 0
-        # Each shard's rows in the checkpoint; and the first and the number of this rank's.
+        # _sizes has each shard's rows in the checkpoint, and _rows this rank's (first, count).
         if vocabulary := getattr(layer, "org_vocab_size", None):
             # An LM head is padded, but its checkpoint is not, and the spare logits are never used.
             first, own = layer.shard_indices.padded_org_vocab_start_index, output_partition_sizes[0]
@@ -118,19 +126,21 @@ class QuantizedLinearMethod(LinearMethodBase):
             )
         else:
             ranks = output_size // sum(output_partition_sizes)
-            # Where there are fewer KV heads than ranks, several ranks have the same.
+            # Where there are fewer KV heads than ranks, several ranks have the same head.
             copies = [1, *[getattr(layer, "num_kv_head_replicas", 1)] * len(output_partition_sizes)]
             shares = list(zip(output_partition_sizes, copies, strict=False))
-            self._sizes = [size * ranks // alike for size, alike in shares]
-            self._rows = [(rank % ranks // alike * size, size) for size, alike in shares]
+            self._sizes = [size * ranks // replicas for size, replicas in shares]
+            self._rows = [(rank % ranks // replicas * size, size) for size, replicas in shares]
         self._shard_ids = list(getattr(layer, "shard_ids", range(len(self._sizes))))
         # Models hand tensors over either to the layer or to a parameter of the tensor's name.
         layer.load_weights = lambda weights: self._load_named(layer, weights)
         for name, output_dim in TENSORS.items():
-            inlet: Any = torch.nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
-            inlet.output_dim = output_dim
-            inlet.weight_loader = lambda _, *given, name=name: self._receive(name, *given)
-            layer.register_parameter(name, inlet)
+            placeholder: Any = torch.nn.Parameter(
+                torch.empty(0, dtype=params_dtype), requires_grad=False
+            )
+            placeholder.output_dim = output_dim
+            placeholder.weight_loader = lambda _, *given, name=name: self._receive(name, *given)
+            layer.register_parameter(name, placeholder)
         Progress.expect()
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
@@ -167,14 +177,15 @@ class QuantizedLinearMethod(LinearMethodBase):
             unpacked_layers.add(self)
 
     def _part(self, held: tuple[int, ...]) -> tuple[str, readers.CheckpointLayout]:
-        """One tensor may hold several shards, as the first of Qwen3.5's `in_proj_qkvz` does."""
+        """Returns the name and layout of the tensor that holds the shards `held`. It may hold
+        several, as the first tensor of Qwen3.5's `in_proj_qkvz` does."""
         if len(held) == len(self._sizes):
             return self._name, self._layout
         parts = self.parts()
         return parts[held[0] if len(parts) == len(self._sizes) else -bool(held[0])]
 
-    def _lacking(self) -> Iterator[str]:
-        """What the checkpoint has yet to give, in words."""
+    def _missing(self) -> Iterator[str]:
+        """Describes each tensor that the checkpoint has not given yet."""
         given = {shard for held in self._tensors for shard in held}
         absent: dict[tuple[int, ...], list[str]] = {
             (shard,): ["weights"] for shard in range(len(self._sizes)) if shard not in given
@@ -188,7 +199,7 @@ class QuantizedLinearMethod(LinearMethodBase):
                 yield ", ".join(names)
 
     def pack_if_complete(self) -> None:
-        if self.weights or any(self._lacking()):
+        if self.weights or any(self._missing()):
             return
         with self._naming_the_layer():
             if sum(map(len, self._tensors)) != len(self._sizes):
@@ -199,7 +210,7 @@ class QuantizedLinearMethod(LinearMethodBase):
             ]
         Progress.advance(self._load_config.use_tqdm_on_load)
 
-    def _own_rows(self, part: Plain, held: tuple[int, ...], where: torch.device) -> Plain:
+    def _own_rows(self, part: Plain, held: tuple[int, ...], device: torch.device) -> Plain:
         if all(self._rows[i] == (0, self._sizes[i]) for i in held):
             return part
         offsets = accumulate((self._sizes[i] for i in held), initial=0)
@@ -208,16 +219,17 @@ class QuantizedLinearMethod(LinearMethodBase):
             + (self._rows[i][0] + torch.arange(self._rows[i][1])).clamp(max=self._sizes[i] - 1)
             for i, offset in zip(held, offsets, strict=False)
         ]
-        return shards.rows(part, torch.cat(spans).to(where))
+        return shards.rows(part, torch.cat(spans).to(device))
 
     def _convert(self, held: tuple[int, ...]) -> Plain:
-        where, n = current_device().torch_device, sum(self._sizes[i] for i in held)
-        tensors = {name: tensor.to(where) for name, tensor in self._tensors.pop(held).items()}
-        part = self._own_rows(readers.read(tensors, self._part(held)[1], n, self._k), held, where)
+        """Returns this rank's part of the shards `held`, in plain form and on the device."""
+        device, n = current_device().torch_device, sum(self._sizes[i] for i in held)
+        tensors = {name: tensor.to(device) for name, tensor in self._tensors.pop(held).items()}
+        part = self._own_rows(readers.read(tensors, self._part(held)[1], n, self._k), held, device)
         if isinstance(part, Tensor):
             part = part.to(self._dtype)
             part = self._quantizer(part) if self._quantizer else part
-        if self._columns != (0, self._k):  # after quantizing, so that it is that of one card
+        if self._columns != (0, self._k):  # after quantizing, so that codes match one card's
             start, end = self._columns
             self._lead = start - shards.first_column(part, start)
             part = shards.columns(part, start - self._lead, end)
@@ -234,9 +246,9 @@ class QuantizedLinearMethod(LinearMethodBase):
             self._receive(
                 "weight", torch.randn(sum(self._sizes), self._k, device=layer.weight.device) / 1e3
             )
-        if lacking := dict.fromkeys(self._lacking()):
+        if missing := dict.fromkeys(self._missing()):
             with self._naming_the_layer():
-                raise ValueError(f"the checkpoint lacks its {', and its '.join(lacking)}")
+                raise ValueError(f"the checkpoint lacks its {', and its '.join(missing)}")
         unpacked_layers.pack_complete_layers()
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Loads a mixture's experts, in any format that a linear layer may have.
+"""The MoE method of every model. It loads experts in any format that a linear layer may have.
 
 A layer's projections are packed one by one once its block of the checkpoint is over, and are then
 joined. So loading peaks at the final weights plus one layer.
@@ -35,7 +35,7 @@ _ACTIVATIONS = {
 }
 
 
-def _unserved(layer: Any) -> str | None:
+def _unsupported_feature(layer: Any) -> str | None:
     if layer.activation.value not in _ACTIVATIONS:
         return f"the activation {layer.activation.value}"
     if (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta) != (None, None, None):
@@ -46,6 +46,9 @@ def _unserved(layer: Any) -> str | None:
 
 
 class ExpertsMethod(FusedMoEMethodBase):
+    """Collects a MoE layer's checkpoint tensors, and packs them into `experts`. Projections are
+    numbered 0 for gate, 1 for up and 2 for down."""
+
     def __init__(
         self,
         moe: Any,
@@ -80,7 +83,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        if what := _unserved(layer):
+        if what := _unsupported_feature(layer):
             raise ValueError(f"vllm-arc does not serve experts with {what}, as {self._name} has.")
         parallel = self.moe.moe_parallel_config
         width = intermediate_size_per_partition * parallel.tp_size
@@ -94,12 +97,14 @@ class ExpertsMethod(FusedMoEMethodBase):
         self._activation = _ACTIVATIONS[layer.activation.value]
         for part in ("w13", "w2"):
             for name in (*TENSORS, *["bias"] * self.moe.has_bias):
-                inlet: Any = torch.nn.Parameter(
+                placeholder: Any = torch.nn.Parameter(
                     torch.empty(0, dtype=params_dtype), requires_grad=False
                 )
-                inlet.weight_loader = partial(self._load, part, name)
-                inlet.copy_ = partial(self._load_all, part, name)  # gpt-oss bypasses the loader
-                layer.register_parameter(f"{part}_{name}", inlet)
+                placeholder.weight_loader = partial(self._load, part, name)
+                placeholder.copy_ = partial(
+                    self._load_all, part, name
+                )  # gpt-oss bypasses the loader
+                layer.register_parameter(f"{part}_{name}", placeholder)
         Progress.expect()
 
     @contextlib.contextmanager
@@ -131,8 +136,8 @@ class ExpertsMethod(FusedMoEMethodBase):
         return True
 
     def _load_all(self, part: str, name: str, tensors: Tensor) -> None:
-        """gpt-oss has one tensor for all experts, in which gate and up rows alternate. It
-        hands over only this rank's part."""
+        """Takes gpt-oss's one tensor for all experts, in which gate and up rows alternate. The
+        model passes only this rank's part."""
         if self.moe.moe_parallel_config.tp_size > 1:
             self._span = None
         if tensors.dtype == torch.uint8 and name == "weight":
@@ -165,8 +170,8 @@ class ExpertsMethod(FusedMoEMethodBase):
     def _layout_of(self, expert: int, projection: int) -> readers.CheckpointLayout:
         return self.layout_for(self._global[expert], projection)
 
-    def _lacking(self) -> Iterator[str]:
-        """What the checkpoint has yet to give, in words."""
+    def _missing(self) -> Iterator[str]:
+        """Describes each tensor that the checkpoint has not given yet."""
         for expert, projection in self._keys():
             tensors = self._tensors.get((expert, projection), {})
             absent = readers.missing(tensors, self._layout_of(expert, projection))
@@ -176,14 +181,14 @@ class ExpertsMethod(FusedMoEMethodBase):
                 yield f"the {', '.join(absent)} of expert {number}'s {name} projection"
 
     def _read(self, expert: int, projection: int) -> Tensor | QuantizedWeight:
-        """This rank's part of one projection, on the device."""
+        """Returns this rank's part of one projection, on the device."""
         tensors, layout = self._tensors[expert, projection], self._layout_of(expert, projection)
-        where, (n, k) = current_device().torch_device, self._shapes[projection]
+        device, (n, k) = current_device().torch_device, self._shapes[projection]
         if self._span is None:
             packed = "weight_packed" in tensors
             n, k = tensors["weight_packed" if packed else "weight"].shape
             k *= 1 + packed
-        part: Any = readers.read({name: t.to(where) for name, t in tensors.items()}, layout, n, k)
+        part: Any = readers.read({name: t.to(device) for name, t in tensors.items()}, layout, n, k)
         if isinstance(part, readers.W8A8):  # the experts' activations stay in 16 bits
             part = QuantizedWeight(
                 INT8, part.values.view(torch.uint8) ^ 128, part.scales[:, None], k
@@ -202,8 +207,10 @@ class ExpertsMethod(FusedMoEMethodBase):
             check_scales(part.scales, part.format.scale_dtype or self._dtype)
         return part
 
-    def _pack_alike(self, keys: list[tuple[int, int]]) -> dict[tuple[int, int], experts.Matrix]:
-        """One launch serves all of these, so they get one format, which holds each one's values."""
+    def _pack_in_one_format(
+        self, keys: list[tuple[int, int]]
+    ) -> dict[tuple[int, int], experts.Matrix]:
+        """Packs projections that one launch serves, widening them if their formats differ."""
         matrices, kinds = {}, set()
         for key in keys:
             kinds.add(widening.kind_of(part := self._read(*key)))
@@ -220,21 +227,23 @@ class ExpertsMethod(FusedMoEMethodBase):
         return matrices
 
     def pack_if_complete(self) -> None:
-        if self.experts or any(self._lacking()):
+        if self.experts or any(self._missing()):
             return
         every = range(self._count)
         biases: Any = None
         if self._biases:
             biases = tuple(torch.stack([self._biases.pop((e, p)) for e in every]) for p in range(3))
         with self._naming_the_layer():
-            packed = self._pack_alike(self._keys((0, 1))) | self._pack_alike(self._keys((2,)))
+            packed = self._pack_in_one_format(self._keys((0, 1))) | self._pack_in_one_format(
+                self._keys((2,))
+            )
             self._tensors.clear()
             matrices = [(packed[e, 0], packed[e, 1], packed[e, 2]) for e in every]
             self.experts = experts.assemble(matrices, self._activation, biases, self._resident)
         Progress.advance(self._load_config.use_tqdm_on_load)
 
     def _receive_dummies(self) -> None:
-        """All experts get the same values, since the layer holds them until it is packed."""
+        """Gives all experts the same random values, which saves memory until they are packed."""
         for projection, shape in enumerate(self._shapes):
             values = torch.randn(shape, device=current_device().torch_device) / 1e3
             for expert in range(self._count):
@@ -248,12 +257,13 @@ class ExpertsMethod(FusedMoEMethodBase):
         with self._naming_the_layer():
             if self._load_config.load_format == "dummy":
                 self._receive_dummies()
-            if lacking := next(self._lacking(), None):
-                raise ValueError(f"the checkpoint lacks {lacking}")
+            if missing := next(self._missing(), None):
+                raise ValueError(f"the checkpoint lacks {missing}")
         unpacked_layers.pack_complete_layers()
 
 
 def method_for(layer: Any, prefix: str, quant_config: Any, moe: Any) -> ExpertsMethod:
+    """Returns the method for a MoE layer. `quant_config` is None in a 16-bit model."""
     if quant_config is None:
         return ExpertsMethod(moe, prefix, readers.CheckpointLayout(), None)
     names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name

@@ -1,7 +1,7 @@
-"""Reads one linear layer's tensors, in any checkpoint's packing, into plain form.
+"""Reads one linear layer's tensors, in any checkpoint layout, into plain form.
 
-The config says only what the tensors cannot: see Packing. Bits and group sizes come from their
-shapes, so a checkpoint may mix them from layer to layer, and leave any layer in 16 bits.
+The config supplies only what the tensors cannot show: see CheckpointLayout. Bits and group sizes
+come from the tensors' shapes, so a checkpoint may vary them by layer, or leave a layer in 16 bits.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ Tensors = Mapping[str, Tensor]
 
 _UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32)
 _GROUP_SIZES = (128, 64, 32, 256, 512, 1024)
-_BLOCK = 128
+_BLOCK = 128  # the side of a block that shares a scale, in block-quantized FP8
 # Where in a word AWQ keeps each of its columns.
 _AWQ_FIELDS = {4: [0, 4, 1, 5, 2, 6, 3, 7], 8: [0, 2, 1, 3]}
 
@@ -30,23 +30,27 @@ ACT_ORDER = (
 
 @dataclass(frozen=True)
 class CheckpointLayout:
-    # Of `qweight`. Plain GPTQ stores zero points less one; its second version does not.
+    """What a quantization_config says about a layer that its tensors do not."""
+
+    # The layout of `qweight`. GPTQ stores each zero point minus one; its second version does not.
     words: Literal["gptq", "gptq_v2", "awq"] | None = None
     symmetric: bool = True
-    int8_inputs: Literal["dynamic", "static"] | None = None
+    int8_inputs: Literal["dynamic", "static"] | None = None  # how W8A8 scales its activations
     # compressed-tensors may keep the scales of a weight that it has rounded and stored in 16 bits.
     spare_scales: bool = False
 
 
 @dataclass(frozen=True)
 class W8A8:
+    """A weight in plain form whose layer also quantizes its activations to int8."""
+
     values: Tensor  # int8 [n, k]
     scales: Tensor  # [n]
     input_scale: float | None
 
 
 def missing(tensors: Tensors, layout: CheckpointLayout) -> list[str]:
-    """The tensors that a layer still lacks, given those that it has."""
+    """Returns the names of the tensors that a layer still lacks, given those that it has."""
     if "qweight" in tensors or "qzeros" in tensors or "scales" in tensors:
         needed = ["qweight", "qzeros", "scales"]
     elif "weight" in tensors and tensors["weight"].dtype in _UNQUANTIZED:
@@ -81,6 +85,7 @@ def _check_no_zero_points(tensors: Tensors, what: str) -> None:
 
 
 def check_group_order(group_of_column: Tensor) -> None:
+    """Raises ValueError if g_idx [k] shows that the columns were reordered (act-order)."""
     if (group_of_column.diff() < 0).any():
         raise ValueError(ACT_ORDER)
 
@@ -93,13 +98,14 @@ def _expect(name: str, tensor: Tensor, *shape: int) -> Tensor:
     return tensor
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """The fields of each word along the last dimension, lowest first, one a byte."""
+def _unpack_bits(words: Tensor, bits: int) -> Tensor:
+    """Unpacks the words along the last dimension to one value in each byte, lowest bits first."""
     octets = words.contiguous().view(torch.uint8)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
 
 
 def _bits(name: str, words: Tensor, dimension: int, values: int) -> int:
+    """Infers the bits per value from the number of words that hold `values` values."""
     if words.dtype == torch.int32 and words.dim() == 2:
         for bits in (4, 8):
             if words.shape[dimension] == ceil_div(values * bits, 32):
@@ -119,7 +125,7 @@ def _group_size(scales: Tensor, k: int) -> int:
 
 
 def _row_scales(scales: Tensor, n: int, k: int) -> Tensor:
-    """[n, groups], from a scale for the tensor, for each output, group or 128 x 128 block."""
+    """Returns scales [n, groups] from per-tensor, per-channel, per-group or per-block scales."""
     if scales.numel() == 1:
         return scales.reshape(1, 1).expand(n, 1)
     if scales.shape == (ceil_div(n, _BLOCK), ceil_div(k, _BLOCK)):
@@ -129,12 +135,16 @@ def _row_scales(scales: Tensor, n: int, k: int) -> Tensor:
     return _expect("scale", scales, n, scales.shape[-1])
 
 
-def _integers(bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedWeight:
+def _integer_weight(
+    bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None
+) -> QuantizedWeight:
     size = _group_size(scales, codes.shape[1])
     return QuantizedWeight(INT4 if bits == 4 else INT8, codes, scales, size, zeros)
 
 
-def _gptq_or_awq(tensors: Tensors, layout: CheckpointLayout, n: int, k: int) -> QuantizedWeight:
+def _read_gptq_or_awq(
+    tensors: Tensors, layout: CheckpointLayout, n: int, k: int
+) -> QuantizedWeight:
     words, scales = tensors["qweight"], tensors["scales"]
     if layout.words is None:
         raise ValueError("it has a qweight, which its quantization_config does not describe")
@@ -142,44 +152,51 @@ def _gptq_or_awq(tensors: Tensors, layout: CheckpointLayout, n: int, k: int) -> 
         bits = _bits("qweight", words, 1, n)
 
         def columns(packed: Tensor) -> Tensor:
-            fields = _fields(packed, bits).unflatten(1, (-1, 32 // bits))
+            fields = _unpack_bits(packed, bits).unflatten(1, (-1, 32 // bits))
             return fields[..., _AWQ_FIELDS[bits]].flatten(1)[:, :n].T
 
         codes, zeros = columns(words), columns(tensors["qzeros"])
     else:
         bits = _bits("qweight", words, 0, k)
-        codes, zeros = _fields(words.T, bits)[:, :k], _fields(tensors["qzeros"], bits)[:, :n].T
+        codes, zeros = (
+            _unpack_bits(words.T, bits)[:, :k],
+            _unpack_bits(tensors["qzeros"], bits)[:, :n].T,
+        )
         middle = 1 << (bits - 1)
-        # Writers of symmetric checkpoints disagree about the one that is taken off.
+        # Writers of symmetric checkpoints disagree about whether to subtract that one.
         if layout.words == "gptq" and not (layout.symmetric and (zeros == middle).all()):
             zeros = (zeros + 1) & (2 * middle - 1)
     _expect("unpacked qweight", codes, n, k)
-    return _integers(bits, codes, _expect("scales", scales, len(scales), n).T, zeros)
+    return _integer_weight(bits, codes, _expect("scales", scales, len(scales), n).T, zeros)
 
 
 def _zero_points(tensors: Tensors, bits: int, n: int) -> Tensor | None:
     if (zeros := tensors.get("weight_zero_point")) is None:
         return None
     if zeros.dtype == torch.int32:
-        return _fields(zeros.T, bits)[:, :n].T
+        return _unpack_bits(zeros.T, bits)[:, :n].T
     groups = zeros.shape[-1] if zeros.dim() == 2 else 1
     return (zeros.int() + (1 << (bits - 1))).byte().reshape(-1, groups).expand(n, -1)
 
 
-def _packed(tensors: Tensors, layout: CheckpointLayout, n: int, k: int) -> QuantizedWeight:
+def _read_weight_packed(
+    tensors: Tensors, layout: CheckpointLayout, n: int, k: int
+) -> QuantizedWeight:
     words, scales = tensors["weight_packed"], tensors["weight_scale"]
     if words.dtype == torch.uint8:
         if scales.dtype != torch.uint8:
             raise ValueError("NVFP4 is not served. Use an MXFP4, int4 or FP8 checkpoint")
         _check_no_zero_points(tensors, "MXFP4")
-        codes = _fields(_expect("weight_packed", words, n, k // 2), 4)
+        codes = _unpack_bits(_expect("weight_packed", words, n, k // 2), 4)
         return QuantizedWeight(MXFP4, codes, scales, MXFP4.group_sizes[0])
     bits = _bits("weight_packed", words, 1, k)
-    codes = _expect("unpacked weight", _fields(words, bits)[:, :k], n, k)
-    return _integers(bits, codes, _row_scales(scales, n, k), _zero_points(tensors, bits, n))
+    codes = _expect("unpacked weight", _unpack_bits(words, bits)[:, :k], n, k)
+    return _integer_weight(bits, codes, _row_scales(scales, n, k), _zero_points(tensors, bits, n))
 
 
-def _bytes(tensors: Tensors, layout: CheckpointLayout, n: int, k: int) -> QuantizedWeight | W8A8:
+def _read_8_bit(
+    tensors: Tensors, layout: CheckpointLayout, n: int, k: int
+) -> QuantizedWeight | W8A8:
     weight = _expect("weight", tensors["weight"], n, k)
     stored = tensors["weight_scale" if "weight_scale" in tensors else "weight_scale_inv"]
     if not stored.is_floating_point() or weight.dtype not in (torch.int8, torch.float8_e4m3fn):
@@ -189,7 +206,7 @@ def _bytes(tensors: Tensors, layout: CheckpointLayout, n: int, k: int) -> Quanti
         _check_no_zero_points(tensors, "FP8")
         return QuantizedWeight(FP8, codes, scales, _group_size(scales, k))
     if layout.int8_inputs is None:
-        return _integers(8, codes ^ 128, scales, _zero_points(tensors, 8, n))
+        return _integer_weight(8, codes ^ 128, scales, _zero_points(tensors, 8, n))
     _check_no_zero_points(tensors, "W8A8")
     fixed = float(tensors["input_scale"]) if layout.int8_inputs == "static" else None
     return W8A8(weight, _expect("scale", scales, n, 1)[:, 0], fixed)
@@ -198,12 +215,13 @@ def _bytes(tensors: Tensors, layout: CheckpointLayout, n: int, k: int) -> Quanti
 def read(
     tensors: Tensors, layout: CheckpointLayout, n: int, k: int
 ) -> Tensor | QuantizedWeight | W8A8:
-    """A weight of [n, k], once nothing is missing. Raises ValueError if the tensors do not fit."""
+    """Returns the weight [n, k], once nothing is missing. Raises ValueError if a tensor does not
+    fit."""
     _check_all_are_used(tensors, layout)
     if "qweight" in tensors:
-        return _gptq_or_awq(tensors, layout, n, k)
+        return _read_gptq_or_awq(tensors, layout, n, k)
     if "weight_packed" in tensors:
-        return _packed(tensors, layout, n, k)
+        return _read_weight_packed(tensors, layout, n, k)
     if tensors["weight"].dtype in _UNQUANTIZED:
         return _expect("weight", tensors["weight"], n, k)
-    return _bytes(tensors, layout, n, k)
+    return _read_8_bit(tensors, layout, n, k)

@@ -1,4 +1,4 @@
-"""A rank's part of a weight. It is cut in plain form, so one code serves every format."""
+"""Cuts out a tensor parallel rank's part of a weight, in plain form, whatever its format."""
 
 import math
 from dataclasses import replace
@@ -14,6 +14,7 @@ from vllm_arc.quantization.weights import Plain
 
 
 def rows(part: Plain, chosen: slice | Tensor) -> Plain:
+    """Returns the chosen rows (outputs) of a weight [n, k]."""
     if isinstance(part, Tensor):
         return part[chosen]
     names = ("values", "scales") if isinstance(part, W8A8) else ("codes", "scales", "zeros")
@@ -22,15 +23,16 @@ def rows(part: Plain, chosen: slice | Tensor) -> Plain:
 
 
 def first_column(part: Plain, start: int) -> int:
-    """Where columns() must begin to include `start`: within a group, at a multiple of the smallest
-    group that the format's kernels have."""
+    """Returns where columns() must begin in order to include `start`. A grouped weight can be cut
+    only at a multiple of its format's smallest group size."""
     if not isinstance(part, QuantizedWeight) or part.scales.shape[1] == 1:
         return start
     return start - start % part.format.group_sizes[-1]
 
 
 def columns(part: Plain, start: int, end: int) -> Plain:
-    """A cut inside a group makes the groups smaller, and repeats their scales."""
+    """Returns the columns [start, end) of a weight [n, k]. A cut inside a group makes the groups
+    smaller, and repeats their scales."""
     if isinstance(part, Tensor):
         return part[:, start:end]
     if isinstance(part, W8A8):
@@ -45,7 +47,8 @@ def columns(part: Plain, start: int, end: int) -> Plain:
 
 
 def expert_span(width: int, rank: int, ranks: int) -> tuple[int, int]:
-    """Of an expert's inner width. Ranks need not have equal shares, so they have whole groups."""
+    """Returns a rank's (start, end) in an expert's intermediate size. The shares may be unequal, so
+    that each is made of whole groups."""
     unit = next((size for size in (128, 64, 32) if ceil_div(width, size) >= ranks), 1)
     start, end = (ceil_div(ceil_div(width, unit) * r, ranks) * unit for r in (rank, rank + 1))
     return start, min(end, width)

@@ -19,7 +19,7 @@ def add(layer: Packable) -> None:
 
 
 def pack_complete_layers() -> None:
-    """A layer that still lacks something is added again by its next tensor."""
+    """Packs the layers that have all their tensors. Any other is added again by its next tensor."""
     while _layers:
         del _layers[layer := next(iter(_layers))]
         layer.pack_if_complete()

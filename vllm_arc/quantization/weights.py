@@ -1,4 +1,4 @@
-"""A layer's weight on the device, in whichever form serves it."""
+"""A linear layer's weight on the device, behind one interface for every format."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -19,10 +19,12 @@ Plain = Tensor | QuantizedWeight | W8A8
 
 @dataclass(frozen=True, slots=True)
 class Weight:
+    """A packed weight of `n` outputs, with the function that multiplies by it."""
+
     label: str
     n: int
     stored: Any
-    multiply: Callable[..., Tensor]  # of x, `stored`, the bias and optionally an activation
+    multiply: Callable[..., Tensor]  # takes x, `stored`, the bias and an optional activation
     kernel_names: Sequence[str]
 
     @property
@@ -55,6 +57,7 @@ def _with_zeros(part: QuantizedWeight) -> QuantizedWeight:
 
 
 def check_scales(scales: Tensor, dtype: torch.dtype) -> None:
+    """Raises ValueError if a scale is not finite once it is converted to `dtype`."""
     if scales.is_floating_point() and not scales.to(dtype).isfinite().all():
         raise ValueError(f"its scales are not all finite in {dtype}")
 
@@ -69,8 +72,8 @@ def _pack(parts: list[Any], dtype: torch.dtype) -> Weight:
         )
         check_scales(joined.scales, joined.format.scale_dtype or dtype)
         packed = quantized_linear.pack(joined, dtype)
-        product = quantized_linear.quantized_linear
-        return Weight(first.format.name, packed.n, packed, product, packed.kernel_names())
+        gemm = quantized_linear.quantized_linear
+        return Weight(first.format.name, packed.n, packed, gemm, packed.kernel_names())
     if isinstance(first, W8A8):
         scales = _join(parts, "scales")
         check_scales(scales, torch.float32)
@@ -81,22 +84,23 @@ def _pack(parts: list[Any], dtype: torch.dtype) -> Weight:
 
 
 def dense_weight(dense: Tensor) -> Weight:
-    """It names no kernel if our GEMV cannot read its rows, which leaves it all to torch."""
+    """Wraps a 16-bit weight [n, k]. It lists no kernels if our GEMV cannot read its rows."""
     family = row_family("dense_gemv", dense.dtype)
     names = current_device().row_variants(family) if linear.suits_gemv(dense) else []
     return Weight("16-bit", len(dense), dense, linear.linear, names)
 
 
 def after_zeros(weight: Weight, count: int) -> Weight:
-    """For a weight whose first `count` columns are another rank's."""
+    """Returns a weight that pads x with `count` leading zeros, for columns of another rank."""
 
-    def product(x: Tensor, *rest: Any) -> Tensor:
+    def gemm(x: Tensor, *rest: Any) -> Tensor:
         return weight.multiply(torch.nn.functional.pad(x, (count, 0)), *rest)
 
-    return replace(weight, multiply=product) if count else weight
+    return replace(weight, multiply=gemm) if count else weight
 
 
 def multiply(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tensor:
+    """Multiplies x [..., k] by each weight, and concatenates the outputs."""
     if len(weights) == 1:
         return weights[0].multiply(x, weights[0].stored, bias)
     biases = [None] * len(weights) if bias is None else bias.split([w.n for w in weights])
@@ -104,5 +108,5 @@ def multiply(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tenso
 
 
 def pack_parts(parts: Sequence[Plain], dtype: torch.dtype) -> list[Weight]:
-    """The parts of a fused layer, such as Q, K and V. Neighbours of one kind become one weight."""
-    return [_pack(list(alike), dtype) for _, alike in groupby(parts, _kind)]
+    """Packs the parts of a fused layer, such as Q, K and V. Neighbours in one format are joined."""
+    return [_pack(list(group), dtype) for _, group in groupby(parts, _kind)]

@@ -19,24 +19,30 @@ def kind_of(weight: Tensor | QuantizedWeight) -> Kind:
 
 
 def common_kind(kinds: Collection[Kind]) -> Kind:
-    """Integers keep their exact values in the widest format and the smallest groups among them.
-    Any other mixture is rounded to 16 bits, as a product would round it."""
+    """Returns a kind that holds all of `kinds`. Integer formats keep their exact values in the
+    widest format and the smallest group size among them. Any other mix is rounded to 16 bits, as
+    its GEMM would round it."""
     integers = [kind for kind in kinds if kind and kind[0].is_integer]
     if len(integers) < len(kinds):
         return None
-    widest = max((form for form, _ in integers), key=lambda form: form.bits)
+    widest = max(
+        (weight_format for weight_format, _ in integers),
+        key=lambda weight_format: weight_format.bits,
+    )
     return widest, min(size for _, size in integers)
 
 
 def widen(weight: Tensor | QuantizedWeight, kind: Kind) -> Tensor | QuantizedWeight:
-    """`weight` is [n, k], and `kind` is what common_kind() gave for a set with its own."""
+    """Converts a weight [n, k] to `kind`, which common_kind() gave for a set with its own kind."""
     if isinstance(weight, Tensor):
         return weight
     if kind is None:
         return reference.dequantize(weight)
-    (form, size), codes = kind, weight.codes
+    (weight_format, size), codes = kind, weight.codes
     groups = torch.arange(0, codes.shape[1], size, device=codes.device) // weight.group_size
     if weight.zeros is not None:
-        return QuantizedWeight(form, codes, weight.scales[:, groups], size, weight.zeros[:, groups])
-    codes = codes + (form.zero_code - weight.format.zero_code)
-    return QuantizedWeight(form, codes, weight.scales[:, groups], size)
+        return QuantizedWeight(
+            weight_format, codes, weight.scales[:, groups], size, weight.zeros[:, groups]
+        )
+    codes = codes + (weight_format.zero_code - weight.format.zero_code)
+    return QuantizedWeight(weight_format, codes, weight.scales[:, groups], size)

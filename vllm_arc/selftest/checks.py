@@ -1,4 +1,4 @@
-"""Which problems make up the self-test, and how one is judged."""
+"""Lists the self-test's checks, and runs and judges one."""
 
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
@@ -19,21 +19,27 @@ from vllm_arc.selftest.problems.operands import Pairs
 from vllm_arc.selftest.runner_examples import EXAMPLES
 
 DTYPES = (torch.bfloat16, torch.float16)
-# A row's error, relative to its length, may be this many times the dtype's precision. Right kernels
+# A row's error, relative to its norm, may be this many times the dtype's epsilon. Correct kernels
 # stay under 2; a wrong layout or a dropped term is off by tens in bf16 and hundreds in fp16.
 _ROUNDINGS = 4
 _HEAD_SIZES = (*KERNEL_HEAD_SIZES, MLA_HEAD_SIZE)
-_FORMATS = [(form, size) for form in WEIGHT_FORMATS.values() for size in form.group_sizes]
+_FORMATS = [
+    (weight_format, size)
+    for weight_format in WEIGHT_FORMATS.values()
+    for size in weight_format.group_sizes
+]
 
 
 @dataclass(frozen=True)
 class Check:
-    family: str  # of the kernels; or torch, or graphs
+    """A problem, and the kernels that passing it vouches for."""
+
+    family: str  # the kernels' family, or "torch" or "graphs"
     what: str
     dtype: torch.dtype | None
     problem: Callable[[], Pairs]
-    quick: bool = False
-    allowance: float = 0.0  # for an error that is part of the operation
+    quick: bool = False  # whether it runs before the weights load
+    allowance: float = 0.0  # added to the tolerance, for the operation's own quantization error
     kernels: tuple[str, ...] = ()  # a model that launches any of these needs this check
 
     @property
@@ -67,25 +73,32 @@ def _variants(op: str, dtype: torch.dtype, **keys: str | int) -> list[tuple[int,
     return sorted((k.constants["rows"], (k.name,)) for k in instances(op, dtype, **keys))
 
 
-def _products(dtype: torch.dtype) -> Iterator[Check]:
-    """Each variant of each kernel, and then the regime of torch's library."""
+def _gemms(dtype: torch.dtype) -> Iterator[Check]:
+    """Checks each instance of each GEMM, and then enough rows to reach torch's library."""
     device = current_device()
-    check, many = partial(_check, dtype, "gemm"), device.manifest.skinny_rows + 1
+    check, library_rows = partial(_check, dtype, "gemm"), device.manifest.skinny_rows + 1
     for rows, names in (*_variants("dense_gemv", dtype), (device.dense_gemv_rows + 1, ())):
         yield check(f"16-bit, {rows} rows", partial(gemm.dense, rows=rows), names, rows == 1)
-    for form, size in _FORMATS:
-        variants = _variants("gemv", dtype, format=form.name, group=size)
-        dequantizing = many, (instance_name("dequantize", dtype, format=form.name),)
+    for weight_format, size in _FORMATS:
+        variants = _variants("gemv", dtype, format=weight_format.name, group=size)
+        dequantizing = (
+            library_rows,
+            (instance_name("dequantize", dtype, format=weight_format.name),),
+        )
         for variant, (rows, names) in enumerate((*variants, dequantizing)):
-            problem = partial(gemm.quantized, form=form, group_size=size, rows=rows)
-            quick = (form, size) == (INT4, 128) and variant < 2
-            yield check(f"{form.name} in groups of {size}, {rows} rows", problem, names, quick)
+            problem = partial(
+                gemm.quantized, weight_format=weight_format, group_size=size, rows=rows
+            )
+            quick = (weight_format, size) == (INT4, 128) and variant < 2
+            yield check(
+                f"{weight_format.name} in groups of {size}, {rows} rows", problem, names, quick
+            )
     library_kernels = (
         instance_name("quantize_rows", dtype),
         "repack_int8",
         instance_name("rescale_int32", dtype),
     )
-    for rows, names in (*_variants("gemv_w8a8", dtype), (many, library_kernels)):
+    for rows, names in (*_variants("gemv_w8a8", dtype), (library_rows, library_kernels)):
         yield check(f"W8A8, {rows} rows", partial(gemm.w8a8, rows=rows), names, rows == 1)
     yield check("LoRA adapters", gemm.lora, [instance_name("lora", dtype)])
     yield check("int4 scale search", gemm.int4_search, [instance_name("search_int4", dtype)])
@@ -94,13 +107,15 @@ def _products(dtype: torch.dtype) -> Iterator[Check]:
 def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
     """A problem of several tokens also sorts them by expert, and combines the results."""
     check = partial(_check, dtype, "moe")
-    for form, size in ((None, 128), *_FORMATS):
-        name = form.name if form else "plain"
+    for weight_format, size in ((None, 128), *_FORMATS):
+        name = weight_format.name if weight_format else "plain"
         for rows, names in _variants("experts", dtype, format=name, group=size):
-            problem = partial(moe.routed_experts, form=form, group_size=size, tokens=rows)
-            quick = served and form in (None, INT4) and size == 128 and rows <= 8
+            problem = partial(
+                moe.routed_experts, weight_format=weight_format, group_size=size, tokens=rows
+            )
+            quick = served and weight_format in (None, INT4) and size == 128 and rows <= 8
             yield check(f"{name} experts in groups of {size}, {rows} tokens", problem, names, quick)
-    problem = partial(moe.routed_experts, form=None, group_size=128, tokens=3, resident=2)
+    problem = partial(moe.routed_experts, weight_format=None, group_size=128, tokens=3, resident=2)
     yield check("offloaded experts", problem, ["admit_experts", "fetch_experts"], served)
 
 
@@ -136,7 +151,7 @@ def _of_dtype(
     check = partial(_check, dtype)
     yield check("torch", "torch's matrix product", library.library_gemm, [], True)
     yield from _attention(dtype, served_head, cache)
-    yield from _products(dtype)
+    yield from _gemms(dtype)
     yield from _moe(dtype, experts)
     step, *chunked = gated_delta.kernel_names(dtype)
     for what, names in (("gated delta step", [step]), ("chunked gated delta rule", chunked)):
@@ -184,8 +199,9 @@ def checks(
     hybrid: bool = False,
     cache: str = "auto",
 ) -> list[Check]:
-    """The quick ones test attention at `head_size`, over that `cache`, and the kernels of experts
-    and of gated delta layers if there are any."""
+    """Returns every check. The arguments after `dtypes` describe a model, and choose the quick
+    ones: attention at `head_size` over that `cache` format, and the MoE and gated delta kernels if
+    it has `experts` or is a `hybrid`."""
     head = next((size for size in _HEAD_SIZES if size >= head_size), 0)
     return [
         *(check for dtype in dtypes for check in _of_dtype(dtype, head, experts, hybrid, cache)),
@@ -194,7 +210,7 @@ def checks(
 
 
 def for_kernels(names: Set[str], dtype: torch.dtype, cache: str = "auto") -> list[Check]:
-    """The checks of these kernels, and of those that are only ever launched along with them."""
+    """Returns the checks of these kernels, and of those only ever launched along with them."""
     return [check for check in checks((dtype,), cache=cache) if not names.isdisjoint(check.kernels)]
 
 
@@ -204,6 +220,7 @@ def _worst_row(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 
 def run(check: Check) -> Result:
+    """Runs a check. A wrong result or a failed launch is reported in the Result, not raised."""
     tolerance = _ROUNDINGS * torch.finfo(check.dtype or torch.float32).eps + check.allowance
     try:
         with watchdog.deadline(f"the self-test of {check.name}"), torch.random.fork_rng([]):

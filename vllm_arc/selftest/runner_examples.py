@@ -13,10 +13,10 @@ from vllm_arc.device import current_device
 from vllm_arc.selftest.problems.operands import Pairs
 
 _SUBGROUPS = 4  # so that a work-group's reductions take their whole path
-_NEVER = -math.inf
+_MASKED = -math.inf
 
 # The rows of a batch of two requests, which are in the slots 1 and 0.
-_TWO = {"idx_mapping": [1, 0], "requests": 2}
+_TWO_REQUESTS = {"idx_mapping": [1, 0], "requests": 2}
 _ONE_ROW = {"idx_mapping": [0], "logits": [1, 2, 3, 4], "logits_stride": 4}
 _NO_DRAFTS = {"input_ids": [0], "draft_depth": [0]}
 
@@ -26,8 +26,9 @@ class _Table(list[int]):
 
 
 def _example(groups: int, given: dict[str, Any], expected: dict[str, Any], name: str) -> Pairs:
-    """A list becomes a tensor of the dtype that the kernel declares. An output that is not `given`
-    starts as zeros."""
+    """Launches a kernel on `given` and compares its outputs with `expected`. A list becomes a
+    tensor of the dtype that the kernel declares, and an output that is not given starts as zeros.
+    """
     device = current_device()
     dtypes = {field: dtype for field, _, _, dtype in device.manifest.kernels[name].fields}
     tensors: dict[str, Tensor] = {}
@@ -70,7 +71,7 @@ def _batch() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
         "cu_q_lens": [0, 3], "prefill_lens": [0, 3], "positions": [1, 2, 3], "out_stride": 3,
         "longest": 3, "axes": 2,
     }, {"out": [5, 6, 1, 8, 9, 1]}
-    lengths = {"seq_lens": [9, 2], "prefill_lens": [4, 5], "cu_logits": [0, 3, 4], **_TWO}
+    lengths = {"seq_lens": [9, 2], "prefill_lens": [4, 5], "cu_logits": [0, 3, 4], **_TWO_REQUESTS}
     yield "decode_inputs", 1, {
         "last_sampled": [70, 80], "drafts": [0, 0, 81, 82], "cu_q_lens": [0, 3, 5],
         "drafts_stride": 2, "sampled_per_step": 1, **lengths,
@@ -89,12 +90,12 @@ def _batch() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
     }
     yield "locate_states", 1, {
         "last_steps": [14, 18, 30, 34], "cu_q_lens": [0, 4, 8], "seq_lens": [38, 19],
-        "page_tokens": 16, **_TWO,
+        "page_tokens": 16, **_TWO_REQUESTS,
     }, {"sources": [2, 2], "last_steps": [15, 19, 34, 38]}
 
 
 def _drafts() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
-    yield "expand_rows", 1, {"cu_logits": [0, 3, 4], **_TWO}, {
+    yield "expand_rows", 1, {"cu_logits": [0, 3, 4], **_TWO_REQUESTS}, {
         "owners": [1, 1, 1, 0], "depths": [0, 1, 2, 0],
     }
     yield "gather_drafts", 1, {
@@ -130,7 +131,7 @@ def _drafts() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
 def _sampler() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
     row = {"vocabulary": 4, **_ONE_ROW}
     yield "temperature", 1, {"temperatures": [2], **row}, {"logits": [0.5, 1, 1.5, 2]}
-    yield "min_p", 1, {"shares": [0.2], **row}, {"logits": [_NEVER, _NEVER, 3, 4]}
+    yield "min_p", 1, {"shares": [0.2], **row}, {"logits": [_MASKED, _MASKED, 3, 4]}
     yield "count_tokens", 1, {
         "requests": [0], "history": [1, 33, 2, 2], "prompt_lens": [2], "prefill_lens": [4],
         "history_stride": 4, "vocabulary": 40, "prompt_bits": [9, 9], "output_counts": [9] * 40,
@@ -143,12 +144,12 @@ def _sampler() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
         "positions": [2], "allowed": [0, 1, 3], "allowed_counts": [3], "biased": [1],
         "biases": [0.5], "biased_counts": [1], "stops": [3], "stop_counts": [1], "min_lens": [9],
         "allowed_stride": 3, "biased_stride": 1, "stops_stride": 1, **row,
-    }, {"logits": [1, 2.5, _NEVER, _NEVER]}
+    }, {"logits": [1, 2.5, _MASKED, _MASKED]}
     yield "bad_words", 1, {
         "words": [2, 3, 1, 0], "word_starts": [0, 2, 4], "word_counts": [2], "history": [1, 2],
         "history_lens": [2], "prompt_lens": [1], "words_stride": 4, "starts_stride": 3,
         "history_stride": 2, **_NO_DRAFTS, **_ONE_ROW,
-    }, {"logits": [1, 2, 3, _NEVER]}
+    }, {"logits": [1, 2, 3, _MASKED]}
     yield "thinking_budget", 1, {
         "budgets": [3], "history": [7, 0, 0, 0], "history_lens": [4], "opener": [7], "closer": [8],
         "forced": [2], "history_stride": 4, "opener_length": 1, "closer_length": 1,
@@ -157,7 +158,7 @@ def _sampler() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
     yield "grammar_mask", 1, {
         "logits": [1, 2, 3, 4], "logits_stride": 4, "masks": [0b0101], "targets": [0],
         "cu_logits": [0, 1], "masks_stride": 1, "masks_per_request": 1, "vocabulary": 4,
-    }, {"logits": [1, _NEVER, 3, _NEVER]}
+    }, {"logits": [1, _MASKED, 3, _MASKED]}
 # fmt: on
 
 

@@ -1,4 +1,4 @@
-"""The self-test before serving, and what follows from it."""
+"""Self-tests before serving, and on a failure falls back to the generic kernels or refuses."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -14,8 +14,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 def _failures(chosen: Callable[[], Iterable[Check]]) -> list[Result]:
-    """Runs the checks that have not passed before. A failure may be a passing one, such as a lack
-    of memory, so each is tried again."""
+    """Runs the checks that have not passed before, and returns those that fail. An earlier failure
+    is retried, since its cause may have been temporary."""
     known = verdicts.load()
     due = [check for check in chosen() if check.name not in known or known[check.name].problem]
     if not due:
@@ -44,32 +44,35 @@ def admit(
     cache: str = "auto",
     quantized: bool = True,
 ) -> None:
-    """Before the weights load: leaves a device in use that passes the quick checks in `dtype`, or
-    raises. Failures that were found before, by the full self-test too, are checked again."""
+    """Runs the quick checks in `dtype` before the weights load, and again any check that has failed
+    before. Afterwards the current device has passed them; otherwise this raises DeviceError."""
 
     def chosen() -> Iterator[Check]:
         failed = {name for name, result in verdicts.load().items() if result.problem}
         for check in checks.checks((dtype,), head_size, experts, hybrid, cache):
-            of_codes = any(map(_is_for_quantized_weights, check.kernels))
-            due = check.name in failed or (check.quick and (quantized or not of_codes))
+            needs_quantization = any(map(_is_for_quantized_weights, check.kernels))
+            due = check.name in failed or (check.quick and (quantized or not needs_quantization))
             if due and check.family != "graphs":  # those are checked at every start
                 yield check
 
-    _judge(chosen, dtype)
+    _pass_or_fall_back(chosen, dtype)
 
 
 def admit_kernels(names: Set[str], dtype: torch.dtype, cache: str = "auto") -> bool:
-    """Once the weights have shown which kernels they need: whether those may serve. If not, the
-    generic kernels are in use now, and the weights need packing for them. Raises if those fail."""
+    """Checks the kernels that the loaded model needs, and returns whether they passed.
+
+    If not, the generic kernels are now in use, and the weights must be packed again for them.
+    Raises DeviceError if there is nothing to fall back to.
+    """
     device = current_device()
     # The generic kernels have other names, which the next call will bring.
-    _judge(
+    _pass_or_fall_back(
         lambda: checks.for_kernels(names, dtype, cache) if current_device() is device else [], dtype
     )
     return current_device() is device
 
 
-def _judge(chosen: Callable[[], Iterable[Check]], dtype: torch.dtype) -> None:
+def _pass_or_fall_back(chosen: Callable[[], Iterable[Check]], dtype: torch.dtype) -> None:
     device, failures = current_device(), _failures(chosen)
     if failures and device.manifest.has_fallback and all(f.family != "torch" for f in failures):
         logger.error(

@@ -1,4 +1,4 @@
-"""What the self-test has found, for each card, driver and build of the plugin."""
+"""Stores the self-test's results on disk, for each card, driver and build of the plugin."""
 
 import hashlib
 import json
@@ -18,6 +18,7 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 def identity() -> dict[str, str]:
+    """Returns what a result depends on. A change in any of it voids the stored results."""
     device = current_device()
     modules = hashlib.sha256()
     for kernel in device.manifest.kernels.values():
@@ -37,7 +38,7 @@ def _path() -> Path:
 
 
 def load() -> dict[str, Result]:
-    """By the check's name. A damaged file counts as none."""
+    """Returns the stored results by the check's name. A damaged file counts as empty."""
     try:
         results = [Result(**entry) for entry in json.loads(_path().read_text())]
     except (OSError, ValueError, TypeError):
@@ -46,6 +47,7 @@ def load() -> dict[str, Result]:
 
 
 def store(results: Iterable[Result]) -> None:
+    """Adds to the stored results, and only warns if the cache is not writable."""
     merged = load() | {result.name: result for result in results}
     try:
         atomic_write.write_whole(_path(), json.dumps([vars(result) for result in merged.values()]))

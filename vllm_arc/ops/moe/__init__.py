@@ -1,1 +1,1 @@
-"""Mixtures of experts: routing, the experts' weights and where they live, and their MLP."""
+"""MoE layers: routing, the experts' weights and their offload, and the experts' MLP."""

@@ -1,5 +1,8 @@
-"""A layer's experts on the device. All that an expert has is one record of bytes, so that it can be
-found by one address and moved by one copy."""
+"""Packs a layer's experts for the device.
+
+All the weights of one expert form one record of bytes, so that it can be found by one address and
+moved by one copy.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +26,7 @@ class Matrix:
     """One expert's gate, up or down projection, packed."""
 
     label: str
-    family: str  # of the kernels
+    family: str  # the kernels' row_family in the manifest
     n: int
     k: int
     words: Tensor
@@ -33,18 +36,19 @@ class Matrix:
 
 
 def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
+    """Packs one projection [n, k] of one expert, for activations of `dtype`."""
     if isinstance(weight, QuantizedWeight):
-        packed, form = quantized_linear.pack(weight, dtype), weight.format
-        family = row_family("experts", dtype, format=form.name, group=packed.group_size)
+        packed, weight_format = quantized_linear.pack(weight, dtype), weight.format
+        family = row_family("experts", dtype, format=weight_format.name, group=packed.group_size)
         return Matrix(
-            form.name,
+            weight_format.name,
             family,
             packed.n,
             packed.k,
             packed.words,
             packed.scales,
             packed.zeros,
-            form.zero_code,
+            weight_format.zero_code,
         )
     plain = packed_gemm.padded(weight.to(dtype), 0)
     words = packed_gemm.empty_words(plain, 16)
@@ -57,8 +61,10 @@ def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
 
 @dataclass(frozen=True)
 class Projection:
+    """The gate and up projections of all experts, or their down projections."""
+
     family: str
-    n: int  # of each half
+    n: int  # outputs of the gate alone, for gate_up
     k: int
     layout: dict[str, int]  # the kernel's arguments that say where its parts are in a record
     bias: Tensor | None  # [experts, halves * n]
@@ -66,6 +72,8 @@ class Projection:
 
 @dataclass(frozen=True)
 class Experts:
+    """All experts of one layer, ready for expert_mlp()."""
+
     label: str
     count: int
     record_bytes: int
@@ -82,7 +90,7 @@ class Experts:
 def _parts(halves: Sequence[Matrix], with_zeros: bool) -> dict[str, list[Tensor]]:
     parts = {"words": [half.words for half in halves]}
     parts["scales"] = [half.scales for half in halves if half.scales is not None]
-    # pack() leaves out zero points that are all in the middle, which some experts' may be.
+    # pack() leaves out zero points that all equal zero_code, as only some experts' may.
     parts["zeros"] = [
         torch.full_like(scales, half.zero_code, dtype=torch.uint8)
         if half.zeros is None
@@ -94,7 +102,7 @@ def _parts(halves: Sequence[Matrix], with_zeros: bool) -> dict[str, list[Tensor]
 
 
 def _round_up(width: int) -> int:
-    """The products read 32 values at a time. Outputs beyond a matrix's own are zero."""
+    """Pads a width to the 32 values that the GEMMs read at a time. Padded outputs are zero."""
     return width + -width % 32
 
 
@@ -104,10 +112,13 @@ def assemble(
     biases: tuple[Tensor, Tensor, Tensor] | None = None,
     resident: int | None = None,
 ) -> Experts:
-    """From each expert's gate, up and down projections, and the same three biases [experts, n].
-    With `resident`, the experts go to host memory, and only so many have room on the device."""
+    """Joins each expert's gate, up and down matrices, and the three biases [experts, n].
+
+    With `resident`, the experts are kept in host memory, and only that many have room on the
+    device.
+    """
     gate, _, down = matrices[0]
-    kinds = {tuple((m.family, m.n, m.k) for m in three) for three in matrices}
+    kinds = {tuple((m.family, m.n, m.k) for m in expert) for expert in matrices}
     if kinds != {(*[(gate.family, gate.n, gate.k)] * 2, (down.family, gate.k, gate.n))}:
         raise ValueError("its experts, or their gate and up projections, differ in format or size")
     if gate.k % 32 or activation not in ACTIVATIONS:
@@ -118,8 +129,8 @@ def assemble(
     pieces: list[list[Tensor]] = [[] for _ in matrices]
     projections, offset = [], 0
     for which in (slice(0, 2), slice(2, 3)):
-        with_zeros = any(m.zeros is not None for three in matrices for m in three[which])
-        parts = [_parts(three[which], with_zeros) for three in matrices]
+        with_zeros = any(m.zeros is not None for expert in matrices for m in expert[which])
+        parts = [_parts(expert[which], with_zeros) for expert in matrices]
         first = matrices[0][which][0]
         layout = {"half_tiles": len(first.words)}
         for name, tensors in parts[0].items():

@@ -1,5 +1,8 @@
-"""The experts' MLP and the weighted sum of their outputs. Nothing is read back to the host: the
-launches depend on the number of tokens alone."""
+"""The experts' MLP and the weighted sum of their outputs.
+
+Nothing is read back to the host. The launches depend on the number of tokens alone, so a graph can
+capture them.
+"""
 
 import torch
 from torch import Tensor
@@ -14,58 +17,70 @@ from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.tensors import packed_rows
 
 _ACTIVATION_CODES, _NO_ACTIVATION = catalog_facts().activations, catalog_facts().no_activation
-_UNUSED = {"pairs_per_row": 1, "pairs_per_x": 1, "row_splits": 1, "addend_scale": 0.0}
+_DEFAULT_ARGUMENTS = {"pairs_per_row": 1, "pairs_per_x": 1, "row_splits": 1, "addend_scale": 0.0}
 
 
-class _Step:
+class _Forward:
+    """One forward pass. It keeps any offloaded experts on the device for as long as it lives."""
+
     def __init__(self, experts: Experts, topk_ids: Tensor) -> None:
-        self._experts, self._choices = experts, topk_ids
-        self._where = {"records": experts.records}
+        self._experts, self._topk_ids = experts, topk_ids
+        self._weight_arguments = {"records": experts.records}
         if isinstance(experts.records, OffloadedExperts):
             addresses, self._spare = experts.records.fetch(topk_ids)
-            self._where = {"addresses": addresses}
+            self._weight_arguments = {"addresses": addresses}
 
-    def _multiply(
-        self, by: Projection, x: Tensor, rows: int, height: int, units: int, **work: object
+    def _gemm(
+        self,
+        projection: Projection,
+        x: Tensor,
+        rows: int,
+        tile_rows: int,
+        units: int,
+        **work: object,
     ) -> Tensor:
-        """`units` work-groups for each block of outputs, on a kernel of `height` rows."""
+        """Launches `units` work-groups for each block of outputs, on a kernel of `tile_rows`."""
         device, experts = current_device(), self._experts
-        kernel, gated = device.kernel_for_rows(by.family, height), by is experts.gate_up
-        depth = self._choices.shape[1] if "weights" in work else 1
+        kernel, gated = (
+            device.kernel_for_rows(projection.family, tile_rows),
+            projection is experts.gate_up,
+        )
+        depth = self._topk_ids.shape[1] if "weights" in work else 1
         grid = launch_geometry.expert_gemm(
             device.card,
             kernel.constants,
             device.manifest.tile_columns,
             units,
-            by.n,
-            by.k,
+            projection.n,
+            projection.k,
             depth,
             gated,
         )
-        out = x.new_empty((rows, by.n))
+        out = x.new_empty((rows, projection.n))
         kernel.launch(
             grid.groups,
             grid.splits * device.manifest.subgroup_size,
             out=out,
             x=x,
-            bias=by.bias,
+            bias=projection.bias,
             record_bytes=experts.record_bytes,
-            n=by.n,
-            k=by.k,
+            n=projection.n,
+            k=projection.k,
             activation=_ACTIVATION_CODES[experts.activation] if gated else _NO_ACTIVATION,
-            **self._where,
-            **by.layout,
-            **(_UNUSED | work),
+            **self._weight_arguments,
+            **projection.layout,
+            **(_DEFAULT_ARGUMENTS | work),
         )
         return out
 
     def by_pairs(self, x: Tensor, weights: Tensor, **addend: object) -> Tensor:
-        topk_ids, experts = self._choices, self._experts
+        """Runs a GEMV for each token-expert pair, in two launches."""
+        topk_ids, experts = self._topk_ids, self._experts
         (tokens, top_k), pairs = topk_ids.shape, topk_ids.numel()
-        hidden = self._multiply(
+        hidden = self._gemm(
             experts.gate_up, x, pairs, 1, pairs, topk_ids=topk_ids, pairs_per_x=top_k
         )
-        return self._multiply(
+        return self._gemm(
             experts.down,
             hidden,
             tokens,
@@ -78,7 +93,8 @@ class _Step:
         )
 
     def by_experts(self, x: Tensor, weights: Tensor, **addend: object) -> Tensor:
-        device, topk_ids, experts = current_device(), self._choices, self._experts
+        """Sorts the token-expert pairs by expert, runs grouped GEMMs, and combines the results."""
+        device, topk_ids, experts = current_device(), self._topk_ids, self._experts
         (tokens, top_k), pairs, width = topk_ids.shape, topk_ids.numel(), x.shape[1]
         lanes = device.manifest.subgroup_size
         rows, first_rows = topk_ids.new_empty(pairs), topk_ids.new_empty(experts.count + 1)
@@ -90,26 +106,28 @@ class _Step:
             topk_ids=topk_ids,
             pairs=pairs,
         )
-        out, ordered = x.new_empty(x.shape), x.new_empty((pairs, width))
+        out, sorted_rows = x.new_empty(x.shape), x.new_empty((pairs, width))
         threads = launch_geometry.group_threads(device.card, lanes, width // 8)
         device.kernels["gather_rows"].launch(
             pairs,
             threads,
-            out=ordered.view(torch.int32),
+            out=sorted_rows.view(torch.int32),
             x=x.view(torch.int32),
             rows=rows,
             top_k=top_k,
             words=width // 2,
         )
         # Routing is uneven, so plan for twice an expert's mean number of rows.
-        height = min(max(2 * ceil_div(pairs, experts.count), 2), max(tokens, 2))
-        for by in (experts.gate_up, experts.down):
-            splits = ceil_div(height, device.kernel_for_rows(by.family, height).constants["rows"])
-            ordered = self._multiply(
-                by,
-                ordered,
+        tile_rows = min(max(2 * ceil_div(pairs, experts.count), 2), max(tokens, 2))
+        for projection in (experts.gate_up, experts.down):
+            splits = ceil_div(
+                tile_rows, device.kernel_for_rows(projection.family, tile_rows).constants["rows"]
+            )
+            sorted_rows = self._gemm(
+                projection,
+                sorted_rows,
                 pairs,
-                height,
+                tile_rows,
                 experts.count * splits,
                 first_rows=first_rows,
                 row_splits=splits,
@@ -118,7 +136,7 @@ class _Step:
             tokens,
             threads,
             out=out,
-            sorted=ordered,
+            sorted=sorted_rows,
             rows=rows,
             weights=weights,
             top_k=top_k,
@@ -136,8 +154,11 @@ def expert_mlp(
     addend: Tensor | None = None,
     addend_scale: float = 1.0,
 ) -> Tensor:
-    """For x [tokens, hidden] and what route() gives. `addend` is the shared experts' output.
-    A choice of -1 is another rank's, and adds nothing."""
+    """Returns the layer's output for x [tokens, hidden], given route()'s results [tokens, top_k].
+
+    `addend` [tokens, hidden] is the shared experts' output. An id of -1 stands for an expert of
+    another rank, and adds nothing.
+    """
     if not (
         x.shape == (topk_ids.shape[0], experts.gate_up.k)
         and topk_ids.shape == weights.shape
@@ -147,7 +168,7 @@ def expert_mlp(
             f"x {list(x.shape)}, choices {list(topk_ids.shape)}, their weights and the addend do "
             f"not fit experts of hidden size {experts.gate_up.k}."
         )
-    step = _Step(experts, topk_ids.contiguous())
+    step = _Forward(experts, topk_ids.contiguous())
     # While few pairs share an expert, reading it once for each costs less than sorting them.
     few = 2 * topk_ids.numel() <= experts.count or x.shape[0] <= 1
     return (step.by_pairs if few else step.by_experts)(

@@ -1,4 +1,4 @@
-"""Experts in host memory, with the most recently used ones on the device: csrc/moe/offload.hpp."""
+"""Keeps experts in host memory, with an LRU cache on the device. See csrc/moe/offload.hpp."""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,38 +10,43 @@ from vllm_arc.ops import launch_geometry
 
 
 def _host_records(count: int, size: int) -> Iterator[Tensor]:
-    """torch rounds pinned allocations up to a power of two, so ask for just under such sizes."""
+    """Yields `count` pinned buffers of `size` bytes. torch rounds a pinned allocation up to a power
+    of two, so they are allocated in batches of just under such a size."""
     while count:
-        some = max(min(1 << (count * size).bit_length() - 1, 1 << 30) // size, 1)
+        batch = max(min(1 << (count * size).bit_length() - 1, 1 << 30) // size, 1)
         yield from torch.empty(
-            (some, size), dtype=torch.uint8, device="cpu", pin_memory=current_device().is_gpu
+            (batch, size), dtype=torch.uint8, device="cpu", pin_memory=current_device().is_gpu
         )
-        count -= some
+        count -= batch
 
 
 class OffloadedExperts:
+    """Holds `count` records of `size` bytes on the host, and `resident` of them on the device."""
+
     def __init__(self, records: Iterable[Tensor], count: int, size: int, resident: int) -> None:
-        where, resident = current_device().torch_device, min(resident, count)
+        device, resident = current_device().torch_device, min(resident, count)
         self._on_host = list(_host_records(count, size))
         # At first the slots hold the first experts.
-        self.slots = torch.empty((resident, size), dtype=torch.uint8, device=where)
+        self.slots = torch.empty((resident, size), dtype=torch.uint8, device=device)
         for index, (stored, record) in enumerate(zip(self._on_host, records, strict=True)):
             stored.copy_(record)
             if index < resident:
                 self.slots[index] = record
         addresses = [record.data_ptr() for record in self._on_host]
-        self._sources = torch.tensor(addresses, dtype=torch.uint64, device="cpu").to(where)
-        self.holder = torch.arange(resident, dtype=torch.int32, device=where)
+        self._sources = torch.tensor(addresses, dtype=torch.uint64, device="cpu").to(device)
+        self.holder = torch.arange(resident, dtype=torch.int32, device=device)
         self._slot_of = torch.cat([self.holder, self.holder.new_full((count - resident,), -1)])
-        self._last_used = torch.zeros(count + 1, dtype=torch.int64, device=where)
+        self._last_used = torch.zeros(count + 1, dtype=torch.int64, device=device)
 
     @property
     def max_spare_bytes(self) -> int:
+        """The most memory that fetch() allocates, when a step uses every expert."""
         return (len(self._on_host) - len(self.slots)) * self.slots.shape[1]
 
     def fetch(self, topk_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Brings the chosen experts to the device. Gives their addresses by expert, and the spare
-        room that some of those point into, which must be held for as long as they are used."""
+        """Brings the chosen experts to the device, and returns their addresses [experts] and a
+        spare buffer. Experts that have no slot are in that buffer, so keep it while they are in
+        use."""
         device, (resident, size), count = current_device(), self.slots.shape, len(self._on_host)
         spare = self.slots.new_empty((max(min(count, topk_ids.numel()) - resident, 0), size))
         addresses = self._sources.new_empty(count)

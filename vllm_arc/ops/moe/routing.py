@@ -1,4 +1,4 @@
-"""Choosing experts."""
+"""Top-k routing of tokens to experts."""
 
 import functools
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ def _kernel_name(dtype: DType, experts: int) -> str:
 
 @dataclass(frozen=True)
 class Routing:
+    """How a layer chooses its experts. The fields are arguments of csrc/moe/route.hpp."""
+
     experts: int
     top_k: int
     renormalize: bool = True
@@ -54,7 +56,8 @@ class Routing:
 
 
 def route(logits: Tensor, by: Routing) -> tuple[Tensor, Tensor]:
-    """Each token's experts (int32) and their weights (float32): [tokens, top_k], best first."""
+    """Returns topk_ids (int32) and their weights (float32), each [tokens, top_k] and best first,
+    for logits [tokens, experts]."""
     tokens, experts = logits.shape
     if experts != by.experts:
         raise ValueError(f"There are {experts} logits a token, but {by.experts} experts.")
