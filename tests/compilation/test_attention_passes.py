@@ -93,6 +93,23 @@ def test_transformers_models(check):
     assert check(like_transformers()) == ({ENTRY: 1, TABLE: 1}, FUSED_LAUNCHES)
 
 
+def test_a_gate_does_not_keep_the_angles_from_a_table(check):
+    def function(m, qkv, positions):
+        gates = qkv[0, :, 256:]
+        return like_transformers()(m, qkv, positions) * gates.sigmoid()
+
+    fired = {ENTRY: 1, "attention + output gate": 1, TABLE: 1}
+    assert check(function) == (fired, FUSED_LAUNCHES)
+
+
+def test_a_rotation_of_the_query_alone_is_left_alone(check):
+    def function(m, qkv, positions):
+        q, k, v = qkv[0].split([256, 128, 128], dim=-1)
+        return m.attend(m.rotary(q, None, positions[0]), k, v)
+
+    assert check(function)[0] == {}
+
+
 def test_angles_that_depend_on_the_batch_are_not_tabulated(check):
     assert check(like_transformers(lambda positions: positions - positions.min()))[0] == {ENTRY: 1}
 

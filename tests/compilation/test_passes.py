@@ -6,7 +6,7 @@ import torch
 from tests.kernels.test_quantized_linear import w8a8_weight
 from tests.support.memory import random
 from vllm_arc.layers.activation import GatedActivationOp
-from vllm_arc.layers.linear import Linear
+from vllm_arc.layers.linear import LinearOp
 from vllm_arc.layers.norm import RMSNormOp
 from vllm_arc.ops.int8_linear import int8_linear
 from vllm_arc.quantization.weights import Weight, dense_weight
@@ -23,9 +23,9 @@ def check(check_fusion):
     w8a8 = Weight("W8A8", 128, w8a8_weight(128, 64, None, F16)[0], int8_linear, [])
     weight = dense_weight(random(128, 64, dtype=F16, scale=0.1))
     members = {
-        "linear": Linear([weight], None),
-        "two_formats": Linear([weight, w8a8], None),
-        "w8a8": Linear([w8a8], random(128, dtype=F16)),
+        "linear": LinearOp([weight], None),
+        "two_formats": LinearOp([weight, w8a8], None),
+        "w8a8": LinearOp([w8a8], random(128, dtype=F16)),
         "silu": GatedActivationOp("silu"),
         "norm": RMSNormOp(random(64, dtype=F16), 1e-5, 0.0),
         "bias": random(128, dtype=F16),

@@ -49,10 +49,14 @@ def accepted_parameters(defined, is_method):
     return signature, row(table.ARGUMENTS, defined)
 
 
-def check_call(signature, renamed, released):
+def check_call(signature, renamed, released, then_inputs=False):
     """Every call that the released parameters allowed must bind, each value to its own name."""
     positional, _, keywords = (re.findall(r"\w+=?", part) for part in released.partition("*"))
     today = {one: renamed.get(one.rstrip("="), one.rstrip("=")) for one in positional + keywords}
+    if then_inputs:  # `*inputs` followed the released parameters, and each input has a name now
+        assert list(signature.parameters)[: len(today)] == list(today.values())
+        assert all(one.kind is not one.KEYWORD_ONLY for one in signature.parameters.values())
+        return
     by_name = {name: name for name in today.values()}
     unnamed = [by_name.pop(today[one]) for one in re.findall(r"\w+=?", released.rpartition("/")[0])]
     signature.bind(*unnamed, **by_name)
@@ -81,7 +85,9 @@ def check(line):
         is_method = inspect.isfunction(inspect.getattr_static(found, member))
         found = getattr(found, member)
     if parameters is not None:
-        check_call(*accepted_parameters(found, is_method), parameters)
+        is_op = module.startswith(("vllm_arc.layers", "vllm_arc.compilation.passes"))
+        then_inputs = is_op and member in ("run", "empty_outputs", "attend")
+        check_call(*accepted_parameters(found, is_method), parameters, then_inputs)
 
 
 def test_the_released_api_resolves():

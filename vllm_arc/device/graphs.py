@@ -56,7 +56,7 @@ class Graph(ABC):
             step()
 
 
-def outside_graphs(function: Callable[..., None], *tensors: torch.Tensor) -> None:
+def outside_graphs(function: Callable[..., None], *tensors: torch.Tensor | None) -> None:
     """Calls `function(*tensors)`, which no graph may capture.
 
     During a capture, the graph ends its current piece instead, and makes the call at each replay.
@@ -65,11 +65,12 @@ def outside_graphs(function: Callable[..., None], *tensors: torch.Tensor) -> Non
     if graph is None:
         return function(*tensors)
     graph._set_open(False)
-    graph.steps.append(partial(function, *map(graph._alias, tensors)))
+    aliases = (None if tensor is None else graph._alias(tensor) for tensor in tensors)
+    graph.steps.append(partial(function, *aliases))
     graph._set_open(True)
 
 
-def between_pieces(function: Callable[..., None], *tensors: torch.Tensor) -> None:
+def between_pieces(function: Callable[..., None], *tensors: torch.Tensor | None) -> None:
     """Calls `function(*tensors)`, whose launches depend on the batch.
 
     A full graph captures the call. A piecewise graph treats it as outside_graphs() does.

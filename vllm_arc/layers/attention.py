@@ -1,5 +1,7 @@
-"""Attention layers. They get their backend when they are made; here they become the place where a
-piecewise graph is split."""
+"""Attention layers, as the ops at which a piecewise graph is split.
+
+The kernels are launched by the layer's attention backend, which vLLM chose when it built the layer.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,59 +16,83 @@ from vllm_arc.attention.mla import MLAInnerAttention
 from vllm_arc.device.graphs import between_pieces
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops.attention import kernel_names
 from vllm_arc.ops.kernel_lookup import instance_name
 
 
 @dataclass(eq=False)
-class AttentionOp(LayerOp):
-    """The cache write and attention, of queries, keys and values [tokens, ...]. A layer that
-    shares another's cache may have just the queries."""
-
-    layer: Any
+class AttentionOpBase(LayerOp):
+    layer: Any  # vLLM's Attention
 
     @property
     def writes_cache(self) -> bool:
+        """Whether the op must write the KV cache, which a backend or another layer may do."""
         separately = not self.layer.attn_backend.forward_includes_kv_cache_update
         return separately and self.layer.kv_sharing_target_layer_name is None
 
-    def run(self, *inputs: Tensor) -> Tensor:
-        (out,) = self.empty_outputs(*inputs)
-        between_pieces(self.attend, out, *inputs)
+    def _empty_output(self, like: Tensor) -> Tensor:
+        return like.new_empty((like.shape[0], self.layer.num_heads * self.layer.head_size_v))
+
+
+class AttentionOp(AttentionOpBase):
+    """Writes the keys and values to the KV cache, and attends to it."""
+
+    def run(
+        self,
+        query: Tensor,  # [tokens, heads * head_size]
+        key: Tensor | None = None,  # [tokens, kv_heads * head_size]
+        value: Tensor | None = None,  # [tokens, kv_heads * head_size_v]
+    ) -> Tensor:
+        """Returns [tokens, heads * head_size_v].
+
+        A layer that shares the KV cache of another may have no key and value.
+        """
+        out = self._empty_output(query)
+        between_pieces(self.attend, out, query, key, value)
         return out
 
-    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
-        width = self.layer.num_heads * self.layer.head_size_v
-        return [inputs[0].new_empty((inputs[0].shape[0], width))]
+    def empty_outputs(
+        self, query: Tensor, key: Tensor | None = None, value: Tensor | None = None
+    ) -> list[Tensor]:
+        return [self._empty_output(query)]
 
-    def attend(self, out: Tensor, *inputs: Tensor) -> None:
+    def attend(
+        self, out: Tensor, query: Tensor, key: Tensor | None = None, value: Tensor | None = None
+    ) -> None:
+        """Fills `out`. These launches depend on the batch, so no piecewise graph holds them."""
         batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
-        queries = inputs[0].view(-1, layer.num_heads, layer.head_size)
-        keys = values = None
-        if len(inputs) == 3:
-            keys = inputs[1].view(-1, layer.num_kv_heads, layer.head_size)
-            values = inputs[2].view(-1, layer.num_kv_heads, layer.head_size_v)
+        query = query.view(-1, layer.num_heads, layer.head_size)
+        if key is not None and value is not None:
+            key = key.view(-1, layer.num_kv_heads, layer.head_size)
+            value = value.view(-1, layer.num_kv_heads, layer.head_size_v)
             if slots is not None and self.writes_cache:
-                layer.impl.do_kv_cache_update(layer, keys, values, cache, slots)
+                layer.impl.do_kv_cache_update(layer, key, value, cache, slots)
         out = out.view(-1, layer.num_heads, layer.head_size_v)
-        layer.impl.forward(layer, queries, keys, values, cache, batch, output=out)
+        layer.impl.forward(layer, query, key, value, cache, batch, output=out)
 
 
-class MLAAttentionOp(AttentionOp):
-    """Of queries [tokens, heads, size] and the tokens' own vectors [tokens, size]."""
+class MLAAttentionOp(AttentionOpBase):
+    """Writes each token's latent vector to the KV cache, and attends to it as key and value."""
 
-    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
-        return [inputs[0].new_empty(inputs[0].shape)]
+    def run(self, query: Tensor, latent: Tensor) -> Tensor:
+        """Maps query [tokens, heads, size] and latent [tokens, size] to [tokens, heads, size]."""
+        out = query.new_empty(query.shape)
+        between_pieces(self.attend, out, query, latent)
+        return out
 
-    def attend(self, out: Tensor, *inputs: Tensor) -> None:
+    def empty_outputs(self, query: Tensor, latent: Tensor) -> list[Tensor]:
+        return [query.new_empty(query.shape)]
+
+    def attend(self, out: Tensor, query: Tensor, latent: Tensor) -> None:
         batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
-        halves = inputs[1][:, None].chunk(2, dim=-1)
+        halves = latent[:, None].chunk(2, dim=-1)
         if slots is not None:
             layer.impl.do_kv_cache_update(layer, *halves, cache, slots)
-        layer.impl.forward(layer, inputs[0], *halves, cache, batch, output=out)
+        layer.impl.forward(layer, query, *halves, cache, batch, output=out)
 
 
-def _take_over(layer: Any) -> AttentionOp:
+def _rebind_forward(layer: Any) -> AttentionOp:
     op, original = AttentionOp(layer), layer.forward
 
     def forward(query: Tensor, key: Any, value: Any, *more: Any, **options: Any) -> Tensor:
@@ -74,7 +100,7 @@ def _take_over(layer: Any) -> AttentionOp:
             return original(query, key, value, *more, **options)
         return op(query) if key is None or value is None else op(query, key, value)
 
-    layer.forward = forward
+    Rebinding.ATTENTION.install(layer, forward)
     return op
 
 
@@ -83,11 +109,11 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         return None
     if isinstance(layer, MLAInnerAttention):
         mla = MLAAttentionOp(layer)
-        layer.forward = lambda queries, latents: mla(queries, latents)
+        Rebinding.ATTENTION.install(layer, lambda query, latent: mla(query, latent))
         names = kernel_names(dtype, layer.head_size, mla=True)
         note = "torch's batched product for the absorbed weights"
         return LayerBinding("latent attention", names, note, mla, repacked=True)
-    op = _take_over(layer) if type(layer).forward is Attention.forward else None
+    op = _rebind_forward(layer) if type(layer).forward is Attention.forward else None
     if isinstance(layer.impl, ArcAttentionImpl):
         if layer.impl.is_encoder:
             names = [

@@ -1,4 +1,4 @@
-"""The token look-up."""
+"""The token embedding."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,21 +12,21 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.rebinding import Rebinding
 
 
 @dataclass(eq=False)
 class EmbeddingOp(LayerOp):
-    """Without the launch in which vLLM widens the ids to 64 bits."""
+    """Looks up ids as they are, which saves the launch in which vLLM widens them to 64 bits."""
 
-    weight: Tensor
+    weight: Tensor  # [vocabulary, hidden]
 
-    def run(self, *inputs: Tensor) -> Tensor:
-        return torch.nn.functional.embedding(inputs[0], self.weight)
+    def run(self, ids: Tensor) -> Tensor:
+        """Maps ids [...] to [..., hidden]."""
+        return torch.nn.functional.embedding(ids, self.weight)
 
-    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
-        return [
-            inputs[0].new_empty((*inputs[0].shape, self.weight.shape[1]), dtype=self.weight.dtype)
-        ]
+    def empty_outputs(self, ids: Tensor) -> list[Tensor]:
+        return [ids.new_empty((*ids.shape, self.weight.shape[1]), dtype=self.weight.dtype)]
 
 
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
@@ -35,5 +35,5 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if not isinstance(layer.quant_method, UnquantizedEmbeddingMethod):
         return None
     op = EmbeddingOp(layer.weight.data)
-    layer.forward = lambda ids: op(ids)
+    Rebinding.EMBEDDING.install(layer, lambda ids: op(ids))
     return LayerBinding("token look-up", [], "torch's own operation", op)

@@ -11,27 +11,37 @@ from vllm_arc.attention.gated_delta_backend import GatedDeltaBackend
 from vllm_arc.device.graphs import between_pieces
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops.gated_delta import GatedDeltaParams, chunk_scratch, gated_delta, kernel_names
 
 
 @dataclass(eq=False)
 class GatedDeltaOp(LayerOp):
-    """Of a token's two projections."""
+    """Computes all that lies between a layer's input projections and its output projection.
+
+    That is the causal convolution, the gated delta rule and the gated RMSNorm.
+    """
 
     layer: Any
     rule: GatedDeltaParams
 
-    def run(self, *inputs: Tensor) -> Tensor:
-        (out,) = self.empty_outputs(*inputs)
-        between_pieces(self.advance, out, *inputs)
+    def run(
+        self,
+        projected: Tensor,  # [tokens, q + k + v + z], from in_proj_qkvz
+        gate_inputs: Tensor,  # [tokens, 2 * value_heads], from in_proj_ba
+    ) -> Tensor:
+        """Returns [tokens, value_heads * head_size]."""
+        (out,) = self.empty_outputs(projected, gate_inputs)
+        between_pieces(self.advance, out, projected, gate_inputs)
         return out
 
-    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
-        return [inputs[0].new_empty((inputs[0].shape[0], self.rule.width))]
+    def empty_outputs(self, projected: Tensor, gate_inputs: Tensor) -> list[Tensor]:
+        return [projected.new_empty((projected.shape[0], self.rule.width))]
 
     def advance(self, out: Tensor, projected: Tensor, gate_inputs: Tensor) -> None:
+        """Fills `out`, and moves each request's conv state and recurrent state past its tokens."""
         batch = (get_forward_context().attn_metadata or {}).get(self.layer.prefix)
-        if batch is None:  # measuring memory, before there is a cache
+        if batch is None:  # vLLM's profiling run has no KV cache yet
             most = self.layer.vllm_config.scheduler_config.max_num_seqs
             chunk_scratch(out.zero_(), self.rule, min(most, len(out)))
             return
@@ -61,6 +71,6 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         mixed = op(layer.in_proj_qkvz(hidden_states)[0], layer.in_proj_ba(hidden_states)[0])
         return layer.out_proj(mixed)[0]
 
-    layer.forward = forward
-    layer.get_attn_backend = lambda: GatedDeltaBackend
+    Rebinding.GATED_DELTA.install(layer, forward)
+    Rebinding.GATED_DELTA_BACKEND.install(layer, lambda: GatedDeltaBackend)
     return LayerBinding("gated delta net", kernel_names(dtype), op=op, repacked=True)

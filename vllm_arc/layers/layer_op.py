@@ -1,5 +1,8 @@
-"""What a layer computes, as one object. Called eagerly it runs; under Dynamo it leaves a single
-node that names it, for `vllm_arc.compilation` to match and to run."""
+"""The base class of what a layer computes.
+
+Called eagerly, an op runs its kernels. Under Dynamo it leaves a single node that names it, which
+`vllm_arc.compilation` matches in its fusion passes and runs later.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -10,21 +13,31 @@ from torch import Tensor
 
 
 class LayerOp:
-    name = ""  # of its layer in the model
-    fallback = ""  # which inputs it has had to leave to torch, for the start-up log
+    """A subclass holds a layer's weights and settings, and names the layer's inputs in `run`.
 
-    def run(self, *inputs: Any) -> Any:
-        """Gives one new tensor or a tuple of several, and changes none of its inputs."""
+    Callers pass the inputs by position, and the fusion passes read them by those names.
+    """
+
+    name = ""  # the layer's name in the model
+    fallback = ""  # the kind of input that it has left to torch, for the start-up log
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns one new tensor or a tuple of several, and changes none of its inputs."""
         raise NotImplementedError
 
-    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
-        return [tensor.new_empty(tensor.shape) for tensor in inputs]
+    def empty_outputs(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """Returns uninitialized tensors like the results of `run`, for the same inputs.
+
+        By default there is one result like each input that is not None.
+        """
+        return [tensor.new_empty(tensor.shape) for tensor in args if tensor is not None]
 
     def note_fallback(self, inputs: str) -> None:
+        """Records that the layer has run on torch's operations, for the `inputs` described."""
         if not torch.compiler.is_compiling():  # an eager step comes first, and has noted it
             self.fallback = inputs
 
-    def __call__(self, *inputs: Tensor) -> Any:
+    def __call__(self, *inputs: Tensor | None) -> Any:
         if not torch.compiler.is_compiling():
             return self.run(*inputs)
         outputs = torch.ops.vllm_arc.layer(self.name, list(inputs))
@@ -33,7 +46,7 @@ class LayerOp:
 
 _traced: dict[str, LayerOp] = {}
 
-torch.library.define("vllm_arc::layer", "(str name, Tensor[] inputs) -> Tensor[]")
+torch.library.define("vllm_arc::layer", "(str name, Tensor?[] inputs) -> Tensor[]")
 torch.library.register_fake(
     "vllm_arc::layer", lambda name, inputs: _traced[name].empty_outputs(*inputs)
 )
@@ -41,6 +54,7 @@ torch.library.register_fake(
 
 @contextlib.contextmanager
 def tracing(ops: Mapping[str, LayerOp]) -> Iterator[None]:
+    """Lets Dynamo find `ops` by name, to learn the shapes of their results."""
     _traced.update(ops)
     try:
         yield

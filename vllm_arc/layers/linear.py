@@ -18,6 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops import linear
 from vllm_arc.quantization.linear_method import QuantizedLinearMethod
 from vllm_arc.quantization.weights import Weight, dense_weight, multiply
@@ -25,19 +26,22 @@ from vllm_arc.quantization.weights import Weight, dense_weight, multiply
 
 @dataclass(eq=False)
 class LinearOp(LayerOp):
-    weights: Sequence[Weight]  # their outputs lie side by side
+    """Computes x @ weight.T + bias, and optionally the gated activation of that."""
+
+    weights: Sequence[Weight]  # their outputs are concatenated
     bias: torch.Tensor | None
-    activation: str | None = None  # of a gate and up projection in one weight
+    activation: str | None = None  # only for a single weight that holds the gate and then up
 
-    def run(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        """Maps x [..., k] to [..., n], or to [..., n / 2] with an activation."""
         if self.activation is None:
-            return multiply(inputs[0], self.weights, self.bias)
+            return multiply(x, self.weights, self.bias)
         (weight,) = self.weights
-        return weight.multiply(inputs[0], weight.stored, self.bias, self.activation)
+        return weight.multiply(x, weight.stored, self.bias, self.activation)
 
-    def empty_outputs(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    def empty_outputs(self, x: torch.Tensor) -> list[torch.Tensor]:
         width = linear.output_width(sum(weight.n for weight in self.weights), self.activation)
-        return [inputs[0].new_empty((*inputs[0].shape[:-1], width))]
+        return [x.new_empty((*x.shape[:-1], width))]
 
 
 class _OnGemv:
@@ -47,11 +51,11 @@ class _OnGemv:
 
 
 class ArcLinearMethod(_OnGemv, UnquantizedLinearMethod):
-    pass
+    """Runs an unquantized linear layer on our GEMV."""
 
 
 class ArcEmbeddingMethod(_OnGemv, UnquantizedEmbeddingMethod):
-    """An embedding may double as the LM head."""
+    """Runs the LM head on our GEMV. With tied weights, that may be the embedding layer."""
 
 
 _METHODS = {
@@ -64,22 +68,26 @@ _PLAIN_FORWARDS = {
     ReplicatedLinear.forward,
     ColumnParallelLinear.forward,
     RowParallelLinear.forward,
-    GateLinear.forward,  # may widen its result, which our router does by itself
+    GateLinear.forward,  # it may widen its result to float32, as our router does anyway
 }
 
 
-def _shorten(layer: Any, weights: Sequence[Weight]) -> LinearOp | None:
-    """On one card, vLLM's forward only reshapes around the product, which ours does not need and
-    which costs as much host time as the launch."""
+def _rebind_forward(layer: Any, weights: Sequence[Weight]) -> LinearOp | None:
+    """Skips vLLM's forward where it can.
+
+    Without tensor parallelism that only reshapes around the GEMM. Our kernels do not need the
+    reshapes, which cost as much host time as the launch.
+    """
     if not isinstance(layer, LinearBase):
         return None
     if type(layer).forward not in _PLAIN_FORWARDS or layer.tp_size > 1:
-        # It keeps its own forward, and the product inside is still one node of a trace.
-        product = LinearOp(weights, None)
-        layer.quant_method.apply = lambda layer, x, bias=None: (
-            product(x) if bias is None else product(x) + bias
+        # The layer keeps its forward, and the GEMM inside it is still one node of a trace.
+        gemm = LinearOp(weights, None)
+        Rebinding.LINEAR_APPLY.install(
+            layer.quant_method,
+            lambda layer, x, bias=None: gemm(x) if bias is None else gemm(x) + bias,
         )
-        return product
+        return gemm
     return_bias = layer.return_bias
     added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
     op = LinearOp(weights, None if added is None else added.data)
@@ -87,7 +95,7 @@ def _shorten(layer: Any, weights: Sequence[Weight]) -> LinearOp | None:
     def forward(x: torch.Tensor) -> Any:
         return (op(x), returned) if return_bias else op(x)
 
-    layer.forward = forward
+    Rebinding.LINEAR.install(layer, forward)
     return op
 
 
@@ -99,9 +107,9 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         replacement = _METHODS.get(type(method))
         if not replacement or layer.weight.dtype != dtype or not linear.suits_gemv(layer.weight):
             return None
-        layer.quant_method = replacement()
+        Rebinding.LINEAR_METHOD.install(layer, replacement())
         if replacement is ArcEmbeddingMethod and type(layer).__name__ != "ParallelLMHead":
-            return None  # the look-up itself is not a product
+            return None  # embedding.bind serves the look-up
         weights = [dense_weight(layer.weight.data)]
     labels = dict.fromkeys(weight.label for weight in weights)
     rows = device.dense_gemv_rows if list(labels) == ["16-bit"] else device.manifest.skinny_rows
@@ -112,7 +120,7 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         f"{' + '.join(labels)} linear",
         [name for weight in weights for name in weight.kernel_names],
         note,
-        _shorten(layer, weights),
+        _rebind_forward(layer, weights),
         sum(weight.nbytes for weight in weights),
         repacked=isinstance(method, QuantizedLinearMethod),
     )

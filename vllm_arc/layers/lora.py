@@ -1,4 +1,4 @@
-"""LoRA. vLLM loads the adapters and wraps the layers; this computes."""
+"""LoRA on our kernels. vLLM still loads the adapters and wraps the layers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,11 +12,16 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops.lora import KERNEL_ROWS, add_lora, kernel_name, kernel_reads
 
 
 class ArcPunicaWrapper(PunicaWrapperBase):
-    """It reads whole buffers, of which a graph's padding rows may see a stale part."""
+    """Adds each row's LoRA to a layer's output, where vLLM would launch its Punica kernels.
+
+    It passes whole index buffers to the kernel, so a graph's padding rows read past the batch.
+    The buffers therefore start with valid values, and stale ones do no harm.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -37,7 +42,7 @@ class ArcPunicaWrapper(PunicaWrapperBase):
         widths: Sequence[int],
         **_: object,
     ) -> None:
-        """vLLM has folded the scale into `b`."""
+        """Adds x @ a.T @ b.T to each slice of y. vLLM has already folded `scale` into `b`."""
         for part, own_a, own_b in zip(y.split(list(widths), -1), a, b, strict=True):
             add_lora(part, x, own_a[:, 0], own_b[:, 0], self._token_lora_indices)
 
@@ -57,18 +62,19 @@ class ArcPunicaWrapper(PunicaWrapperBase):
 
 @dataclass(eq=False)
 class LoRAOp(LayerOp):
-    """A layer's product and its adapters."""
+    """Runs vLLM's own code for a base layer and its LoRAs, as a single node of a trace."""
 
     apply: Callable[[Tensor], Tensor]
     width: int
     dtype: torch.dtype
 
-    def run(self, *inputs: Tensor) -> Tensor:
-        return self.apply(inputs[0])
+    def run(self, x: Tensor) -> Tensor:
+        """Maps activations [..., k], or an embedding's token ids [...], to [..., width]."""
+        return self.apply(x)
 
-    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
-        rows = inputs[0].shape[:-1] if inputs[0].is_floating_point() else inputs[0].shape
-        return [inputs[0].new_empty((*rows, self.width), dtype=self.dtype)]
+    def empty_outputs(self, x: Tensor) -> list[Tensor]:
+        rows = x.shape[:-1] if x.is_floating_point() else x.shape
+        return [x.new_empty((*rows, self.width), dtype=self.dtype)]
 
 
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
@@ -76,14 +82,13 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         return None
     op, width = None, getattr(layer, "input_size", 0)
     if isinstance(layer.base_layer, LinearBase):
-        product = LoRAOp(layer.apply, sum(layer.output_slices), dtype)
-        layer.apply, op = (
-            lambda x, bias=None: product(x) if bias is None else product(x) + bias,
-            product,
+        op = gemm = LoRAOp(layer.apply, sum(layer.output_slices), dtype)
+        Rebinding.LORA_LINEAR.install(
+            layer, lambda x, bias=None: gemm(x) if bias is None else gemm(x) + bias
         )
     elif hasattr(layer.base_layer, "embedding_dim"):
-        look_up = LoRAOp(layer.forward, layer.base_layer.embedding_dim, dtype)
-        layer.forward, op = lambda ids: look_up(ids), look_up
-        width = layer.lora_b_stacked.shape[-1]  # the look-up gives a row of the rank's width
+        op = look_up = LoRAOp(layer.forward, layer.base_layer.embedding_dim, dtype)
+        Rebinding.LORA_EMBEDDING.install(layer, lambda ids: look_up(ids))
+        width = layer.lora_b_stacked.shape[-1]  # the kernel's input is a row of LoRA A
     where = f"above {KERNEL_ROWS} rows" if kernel_reads(width) else "at this width"
     return LayerBinding("LoRA", [kernel_name(dtype)], f"torch's matrix product {where}", op)

@@ -1,4 +1,4 @@
-"""Mixture-of-experts blocks."""
+"""MoE layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.moe.experts import Experts
 from vllm_arc.ops.moe.mlp import expert_mlp
@@ -23,40 +24,61 @@ from vllm_arc.ops.moe.routing import Routing, route
 
 @dataclass(eq=False)
 class MoEOp(LayerOp):
-    """Of x; the router's logits or, without a `routing`, its choices and weights; and optionally
-    the shared experts' output."""
+    """Routes each token to its top-k experts, and sums their weighted outputs."""
 
     experts: Experts
-    routing: Routing | None
+    routing: Routing | None  # None in a PreroutedMoEOp
     shared_scale: float = 1.0
-    expert_map: Tensor | None = None  # int32: this rank's number for each expert, or -1
-    dp_communicator: Any = None  # the data parallel ranks, if they share the experts
+    expert_map: Tensor | None = None  # int32 [experts]: each one's index on this rank, or -1
+    dp_communicator: Any = None  # set if the experts are spread over data parallel ranks
 
-    def run(self, *inputs: Tensor) -> Tensor:
-        x, *rest = inputs
-        if self.routing:
-            rest[:1] = route(rest[0], self.routing)
-        topk_ids, weights, *shared = rest
+    def run(
+        self,
+        x: Tensor,  # [tokens, hidden]
+        router_logits: Tensor,  # [tokens, experts]
+        shared: Tensor | None = None,  # [tokens, hidden], the shared experts' output
+    ) -> Tensor:
+        """Returns [tokens, hidden], which includes `shared` times `shared_scale`."""
+        assert self.routing
+        topk_ids, topk_weights = route(router_logits, self.routing)
+        return self._all_experts(x, topk_ids, topk_weights, shared)
+
+    def empty_outputs(self, x: Tensor, *_: Tensor | None) -> list[Tensor]:
+        return [x.new_empty(x.shape)]
+
+    def _all_experts(
+        self, x: Tensor, topk_ids: Tensor, weights: Tensor, shared: Tensor | None = None
+    ) -> Tensor:
         if self.dp_communicator is None:
-            return self._own_experts(x, topk_ids, weights, *shared)
+            return self._own_experts(x, topk_ids, weights, shared)
+        # Every rank runs its experts on the tokens of all ranks, padded to one count.
         most = max(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist())
         padding, start = (0, 0, 0, most - len(x)), most * self.dp_communicator.rank_in_group
-        everyones = (
+        gathered = (
             self.dp_communicator.all_gather(pad(own, padding), 0) for own in (x, topk_ids, weights)
         )
-        out = self.dp_communicator.all_reduce(self._own_experts(*everyones))[start : start + len(x)]
-        return out.add(shared[0], alpha=self.shared_scale) if shared else out
+        out = self.dp_communicator.all_reduce(self._own_experts(*gathered))[start : start + len(x)]
+        return out if shared is None else out.add(shared, alpha=self.shared_scale)
 
     def _own_experts(
         self, x: Tensor, topk_ids: Tensor, weights: Tensor, shared: Tensor | None = None
     ) -> Tensor:
         if self.expert_map is not None:
-            # The CPU device captures a graph on choices that are not computed yet.
+            # The CPU device captures a graph before topk_ids is computed, hence the clamp.
             topk_ids = self.expert_map[topk_ids.clamp(0, len(self.expert_map) - 1)]
         return expert_mlp(x, self.experts, topk_ids, weights, shared, self.shared_scale)
 
-    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
-        return super().empty_outputs(inputs[0])
+
+class PreroutedMoEOp(MoEOp):
+    """Serves Transformers' models, which choose the experts themselves."""
+
+    def run(  # type: ignore[override]
+        self,
+        x: Tensor,  # [tokens, hidden]
+        topk_ids: Tensor,  # int32 [tokens, top_k]
+        topk_weights: Tensor,  # float32 [tokens, top_k]
+    ) -> Tensor:
+        return self._all_experts(x, topk_ids, topk_weights)
 
 
 def _refuse(layer: Any, what: str) -> ValueError:
@@ -91,8 +113,8 @@ def _routing(layer: Any, output_scale: float) -> Routing:
     )
 
 
-def _spread(layer: Any, op: MoEOp) -> Callable[[Tensor], Tensor]:
-    """Tells `op` of the other ranks, and gives what completes its result."""
+def _parallelize(layer: Any, op: MoEOp) -> Callable[[Tensor], Tensor]:
+    """Sets `op` up for expert and data parallelism, and returns the reduction of its result."""
     op.expert_map, ranks = layer.routed_experts.expert_map, get_tp_group()
     if layer.moe_config.dp_size > 1:
         op.dp_communicator = get_dp_group().device_communicator
@@ -101,40 +123,37 @@ def _spread(layer: Any, op: MoEOp) -> Callable[[Tensor], Tensor]:
     return tensor_model_parallel_all_reduce
 
 
-def _take_over(layer: Any, experts: Experts, dtype: torch.dtype) -> MoEOp:
+def _rebind_forward(layer: Any, experts: Experts, dtype: torch.dtype) -> MoEOp:
     shared = layer.shared_experts and layer.shared_experts._layer
     gate, scale = layer.gate, layer.routed_scaling_factor
-    # In fp16 DeepSeek scales all else down, rather than the experts up.
+    # To avoid overflow in fp16, DeepSeek scales the shared experts down, not the routed ones up.
     guarded = (
         layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and shared and dtype == torch.float16
     )
     op = MoEOp(experts, _routing(layer, 1.0 if guarded else scale), 1 / scale if guarded else 1.0)
-    complete = _spread(layer, op)
+    reduce = _parallelize(layer, op)
 
     def forward(
         hidden_states: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> Tensor:
         logits = router_logits if gate is None else gate(hidden_states)
         logits = logits[0] if isinstance(logits, tuple) else logits
-        if shared is None:
-            return complete(op(hidden_states, logits))
-        return complete(op(hidden_states, logits, shared(hidden_states)))
+        return reduce(op(hidden_states, logits, None if shared is None else shared(hidden_states)))
 
-    layer.forward = forward
+    Rebinding.MOE.install(layer, forward)
     return op
 
 
-def _take_over_routed(layer: Any, experts: Experts) -> MoEOp:
-    """Transformers' models choose their experts themselves."""
-    op = MoEOp(experts, None)
-    complete = _spread(layer, op)
+def _rebind_transformers_forward(layer: Any, experts: Experts) -> MoEOp:
+    op = PreroutedMoEOp(experts, None)
+    reduce = _parallelize(layer, op)
 
     def forward(
         hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor, **_: object
     ) -> Tensor:
-        return complete(op(hidden_states, topk_ids.int(), topk_weights.float()))
+        return reduce(op(hidden_states, topk_ids.int(), topk_weights.float()))
 
-    layer.forward = forward
+    Rebinding.TRANSFORMERS_MOE.install(layer, forward)
     return op
 
 
@@ -155,11 +174,11 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         [],
     )
     if type(layer).forward is MoERunner.forward:
-        op = _take_over(layer, experts, dtype)
+        op = _rebind_forward(layer, experts, dtype)
         assert op.routing
         names.append(op.routing.kernel_name(dtype))
     elif type(layer).__name__ == "TransformersMoERunner":
-        op = _take_over_routed(layer, experts)
+        op = _rebind_transformers_forward(layer, experts)
         notes.append("routing on torch's own operations")
     else:
         raise _refuse(layer, f"a {type(layer).__name__}")

@@ -4,32 +4,32 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops import norm
 from vllm_arc.ops.kernel_lookup import instance_name
-from vllm_arc.patches import on_demand
 
-# By the function that defines the layer, so that a subclass that changes it is left alone.
+# The keys are the functions that define the layers, so a subclass that overrides one is left alone.
 _WEIGHT_OFFSETS = {RMSNorm.forward_native: 0.0, GemmaRMSNorm.forward_native: 1.0}
 
 
 @dataclass(eq=False)
 class RMSNormOp(LayerOp):
-    """Of x; or of x and a residual, and then it gives their sum too."""
+    """Normalizes the last dimension, and multiplies it by weight + weight_offset."""
 
-    weight: torch.Tensor | None
+    weight: Tensor | None  # [width]
     epsilon: float
     weight_offset: float
 
-    def run(self, *inputs: torch.Tensor) -> Any:
-        if len(inputs) == 1:
-            return norm.rms_norm(inputs[0], self.weight, self.epsilon, self.weight_offset)
-        return norm.add_rms_norm(
-            inputs[0], inputs[1], self.weight, self.epsilon, self.weight_offset
-        )
+    def run(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns norm(x), or (norm(x + residual), x + residual). All are [..., width]."""
+        if residual is None:
+            return norm.rms_norm(x, self.weight, self.epsilon, self.weight_offset)
+        return norm.add_rms_norm(x, residual, self.weight, self.epsilon, self.weight_offset)
 
 
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
@@ -41,14 +41,14 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         return None
     op = RMSNormOp(layer.weight.data if weighted else None, layer.variance_epsilon, offset)
 
-    def forward(x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+    def forward(x: Tensor, residual: Tensor | None = None) -> Any:
         # A few models keep their residual stream in float32.
         if x.dtype != dtype or (residual is not None and residual.dtype != dtype):
             op.note_fallback("RMSNorm of float32 inputs")
             return layer.forward_native(x, residual)
-        return op(x) if residual is None else op(x, residual)
+        return op(x, residual)
 
-    on_demand.set_forward(layer, forward)
+    Rebinding.RMS_NORM.install(layer, forward)
     run = 1 if layer.weight.shape[0] % 8 else 8
     return LayerBinding(
         "Gemma RMSNorm" if offset else "RMSNorm", [instance_name("rms_norm", dtype, run=run)], op=op

@@ -1,10 +1,11 @@
-"""Rotary embedding, in vLLM's own models and in those that run through Transformers."""
+"""RoPE, in vLLM's own models and in those that run through Transformers."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.forward_context import is_forward_context_available
 from vllm.model_executor.layers.rotary_embedding import (
     DeepseekScalingRotaryEmbedding,
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.rotary_embedding import (
 from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops import reference
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.qk_norm_rope import RopeTables
@@ -27,36 +29,45 @@ _PLAIN_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbeddi
 
 @dataclass(eq=False)
 class RopeOp(LayerOp):
-    """Of the queries, the keys if there are any, and the positions."""
+    """Applies RoPE in vLLM's layout, in which the tokens come before the heads."""
 
     rope: RopeTables
     head_size: int
 
-    def run(self, *inputs: torch.Tensor) -> Any:
-        query, *key, positions = inputs
-        by = self.rope
-        positions = positions.flatten() if by.axis_of_pair is None else positions
+    def run(
+        self,
+        query: Tensor,  # [tokens, heads * head_size], or a view that splits those dimensions
+        key: Tensor | None,  # [tokens, kv_heads * head_size], likewise
+        positions: Tensor,  # int64 [tokens], or [3, tokens] for M-RoPE
+    ) -> Tensor | Pair:
+        """Returns the rotated query and key in their own shapes, or just the query."""
+        rope = self.rope
+        positions = positions.flatten() if rope.axis_of_pair is None else positions
         tokens = query.shape[0] if query.dim() < 4 else positions.shape[-1]
-        queries = query.reshape(tokens, -1, self.head_size)
-        keys = key[0].reshape(tokens, -1, self.head_size) if key else queries[:, :0]
-        queries, keys = rotary(
-            queries, keys, by.cos, by.sin, positions, by.interleaved, by.axis_of_pair
-        )
-        query = queries.view(query.shape)
-        return (query, keys.view(key[0].shape)) if key else query
+        q = query.reshape(tokens, -1, self.head_size)
+        k = q[:, :0] if key is None else key.reshape(tokens, -1, self.head_size)
+        q, k = rotary(q, k, rope.cos, rope.sin, positions, rope.interleaved, rope.axis_of_pair)
+        return q.view(query.shape) if key is None else (q.view(query.shape), k.view(key.shape))
 
-    def empty_outputs(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        return super().empty_outputs(*inputs[:-1])
+    def empty_outputs(self, query: Tensor, key: Tensor | None, positions: Tensor) -> list[Tensor]:
+        return super().empty_outputs(query, key)
 
 
 class HeadsFirstRopeOp(LayerOp):
-    """Of Transformers' queries, keys, cosines and sines."""
+    """Applies RoPE in Transformers' layout, in which the heads come before the tokens."""
 
-    def run(self, *inputs: torch.Tensor) -> Pair:
-        return rotary_heads_first(*inputs)
+    def run(
+        self,
+        query: Tensor,  # [1, heads, tokens, head_size]
+        key: Tensor,  # [1, kv_heads, tokens, head_size]
+        cos: Tensor,  # [1, tokens, rotary_dim], with two equal halves
+        sin: Tensor,  # like cos
+    ) -> Pair:
+        return rotary_heads_first(query, key, cos, sin)
 
-    def empty_outputs(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        empty = super().empty_outputs(*(x.transpose(1, 2) for x in inputs[:2]))
+    def empty_outputs(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+        # The kernel writes token by token, so its results are transposed views.
+        empty = super().empty_outputs(query.transpose(1, 2), key.transpose(1, 2))
         return [x.transpose(1, 2) for x in empty]
 
 
@@ -64,7 +75,11 @@ _HEADS_FIRST = HeadsFirstRopeOp()
 
 
 def _axis_of_pair(layer: Any) -> torch.Tensor:
-    """Time, height or width: in three runs, or taking turns while the last two have any."""
+    """Returns the M-RoPE axis (time, height or width) that gives each pair its position.
+
+    The axes form three sections. Interleaved, they alternate until the pairs of height and width
+    are used up, and time takes the rest.
+    """
     sizes = torch.tensor(layer.mrope_section, device="cpu")
     axes = torch.repeat_interleave(sizes)
     if layer.mrope_interleaved:
@@ -85,18 +100,20 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     def forward(
         positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return (op(query, positions), None) if key is None else op(query, key, positions)
+        return (op(query, None, positions), None) if key is None else op(query, key, positions)
 
-    on_demand.set_forward(layer, forward)
+    Rebinding.ROPE.install(layer, forward)
     return LayerBinding("rotary embedding", [instance_name("rotary", dtype)], op=op)
 
 
 @dataclass(frozen=True)
 class _TransformersRotary:
+    """Replaces `apply_rotary_pos_emb`, and calls the original where our kernel does not fit."""
+
     original: Callable[..., Pair]
 
     def __call__(self, *tensors: torch.Tensor, **options: object) -> Pair:
-        # The process may also run Transformers itself, which must stay as it is.
+        # Outside vLLM's forward context the caller is Transformers itself, which keeps its own.
         q, cos = tensors[0], tensors[-1]
         ours = (
             is_forward_context_available()
@@ -113,7 +130,7 @@ class _TransformersRotary:
 
 
 def _is_neox(function: Callable[..., Pair]) -> bool:
-    """Models give one name to several rotations, so try it."""
+    """Tests `function` on a small input, since models give one name to different rotations."""
     generator = torch.Generator().manual_seed(0)
     q, k, cos, sin = (
         torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -129,6 +146,7 @@ def _is_neox(function: Callable[..., Pair]) -> bool:
 
 
 def bind_transformers(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[LayerBinding]:
+    """Replaces the RoPE function of each Transformers module that `model` has layers from."""
     _HEADS_FIRST.fallback = ""
     for module in on_demand.transformers_modules(model):
         function = getattr(module, "apply_rotary_pos_emb", None)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_arc.layers.kernel_report import LayerBinding
+from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops.attention import kernel_names
 from vllm_arc.ops.encoder_attention import encoder_attention
 from vllm_arc.ops.kernel_lookup import instance_name
@@ -32,7 +33,7 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         out = encoder_attention(queries, keys, values, rope, cu_seqlens)
         return layer.proj(out.view(len(x), 1, -1))[0]
 
-    layer.forward = forward
+    Rebinding.VISION_ATTENTION.install(layer, forward)
     return LayerBinding(
         "vision attention",
         [instance_name("qk_norm_rope_kv_write", dtype), kernel_names(dtype, size)[0]],

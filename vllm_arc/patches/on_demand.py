@@ -80,15 +80,6 @@ def interpolate_patch_positions_in_torch() -> None:
     qwen3_vl.triton_pos_embed_interpolate = qwen3_vl.pos_embed_interpolate_native
 
 
-def set_forward(layer: Any, forward: Callable[..., Any]) -> None:
-    """Makes one `CustomOp` instance call `forward`.
-
-    CustomOp.register_oot matches exact class names, so it misses the subclasses that the
-    Transformers backend and the scaled RoPE variants use.
-    """
-    layer._forward_method = forward
-
-
 def transformers_modules(model: torch.nn.Module) -> Iterator[ModuleType]:
     """Yields the Transformers modelling modules that define the layers of `model`."""
     for name in {type(layer).__module__ for layer in model.modules()}:

@@ -1,5 +1,8 @@
-"""Rewrites of a traced graph. Each looks at one node, and changes nothing unless all that it
-assumes holds."""
+"""The fusion passes.
+
+A pass looks at one node. If everything that it assumes holds, it rewrites the graph and returns
+True. Otherwise it changes nothing.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,7 +16,7 @@ Pass = Callable[[fx.Node], bool]
 
 
 def in_order(longest: int) -> dict[str, Pass]:
-    """By what they fuse. `longest` is the number of positions that the model is served for."""
+    """Returns the passes by their names in the log. `longest` is the model's max_model_len."""
     return {
         "bias": linear.fold_bias,
         "gate/up + activation": linear.fold_activation,
@@ -26,6 +29,7 @@ def in_order(longest: int) -> dict[str, Pass]:
 
 
 def run(graph: fx.Graph, longest: int) -> Counter[str]:
+    """Applies every pass to `graph`, and returns how often each one fired."""
     fired: Counter[str] = Counter()
     for name, rewrite in in_order(longest).items():
         for node in list(graph.nodes):

@@ -1,8 +1,8 @@
-"""The per-head norms, rotary embedding and cache write before attention, as one launch; and a
-gate after it, as its epilogue.
+"""Passes that fuse QK-norm, RoPE and the KV cache write into one launch before attention, and a
+sigmoid output gate into attention's epilogue.
 
-Models reach the same thing through many different views. Instead of matching those, the pass sends
-a tensor of indices through them, and looks at where the indices end up.
+Models put many different views between these operations. Instead of matching each spelling, the
+pass sends a tensor of indices through the views, and checks that the indices stay in order.
 """
 
 import math
@@ -22,11 +22,13 @@ from vllm_arc.compilation.passes.fx_utils import (
     is_op,
     op_of,
     result_of,
+    set_op,
     substitute,
     undisturbed,
 )
 from vllm_arc.compilation.program import function_of
-from vllm_arc.layers.attention import AttentionOp
+from vllm_arc.device.graphs import between_pieces
+from vllm_arc.layers.attention import AttentionOp, AttentionOpBase
 from vllm_arc.layers.norm import RMSNormOp
 from vllm_arc.layers.rotary import HeadsFirstRopeOp, RopeOp
 from vllm_arc.ops.qk_norm_rope import QKNorm, RopeTables, qk_norm_rope_kv_write
@@ -37,30 +39,56 @@ _PERMUTATIONS = ("transpose", "permute")
 
 
 @dataclass(eq=False)
-class FusedAttentionOp(AttentionOp):
-    """Of projected queries, keys and values, and then the positions; or, without a `rotation`,
-    Transformers' cosines and sines of each token. If `gated`, the output gates come last."""
+class FusedAttentionOp(AttentionOpBase):
+    """Runs QK-norm, RoPE and the KV cache write in one launch, and then attention."""
 
-    rope: RopeTables | None
+    rope: RopeTables | None  # None if each step passes its own cos and sin
     norms: QKNorm | None
-    gated: bool = False
+    gated: bool = False  # whether each step passes gates
 
-    def empty_outputs(self, *inputs: Tensor) -> list[Tensor]:
-        return super().empty_outputs(inputs[2])
+    def run(
+        self,
+        query: Tensor,  # any shape that holds [tokens, heads, head_size] in that order
+        key: Tensor,  # likewise, [tokens, kv_heads, head_size]
+        value: Tensor,  # [tokens, kv_heads * head_size]
+        positions: Tensor | None = None,  # int64 [tokens] or [axes, tokens], with `rope`
+        cos: Tensor | None = None,  # [1, tokens, rotary_dim], without `rope`
+        sin: Tensor | None = None,  # like cos
+        gates: Tensor | None = None,  # like query, before the sigmoid
+    ) -> Tensor:
+        """Returns [tokens, heads * head_size]."""
+        out = self._empty_output(value)
+        between_pieces(self.attend, out, query, key, value, positions, cos, sin, gates)
+        return out
 
-    def attend(self, out: Tensor, *inputs: Tensor) -> None:
+    def empty_outputs(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Tensor | None
+    ) -> list[Tensor]:
+        return [self._empty_output(value)]
+
+    def attend(
+        self,
+        out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        positions: Tensor | None = None,
+        cos: Tensor | None = None,
+        sin: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> None:
         batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
-        if batch is None or slots is None:  # measuring memory, before there is a cache
+        if batch is None or slots is None:  # vLLM's profiling run has no KV cache yet
             out.zero_()
             return
-        heads = len(out), -1, layer.head_size
-        q, k, v = inputs[0].reshape(heads), *(x.reshape(len(out), -1) for x in inputs[1:3])
-        gates = inputs[-1].reshape(heads) if self.gated else None
-        if self.rope:
-            rope, positions = self.rope, inputs[3]
-        else:
-            cos, sin = (table[0, :, : table.shape[2] // 2] for table in inputs[3:5])
-            rope, positions = RopeTables(cos, sin), None
+        tokens, rope = len(out), self.rope
+        heads = tokens, -1, layer.head_size
+        q, k, v = query.reshape(heads), key.reshape(tokens, -1), value.reshape(tokens, -1)
+        gates = None if gates is None else gates.reshape(heads)
+        if rope is None:
+            assert cos is not None and sin is not None
+            pairs = cos.shape[2] // 2
+            rope = RopeTables(cos[0, :, :pairs], sin[0, :, :pairs])
         q = qk_norm_rope_kv_write(
             cache, q, k, v, slots, rope, positions, self.norms, layer.impl.kv_format
         )
@@ -69,7 +97,7 @@ class FusedAttentionOp(AttentionOp):
 
 @dataclass
 class _Path:
-    """From a projection to attention's queries or keys."""
+    """The nodes that lead from a projection to attention's query or key."""
 
     source: fx.Node
     steps: list[fx.Node]
@@ -77,22 +105,24 @@ class _Path:
     norm: RMSNormOp | None
 
 
-def _follow(node: Any, index: int, head_size: int) -> _Path | None:
-    """Back from attention's input `index`, through nodes that nothing else uses."""
+def _rotates_query_and_key(node: Any) -> bool:
+    is_rope = is_op(node, RopeOp) or is_op(node, HeadsFirstRopeOp)
+    return is_rope and inputs_of(node).key is not None
+
+
+def _follow(node: Any, name: str, head_size: int) -> _Path | None:
+    """Walks back from attention's input `name`, through nodes that nothing else uses."""
+    index = ("query", "key").index(name)  # among RoPE's results
     steps: list[fx.Node] = []
     rotary = norm = None
     while len(node.users) == 1:
         producer, which = result_of(node)
         if node.op == "call_method" and node.target in (*_RESHAPES, *_PERMUTATIONS):
             earlier = node.args[0]
-        elif (
-            not rotary
-            and which == index
-            and (is_op(producer, RopeOp) or is_op(producer, HeadsFirstRopeOp))
-        ):
-            rotary, earlier = producer, producer.args[index]
+        elif not rotary and which == index and _rotates_query_and_key(producer):
+            rotary, earlier = producer, getattr(inputs_of(producer), name)
         elif rotary and not norm and is_op(node, RMSNormOp) and node.meta["shape"][-1] == head_size:
-            norm, earlier = node.target, node.args[0]
+            norm, earlier = node.target, inputs_of(node).x
         else:
             break
         steps.insert(0, node)
@@ -137,10 +167,14 @@ def _head_norms(query: RMSNormOp | None, key: RMSNormOp | None) -> QKNorm | None
 
 
 def fold_qk_norm_rope(node: fx.Node) -> bool:
-    if not is_op(node, AttentionOp) or not op_of(node).writes_cache or len(node.args) != 3:
+    """Fuses attention(rope(norm(q), norm(k)), v), with or without the norms."""
+    if not is_op(node, AttentionOp) or not op_of(node).writes_cache:
         return False
     layer, inputs = op_of(node).layer, inputs_of(node)
-    q, k = (_follow(inputs[index], index, layer.head_size) for index in range(2))
+    if inputs.key is None or inputs.value is None:
+        return False
+    q = _follow(inputs.query, "query", layer.head_size)
+    k = _follow(inputs.key, "key", layer.head_size)
     if not (q and k and q.rotary is k.rotary and isinstance(layer.impl, ArcAttentionImpl)):
         return False
     if layer.impl.is_encoder:
@@ -153,14 +187,16 @@ def fold_qk_norm_rope(node: fx.Node) -> bool:
         and undisturbed(q.rotary, node)
     ):
         return False
-    node.target = FusedAttentionOp(layer, getattr(rotary, "rope", None), norms)
-    node.args = (q.source, k.source, inputs[2], *q.rotary.args[2:])
-    erase_unused(inputs[:2])
+    op = FusedAttentionOp(layer, getattr(rotary, "rope", None), norms)
+    given = inputs_of(q.rotary)
+    angles = {"positions": given.positions} if op.rope else {"cos": given.cos, "sin": given.sin}
+    set_op(node, op, query=q.source, key=k.source, value=inputs.value, **angles)
+    erase_unused([inputs.query, inputs.key])
     return True
 
 
 def fold_gate(node: fx.Node) -> bool:
-    """attention * sigmoid(gates)"""
+    """Fuses attention * sigmoid(gates)."""
     if node.target not in (operator.mul, torch.mul) or len(node.args) != 2 or node.kwargs:
         return False
     attention, sigmoid = inputs_of(node)
@@ -178,7 +214,7 @@ def fold_gate(node: fx.Node) -> bool:
         gates = gates.args[0]
     if not (undisturbed(gates, attention) and undisturbed(attention, node)):
         return False
-    attention.target = replace(op_of(attention), gated=True)
-    attention.args = (*attention.args, gates)
+    inputs = inputs_of(attention)._replace(gates=gates)
+    set_op(attention, replace(op_of(attention), gated=True), **inputs._asdict())
     substitute(node, attention)
     return True

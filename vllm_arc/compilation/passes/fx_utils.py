@@ -1,6 +1,9 @@
-"""What passes ask of nodes, and do to them."""
+"""Helpers with which the passes inspect and rewrite FX nodes."""
 
+import functools
+import inspect
 import operator
+from collections import namedtuple
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -33,15 +36,36 @@ _IN_PLACE = {
 
 
 def is_op(node: Any, kind: type[LayerOp]) -> bool:
+    """Whether `node` calls an op of exactly this class."""
     return isinstance(node, fx.Node) and type(node.target) is kind
 
 
 def op_of(node: fx.Node) -> Any:
+    """Returns the `LayerOp` that `node` calls."""
     return node.target
 
 
-def inputs_of(node: fx.Node) -> tuple[Any, ...]:
-    return node.args
+@functools.cache
+def _inputs_type(kind: type[LayerOp]) -> Any:
+    _, *parameters = inspect.signature(kind.run).parameters.values()
+    defaults = [one.default for one in parameters if one.default is not one.empty]
+    return namedtuple("Inputs", [one.name for one in parameters], defaults=defaults)
+
+
+def inputs_of(node: fx.Node) -> Any:
+    """Returns the arguments of `node`. An op's are a named tuple with the parameters of `run`."""
+    target = node.target
+    return _inputs_type(type(target))(*node.args) if isinstance(target, LayerOp) else node.args
+
+
+def arguments_for(op: LayerOp, **inputs: object) -> tuple[Any, ...]:
+    """Returns the `args` of a node that calls `op` with these inputs."""
+    return tuple(_inputs_type(type(op))(**inputs))
+
+
+def set_op(node: fx.Node, op: LayerOp, **inputs: object) -> None:
+    """Makes `node` call `op` with these inputs."""
+    node.target, node.args = op, arguments_for(op, **inputs)
 
 
 def alike(*nodes: Any) -> bool:
@@ -54,17 +78,19 @@ def alike(*nodes: Any) -> bool:
 
 
 def addends(node: Any) -> tuple[Any, ...] | None:
+    """Returns (a, b) if `node` is a plain a + b."""
     is_sum = isinstance(node, fx.Node) and node.target in (operator.add, torch.add, "add")
     return node.args if is_sum and len(node.args) == 2 and not node.kwargs else None
 
 
 def result_of(node: Any) -> tuple[Any, Any]:
-    """The node with several results that this is one of, and which; or (None, None)."""
+    """Returns (producer, index) if `node` is producer[index], and otherwise (None, None)."""
     is_item = isinstance(node, fx.Node) and node.target is operator.getitem
     return node.args if is_item and isinstance(node.args[1], int) else (None, None)
 
 
 def may_mutate(node: fx.Node) -> bool:
+    """Whether `node` might change a tensor in place. Any `torch.ops` operator might."""
     target: Any = node.target
     if isinstance(target, LayerOp) or node.op == "placeholder":
         return False
@@ -93,6 +119,7 @@ def undisturbed(first: fx.Node, last: fx.Node) -> bool:
 def insert(
     before: fx.Node, target: Any, args: Sequence[Any], like: fx.Node | None = None
 ) -> fx.Node:
+    """Adds a call of `target`, whose result has the shape and dtype of `like`."""
     with before.graph.inserting_before(before):
         node = before.graph.create_node("call_function", target, tuple(args), name="fused")
     node.meta = dict(like.meta) if like else {}
@@ -100,7 +127,7 @@ def insert(
 
 
 def erase_unused(nodes: Iterable[fx.Node]) -> None:
-    """And what was computed only for them."""
+    """Erases those of `nodes` that have no users, and all that was computed only for them."""
     pending = list(nodes)
     while pending:
         node = pending.pop()
@@ -110,5 +137,6 @@ def erase_unused(nodes: Iterable[fx.Node]) -> None:
 
 
 def substitute(old: fx.Node, new: fx.Node) -> None:
+    """Gives the users of `old` to `new`, and erases what that leaves unused."""
     old.replace_all_uses_with(new)
     erase_unused([old])

@@ -1,4 +1,4 @@
-"""Epilogues of products."""
+"""Passes that move a bias or a gated activation into the epilogue of a GEMM."""
 
 from dataclasses import replace
 
@@ -9,33 +9,34 @@ from vllm_arc.layers.activation import GatedActivationOp
 from vllm_arc.layers.linear import LinearOp
 
 
-def _is_private_product(node: fx.Node) -> bool:
+def _has_free_epilogue(node: fx.Node) -> bool:
+    """Whether `node` is a GEMM that has no activation yet, and only one user."""
     return is_op(node, LinearOp) and len(node.users) == 1 and op_of(node).activation is None
 
 
 def fold_bias(node: fx.Node) -> bool:
-    """linear(x) + bias, in models that add it themselves."""
+    """Fuses linear(x) + bias, in models that add the bias themselves."""
     terms = addends(node) or ()
-    for product, term in zip(terms, reversed(terms), strict=True):
+    for gemm, term in zip(terms, reversed(terms), strict=True):
         bias = getattr(term, "meta", {}).get("constant")
-        if bias is None or not _is_private_product(product) or op_of(product).bias is not None:
+        if bias is None or not _has_free_epilogue(gemm) or op_of(gemm).bias is not None:
             continue
-        fits = (bias.shape, bias.dtype) == (product.meta["shape"][-1:], product.meta["dtype"])
-        if fits and alike(product, node):
-            product.target = replace(op_of(product), bias=bias.contiguous())
-            substitute(node, product)
+        fits = (bias.shape, bias.dtype) == (gemm.meta["shape"][-1:], gemm.meta["dtype"])
+        if fits and alike(gemm, node):
+            gemm.target = replace(op_of(gemm), bias=bias.contiguous())
+            substitute(node, gemm)
             return True
     return False
 
 
 def fold_activation(node: fx.Node) -> bool:
-    """gated_activation(linear(x))"""
+    """Fuses gated_activation(linear(x))."""
     if not is_op(node, GatedActivationOp):
         return False
-    (product,) = inputs_of(node)
-    if not _is_private_product(product) or len(op_of(product).weights) != 1:
+    gemm = inputs_of(node).x
+    if not _has_free_epilogue(gemm) or len(op_of(gemm).weights) != 1:
         return False
-    product.target = replace(op_of(product), activation=op_of(node).activation)
-    product.meta = node.meta
-    substitute(node, product)
+    gemm.target = replace(op_of(gemm), activation=op_of(node).activation)
+    gemm.meta = node.meta
+    substitute(node, gemm)
     return True

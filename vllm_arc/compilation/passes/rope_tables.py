@@ -1,5 +1,8 @@
-"""Transformers computes its cosines and sines from the positions at every step, in a handful of
-torch launches. This runs that part of the graph once, on every position."""
+"""A pass that replaces Transformers' per-step cosines and sines with a table.
+
+Transformers computes them from the positions at every step, in a handful of torch launches. The
+pass runs that part of the graph once, on every position.
+"""
 
 from dataclasses import replace
 
@@ -7,13 +10,20 @@ import torch
 from torch import fx
 
 from vllm_arc.compilation.passes.attention import FusedAttentionOp
-from vllm_arc.compilation.passes.fx_utils import erase_unused, inputs_of, is_op, may_mutate, op_of
+from vllm_arc.compilation.passes.fx_utils import (
+    erase_unused,
+    inputs_of,
+    is_op,
+    may_mutate,
+    op_of,
+    set_op,
+)
 from vllm_arc.compilation.program import Program
 from vllm_arc.device import current_device
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.ops.qk_norm_rope import RopeTables
 
-Table = tuple[RopeTables, fx.Node]  # and the node of the positions that index it
+Table = tuple[RopeTables, fx.Node]  # the tables, and the positions that index them
 
 
 def _ancestors(results: tuple[fx.Node, ...]) -> list[fx.Node]:
@@ -26,6 +36,7 @@ def _ancestors(results: tuple[fx.Node, ...]) -> list[fx.Node]:
 
 
 def _table(angles: tuple[fx.Node, ...], longest: int) -> Table | None:
+    """Evaluates `angles` for every position, if they depend on nothing but the positions."""
     nodes, tokens = _ancestors(angles), next(iter(angles[0].graph.nodes))
     inputs = [node for node in nodes if "input" in node.meta]
     users = {user for node in nodes if node is not tokens for user in node.users}
@@ -54,15 +65,17 @@ def _table(angles: tuple[fx.Node, ...], longest: int) -> Table | None:
 
 
 def tabulate(node: fx.Node, longest: int, tables: dict[tuple[fx.Node, ...], Table | None]) -> bool:
-    """`tables` lets layers share one."""
+    """Makes a fused attention node read a table. Layers share theirs through `tables`."""
     if not is_op(node, FusedAttentionOp) or op_of(node).rope:
         return False
-    angles = inputs_of(node)[3:]
+    inputs = inputs_of(node)
+    angles = inputs.cos, inputs.sin
     if angles not in tables:
         tables[angles] = _table(angles, longest)
     if not (table := tables[angles]):
         return False
-    node.target = replace(op_of(node), rope=table[0])
-    node.args = (*node.args[:3], table[1])
+    rope, positions = table
+    inputs = inputs._replace(positions=positions, cos=None, sin=None)
+    set_op(node, replace(op_of(node), rope=rope), **inputs._asdict())
     erase_unused(angles)
     return True

@@ -1,0 +1,78 @@
+"""The methods that vllm-arc replaces on the layers of a loaded model, and what each stands for.
+
+vLLM's `register_oot` matches exact class names, so it misses the subclasses that the Transformers
+backend and the scaled rotary embeddings use. Rebinding reaches an instance of any class. The price
+is that vLLM's method no longer runs: what a new vLLM adds to it is skipped without an error. So
+each rebinding names the methods that it re-implements, and those are the ones to read again when
+vLLM changes.
+"""
+
+from enum import Enum, unique
+
+_LAYERS = "vllm.model_executor.layers"
+_MODELS = "vllm.model_executor.models"
+_ROPE = f"{_LAYERS}.rotary_embedding"
+_GATED_DELTA = f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention"
+
+
+@unique
+class Rebinding(Enum):
+    """A member is the attribute that is set, then the dotted names of what it re-implements.
+
+    A member that names nothing wraps the original, which still does the work.
+    """
+
+    ATTENTION = "forward", f"{_LAYERS}.attention.attention.Attention.forward"
+    GATED_DELTA = "forward", f"{_GATED_DELTA}.forward", f"{_GATED_DELTA}.forward_cuda"
+    GATED_DELTA_BACKEND = "get_attn_backend", f"{_LAYERS}.mamba.abstract.MambaBase.get_attn_backend"
+    VISION_ATTENTION = "forward", f"{_MODELS}.qwen2_5_vl.Qwen2_5_VisionAttention.forward"
+    MOE = "forward", f"{_LAYERS}.fused_moe.runner.moe_runner.MoERunner.forward"
+    TRANSFORMERS_MOE = "forward", f"{_MODELS}.transformers.moe.TransformersMoERunner.forward"
+    EMBEDDING = "forward", f"{_LAYERS}.vocab_parallel_embedding.VocabParallelEmbedding.forward"
+    LINEAR = (
+        "forward",
+        f"{_LAYERS}.linear.ReplicatedLinear.forward",
+        f"{_LAYERS}.linear.ColumnParallelLinear.forward",
+        f"{_LAYERS}.linear.RowParallelLinear.forward",
+        f"{_LAYERS}.fused_moe.router.gate_linear.GateLinear.forward",
+    )
+    LINEAR_METHOD = (
+        "quant_method",
+        f"{_LAYERS}.linear.UnquantizedLinearMethod.apply",
+        f"{_LAYERS}.vocab_parallel_embedding.UnquantizedEmbeddingMethod.apply",
+    )
+    # Set on the quant_method of a linear layer that keeps vLLM's forward.
+    LINEAR_APPLY = "apply", f"{_LAYERS}.linear.UnquantizedLinearMethod.apply"
+
+    # CustomOp.forward calls `_forward_method`, and `forward_native` is such a layer's definition.
+    RMS_NORM = (
+        "_forward_method",
+        f"{_LAYERS}.layernorm.RMSNorm.forward_native",
+        f"{_LAYERS}.layernorm.GemmaRMSNorm.forward_native",
+    )
+    GATED_ACTIVATION = (
+        "_forward_method",
+        f"{_LAYERS}.activation.SiluAndMul.forward_native",
+        f"{_LAYERS}.activation.GeluAndMul.forward_native",
+    )
+    ROPE = (
+        "_forward_method",
+        f"{_ROPE}.base.RotaryEmbedding.forward_native",
+        f"{_ROPE}.deepseek_scaling_rope.DeepseekScalingRotaryEmbedding.forward_native",
+        f"{_ROPE}.mrope.MRotaryEmbedding.forward_native",
+    )
+
+    # Set on the tensor parallel group.
+    ALL_REDUCE = "all_reduce", "vllm.distributed.parallel_state.GroupCoordinator.all_reduce"
+    ALL_GATHER = "all_gather", "vllm.distributed.parallel_state.GroupCoordinator.all_gather"
+
+    LORA_LINEAR = ("apply",)
+    LORA_EMBEDDING = ("forward",)
+
+    def __init__(self, attribute: str, *reimplements: str) -> None:
+        self.attribute = attribute
+        self.reimplements = reimplements
+
+    def install(self, owner: object, replacement: object) -> None:
+        """Sets the attribute on the instance `owner`. A function is called without a `self`."""
+        setattr(owner, self.attribute, replacement)
