@@ -1,2 +1,5 @@
-"""Fusion without code generation: Dynamo traces the model, passes rewrite the graph to our fused
-operations, and an interpreter runs it."""
+"""Fuses a model's operations without compiling any kernel.
+
+Dynamo traces the model, passes rewrite the graph to call our fused ops, and FX turns the result
+into a Python function.
+"""

@@ -1,83 +1,51 @@
-"""Runs a graph by interpreting it. All values, constants too, live in one list."""
+"""Turns a graph, or a part of one, into a Python function with FX's code generator."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
+import torch
 from torch import fx
 
 from vllm_arc.layers.layer_op import LayerOp
 
 
-class _Step(NamedTuple):
-    function: Callable[..., Any]
-    arguments: Sequence[int]
-    result: int
-    last_uses: list[int]  # released afterwards, so that activations do not pile up
-
-
 def function_of(node: fx.Node) -> Callable[..., Any]:
+    """Returns a function that does to real arguments what `node` does to its own."""
     target: Any = node.target
     if node.op == "call_method":
         return lambda owner, *args, **kwargs: getattr(owner, target)(*args, **kwargs)
     return target.run if isinstance(target, LayerOp) else target
 
 
-def _with_keywords(function: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
-    """The last arguments are passed by these names."""
-    first = -len(names)
-    return lambda *args: function(*args[:first], **dict(zip(names, args[first:], strict=True)))
-
-
 class Program:
+    """Computes the tuple of `outputs` from the values of `inputs`, by running `nodes` in order.
+
+    A placeholder that is not among `inputs` must have a constant in its meta. The generated code
+    drops each value after its last use, so that activations do not pile up.
+    """
+
     def __init__(
         self, nodes: Iterable[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[Any]
     ) -> None:
-        """Computes `outputs` from `inputs`. Other placeholders among `nodes` are constants."""
-        self._initial: list[Any] = [None] * len(inputs)
-        self._slots: dict[fx.Node, int] = {node: slot for slot, node in enumerate(inputs)}
-        self._steps: list[_Step] = []
+        graph = fx.Graph()
+        nodes = [node for node in nodes if node not in inputs and node.op != "output"]
+        # Ops and constants become leading arguments. FX cannot name an op in generated code, and
+        # would fetch a constant through nn.Module's slow attribute look-up at every step.
+        bound = {
+            node: node.meta["constant"] if node.op == "placeholder" else node.target
+            for node in nodes
+            if node.op == "placeholder" or isinstance(node.target, LayerOp)
+        }
+        copies = {node: graph.placeholder(f"arg{i}") for i, node in enumerate([*bound, *inputs])}
         for node in nodes:
-            if node in self._slots or node.op == "output":
-                continue
-            if node.op == "placeholder":
-                self._slots[node] = self._new_slot(node.meta["constant"])
-            else:
-                self._slots[node] = self._add(function_of(node), node.args, node.kwargs)
-        self._result = self._add(lambda *values: values, outputs, {})
-        last = {slot: step for step in self._steps for slot in (*step.arguments, step.result)}
-        for slot in {step.result for step in self._steps} - {self._result}:
-            last[slot].last_uses.append(slot)
-
-    def _new_slot(self, value: object = None) -> int:
-        self._initial.append(value)
-        return len(self._initial) - 1
-
-    def _slot_of(self, value: Any) -> int:
-        if isinstance(value, fx.Node):
-            return self._slots[value]
-        nodes: list[object] = []
-        fx.map_arg(value, nodes.append)
-        if not nodes:
-            return self._new_slot(value)
-        if isinstance(value, slice):
-            return self._add(slice, (value.start, value.stop, value.step), {})
-        container = tuple if isinstance(value, tuple) else list
-        return self._add(lambda *items: container(items), value, {})
-
-    def _add(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> int:
-        arguments = [self._slot_of(value) for value in (*args, *kwargs.values())]
-        function = _with_keywords(function, list(kwargs)) if kwargs else function
-        self._steps.append(_Step(function, arguments, self._new_slot(), []))
-        return self._steps[-1].result
+            if isinstance(node.target, LayerOp):
+                args = fx.map_arg(node.args, copies.__getitem__)
+                copies[node] = graph.call_method("run", (copies[node], *args))
+            elif node.op != "placeholder":
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(fx.map_arg(tuple(outputs), copies.__getitem__))
+        self._run = partial(fx.GraphModule(torch.nn.Module(), graph).forward, *bound.values())
 
     def __call__(self, *inputs: object) -> tuple[Any, ...]:
-        values = self._initial.copy()
-        values[: len(inputs)] = inputs
-        fetch = values.__getitem__
-        for function, arguments, result, last_uses in self._steps:
-            values[result] = function(*map(fetch, arguments))
-            for slot in last_uses:
-                values[slot] = None
-        return values[self._result]
+        return self._run(*inputs)

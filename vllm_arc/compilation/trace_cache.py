@@ -1,5 +1,7 @@
-"""Traces on disk, so that Dynamo runs only at a model's first start. They are stored before fusion
-and hold no weights. An entry that is stale or damaged is traced again."""
+"""Caches traces on disk, so that Dynamo runs only at a model's first start.
+
+A trace is stored before fusion and holds no weights. A stale or damaged one is traced again.
+"""
 
 import hashlib
 import json
@@ -39,11 +41,15 @@ def _describe(value: object) -> object:
 
 
 def key(config: VllmConfig, module: torch.nn.Module, arguments: Mapping[str, object]) -> str:
-    """Of all that a trace depends on, except the traced source files, which its entry lists."""
+    """Returns a digest of all that a trace depends on, except the model's source files.
+
+    Those are known only after tracing, so the entry lists them and `load` checks them.
+    """
     return _digest(
         [
             [metadata.version(name) for name in ("vllm", "transformers")],
             torch.__version__,
+            # This versions the format: an entry that other code wrote is never opened.
             _file_digests(_PACKAGE.rglob("*.py")),
             current_device().manifest.target,
             config.compile_factors(),
@@ -69,6 +75,7 @@ def _path(entry: str) -> Path:
 
 
 def load(entry: str) -> Trace | None:
+    """Returns the trace stored under the key `entry`, if it is intact and current."""
     if vllm_envs.VLLM_DISABLE_COMPILE_CACHE:
         return None
     try:
@@ -81,6 +88,7 @@ def load(entry: str) -> Trace | None:
 
 
 def store(entry: str, trace: Trace, sources: Iterable[Path]) -> None:
+    """Stores `trace` under the key `entry`, with digests of the files that Dynamo traced."""
     if vllm_envs.VLLM_DISABLE_COMPILE_CACHE:
         return
     content = {"sources": _file_digests(sources), "digest": _digest(trace), "trace": trace}

@@ -1,7 +1,10 @@
-"""A traced forward pass as plain data, which can be stored, and the graph that it stands for.
+"""Converts Dynamo's graph to plain data that JSON can store, and that data to an FX graph.
 
 A trace is a list of records, one for each node. It holds no tensor and no code: layers, buffers and
 torch's functions appear by name. Its one variable size is the number of tokens.
+
+torch's GraphPickler is not used. It is private, it would unpickle a file from the cache, and it
+restores fake tensors and symbolic shapes that the passes do not need.
 """
 
 import functools
@@ -83,7 +86,7 @@ def _decode(value: Any, nodes: Sequence[fx.Node]) -> Any:
 
 
 def module_tensors(module: torch.nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers and plain attributes."""
+    """Returns the parameters, buffers and plain tensor attributes of all layers, by name."""
     return {
         f"{prefix}.{name}": value
         for prefix, layer in module.named_modules()
@@ -122,7 +125,7 @@ def _call(node: fx.Node, indices: Mapping[fx.Node, int]) -> dict[str, Any]:
 
 
 def _only_result_of(node: fx.Node) -> fx.Node | None:
-    """A layer with one result is traced as a list of one."""
+    """Returns the layer whose single result `node` takes out of the list that Dynamo sees."""
     layer: Any = node.args[0] if node.target is operator.getitem else None
     if getattr(layer, "target", None) is torch.ops.vllm_arc.layer:
         return layer if len(layer.meta["example_value"]) == 1 else None
@@ -136,7 +139,7 @@ def record(
     inputs: Mapping[str, Tensor],
     tokens: int,
 ) -> Trace:
-    """From Dynamo's graph of module(**inputs), and the values of its placeholders."""
+    """Converts Dynamo's graph of module(**inputs). `examples` are its placeholders' values."""
     owned = {id(tensor): name for name, tensor in module_tensors(module).items()}
     real = dict(zip((n for n in graph.nodes if n.op == "placeholder"), examples, strict=True))
     trace: Trace = [{"kind": "tokens", "count": tokens}]
@@ -168,8 +171,11 @@ def record(
 
 
 def to_graph(trace: Trace, module: torch.nn.Module, ops: Mapping[str, LayerOp]) -> fx.Graph:
-    """Layers become the targets of their nodes. A tensor's node has its `shape` and `dtype` in the
-    traced step as meta; the first node has that step's token count as its `example`."""
+    """Builds the graph that the passes rewrite, in which a layer's node has its op as target.
+
+    A tensor's node has the traced step's `shape` and `dtype` in its meta. The first node is the
+    number of tokens, and has the traced step's as its `example`.
+    """
     graph, tensors = fx.Graph(), module_tensors(module)
     nodes: list[fx.Node] = []
     for index, entry in enumerate(trace):
@@ -190,6 +196,12 @@ def to_graph(trace: Trace, module: torch.nn.Module, ops: Mapping[str, LayerOp]) 
             elif kind == "call_function":
                 target = _resolve(entry["target"])
             kwargs = {key: _decode(value, nodes) for key, value in entry["kwargs"].items()}
+            # FX writes keywords and method names into the source code that it generates.
+            words = [*kwargs, target] if kind == "call_method" else kwargs
+            if not all(word.isidentifier() for word in words):
+                raise UntraceableError(
+                    f"it has a keyword or a method that is no identifier: {words}"
+                )
             node = graph.create_node(
                 kind, target, tuple(_decode(entry["args"], nodes)), kwargs, name
             )
