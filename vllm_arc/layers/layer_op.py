@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.logger import init_logger
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 class LayerOp:
@@ -34,8 +37,11 @@ class LayerOp:
 
     def note_fallback(self, inputs: str) -> None:
         """Records that the layer has run on torch's operations, for the `inputs` described."""
-        if not torch.compiler.is_compiling():  # an eager step comes first, and has noted it
-            self.fallback = inputs
+        if torch.compiler.is_compiling() or self.fallback == inputs:
+            return  # Dynamo cannot trace a log call, and an eager step runs before it does
+        self.fallback = inputs
+        # The start-up log covers one text-only step, and a layer may first fall back after that.
+        logger.info_once("Torch's own operations serve %s, in place of our kernel.", inputs)
 
     def __call__(self, *inputs: Tensor | None) -> Any:
         if not torch.compiler.is_compiling():

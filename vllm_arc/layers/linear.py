@@ -99,8 +99,20 @@ def _rebind_forward(layer: Any, weights: Sequence[Weight]) -> LinearOp | None:
     return op
 
 
+def _torch_note(weights: Sequence[Weight]) -> str:
+    """Says when torch's GEMM serves the layer, which may differ among the parts of a fused one."""
+    if not all(weight.kernel_names for weight in weights):
+        return "torch's matrix product, since the width is not a multiple of 8"
+    device = current_device()
+    dense, quantized = device.dense_gemv_rows, device.manifest.skinny_rows
+    labels = {weight.label for weight in weights}
+    note = f"torch's matrix product above {dense if labels == {'16-bit'} else quantized} rows"
+    is_mixed = "16-bit" in labels and len(labels) > 1
+    return f"{note}, and above {dense} for the 16-bit part" if is_mixed else note
+
+
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
-    method, device = getattr(layer, "quant_method", None), current_device()
+    method = getattr(layer, "quant_method", None)
     if isinstance(method, QuantizedLinearMethod):
         weights = method.weights
     else:
@@ -112,14 +124,10 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
             return None  # embedding.bind serves the look-up
         weights = [dense_weight(layer.weight.data)]
     labels = dict.fromkeys(weight.label for weight in weights)
-    rows = device.dense_gemv_rows if list(labels) == ["16-bit"] else device.manifest.skinny_rows
-    note = f"torch's matrix product above {rows} rows"
-    if not all(weight.kernel_names for weight in weights):
-        note = "torch's matrix product, since the width is not a multiple of 8"
     return LayerBinding(
         f"{' + '.join(labels)} linear",
         [name for weight in weights for name in weight.kernel_names],
-        note,
+        _torch_note(weights),
         _rebind_forward(layer, weights),
         sum(weight.nbytes for weight in weights),
         repacked=isinstance(method, QuantizedLinearMethod),
