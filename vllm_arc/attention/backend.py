@@ -1,4 +1,4 @@
-"""The backend, its per-step metadata and its per-layer implementation."""
+"""Our attention backend, with its per-step metadata and its per-layer implementation."""
 
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -131,7 +131,7 @@ class ArcAttentionImpl(AttentionImpl):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if attn_metadata is None:  # measuring memory, before there is a cache
+        if attn_metadata is None:  # vLLM's profiling run has no KV cache yet
             return output.zero_()
         if self.is_encoder:
             starts, scoring = attn_metadata.batch.cu_q_lens, replace(self._scoring, causal=False)
@@ -149,6 +149,11 @@ class ArcAttentionImpl(AttentionImpl):
         step: ArcAttentionMetadata,
         gates: torch.Tensor | None = None,
     ) -> None:
+        """Fills `out` with the attention of `queries` [tokens, heads, head_size] to the cache.
+
+        For a quantized cache the queries must be transformed already. `gates` has their shape, and
+        its sigmoid multiplies the result.
+        """
         scoring = self._scoring if step.causal else replace(self._scoring, causal=False)
         attention.ragged_paged_attention(
             out, queries, cache, step.batch, scoring, gates, self.kv_format
@@ -162,7 +167,7 @@ class ArcAttentionBackend(AttentionBackend):
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
         name = spec.kv_quant_mode.name.lower()
-        if name not in kv_cache_formats.FORMATS:  # FP8 has no bytes besides its codes
+        if name not in kv_cache_formats.FORMATS:  # FP8 stores no scales, so vLLM's size is right
             return spec
         return replace(spec, state_content_bytes=kv_cache_formats.slot_bytes(name, spec.head_size))
 

@@ -14,12 +14,13 @@ from vllm_arc.ops.row_launch import launch_per_request
 
 
 def _page_tokens(config: VllmConfig) -> int:
+    """Returns the tokens between the states that prefix caching keeps, or 0 if it is off."""
     cache = config.cache_config
     return cache.mamba_block_size if cache.enable_prefix_caching else 0
 
 
 class StateBatchBuilder(AttentionMetadataBuilder):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # it is abstract in the base class
         super().__init__(*args, **kwargs)
 
     def build(
@@ -48,8 +49,11 @@ class GatedDeltaBackend(GDNAttentionBackend):
 
 
 class HybridModelState(DefaultModelState):
-    """In place of vLLM's, which copies states between pages before and after each step. Our kernels
-    read one page and write another, so all that is left is to follow rejected drafts."""
+    """Replaces vLLM's MambaHybridModelState, which copies states between pages around each step.
+
+    Our kernels read a state from one page and write it to another, so nothing is copied. This only
+    tracks which saved state a request continues from after some of its drafts were rejected.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

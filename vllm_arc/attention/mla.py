@@ -20,10 +20,12 @@ from vllm_arc.ops.attention import MLA_HEAD_SIZE
 
 
 class MLAInnerAttention(Attention):
-    """To vLLM, a layer whose key and value are the two halves of the cached vector."""
+    """Owns the KV cache. vLLM takes the two halves of the latent vector for a key and a value."""
 
 
 class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
+    """Replaces vLLM's MLA layer. `absorb_weights` must run before the first step."""
+
     def __init__(
         self,
         hidden_size: int,
@@ -69,7 +71,10 @@ class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
         )
 
     def absorb_weights(self) -> None:
-        """Multiplying the identity gives the matrix, whatever its format."""
+        """Splits `kv_b_proj` into each head's key and value matrices.
+
+        It applies the layer to the identity, which gives its weight in any quantization format.
+        """
         like = self.kv_a_layernorm.weight
         matrix = self.kv_b_proj(torch.eye(self._rank, dtype=like.dtype, device=like.device))[0]
         per_head = matrix.unflatten(1, (self._heads, -1)).transpose(0, 1)
@@ -114,6 +119,7 @@ class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
 
 @functools.cache
 def register() -> None:
+    """Makes vLLM build `AbsorbedMLA` wherever a model asks for its MLA layer."""
     MultiHeadLatentAttentionWrapper.register_oot(
         AbsorbedMLA, name="MultiHeadLatentAttentionWrapper"
     )

@@ -16,8 +16,11 @@ _receiver: ContextVar[Callable[[fx.Graph, Sequence[object]], None]] = ContextVar
 
 
 def backend(module: fx.GraphModule, examples: Sequence[object], **_: object) -> Callable[..., Any]:
-    """Hands the graph to trace_call(). Dynamo's rewritten function is run only that once, to show
-    how the results are returned, so it gets their positions in their place."""
+    """Hands Dynamo's graph to `trace_call`, and returns a function that does not compute it.
+
+    The function returns the index of each result instead. It runs once, which shows `trace_call`
+    where each result ends up in the module's return value.
+    """
     _receiver.get()(module.graph, examples)
     results = module.graph.output_node().args[0]
     assert isinstance(results, Sequence)
@@ -25,6 +28,7 @@ def backend(module: fx.GraphModule, examples: Sequence[object], **_: object) -> 
 
 
 def tensor_inputs(args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Tensor]:
+    """Returns the tensors among a call's arguments, by keyword or by position as a string."""
     named = {str(position): value for position, value in enumerate(args)} | dict(kwargs)
     for name, value in list(named.items()):
         if isinstance(value, IntermediateTensors):
@@ -61,5 +65,5 @@ def trace_call(
         raise UntraceableError("it keeps results elsewhere than in its return value")
     ordered = [computed[int(position)] for position in results]
     output["args"] = [{"tuple": ordered} if type(returned) is tuple else ordered[0]]
-    output["names"] = names  # of what a pipeline stage hands on
+    output["names"] = names  # the keys of a pipeline stage's IntermediateTensors
     return traces[0]

@@ -22,19 +22,20 @@ from vllm_arc.patches import on_demand
 
 logger = init_logger(f"vllm.{__name__}")
 
-# Dynamo would take 1 for a constant. A prime is unlike any other size in a model.
+# Dynamo would treat a size of 1 as a constant. A prime is unlikely to equal another of the sizes.
 _TRACED_TOKENS = 11
 
 
 @dataclass
 class FusionReport:
-    fused: Counter[str] = field(default_factory=Counter)
-    cached: bool = False
+    fused: Counter[str] = field(default_factory=Counter)  # how often each pass fired
+    cached: bool = False  # whether the trace came from the cache
     problem: str | None = None  # why the model is served unfused
     seconds: float = 0.0
 
 
 def as_forward(graph: fx.Graph) -> Callable[..., Any]:
+    """Returns a function that runs `graph`, and is called like the traced module's forward."""
     tokens, *_ = graph.nodes
     inputs = [node for node in graph.nodes if "input" in node.meta]
     program = Program(graph.nodes, [tokens, *inputs], graph.output_node().args)
@@ -64,8 +65,11 @@ def fuse(
     run_step: Callable[[int], object],
     modules: list[Any] | None = None,
 ) -> FusionReport:
-    """`run_step(tokens)` calls the model as the runner will. `modules` are those to trace, if they
-    have been taken from vLLM's compiler already."""
+    """Traces and fuses the modules of `model` that vLLM marks for torch.compile.
+
+    `run_step(tokens)` must call the model as the runner will. Pass `modules` if they have already
+    been taken from vLLM's compiler. A module that cannot be traced keeps its forward.
+    """
     report, start = FusionReport(), time.perf_counter()
     longest = config.model_config.max_model_len
     scheduler = config.scheduler_config
@@ -86,7 +90,7 @@ def fuse(
             fused = passes.run(graph, longest)
             module.forward = as_forward(graph)
             report.fused += fused
-        except Exception as error:  # Dynamo raises many kinds, and the layers serve without it
+        except Exception as error:  # Dynamo raises many types; _log() reports the fallback
             logger.debug("Tracing failed", exc_info=True)
             report.problem = _reason(error)
         report.seconds = time.perf_counter() - start
@@ -100,7 +104,7 @@ def fuse(
     else:
         report.problem = "vLLM does not mark it as traceable"
     for module in modules:
-        if getattr(module.forward, "func", None) is first_call:  # a step does not reach it
+        if getattr(module.forward, "func", None) is first_call:  # the step never called it
             del module.forward
     _log(report)
     return report

@@ -18,7 +18,7 @@ _CPU_BUCKETS = (1, 2, 4), ()
 def _buckets(
     defaults: tuple[int, ...], chosen: list[int] | None, most: int | None, limit: int
 ) -> list[int]:
-    """The user's sizes or ours, with `limit` in place of those that exceed it."""
+    """Returns the `chosen` capture sizes or else the defaults, capped at `most` and `limit`."""
     sizes = defaults if chosen is None else chosen
     if any(size < 1 for size in sizes):
         raise ValueError(f"Graph capture sizes must be positive, not {list(sizes)}.")
@@ -51,7 +51,7 @@ def _choose_buckets(config: VllmConfig, mode: CUDAGraphMode) -> None:
 
 
 def apply(config: VllmConfig) -> None:
-    """vLLM may call this again on the result, which then changes nothing."""
+    """Resolves the compilation mode and the capture sizes. A second call changes nothing."""
     settings, model = config.compilation_config, config.model_config
     # An embedding model has no decode steps, which are what fusion and graphs are for.
     plain = (
@@ -74,5 +74,6 @@ def apply(config: VllmConfig) -> None:
         _choose_buckets(config, CUDAGraphMode.NONE if plain else CUDAGraphMode.FULL_AND_PIECEWISE)
     else:
         _choose_buckets(config, mode)
-    # vLLM ties piecewise graphs to Inductor, so it is told of none. The two lists decide.
+    # vLLM allows piecewise graphs only with Inductor, so its own mode stays NONE. Our runner
+    # captures whatever the two lists of sizes name.
     settings.cudagraph_mode = CUDAGraphMode.NONE

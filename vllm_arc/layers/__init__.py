@@ -1,4 +1,8 @@
-"""Puts our kernels under the layers of a loaded model, and tells which layers have them."""
+"""Binds the layers of a loaded model to our kernels, and reports what serves each layer.
+
+Each module has a `bind(layer, dtype)`. It rebinds a layer of its kind and returns a `LayerBinding`,
+or returns None and leaves the layer to the next module.
+"""
 
 import torch
 
@@ -22,7 +26,7 @@ from vllm_arc.layers.kernel_report import KernelReport
 def bind_kernels(
     model: torch.nn.Module, dtype: torch.dtype, draft: torch.nn.Module | None = None
 ) -> KernelReport:
-    """A `draft` model may share layers with the model."""
+    """Rebinds the layers of `model` and `draft` in place. A layer that they share is bound once."""
     if draft is not None:
         model = torch.nn.ModuleDict({"target": model, "draft": draft})
     report = KernelReport()

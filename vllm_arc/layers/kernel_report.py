@@ -1,4 +1,4 @@
-"""What serves each kind of layer, for the start-up log."""
+"""Records what serves each kind of layer, for the start-up log and the self-test."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,23 +11,27 @@ from vllm_arc.layers.layer_op import LayerOp
 
 @dataclass(frozen=True)
 class LayerBinding:
-    what: str
-    kernels: Sequence[str]  # empty when it is not ours that serve it
+    """Describes how one layer is served."""
+
+    what: str  # the kind of layer, as the log names it
+    kernels: Sequence[str]  # empty if none of our kernels serves it
     note: str = ""
     op: LayerOp | None = None
-    weight_bytes: int = 0  # that a decode step reads
-    scratch_bytes: int = 0  # that a small step may allocate, where that is large
-    repacked: bool = False  # whether its weights have left the layer's parameters
+    weight_bytes: int = 0  # the bytes of weights that a decode step reads
+    scratch_bytes: int = 0  # the memory that even a small step may allocate, if that is large
+    repacked: bool = False  # whether its weights now live outside the layer's parameters
 
 
 @dataclass
 class KernelReport:
+    """Sums up the bindings of a model's layers."""
+
     counts: Counter[tuple[str, tuple[str, ...], str]] = field(default_factory=Counter)
     on_torch: Counter[str] = field(default_factory=Counter)
     ops: dict[str, LayerOp] = field(default_factory=dict)
     weight_bytes: int = 0
     scratch_bytes: int = 0
-    repacked: dict[str, None] = field(default_factory=dict)  # the kinds of such layers
+    repacked: dict[str, None] = field(default_factory=dict)  # the kinds of repacked layers
 
     def add(self, name: str, served: LayerBinding) -> None:
         self.weight_bytes += served.weight_bytes
@@ -60,6 +64,7 @@ class KernelReport:
         return {name for _, kernels, _ in self.counts for name in kernels}
 
     def lines(self) -> list[str]:
+        """Returns the log's lines. Ops note their fallbacks as they run, so run a step first."""
         lines = [
             f"{what} x{count}: {'; '.join(filter(None, [', '.join(kernels), note]))}"
             for (what, kernels, note), count in self.counts.items()
