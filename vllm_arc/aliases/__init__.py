@@ -31,6 +31,10 @@ def _accepting(function: Callable[..., Any], renamed: Mapping[str, str]) -> Call
             kwargs |= {renamed[old]: kwargs.pop(old) for old in old_names & kwargs.keys()}
         return function(*args, **kwargs)
 
+    # functools.wraps() does not copy the methods of a cached function.
+    for name in ("cache_clear", "cache_info"):
+        if hasattr(function, name):
+            setattr(call, name, getattr(function, name))
     return call
 
 
