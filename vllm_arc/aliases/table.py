@@ -45,11 +45,38 @@ MODULES: dict[str, str] = {
 }
 
 # The old names that each module answers to. A name without a module is in that same module.
+# A module that was split up has no file any more, and consists of its names here.
 NAMES: dict[str, dict[str, str]] = {
     "tools.targets": {"LATENT_SIZE": "MLA_HEAD_SIZE"},
     "vllm_arc.attention.mla": {
         "LatentCache": "MLAInnerAttention",
         "LatentAttention": "AbsorbedMLA",
+    },
+    "vllm_arc.compat": {
+        "add_device_flag_to": "vllm_arc.patches.engine_args:add_device_flag_to",
+        "around_model_config": "vllm_arc.patches.engine_args:around_model_config",
+        "call_through_dynamo": "vllm_arc.patches.on_demand:call_through_dynamo",
+        "exit_with_an_error_when_the_engine_dies": (
+            "vllm_arc.patches.server:exit_with_an_error_when_the_engine_dies"
+        ),
+        "forget_image_features": "vllm_arc.patches.on_demand:forget_image_features",
+        "interpolate_patch_positions_in_torch": (
+            "vllm_arc.patches.on_demand:interpolate_patch_positions_in_torch"
+        ),
+        "keep_process_groups_while": "vllm_arc.patches.on_demand:keep_process_groups_while",
+        "kv_cache_made_by": "vllm_arc.patches.on_demand:kv_cache_made_by",
+        "prepare_worker": "vllm_arc.patches.worker:prepare_worker",
+        "set_batch_defaults": "vllm_arc.patches.engine_args:set_batch_defaults",
+        "set_experts_method": "vllm_arc.patches.worker:set_experts_method",
+        "set_forward": "vllm_arc.layers.rebinding:Rebinding.RMS_NORM.install",
+        "set_transformers_rotary": "vllm_arc.patches.on_demand:set_transformers_rotary",
+        "set_turboquant_boundary": "vllm_arc.patches.engine_args:set_turboquant_boundary",
+        "silence_absent_torchcodec": "vllm_arc.patches.logs:silence_absent_torchcodec",
+        "silence_our_scheduler": "vllm_arc.patches.logs:silence_our_scheduler",
+        "silence_replaced_kernels": "vllm_arc.patches.logs:silence_replaced_kernels",
+        "take_compiled_modules": "vllm_arc.patches.on_demand:take_compiled_modules",
+        "torch_replacements": "vllm_arc.patches.torch_api:torch_replacements",
+        "transformers_modules": "vllm_arc.patches.on_demand:transformers_modules",
     },
     "vllm_arc.compilation.passes.attention": {
         "EnterAndAttend": "FusedAttentionOp",
@@ -61,9 +88,9 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "vllm_arc.config": {
         "Problem": "vllm_arc.config.unsupported:Problem",
-        "UNSERVED_OPTIONS": "vllm_arc.config.unsupported:UNSERVED_OPTIONS",
-        "checking_the_format": "vllm_arc.config.unsupported:check_and_create_model_config",
-        "refuse_options": "vllm_arc.config.unsupported:refuse_options",
+        "UNSERVED_OPTIONS": "vllm_arc.config.unsupported_options:UNSERVED_OPTIONS",
+        "checking_the_format": "vllm_arc.config.model_config:check_and_create_model_config",
+        "refuse_options": "vllm_arc.config.unsupported_options:refuse_options",
         "refuse_unsupported": "vllm_arc.config.unsupported:refuse_unsupported",
     },
     "vllm_arc.device": {"find": "find_device", "current": "current_device", "use": "use_device"},
@@ -104,10 +131,26 @@ NAMES: dict[str, dict[str, str]] = {
     "vllm_arc.ops.weight_formats": {"Format": "WeightFormat", "Quantized": "QuantizedWeight"},
     "vllm_arc.quantization.readers": {"Packing": "CheckpointLayout"},
     "vllm_arc.selftest.problems": {
-        "rotation": "rope",
-        "adapters": "lora",
-        "mixture": "moe",
-        "library_product": "library_gemm",
+        "Pairs": "vllm_arc.selftest.problems.operands:Pairs",
+        "activations": "vllm_arc.selftest.problems.fused:activations",
+        "adapters": "vllm_arc.selftest.problems.gemm:lora",
+        "bookkeeping": "vllm_arc.selftest.problems.runner:bookkeeping",
+        "copied": "vllm_arc.selftest.problems.operands:copied",
+        "delta_rule": "vllm_arc.selftest.problems.gdn:delta_rule",
+        "dense": "vllm_arc.selftest.problems.gemm:dense",
+        "graph_replay": "vllm_arc.selftest.problems.library:graph_replay",
+        "grouped_routing": "vllm_arc.selftest.problems.moe:grouped_routing",
+        "int4_search": "vllm_arc.selftest.problems.gemm:int4_search",
+        "library_product": "vllm_arc.selftest.problems.library:library_gemm",
+        "mixture": "vllm_arc.selftest.problems.moe:routed_experts",
+        "norm_to_int8": "vllm_arc.selftest.problems.fused:norm_to_int8",
+        "norms": "vllm_arc.selftest.problems.fused:norms",
+        "paged_attention": "vllm_arc.selftest.problems.attention:paged_attention",
+        "quantized": "vllm_arc.selftest.problems.gemm:quantized",
+        "rotation": "vllm_arc.selftest.problems.fused:rope",
+        "sampler": "vllm_arc.selftest.problems.runner:sampler",
+        "truncation": "vllm_arc.selftest.problems.runner:truncation",
+        "w8a8": "vllm_arc.selftest.problems.gemm:w8a8",
     },
     "vllm_arc.worker.batch_kernels": {
         "advance": "vllm_arc.worker.triton_overrides.input_batch:post_update_num_computed_tokens",
@@ -182,15 +225,22 @@ MEMBERS: dict[str, dict[str, str]] = {
     "vllm_arc.layers.rotary:RopeOp": {"rotation": "rope"},
     "vllm_arc.ops.gated_delta:GatedDeltaParams": {"taps": "conv_weight", "step_bias": "dt_bias"},
     "vllm_arc.ops.moe.offload:OffloadedExperts": {"most_spare_bytes": "max_spare_bytes"},
-    "vllm_arc.quantization.configs:ArcQuantizationConfig": {"packing_of": "layout_of"},
-    "vllm_arc.quantization.configs:CompressedTensorsConfig": {"packing_of": "layout_of"},
+    "vllm_arc.quantization.configs.base:ArcQuantizationConfig": {"packing_of": "layout_of"},
+    "vllm_arc.quantization.configs.compressed_tensors:CompressedTensorsConfig": {
+        "packing_of": "layout_of"
+    },
 }
 
 # The old names of each function's parameters.
 ARGUMENTS: dict[str, dict[str, str]] = {
     "tools.catalog:Instance.__init__": {"name": "op"},
     "vllm_arc.compilation.passes.attention:FusedAttentionOp.__init__": {"rotation": "rope"},
+    "vllm_arc.config.memory_footprint:Footprint.longest_within": {"most": "max_length"},
+    "vllm_arc.device.base:Device.kv_cache_budget": {"least": "min_bytes"},
+    "vllm_arc.device.cpu:CpuDevice.kv_cache_budget": {"least": "min_bytes"},
+    "vllm_arc.device.gpu:GpuDevice.kv_cache_budget": {"least": "min_bytes"},
     "vllm_arc.layers.moe:MoEOp.__init__": {"local_of": "expert_map", "across": "dp_communicator"},
+    "vllm_arc.layers.rebinding:Rebinding.install": {"layer": "owner", "forward": "replacement"},
     "vllm_arc.layers.rotary:RopeOp.__init__": {"rotation": "rope"},
     "vllm_arc.ops.attention:kernel_names": {"latent": "mla", "packing": "kv_format"},
     "vllm_arc.ops.attention:ragged_paged_attention": {"packing": "kv_format"},
@@ -209,17 +259,19 @@ ARGUMENTS: dict[str, dict[str, str]] = {
     "vllm_arc.ops.qk_norm_rope:qk_norm_rope_kv_write": {"rotation": "rope", "packing": "kv_format"},
     "vllm_arc.ops.qk_norm_rope:transform_queries": {"packing": "kv_format"},
     "vllm_arc.ops.qk_norm_rope:write_packed": {"packing": "kv_format"},
-    "vllm_arc.ops.reference:add_lora": {"adapter_of": "lora_indices"},
-    "vllm_arc.ops.reference:as_cached": {"packing": "kv_format"},
-    "vllm_arc.ops.reference:expert_mlp": {"choices": "topk_ids"},
-    "vllm_arc.ops.reference:gated_delta": {"windows": "conv_states"},
-    "vllm_arc.ops.reference:qk_norm_rope_kv_write": {"rotation": "rope"},
+    "vllm_arc.ops.reference.attention:as_cached": {"packing": "kv_format"},
+    "vllm_arc.ops.reference.fused:qk_norm_rope_kv_write": {"rotation": "rope"},
+    "vllm_arc.ops.reference.gdn:gated_delta": {"windows": "conv_states"},
+    "vllm_arc.ops.reference.gemm:add_lora": {"adapter_of": "lora_indices"},
+    "vllm_arc.ops.reference.moe:expert_mlp": {"choices": "topk_ids"},
     "vllm_arc.ops.sampling:sample": {"request_of": "idx_mapping"},
-    "vllm_arc.quantization.configs:ArcQuantizationConfig.__init__": {"packing": "layout"},
+    "vllm_arc.quantization.configs.base:ArcQuantizationConfig.__init__": {"packing": "layout"},
     "vllm_arc.quantization.linear_method:QuantizedLinearMethod.__init__": {"packing": "layout"},
     "vllm_arc.quantization.moe_method:ExpertsMethod.__init__": {"packing": "layout"},
     "vllm_arc.quantization.readers:missing": {"packing": "layout"},
     "vllm_arc.quantization.readers:read": {"packing": "layout"},
+    "vllm_arc.selftest.problems.gemm:quantized": {"form": "weight_format"},
+    "vllm_arc.selftest.problems.moe:routed_experts": {"form": "weight_format"},
     "vllm_arc.worker.logits_rows:nans_of_requests": {
         "most": "max_rows",
     },

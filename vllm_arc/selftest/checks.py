@@ -1,4 +1,4 @@
-"""Which problems make up the self-test, and how one is judged."""
+"""Lists the self-test's checks, and runs and judges one."""
 
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
@@ -9,29 +9,37 @@ import torch
 
 from vllm_arc.device import DeviceError, current_device, watchdog
 from vllm_arc.device.graphs import KINDS as GRAPH_KINDS
-from vllm_arc.ops import attention, gated_delta, kv_cache_formats
+from vllm_arc.ops import gated_delta, kv_cache_formats
+from vllm_arc.ops.attention import KERNEL_HEAD_SIZES, MLA_HEAD_SIZE
 from vllm_arc.ops.kernel_lookup import instance_name, instances
 from vllm_arc.ops.tensors import suffix
 from vllm_arc.ops.weight_formats import INT4, WEIGHT_FORMATS
-from vllm_arc.selftest import problems
+from vllm_arc.selftest.problems import attention, fused, gdn, gemm, library, moe, runner
+from vllm_arc.selftest.problems.operands import Pairs
 from vllm_arc.selftest.runner_examples import EXAMPLES
 
 DTYPES = (torch.bfloat16, torch.float16)
-# A row's error, relative to its length, may be this many times the dtype's precision. Right kernels
+# A row's error, relative to its norm, may be this many times the dtype's epsilon. Correct kernels
 # stay under 2; a wrong layout or a dropped term is off by tens in bf16 and hundreds in fp16.
 _ROUNDINGS = 4
-_HEAD_SIZES = (*attention.KERNEL_HEAD_SIZES, attention.MLA_HEAD_SIZE)
-_FORMATS = [(form, size) for form in WEIGHT_FORMATS.values() for size in form.group_sizes]
+_HEAD_SIZES = (*KERNEL_HEAD_SIZES, MLA_HEAD_SIZE)
+_FORMATS = [
+    (weight_format, size)
+    for weight_format in WEIGHT_FORMATS.values()
+    for size in weight_format.group_sizes
+]
 
 
 @dataclass(frozen=True)
 class Check:
-    family: str  # of the kernels; or torch, or graphs
+    """A problem, and the kernels that passing it vouches for."""
+
+    family: str  # the kernels' family, or "torch" or "graphs"
     what: str
     dtype: torch.dtype | None
-    problem: Callable[[], problems.Pairs]
-    quick: bool = False
-    allowance: float = 0.0  # for an error that is part of the operation
+    problem: Callable[[], Pairs]
+    quick: bool = False  # whether it runs before the weights load
+    allowance: float = 0.0  # added to the tolerance, for the operation's own quantization error
     kernels: tuple[str, ...] = ()  # a model that launches any of these needs this check
 
     @property
@@ -51,7 +59,7 @@ def _check(
     dtype: torch.dtype | None,
     family: str,
     what: str,
-    problem: Callable[..., problems.Pairs],
+    problem: Callable[..., Pairs],
     kernels: Iterable[str],
     quick: bool = False,
     allowance: float = 0.0,
@@ -65,40 +73,49 @@ def _variants(op: str, dtype: torch.dtype, **keys: str | int) -> list[tuple[int,
     return sorted((k.constants["rows"], (k.name,)) for k in instances(op, dtype, **keys))
 
 
-def _products(dtype: torch.dtype) -> Iterator[Check]:
-    """Each variant of each kernel, and then the regime of torch's library."""
+def _gemms(dtype: torch.dtype) -> Iterator[Check]:
+    """Checks each instance of each GEMM, and then enough rows to reach torch's library."""
     device = current_device()
-    check, many = partial(_check, dtype, "gemm"), device.manifest.skinny_rows + 1
+    check, library_rows = partial(_check, dtype, "gemm"), device.manifest.skinny_rows + 1
     for rows, names in (*_variants("dense_gemv", dtype), (device.dense_gemv_rows + 1, ())):
-        yield check(f"16-bit, {rows} rows", partial(problems.dense, rows=rows), names, rows == 1)
-    for form, size in _FORMATS:
-        variants = _variants("gemv", dtype, format=form.name, group=size)
-        library = many, (instance_name("dequantize", dtype, format=form.name),)
-        for variant, (rows, names) in enumerate((*variants, library)):
-            problem = partial(problems.quantized, form=form, group_size=size, rows=rows)
-            quick = (form, size) == (INT4, 128) and variant < 2
-            yield check(f"{form.name} in groups of {size}, {rows} rows", problem, names, quick)
+        yield check(f"16-bit, {rows} rows", partial(gemm.dense, rows=rows), names, rows == 1)
+    for weight_format, size in _FORMATS:
+        variants = _variants("gemv", dtype, format=weight_format.name, group=size)
+        dequantizing = (
+            library_rows,
+            (instance_name("dequantize", dtype, format=weight_format.name),),
+        )
+        for variant, (rows, names) in enumerate((*variants, dequantizing)):
+            problem = partial(
+                gemm.quantized, weight_format=weight_format, group_size=size, rows=rows
+            )
+            quick = (weight_format, size) == (INT4, 128) and variant < 2
+            yield check(
+                f"{weight_format.name} in groups of {size}, {rows} rows", problem, names, quick
+            )
     library_kernels = (
         instance_name("quantize_rows", dtype),
         "repack_int8",
         instance_name("rescale_int32", dtype),
     )
-    for rows, names in (*_variants("gemv_w8a8", dtype), (many, library_kernels)):
-        yield check(f"W8A8, {rows} rows", partial(problems.w8a8, rows=rows), names, rows == 1)
-    yield check("LoRA adapters", problems.lora, [instance_name("lora", dtype)])
-    yield check("int4 scale search", problems.int4_search, [instance_name("search_int4", dtype)])
+    for rows, names in (*_variants("gemv_w8a8", dtype), (library_rows, library_kernels)):
+        yield check(f"W8A8, {rows} rows", partial(gemm.w8a8, rows=rows), names, rows == 1)
+    yield check("LoRA adapters", gemm.lora, [instance_name("lora", dtype)])
+    yield check("int4 scale search", gemm.int4_search, [instance_name("search_int4", dtype)])
 
 
 def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
     """A problem of several tokens also sorts them by expert, and combines the results."""
     check = partial(_check, dtype, "moe")
-    for form, size in ((None, 128), *_FORMATS):
-        name = form.name if form else "plain"
+    for weight_format, size in ((None, 128), *_FORMATS):
+        name = weight_format.name if weight_format else "plain"
         for rows, names in _variants("experts", dtype, format=name, group=size):
-            problem = partial(problems.moe, form=form, group_size=size, tokens=rows)
-            quick = served and form in (None, INT4) and size == 128 and rows <= 8
+            problem = partial(
+                moe.routed_experts, weight_format=weight_format, group_size=size, tokens=rows
+            )
+            quick = served and weight_format in (None, INT4) and size == 128 and rows <= 8
             yield check(f"{name} experts in groups of {size}, {rows} tokens", problem, names, quick)
-    problem = partial(problems.moe, form=None, group_size=128, tokens=3, resident=2)
+    problem = partial(moe.routed_experts, weight_format=None, group_size=128, tokens=3, resident=2)
     yield check("offloaded experts", problem, ["admit_experts", "fetch_experts"], served)
 
 
@@ -106,7 +123,7 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
     """Decode also merges its splits, and a problem with a quantized cache also writes it."""
     check = partial(_check, dtype, "attention")
     for head, phase in product(_HEAD_SIZES, ("prefill", "decode")):
-        problem = partial(problems.paged_attention, head_size=head, decode=phase == "decode")
+        problem = partial(attention.paged_attention, head_size=head, decode=phase == "decode")
         names = [instance_name(phase, dtype, head=head)]
         yield check(f"{phase}, heads of {head}", problem, names, head == served_head)
     packed_head = next(
@@ -118,7 +135,7 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
         if name not in (cache, "turboquant_4bit_nc") and head != 128:
             continue
         problem = partial(
-            problems.paged_attention, head_size=head, decode=phase == "decode", stored_as=name
+            attention.paged_attention, head_size=head, decode=phase == "decode", stored_as=name
         )
         # The format is an argument of the kernel, so only the served one vouches for it.
         op = "packed_decode" if phase == "decode" else "packed_prefill"
@@ -132,46 +149,44 @@ def _of_dtype(
     dtype: torch.dtype, served_head: int, experts: bool, hybrid: bool, cache: str
 ) -> Iterator[Check]:
     check = partial(_check, dtype)
-    yield check("torch", "torch's matrix product", problems.library_gemm, [], True)
+    yield check("torch", "torch's matrix product", library.library_gemm, [], True)
     yield from _attention(dtype, served_head, cache)
-    yield from _products(dtype)
+    yield from _gemms(dtype)
     yield from _moe(dtype, experts)
     step, *chunked = gated_delta.kernel_names(dtype)
     for what, names in (("gated delta step", [step]), ("chunked gated delta rule", chunked)):
-        yield check(
-            "gdn", what, partial(problems.delta_rule, chunked=names == chunked), names, hybrid
-        )
+        yield check("gdn", what, partial(gdn.delta_rule, chunked=names == chunked), names, hybrid)
     for width, run in ((1160, 8), (77, 1)):
-        problem = partial(problems.norms, width=width)
+        problem = partial(fused.norms, width=width)
         names = [instance_name("rms_norm", dtype, run=run)]
         yield check("fused", f"RMSNorm of {width}", problem, names, run == 8)
-        problem = partial(problems.activations, width=width)
+        problem = partial(fused.activations, width=width)
         names = [instance_name("gated_activation", dtype, run=run)]
         yield check("fused", f"activations of {width}", problem, names)
     names = [instance_name("rms_norm_int8", dtype)]
-    yield check("fused", "RMSNorm to int8", problems.norm_to_int8, names, allowance=0.015)
+    yield check("fused", "RMSNorm to int8", fused.norm_to_int8, names, allowance=0.015)
     names = [instance_name(op, dtype) for op in ("rotary", "qk_norm_rope_kv_write", "write_cache")]
-    yield check("fused", "rotary and cache write", problems.rope, names, True)
+    yield check("fused", "rotary and cache write", fused.rope, names, True)
     yield check(
-        "runner", "greedy sampling", problems.sampler, [instance_name("count_nans", dtype)], True
+        "runner", "greedy sampling", runner.sampler, [instance_name("count_nans", dtype)], True
     )
-    yield check("runner", "random sampling", problems.draws, [instance_name("sample", dtype)])
+    yield check("runner", "random sampling", runner.draws, [instance_name("sample", dtype)])
     for graphs in current_device().graphs_to_try():
-        problem = partial(problems.graph_replay, kind=graphs)
+        problem = partial(library.graph_replay, kind=graphs)
         yield check("graphs", f"replay of {GRAPH_KINDS[graphs]}", problem, [])
 
 
 def _without_dtype(experts: bool) -> Iterator[Check]:
     routers = tuple(kernel.name for kernel in instances("route"))
-    yield Check("moe", "grouped routing", None, problems.grouped_routing, experts, 1e-4, routers)
+    yield Check("moe", "grouped routing", None, moe.grouped_routing, experts, 1e-4, routers)
     check = partial(_check, None, "runner")
-    yield check("top-k and top-p", problems.truncation, ["top_k_top_p"])
+    yield check("top-k and top-p", runner.truncation, ["top_k_top_p"])
     names = ["positions", "slot_mappings"]
-    yield check("positions and cache slots", problems.bookkeeping, names, True)
+    yield check("positions and cache slots", runner.bookkeeping, names, True)
     names = [instance_name("count_nans", "f32"), "pick_candidate"]
-    yield check("greedy sampling, f32", partial(problems.sampler, torch.float32), names)
+    yield check("greedy sampling, f32", partial(runner.sampler, torch.float32), names)
     names = [instance_name("sample", "f32")]
-    yield check("random sampling, f32", partial(problems.draws, torch.float32), names)
+    yield check("random sampling, f32", partial(runner.draws, torch.float32), names)
     for op, example in EXAMPLES.items():
         for kernel in instances(op):
             yield check(f"the {kernel.name} kernel", partial(example, kernel.name), [kernel.name])
@@ -184,8 +199,9 @@ def checks(
     hybrid: bool = False,
     cache: str = "auto",
 ) -> list[Check]:
-    """The quick ones test attention at `head_size`, over that `cache`, and the kernels of experts
-    and of gated delta layers if there are any."""
+    """Returns every check. The arguments after `dtypes` describe a model, and choose the quick
+    ones: attention at `head_size` over that `cache` format, and the MoE and gated delta kernels if
+    it has `experts` or is a `hybrid`."""
     head = next((size for size in _HEAD_SIZES if size >= head_size), 0)
     return [
         *(check for dtype in dtypes for check in _of_dtype(dtype, head, experts, hybrid, cache)),
@@ -194,7 +210,7 @@ def checks(
 
 
 def for_kernels(names: Set[str], dtype: torch.dtype, cache: str = "auto") -> list[Check]:
-    """The checks of these kernels, and of those that are only ever launched along with them."""
+    """Returns the checks of these kernels, and of those only ever launched along with them."""
     return [check for check in checks((dtype,), cache=cache) if not names.isdisjoint(check.kernels)]
 
 
@@ -204,6 +220,7 @@ def _worst_row(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 
 def run(check: Check) -> Result:
+    """Runs a check. A wrong result or a failed launch is reported in the Result, not raised."""
     tolerance = _ROUNDINGS * torch.finfo(check.dtype or torch.float32).eps + check.allowance
     try:
         with watchdog.deadline(f"the self-test of {check.name}"), torch.random.fork_rng([]):
