@@ -44,7 +44,7 @@ void bind_program(nb::module_& module) {
   } {
     using Bound = Access;
     nb::enum_<Bound>(module, "Access") VALUE(load) VALUE(store) VALUE(load_2d) VALUE(store_2d)
-        VALUE(atomic_iinc) VALUE(atomic_or) VALUE(fence) VALUE(barrier) VALUE(end);
+        VALUE(atomic_iinc) VALUE(atomic_iadd) VALUE(atomic_or) VALUE(fence) VALUE(barrier) VALUE(end);
   } {
     using Bound = Space;
     nb::enum_<Bound>(module, "Space") VALUE(global) VALUE(local) VALUE(payload);

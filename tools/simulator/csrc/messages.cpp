@@ -85,6 +85,16 @@ void copy_element(u8* to, const u8* from, int bytes) {
   else std::memcpy(to, from, bytes);
 }
 
+// One lane's atomic operation. `before`, unless it is null, gets the old value.
+template <class Word>
+void update(Access access, u8* memory, const u8* operand, u8* before) {
+  Word* const word = reinterpret_cast<Word*>(memory);
+  const Word value = access == Access::atomic_iinc ? 1 : load<Word>(operand);
+  const Word old = access == Access::atomic_or ? __atomic_fetch_or(word, value, __ATOMIC_RELAXED)
+                                               : __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
+  if (before) store(before, old);
+}
+
 // A gather or scatter has an address a lane, and each element of the vector has registers of its
 // own. A block access has one address, and its elements follow each other.
 void access_vectors(const Instruction& in, Thread& thread) {
@@ -113,10 +123,11 @@ void access_vectors(const Instruction& in, Thread& thread) {
     u8* const memory = resolve(thread, message, address, bytes);
     if (!memory || prefetch) return;
     u8* const slot = data + lane * message.slot_bytes;
-    if (message.access == Access::atomic_iinc) {
-      __atomic_fetch_add(reinterpret_cast<u32*>(memory), 1, __ATOMIC_RELAXED);
-    } else if (message.access == Access::atomic_or) {
-      __atomic_fetch_or(reinterpret_cast<u32*>(memory), load<u32>(slot), __ATOMIC_RELAXED);
+    if (is_atomic(message.access)) {
+      const bool returns = in.destination.file != File::null;
+      u8* const before = returns ? thread.registers + in.destination.offset + lane * size : nullptr;
+      if (size == 8) update<u64>(message.access, memory, slot, before);
+      else update<u32>(message.access, memory, slot, before);
     } else if (message.transposed) {
       std::memcpy(loads ? data : memory, loads ? memory : data, bytes);
     } else {
@@ -227,8 +238,7 @@ void execute(const Instruction& in, Thread& thread) {
 
 void link_send(Instruction& in) {
   const Message& message = in.message;
-  const bool atomic = message.access == Access::atomic_iinc || message.access == Access::atomic_or;
-  if ((atomic && (in.destination.file != File::null || message.element_bytes != 4)) ||
+  if ((is_atomic(message.access) && message.element_bytes < 4) ||
       (message.access == Access::store_2d && (message.transposed || message.vnni)) ||
       (message.transposed && message.vnni)) {
     throw Fault("unknown instruction: this form of message");

@@ -72,7 +72,21 @@ inline bool is_math(Opcode op) { return op >= Opcode::math_inv && op <= Opcode::
 
 enum class Condition { none, eq, ne, lt, le, gt, ge };
 
-enum class Access { load, store, load_2d, store_2d, atomic_iinc, atomic_or, fence, barrier, end };
+enum class Access {
+  load,
+  store,
+  load_2d,
+  store_2d,
+  atomic_iinc,
+  atomic_iadd,
+  atomic_or,
+  fence,
+  barrier,
+  end
+};
+inline bool is_atomic(Access access) {
+  return access >= Access::atomic_iinc && access <= Access::atomic_or;
+}
 inline bool is_load(Access access) { return access == Access::load || access == Access::load_2d; }
 
 enum class Space { none, global, local, payload };

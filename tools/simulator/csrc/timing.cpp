@@ -251,7 +251,10 @@ class Replay {
     const int lines = player.at.line_count();
     const double bytes =
         std::max(lines * kLineBytes, message.data_registers * program_.register_bytes);
-    const double cycles = std::max(bytes / rates_.l1_bytes, 1.);
+    // Atomics are taken to serve one lane a cycle, as they would if all lanes named one address.
+    const bool atomic = is_atomic(message.access);
+    const double cycles =
+        std::max<double>(bytes / rates_.l1_bytes, atomic ? player.at.instruction().lanes : 1);
     const double start = l1_ports_[group.core].take(now, cycles);
     const bool loads = is_load(message.access), global = message.space == Space::global;
     Token token{start + rates_.send_read_cycles + (loads ? 1 : 1 + message.data_registers), 0,
@@ -264,7 +267,8 @@ class Replay {
       if (loads) arrives = std::max(arrives, memory_.load(group.core, line, now));
       else memory_.store(group.core, line, now);
     }
-    if (loads && message.data_registers) token.completes = arrives;
+    const bool returns = atomic && player.at.instruction().destination.file != File::null;
+    if ((loads && message.data_registers) || returns) token.completes = arrives;
     return token;
   }
 
