@@ -141,6 +141,10 @@ class EstimatingDevice(SimulatedDevice):
         estimate, steers = self._known[key]
         self._estimates.append(estimate)
         if steers:
+            tensors = launch.tensors
+            for memory in tensors:  # its floats must agree with the integers beside them
+                memory.drops_stores = False
+            launch.tensors = tensors
             native.run(binary.program, launch, range(launch.grid[0]))
 
     def _estimate(
