@@ -12,6 +12,7 @@ from benchmarks import (
     moe,
     packed_attention,
     report,
+    sampler,
 )
 from benchmarks.cases import measure, measure_ceilings
 from benchmarks.devices import choose_device
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("--no-build", action="store_true", help="the NVIDIA kernels are built")
     arguments = parser.parse_args()
     choose_device(not arguments.no_build)
-    families = linear, attention, moe, gated_delta, packed_attention
+    families = linear, attention, moe, gated_delta, packed_attention, sampler
     every = (case for family in families for case in family.cases())
     cases = [c for c in every if re.search(arguments.cases, c.name)]
     sweep, host = (re.search(arguments.cases, name) for name in ("cliffs", "launch"))

@@ -71,9 +71,8 @@ _RUNNER = {
         "FeedDraft",
         "LocateStates",
     ),
-    "sampling": ("PickCandidate",),
-    "truncation": ("Temperature", "MinP", "TopKTopP"),
-    "penalties": ("CountTokens", "Penalties"),
+    "sampling": ("DrawToken",),
+    "penalties": ("CountTokens",),
     "constraints": ("BadWords", "ThinkingBudget"),
 }
 
@@ -347,8 +346,12 @@ def _runner() -> Iterator[Instance]:
             yield Instance(snake_case(struct), f"runner/{header}.hpp", struct)
     constraints = "runner/constraints.hpp"
     yield Instance("token_lists", constraints, "TokenLists", constants={"longest_list": 1024})
+    histograms = {"passes": 3, "bins": 2048}
+    yield Instance("weigh_tokens", "runner/truncation.hpp", "WeighTokens", constants=histograms)
+    tiles, listed = {"tile_tokens": 256, "summary_words": 5}, {"most_tokens": 1024}
     for dtype in _LOGITS_DTYPES:
-        yield _typed("sample", "runner/sampling.hpp", "Sample", dtype)
+        yield _typed("scan_logits", "runner/sampling.hpp", "ScanLogits", dtype, tiles)
+        yield _typed("top_logprobs", "runner/logprobs.hpp", "TopLogprobs", dtype, listed)
         yield _typed("count_nans", "runner/sampling.hpp", "CountNans", dtype)
         yield _typed("grammar_mask", constraints, "GrammarMask", dtype)
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runner/logits_row.hpp"
+#include "runner/logits_tiles.hpp"
 
 namespace arc {
 
@@ -37,46 +38,37 @@ struct CountTokens {
   }
 };
 
-// Applies the three penalties in place. The draft tokens before a row count as output. Each
-// work-group takes one row of logits.
-template <class C>
+// One request's penalties, for one row of logits. The draft tokens before the row count as output.
 struct Penalties {
-  Out<f32> logits;        // [rows, vocabulary]
-  In<i64> idx_mapping;    // [rows]
-  In<i32> input_ids;      // [rows]
-  In<i32> draft_depth;    // [rows]: draft tokens up to and including the row's own input
-  In<f32> repetition;     // [slots]
-  In<f32> frequency;      // [slots]
-  In<f32> presence;       // [slots]
-  In<i32> prompt_bits;    // [slots, ceil(vocabulary / 32)]
-  In<i32> output_counts;  // [slots, vocabulary]
-  i64 logits_stride;
-  i64 bits_stride;
-  i64 counts_stride;
-  i32 vocabulary;
+  f32 repetition = 1.f, frequency = 0.f, presence = 0.f;
+  In<i32> prompt_bits = nullptr;    // [ceil(vocabulary / 32)]
+  In<i32> output_counts = nullptr;  // [vocabulary]
+  int vocabulary = 0;               // later tokens are left alone
+  In<i32> newest_draft = nullptr;   // the earlier ones lie before it
+  int drafts = 0;
 
-  static constexpr int kLocalBytes = 0;
-
-  XE_FN void run(Local<u8>) const {
-    const i64 request = idx_mapping[group_id()];
+  XE_FN void apply(f32 (&logits)[kRun], int first) const {
+    if ((repetition == 1.f && frequency == 0.f && presence == 0.f) || first >= vocabulary) return;
+    i32 counts[kRun];
+    load_run<i32>(counts, output_counts, first, vocabulary, 0);
+    const u32 in_prompt = u32(prompt_bits[first >> 5]) >> (first & 31) & (1 << kRun) - 1;
+    for (int back = 0; back < drafts; ++back) {
+      const int draft = newest_draft[-back];
+      XE_UNROLL for (int i = 0; i < kRun; ++i) counts[i] += draft == first + i;
+    }
+    u32 seen = in_prompt;
+    XE_UNROLL for (const i32 count : counts) seen |= count;
+    if (!seen) return;
     // A request's penalty is a double, which may be zero or infinity in fp32. It is clamped because
     // zero times infinity is NaN.
-    const f32 repetition_penalty = min(max(repetition[request], 1e-30f), 1e30f);
-    const f32 frequency_penalty = frequency[request], presence_penalty = presence[request];
-    if (repetition_penalty == 1.f && frequency_penalty == 0.f && presence_penalty == 0.f) return;
-    const In<i32> bits = prompt_bits + request * bits_stride;
-    const In<i32> counts = output_counts + request * counts_stride;
-    const int drafts = draft_depth[group_id()];
-    const LogitsRow row{logits + group_id() * logits_stride, vocabulary};
-    row.update([&](int token, f32 value) {
-      int count = counts[token];
-      for (int back = 0; back < drafts; ++back) count += input_ids[group_id() - back] == token;
-      const bool is_masked = value == -kInfinity;
-      if (!is_masked && (count > 0 || (bits[token >> 5] >> (token & 31) & 1))) {
-        value = saturated(value > 0.f ? value / repetition_penalty : value * repetition_penalty);
+    const f32 factor = min(max(repetition, 1e-30f), 1e30f);
+    XE_UNROLL for (int i = 0; i < kRun; ++i) {
+      f32 logit = logits[i];
+      if (logit != -kInfinity && (counts[i] > 0 || (in_prompt >> i & 1))) {
+        logit = saturated(logit > 0.f ? logit / factor : logit * factor);
       }
-      return count > 0 ? value - frequency_penalty * count - presence_penalty : value;
-    });
+      logits[i] = counts[i] > 0 ? logit - frequency * counts[i] - presence : logit;
+    }
   }
 };
 

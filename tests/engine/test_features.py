@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from tests.support.engines import (
     engine,
@@ -140,6 +141,35 @@ def test_seeds(llm):
         return tokens(llm, max_tokens=12, temperature=1.0, seed=seed)
 
     assert sampled(1) == sampled(1) != sampled(2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5},
+        {"temperature": 1.3, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.3},
+        {"frequency_penalty": 1.0},
+    ],
+    ids=["chat", "top-p", "greedy"],
+)
+def test_the_fused_sampler_agrees_with_vllms_stages(llm, settings, monkeypatch):
+    """A bias of zero changes no logit, but only the stages apply one."""
+    staged_steps, stages = [], Sampler.__call__
+
+    def counted(*arguments):
+        staged_steps.append(1)
+        return stages(*arguments)
+
+    def replies(**more):
+        llm.reset_prefix_cache()
+        prompts = random_prompts(9, 70, seed=4)  # the second takes two steps
+        outputs = generate(llm, prompts, max_tokens=8, seed=3, logprobs=3, **settings, **more)
+        return [(output.outputs[0].token_ids, output.outputs[0].logprobs) for output in outputs]
+
+    monkeypatch.setattr(Sampler, "__call__", counted)
+    fused = replies()
+    assert not staged_steps
+    assert replies(logit_bias={5: 0.0}) == fused and staged_steps
 
 
 def test_top_k(llm, first_logits):

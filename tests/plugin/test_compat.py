@@ -105,6 +105,13 @@ def test_what_the_patches_for_hybrids_drafts_and_images_replace():
     assert "self._clear_deepstack_input_embeds(inputs_embeds.size(0))" in vision
 
 
+def test_what_the_sampler_replaces():
+    assert "self.sampler = Sampler(**sampler_kwargs)" in source("v1/worker/gpu/model_runner.py")
+    assert "[ logit_bias_state, self.penalties_state, bad_words_state, *custom" in " ".join(
+        source("v1/worker/gpu/sample/sampler.py").split()
+    )
+
+
 def test_what_the_patches_for_loading_and_requests_replace():
     assert "self._validate_params(params, supported_tasks)" in source(
         "v1/engine/input_processor.py"

@@ -2,20 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-import torch
-
-from benchmarks import attention, gated_delta, linear, moe, packed_attention
+from benchmarks import attention, gated_delta, linear, moe, packed_attention, sampler
 from benchmarks.cases import Case
 from tools.estimate.device import EstimatingDevice, RandomAllocations, TorchKernels
 from tools.estimate.launches import Estimate, seconds
 from tools.estimate.rates import OUTLOOKS, Range, peak_operations, rated_bandwidth
-from vllm_arc.ops import sampling
 
 WIDE_HEADS = 24, 4, 256  # Qwen3.5-27B's heads, KV heads and head size
-_VOCABULARY = 151936  # Qwen3's
 
 
 @dataclass(frozen=True)
@@ -31,22 +25,15 @@ class CaseEstimate:
     launches: list[Estimate]
 
 
-def _top_k_top_p_calls() -> list[Any]:
-    top_k, top_p = torch.tensor([20], dtype=torch.int32), torch.tensor([0.8])
-    logits = 3 * torch.randn(1, _VOCABULARY)
-    return [partial(sampling.top_k_top_p, logits, top_k, top_p)]
-
-
 def cases() -> Iterator[Case]:
     """Yields the cases of `make bench`, and some more at sizes that matter on Arc."""
-    for family in (linear, attention, moe, gated_delta, packed_attention):
+    for family in (linear, attention, moe, gated_delta, packed_attention, sampler):
         yield from family.cases()
     # These matter on Arc, whose kernels and plans change at other sizes than an NVIDIA GPU's.
     for rows in (8, 32, 128, 129, 512):
         yield linear.quantized_case("sym_int4", rows, *linear.SHAPES[0])
     yield attention.attention_case("decode 1x32768, heads of 256", [(1, 32768)], WIDE_HEADS)
     yield attention.attention_case("prefill 4096, heads of 256", [(4096, 4096)], WIDE_HEADS)
-    yield Case("top-k and top-p", "GB/s", 4 * _VOCABULARY, _top_k_top_p_calls)
 
 
 def what_binds(launches: list[Estimate], outlook: str) -> str:

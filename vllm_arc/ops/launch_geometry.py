@@ -15,6 +15,7 @@ _MAX_GROUP_THREADS = 512
 _MAX_SPLITS = 256
 _SHORTEST_SPLIT, _LONGEST_SPLIT = catalog_facts().shortest_split, catalog_facts().longest_split
 _BALANCING_SPLITS = 16
+_SCAN_SUBGROUPS, _TILES_PER_PART = 4, 16
 # The Xe driver ends a job after 5 s. These are low estimates of one core's attention FLOP/s: a
 # tenth of XMX's rate at 1.5 GHz, and 5% of the vector units' rate at 1.2 GHz.
 CORE_OPERATIONS = {"xe2": 300e9, "xehpg": 300e9, "generic": 15e9}
@@ -137,3 +138,29 @@ def decode_splits(card: Card, constants: Mapping[str, int], units: int, keys: in
     # Spare splits let one long sequence in a batch of short ones use more than one core.
     balancing = min(ceil_div(keys, _LONGEST_SPLIT), _BALANCING_SPLITS, card.cores)
     return DecodeSplits(max(wanted, balancing), wanted)
+
+
+class SamplerGrid(NamedTuple):
+    """The work-groups of the sampler's kernels. Parts are work-groups per row of logits."""
+
+    scan_parts: int
+    scan_threads: int
+    row_parts: int  # for the passes of top-p, and for ranks
+    row_threads: int  # of a work-group that reads tokens
+    pick_threads: int  # of one that reads only the tiles' summaries
+
+
+def sampler(card: Card, subgroup_size: int, rows: int, tiles: int) -> SamplerGrid:
+    """Plans for `rows` of logits that have `tiles` tiles each."""
+    rows, subgroups = max(rows, 1), min(card.threads_per_core, _SCAN_SUBGROUPS, tiles)
+    # Beyond a few waves, a sub-group takes several tiles, and loads its request's settings once.
+    scan_parts = min(ceil_div(tiles, subgroups), ceil_div(4 * card.threads, rows * subgroups))
+    # Sharing a row costs launches and histograms in global memory, so it must gain much.
+    row_parts = min(2 * card.cores // rows, tiles // _TILES_PER_PART)
+    return SamplerGrid(
+        scan_parts,
+        subgroups * subgroup_size,
+        row_parts if row_parts >= 4 else 1,
+        group_threads(card, subgroup_size, 32 * tiles),
+        group_threads(card, subgroup_size, min(tiles, 16 * subgroup_size)),
+    )

@@ -46,7 +46,7 @@ def prepare_worker(device: Device) -> None:
     from vllm_arc.loading.loader import ArcModelLoader
     from vllm_arc.parallel import pipeline
     from vllm_arc.quantization import moe_method
-    from vllm_arc.worker import ngram_speculator, triton_overrides
+    from vllm_arc.worker import ngram_speculator, sampler, triton_overrides
 
     for owner, name, replacement in torch_replacements(device):
         setattr(owner, name, replacement)
@@ -61,6 +61,7 @@ def prepare_worker(device: Device) -> None:
     mamba_hybrid.MambaHybridModelState = gated_delta_backend.HybridModelState
     ngram.NgramGPUSpeculator = ngram_speculator.NgramSpeculator
     model_runner.PPHandler = pipeline.SampledTokens
+    model_runner.Sampler = sampler.ArcSampler
     set_experts_method(moe_method.method_for)
     set_default_loader(ArcModelLoader)
     mla.register()

@@ -170,7 +170,9 @@ def _of_dtype(
     yield check(
         "runner", "greedy sampling", runner.sampler, [instance_name("count_nans", dtype)], True
     )
-    yield check("runner", "random sampling", runner.draws, [instance_name("sample", dtype)])
+    yield check("runner", "random sampling", runner.draws, [instance_name("scan_logits", dtype)])
+    yield check("runner", "chat sampling", runner.chat, [instance_name("scan_logits", dtype)])
+    yield check("runner", "logprobs", runner.logprobs, [instance_name("top_logprobs", dtype)])
     for graphs in current_device().graphs_to_try():
         problem = partial(library.graph_replay, kind=graphs)
         yield check("graphs", f"replay of {GRAPH_KINDS[graphs]}", problem, [])
@@ -180,13 +182,16 @@ def _without_dtype(experts: bool) -> Iterator[Check]:
     routers = tuple(kernel.name for kernel in instances("route"))
     yield Check("moe", "grouped routing", None, moe.grouped_routing, experts, 1e-4, routers)
     check = partial(_check, None, "runner")
-    yield check("top-k and top-p", runner.truncation, ["top_k_top_p"])
+    yield check("top-k and top-p", runner.truncation, ["draw_token", "weigh_tokens"])
     names = ["positions", "slot_mappings"]
     yield check("positions and cache slots", runner.bookkeeping, names, True)
-    names = [instance_name("count_nans", "f32"), "pick_candidate"]
+    names = [instance_name("count_nans", "f32")]
     yield check("greedy sampling, f32", partial(runner.sampler, torch.float32), names)
-    names = [instance_name("sample", "f32")]
+    names = [instance_name("scan_logits", "f32")]
     yield check("random sampling, f32", partial(runner.draws, torch.float32), names)
+    yield check("chat sampling, f32", partial(runner.chat, torch.float32), names)
+    names = [instance_name("top_logprobs", "f32")]
+    yield check("logprobs, f32", partial(runner.logprobs, torch.float32), names)
     for op, example in EXAMPLES.items():
         for kernel in instances(op):
             yield check(f"the {kernel.name} kernel", partial(example, kernel.name), [kernel.name])

@@ -130,16 +130,10 @@ def _drafts() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
 
 def _sampler() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
     row = {"vocabulary": 4, **_ONE_ROW}
-    yield "temperature", 1, {"temperatures": [2], **row}, {"logits": [0.5, 1, 1.5, 2]}
-    yield "min_p", 1, {"shares": [0.2], **row}, {"logits": [_MASKED, _MASKED, 3, 4]}
     yield "count_tokens", 1, {
         "requests": [0], "history": [1, 33, 2, 2], "prompt_lens": [2], "prefill_lens": [4],
         "history_stride": 4, "vocabulary": 40, "prompt_bits": [9, 9], "output_counts": [9] * 40,
     }, {"prompt_bits": [2, 2], "output_counts": [0, 0, 2, *[0] * 37]}
-    yield "penalties", 1, {
-        "repetition": [2], "frequency": [0.5], "presence": [0.25], "prompt_bits": [0b0001],
-        "bits_stride": 1, "output_counts": [0, 0, 2, 0], "counts_stride": 4, **_NO_DRAFTS, **row,
-    }, {"logits": [0.5, 2, 0.25, 4]}
     yield "token_lists", 1, {
         "positions": [2], "allowed": [0, 1, 3], "allowed_counts": [3], "biased": [1],
         "biases": [0.5], "biased_counts": [1], "stops": [3], "stop_counts": [1], "min_lens": [9],

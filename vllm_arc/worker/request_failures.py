@@ -33,6 +33,7 @@ class EmptyMaskDetector:
             logit_bias.use_logit_bias[slots].any() or bad_words.num_bad_words.np[slots].any()
         )
         self._empty_rows = [] if has_grammar or custom or may_be_empty else None
+        self._sampler.is_watched = self._empty_rows is not None
 
     def _process_and_check(self, *args: Any, **kwargs: Any) -> Tensor:
         logits = self._process(*args, **kwargs)

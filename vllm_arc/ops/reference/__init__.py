@@ -21,18 +21,27 @@ from vllm_arc.ops.reference.fused import (
 from vllm_arc.ops.reference.gdn import gated_delta
 from vllm_arc.ops.reference.gemm import add_lora, dequantize, linear, quantize_rows, round_to_int4
 from vllm_arc.ops.reference.moe import expert_mlp, route
-from vllm_arc.ops.reference.sampling import top_k_top_p
+from vllm_arc.ops.reference.sampling import (
+    draw,
+    gumbel_noise,
+    process_logits,
+    top_k_top_p,
+    top_logprobs,
+)
 
 __all__ = [
     "add_lora",
     "add_rms_norm",
     "as_cached",
     "dequantize",
+    "draw",
     "expert_mlp",
     "gated_activation",
     "gated_delta",
+    "gumbel_noise",
     "hadamard",
     "linear",
+    "process_logits",
     "qk_norm_rope_kv_write",
     "quantize_rows",
     "ragged_paged_attention",
@@ -42,5 +51,6 @@ __all__ = [
     "round_to_int4",
     "route",
     "top_k_top_p",
+    "top_logprobs",
     "write_cache",
 ]

@@ -1,5 +1,7 @@
 """Self-test problems for sampling and for the model runner's positions and slots."""
 
+from typing import Any
+
 import torch
 
 from vllm_arc.device import current_device
@@ -31,11 +33,43 @@ def draws(dtype: torch.dtype) -> Pairs:
     yield (found - shares).abs() <= 4 * (shares * (1 - shares) / count).sqrt(), torch.ones(4)
 
 
+def chat(dtype: torch.dtype) -> Pairs:
+    """Checks the tokens that seeds give with penalties, temperature, min-p, top-k and top-p."""
+    rows, vocabulary = torch.arange(3), 3008
+    logits = 3 * randn(dtype, 3, vocabulary)
+    bits = torch.randint(1 << 30, (3, vocabulary // 32), dtype=torch.int32)
+    counts = torch.randint(3, (3, vocabulary), dtype=torch.int32)
+    repetition, frequency, presence = torch.tensor([[1, 2, 1], [0, 0, 0.5], [1.5, 0, 0]])
+    top_p, min_p = torch.tensor([[0.8, 1, 0.3], [0, 0.1, 0]])
+    settings: tuple[Any, ...] = (
+        sampling.Noise(torch.tensor([0.7, 1.0, 2.0]), rows - 5, rows + 9),
+        sampling.Penalties(repetition, frequency, presence, bits, counts),
+        sampling.Truncation(ints(5, 900, vocabulary), top_p, min_p),
+    )
+    on_device = (
+        type(group)(*(to_device(x) if torch.is_tensor(x) else x for x in group))
+        for group in settings
+    )
+    tokens = sampling.draw(to_device(logits), to_device(rows), *on_device)
+    yield tokens.cpu() == reference.draw(logits, rows, *settings), torch.ones(3)
+
+
+def logprobs(dtype: torch.dtype) -> Pairs:
+    """Checks the likeliest tokens, their log-probabilities and the chosen tokens' ranks."""
+    logits, chosen = 3 * randn(dtype, 2, 3001), torch.tensor([3000, 7])
+    tokens, scores, ranks = sampling.top_logprobs(to_device(logits), to_device(chosen), 5)
+    expected = reference.top_logprobs(logits, chosen, 5)
+    yield tokens.cpu() == expected[0], torch.ones(2, 6)
+    yield torch.isclose(scores.cpu(), expected[1], atol=1e-4), torch.ones(2, 6)
+    yield ranks.cpu() == expected[2], torch.ones(2)
+
+
 def truncation() -> Pairs:
-    """Checks which tokens top-k and top-p keep."""
-    logits, top_k, top_p = 3 * torch.randn(2, 5000), ints(40, 5000), torch.tensor([1.0, 0.6])
-    sampling.top_k_top_p(actual := to_device(logits), to_device(top_k), to_device(top_p))
-    yield actual.cpu().isfinite(), reference.top_k_top_p(logits, top_k.long(), top_p).isfinite()
+    """Checks which tokens top-k and top-p keep, in rows so long that work-groups share them."""
+    for top_k, top_p in ((ints(40), torch.tensor([0.9])), (ints(17000), torch.tensor([0.6]))):
+        logits = 3 * torch.randn(1, 17000)
+        sampling.top_k_top_p(actual := to_device(logits), to_device(top_k), to_device(top_p))
+        yield actual.cpu().isfinite(), reference.top_k_top_p(logits, top_k.long(), top_p).isfinite()
 
 
 def bookkeeping() -> Pairs:

@@ -73,6 +73,7 @@ OVERRIDES: dict[str, list[Callable[..., Any]]] = {
     "vllm.v1.worker.gpu.sample.gumbel": [gumbel.gumbel_sample, gumbel.apply_temperature],
     "vllm.v1.worker.gpu.sample.logit_bias": [logit_bias.apply_logit_bias],
     "vllm.v1.worker.gpu.sample.logprob": [
+        logprob.compute_topk_scores,
         logprob.compute_token_logprobs,
         logprob._ranks_kernel,
         logprob._fill_logprob_token_ids_kernel,

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from vllm_arc.ops import sampling
-from vllm_arc.ops.sampling import edit_rows
 
 
 def gumbel_sample(
@@ -28,4 +27,4 @@ def apply_temperature(
     temperature: Tensor,  # [max_num_reqs]
 ) -> None:
     """Divides each row by its request's temperature, in place."""
-    edit_rows("temperature", logits, idx_mapping=expanded_idx_mapping, temperatures=temperature)
+    sampling.apply_temperature(logits, expanded_idx_mapping, temperature)

@@ -1,10 +1,16 @@
-"""Log-probability reporting.
+"""Log-probability reporting (csrc/runner/logprobs.hpp).
 
-Few requests ask for it, so it uses torch operations, none of which reads back to the host.
+Requests that list their own tokens, or ask for more than the kernel holds, take torch operations
+as well. None of those reads back to the host.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.v1.outputs import LogprobsTensors
+
+from vllm_arc.ops import sampling
 
 # Prompt log-probabilities arrive a thousand rows at once. This bounds their float32 copies.
 _MAX_CHUNK_VALUES = 1 << 24
@@ -13,6 +19,45 @@ _MAX_CHUNK_VALUES = 1 << 24
 def _row_chunks(logits: Tensor, *others: Tensor) -> "zip[tuple[Tensor, ...]]":
     rows = max(_MAX_CHUNK_VALUES // logits.shape[1], 1)
     return zip(*(tensor.split(rows) for tensor in (logits, *others)), strict=True)
+
+
+def compute_topk_scores(
+    logits: Tensor,  # [num_logits, vocab_size]
+    num_logprobs: int,
+    sampled_token_ids: Tensor,  # [num_logits]
+    cu_num_logits: list[int] | Tensor | None = None,
+    logprob_token_ids_state: Any = None,
+    expanded_idx_mapping: Tensor | None = None,  # [num_logits]
+    max_per_req_token_ids: int = 0,
+    logits_mode: bool = False,
+) -> LogprobsTensors:
+    """Reports each row's sampled token with its rank, and then the likeliest tokens or those that
+    its request lists. In `logits_mode`, logits take the place of log-probabilities."""
+    sampled, fits = sampled_token_ids.long(), num_logprobs <= sampling.most_top_logprobs(logits)
+    ids, scores, ranks = sampling.top_logprobs(
+        logits, sampled, num_logprobs if fits else 0, normalize=not logits_mode
+    )
+    if not fits:
+        ids = torch.cat([ids, logits.topk(num_logprobs).indices], 1)
+    is_reported = None
+    if max_per_req_token_ids:
+        assert expanded_idx_mapping is not None
+        top, state = ids[:, 1:], logprob_token_ids_state
+        ids = ids.new_empty((len(ids), 1 + max(num_logprobs, max_per_req_token_ids)))
+        is_reported = torch.empty_like(ids, dtype=torch.bool)
+        _fill_logprob_token_ids_kernel(
+            *(ids, 0, is_reported, 0, sampled, top, 0, expanded_idx_mapping),
+            *(state.num_token_ids.gpu, state.token_ids.gpu, 0, num_logprobs),
+        )
+    if max_per_req_token_ids or not fits:
+        scores = (
+            logits.gather(1, ids).float() if logits_mode else compute_token_logprobs(logits, ids)
+        )
+    if is_reported is not None:
+        scores.masked_fill_(~is_reported, -torch.inf)
+    if isinstance(cu_num_logits, Tensor):
+        return LogprobsTensors(ids, scores, ranks, cu_num_generated_tokens_tensor=cu_num_logits)
+    return LogprobsTensors(ids, scores, ranks, cu_num_generated_tokens=cu_num_logits)
 
 
 def compute_token_logprobs(
@@ -37,8 +82,7 @@ def _ranks_kernel(
     **_: object,
 ) -> None:
     """Writes each token's rank: the number of logits in its row that are at least as large."""
-    for rows, ids, ranks in _row_chunks(logits_ptr, token_ids_ptr, output_ptr):
-        ranks.copy_((rows >= rows.gather(1, ids.long()[:, None])).sum(-1, dtype=torch.int32))
+    output_ptr.copy_(sampling.top_logprobs(logits_ptr, token_ids_ptr.long(), 0, False)[2])
 
 
 def _fill_logprob_token_ids_kernel(

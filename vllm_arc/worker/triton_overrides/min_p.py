@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from vllm_arc.ops.sampling import edit_rows
+from vllm_arc.ops import sampling
 
 
 def apply_min_p(
@@ -11,4 +11,4 @@ def apply_min_p(
     min_p: Tensor,  # [max_num_reqs]
 ) -> None:
     """Masks, in place, the tokens whose probability is under `min_p` times the largest."""
-    edit_rows("min_p", logits, idx_mapping=expanded_idx_mapping, shares=min_p)
+    sampling.truncate(logits, expanded_idx_mapping, sampling.Truncation(min_p=min_p))

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from vllm_arc.ops import sampling
 from vllm_arc.ops.row_launch import launch_groups
-from vllm_arc.ops.sampling import launch_on_logits
 
 
 def bincount(
@@ -42,19 +42,13 @@ def apply_penalties(
     output_bin_counts: Tensor,  # [max_num_reqs, vocab_size]
 ) -> None:
     """Applies the three penalties in place. The drafts before a row count as output."""
-    launch_on_logits(
-        "penalties",
-        logits,
-        logits.shape[0],
-        idx_mapping=expanded_idx_mapping,
-        input_ids=token_ids,
-        draft_depth=expanded_local_pos,
-        repetition=repetition_penalty,
-        frequency=frequency_penalty,
-        presence=presence_penalty,
-        prompt_bits=prompt_bin_mask,
-        output_counts=output_bin_counts,
-        vocabulary=min(logits.shape[1], output_bin_counts.shape[1]),
-        bits_stride=prompt_bin_mask.stride(0),
-        counts_stride=output_bin_counts.stride(0),
+    penalties = sampling.Penalties(
+        repetition_penalty,
+        frequency_penalty,
+        presence_penalty,
+        prompt_bin_mask.contiguous(),
+        output_bin_counts.contiguous(),
+        token_ids,
+        expanded_local_pos,
     )
+    sampling.penalize(logits, expanded_idx_mapping, penalties)

@@ -14,5 +14,5 @@ def apply_top_k_top_p(
     """Returns the filtered logits, which are float32 unless both `k` and `p` are None."""
     if k is not None or p is not None:
         logits = logits.float()
-        sampling.top_k_top_p(logits, k, p)
+        sampling.truncate(logits, None, sampling.Truncation(k, p, None, has_topp_only_rows))
     return logits
