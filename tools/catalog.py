@@ -17,6 +17,9 @@ _LOGITS_DTYPES = (*DTYPES, "f32")
 ROUTER_SIZES = (128, 512)
 # The most tokens of one sequence that the gated delta step takes. More go through the chunked form.
 GDN_STEP_TOKENS = 8
+# Quantized GEMVs of up to this many rows can defer an RMSNorm and compute a side projection. Every
+# work-group adds up each row's squares, so with more rows a launch of the norm is cheaper.
+_FUSED_GEMV_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -210,6 +213,9 @@ def _row_variants(
     for tiling in tilings:
         shape = {"rows": tiling.rows, "tiles": tiling.width, "max_splits": tiling.max_splits}
         shape |= {"ahead": int(tiling.ahead), "per_core": tiling.per_core}
+        if struct == "QuantizedGemv":
+            shape["fused"] = int(tiling.rows <= _FUSED_GEMV_ROWS)
+            shape["side_rows"], shape["side_outputs"] = (1, 2) if tiling.rows < 8 else (2, 4)
         yield Instance(
             op,
             header,
@@ -300,7 +306,10 @@ def _moe(target: Target, dtype: str) -> Iterator[Instance]:
     for name, row in {**WEIGHT_FORMATS, "plain": _UNQUANTIZED}.items():
         tilings = (row is _UNQUANTIZED and target.plain_experts) or target.experts
         yield from _format_gemms(
-            "experts", "moe/expert_gemm.hpp", "ExpertGemm", name, row, dtype, tilings
+            "experts", "moe/expert_gemv.hpp", "ExpertGemv", name, row, dtype, tilings[:1]
+        )
+        yield from _format_gemms(
+            "experts", "moe/expert_gemm.hpp", "ExpertGemm", name, row, dtype, tilings[1:]
         )
 
 

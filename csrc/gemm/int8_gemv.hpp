@@ -93,7 +93,7 @@ struct Int8Gemv {
   static constexpr int kLocalBytes = OutputBlock::kLocalBytes;
 
   XE_FN void run(Local<u8> local) const {
-    const OutputBlock out_block(rows, row_blocks, n, activation);
+    const OutputBlock out_block(group_id(), rows, row_blocks, n, activation);
     const int k_tiles = k / Int8KTile::kDepth;
     Accumulator<OutputBlock::kTileRows, i32> acc[OutputBlock::kRowTiles][C::kTiles] = {};
     for (int k_tile = out_block.split.index(); k_tile < k_tiles;

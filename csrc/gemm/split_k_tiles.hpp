@@ -19,15 +19,16 @@ struct SplitKTiles {
   int first_tile, first_row, end_row;
   int weight_tile;  // this sub-group's first column tile of the weight
 
-  // Finds the block from the work-group's id. Row blocks are equally tall and vary fastest, so that
-  // work-groups that need the same weights run together and share them in the cache. With an
+  // Finds the block from the work-group's number. Row blocks are equally tall and vary fastest, so
+  // that work-groups that need the same weights run together and share them in the cache. With an
   // activation, n must be a multiple of kOutputs.
-  XE_FN SplitKTiles(int rows, u32 row_blocks, u32 n, int activation) : split(activation) {
-    const u32 block = group_id() / row_blocks;
+  XE_FN SplitKTiles(u32 group, int rows, u32 row_blocks, u32 n, int activation)
+      : split(activation) {
+    const u32 block = group / row_blocks;
     const int height = ceil_div(rows, row_blocks);
     first_tile = block * C::kTiles;
     weight_tile = first_tile + split.half() * (n / kTileColumns);
-    first_row = (group_id() - block * row_blocks) * height;
+    first_row = (group - block * row_blocks) * height;
     end_row = min(first_row + height, rows);
   }
 
@@ -55,15 +56,20 @@ struct SplitKTiles {
   template <class T, class V, class Epilogue>
   XE_FN void reduce_and_store(const Accumulator<kTileRows, V> (&acc)[kRowTiles][C::kTiles],
                               Local<u8> local, Out<T> out, int n, Epilogue epilogue) const {
-    reduce(acc, local, n, [&](int row, int output, Local<V> partials) {
+    reduce(acc, local, n, [&](bool live, int row, int output, Local<V> partials) {
+      if (!live) return;
       const auto in_row = [&](int at, V sum) { return epilogue(row, at, sum); };
       out[i64(row) * n + output] =
           from_float<T>(split.result<V>(partials, kPartialCount, output, n, in_row));
     });
   }
 
-  // Exchanges the accumulators through SLM, and calls visit(row, output, partials) in one thread
-  // for each element of the block. Sub-group s's sum is partials[s * kPartialCount].
+  // Returns the output channel of the first element that reduce() gives to this thread.
+  XE_FN int own_output() const { return first_tile * kTileColumns + u32(thread_id()) % kOutputs; }
+
+  // Exchanges the accumulators through SLM, and calls visit(live, row, output, partials) in one
+  // thread for each element of the block. Sub-group s's sum is partials[s * kPartialCount]. Whole
+  // sub-groups make each call, so some lanes get an element that is not `live`.
   template <class V, class Visit>
   XE_FN void reduce(const Accumulator<kTileRows, V> (&acc)[kRowTiles][C::kTiles], Local<u8> local,
                     int n, Visit visit) const {
@@ -82,11 +88,11 @@ struct SplitKTiles {
         }
       }
       barrier();
-      for (u32 i = thread_id(); i < kPartialCount; i += thread_count()) {
+      _Pragma("unroll 1") for (u32 i = thread_id(); i - lane() < kPartialCount;
+                               i += thread_count()) {
         const int row = first_row + 8 * m + i / kOutputs;
         const int output = first_tile * kTileColumns + i % kOutputs;
-        if (row >= end_row || output >= n) continue;
-        visit(row, output, partials + i);
+        visit(i < kPartialCount && row < end_row && output < n, row, output, partials + i);
       }
     }
   }

@@ -70,11 +70,12 @@ template <class C>
 struct CombineExperts {
   using T = typename C::T;
 
-  Out<T> out;       // [tokens, width]
-  In<T> sorted;     // [pairs, width]
-  In<T> addend;     // [tokens, width]: the shared experts' output, or null
-  In<i32> rows;     // [pairs], from SortByExpert
-  In<f32> weights;  // [pairs]: the router's
+  Out<T> out;         // [tokens, width]
+  In<T> sorted;       // [pairs, width]
+  In<T> addend;       // [tokens, width]: the shared experts' output, or null
+  In<T> shared_gate;  // [tokens]: logits whose sigmoid multiplies the addend, or null
+  In<i32> rows;       // [pairs], from SortByExpert
+  In<f32> weights;    // [pairs]: the router's
   i32 top_k;
   i32 width;  // a multiple of 8
   f32 addend_scale;
@@ -83,6 +84,7 @@ struct CombineExperts {
 
   XE_FN void run(Local<u8>) const {
     const i64 start = i64(group_id()) * width;
+    const f32 gate = shared_gate ? sigmoid(to_float(shared_gate[group_id()])) : 1.f;
     for (int i = 8 * thread_id(); i < width; i += 8 * thread_count()) {
       f32 sums[8] = {};
       const auto add = [&](In<T> from, f32 weight) {
@@ -93,7 +95,7 @@ struct CombineExperts {
       for (int pair = group_id() * top_k; pair < (group_id() + 1) * top_k; ++pair) {
         if (rows[pair] >= 0) add(sorted + i64(rows[pair]) * width, weights[pair]);
       }
-      if (addend) add(addend + start, addend_scale);
+      if (addend) add(addend + start, gate * addend_scale);
       store_floats(out + start + i, sums);
     }
   }

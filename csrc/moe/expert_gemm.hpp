@@ -8,46 +8,35 @@ namespace arc {
 
 // Computes one projection of the experts: gate and up with their activation, or down.
 //
-// When kRows is 1, the decode path, nothing is sorted. A work-group computes a block of output
-// channels for one pair. In the down projection it does so for all of a token's pairs, and adds
-// them up with the router's weights. Its sub-groups split K.
-//
-// Otherwise it is a grouped GEMM on rows that are sorted by expert. A work-group takes blocks of
-// one expert's rows. Its sub-groups split the output channels, so that all but the first find those
-// rows in the core's cache.
+// It is a grouped GEMM on rows that are sorted by expert. A work-group takes blocks of one expert's
+// rows. Its sub-groups split the output channels, so that all but the first find those rows in the
+// core's cache.
 template <class C>
 struct ExpertGemm {
   using T = typename C::T;
   using Scale = typename C::Scale;
 
   Out<T> out;          // [rows, n], contiguous
-  In<T> x;             // [rows or tokens, k], contiguous and 64-byte aligned
+  In<T> x;             // [rows, k], contiguous and 64-byte aligned
   In<u8> records;      // [experts, record_bytes]
   In<u64> addresses;   // [experts], of their records; or null if they are in `records`
   In<T> bias;          // [experts, halves, n] or null
-  In<i32> topk_ids;    // decode: [pairs]; negative for an expert on another rank
-  In<f32> weights;     // decode: [pairs], the router's, or null
-  In<T> addend;        // decode: [rows, n], the shared experts' output, or null
-  In<i32> first_rows;  // grouped: [experts + 1], from SortByExpert
+  In<i32> first_rows;  // [experts + 1], from SortByExpert
   i64 record_bytes;
   i32 words_offset;  // in bytes within a record, like the next two
   i32 scales_offset;
   i32 zeros_offset;  // negative for none
   i32 half_tiles;    // column tiles from the gate to the up projection
   i32 n;
-  i32 k;              // a multiple of 32
-  i32 pairs_per_row;  // decode: pairs that add up to one row of out
-  i32 pairs_per_x;    // decode: pairs that share one row of x
-  i32 row_splits;     // grouped: work-groups that share an expert's rows
-  i32 activation;     // see split_k.hpp
-  f32 addend_scale;
+  i32 k;           // a multiple of 32
+  i32 row_splits;  // work-groups that share an expert's rows
+  i32 activation;  // see split_k.hpp
 
   using Matrix = PackedMatrix<C>;
   using OutputBlock = SplitKTiles<C>;
   using Accumulators = typename Matrix::Tile[OutputBlock::kRowTiles][C::kTiles];
   static constexpr int kExchangeFloats = sizeof(Accumulators) / 4 * kSubgroupSize;  // per sub-group
-  static constexpr int kLocalBytes =
-      C::kRows == 1 ? OutputBlock::kLocalBytes : C::kMaxSplits / 2 * kExchangeFloats * 4;
+  static constexpr int kLocalBytes = C::kMaxSplits / 2 * kExchangeFloats * 4;
 
   XE_FN Matrix matrix_of(int expert) const {
     const In<u8> record =
@@ -59,45 +48,6 @@ struct ExpertGemm {
 
   XE_FN f32 bias_at(const SplitK& split, int expert, int index) const {
     return to_float(bias[(expert << split.gated) * n + index]);
-  }
-
-  XE_FN void run_decode(const SplitK& split, int row, int block, Local<u8> local) const {
-    const OutputBlock out_block(split, block, half_tiles, 0, 1);
-    const u32 k_tiles = ceil_div(k, kKTileSize), first_pair = row * pairs_per_row;
-    Accumulators acc = {};
-    // The sub-groups take the K tiles of all the pairs in turn, as if they formed one long K.
-    u32 k_tile = split.index();
-    for (u32 pair = first_pair; pair < first_pair + pairs_per_row; ++pair, k_tile -= k_tiles) {
-      if (k_tile >= k_tiles) continue;
-      if (topk_ids[pair] < 0) {  // the expert is on another rank
-        while (k_tile < k_tiles) k_tile += split.count();
-        continue;
-      }
-      const Matrix matrix = matrix_of(topk_ids[pair]);
-      const In<T> inputs = x + i64(pair / pairs_per_x) * k;
-      const f32 weight = weights ? weights[pair] : 1.f;
-      for (; k_tile < k_tiles; k_tile += split.count()) {
-        typename Matrix::LoadedKTile loaded;
-        matrix.load(loaded, out_block.weight_tile, k_tiles, k_tile);
-        matrix.multiply(acc, loaded, out_block, inputs, k, k_tile, weight);
-      }
-    }
-    out_block.reduce(acc, local, n, [&](int, int output, Local<f32> partials) {
-      const auto total = [&](int half) {
-        f32 sum = split.total<f32>(partials, OutputBlock::kPartialCount, half);
-        for (u32 pair = first_pair; bias && pair < first_pair + pairs_per_row; ++pair) {
-          if (topk_ids[pair] >= 0) {
-            sum +=
-                (weights ? weights[pair] : 1.f) * bias_at(split, topk_ids[pair], half * n + output);
-          }
-        }
-        return sum;
-      };
-      f32 value = split.gated ? gate(total(0), total(1), activation) : total(0);
-      const i64 at = i64(row) * n + output;
-      if (addend) value += addend_scale * to_float(addend[at]);
-      out[at] = from_float<T>(value);
-    });
   }
 
   // Calls visit(sum, row, output, index) for each element of the accumulators. `index` is unique
@@ -158,14 +108,10 @@ struct ExpertGemm {
   XE_FN void run(Local<u8> local) const {
     const SplitK split(activation);
     const u32 blocks = ceil_div(n, OutputBlock::kOutputs), id = group_id();
-    if constexpr (C::kRows == 1) {
-      run_decode(split, id / blocks, id % blocks, local);
-    } else {
-      // The splits of an expert's rows vary fastest, so that they share its weights in the cache.
-      const u32 unit = id / row_splits, groups = ceil_div(blocks, split.count());
-      run_grouped(split, unit / groups, id - unit * row_splits,
-                  unit % groups * split.count() + split.index(), local);
-    }
+    // The splits of an expert's rows vary fastest, so that they share its weights in the cache.
+    const u32 unit = id / row_splits, groups = ceil_div(blocks, split.count());
+    run_grouped(split, unit / groups, id - unit * row_splits,
+                unit % groups * split.count() + split.index(), local);
   }
 };
 

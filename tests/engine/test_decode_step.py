@@ -53,13 +53,18 @@ def test_launches(family, quantization, tmp_path, main_device, monkeypatch):
     ) as llm:
         if not main_device.is_gpu:  # a card splits attention, and needs a launch to merge it
             monkeypatch.setattr(main_device, "card", DISCRETE[0xE20B])
-        (look_up, *inside, last_norm), around = decode_step_launches(llm)
-    assert look_up == "torch.embedding" and last_norm.startswith("rms_norm")
+        (look_up, first_norm, *inside, last_norm), around = decode_step_launches(llm)
+    assert look_up == "torch.embedding" and first_norm == last_norm and "rms_norm" in last_norm
     assert not [name for name in inside if name.startswith("torch.")]
-    assert len(inside) == 9 * layers
+    assert len(inside) == 7 * layers
     # On the CPU device, the runner's own arithmetic on the host cannot be told from the device's.
     on_host = () if main_device.is_gpu else ("torch.max", *READS)
-    rest = [look_up, last_norm, *(name for name in around if name not in (*COPIES, *on_host))]
+    rest = [
+        look_up,
+        first_norm,
+        last_norm,
+        *(name for name in around if name not in (*COPIES, *on_host)),
+    ]
     print(f"{len(rest)} launches and {sum(name in COPIES for name in around)} copies besides")
     assert len(rest) <= 20 and not set(READS) & set(rest)
 

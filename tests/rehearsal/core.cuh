@@ -36,6 +36,7 @@ constexpr int most_threads() {
 template <class Config, class Kernel>
 constexpr int least_groups() {
   if constexpr (requires { Config::kResident; }) return Config::kPacked * Config::kResident;
+  else if constexpr (requires { Config::kFused; }) return Config::kPerCore / Config::kMaxSplits;
   else return requires { &Kernel::records; };
 }
 

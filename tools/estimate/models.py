@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.serving import LLAMA_8B
+from benchmarks.shapes import LLAMA_8B, QWEN_27B, QWEN_35B_A3B
 from tools.estimate.device import EstimatingDevice, TorchKernels, randomize
 from tools.estimate.launches import Estimate, seconds
 from tools.estimate.rates import Range
@@ -40,31 +40,8 @@ class Model:
 
 MODELS = {
     "Llama-3.1-8B": Model(LLAMA_8B, period=1),
-    "Qwen3.5-27B": Model(
-        {
-            "architectures": ["Qwen3_5ForCausalLM"],
-            "model_type": "qwen3_5_text",
-            "hidden_size": 5120,
-            "intermediate_size": 17408,
-            "num_hidden_layers": 64,
-            "num_attention_heads": 24,
-            "num_key_value_heads": 4,
-            "head_dim": 256,
-            "linear_num_key_heads": 16,
-            "linear_num_value_heads": 48,
-            "vocab_size": 248320,
-        },
-        period=4,
-    ),
-    # Transformers' defaults for this type are that model's sizes.
-    "Qwen3.5-35B-A3B": Model(
-        {
-            "architectures": ["Qwen3_5MoeForCausalLM"],
-            "model_type": "qwen3_5_moe_text",
-            "num_hidden_layers": 40,
-        },
-        period=4,
-    ),
+    "Qwen3.5-27B": Model(QWEN_27B, period=4),
+    "Qwen3.5-35B-A3B": Model(QWEN_35B_A3B, period=4),
 }
 
 # Tokens a second that others have measured on real cards, for the nearest model that has a figure.

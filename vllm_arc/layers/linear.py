@@ -19,7 +19,9 @@ from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.layers.rebinding import Rebinding
-from vllm_arc.ops import linear
+from vllm_arc.ops import fused_gemv, linear
+from vllm_arc.ops.deferred_norm import DeferredNorm
+from vllm_arc.ops.quantized_linear import quantized_linear
 from vllm_arc.quantization.linear_method import QuantizedLinearMethod
 from vllm_arc.quantization.weights import Weight, dense_weight, multiply
 
@@ -32,8 +34,22 @@ class LinearOp(LayerOp):
     bias: torch.Tensor | None
     activation: str | None = None  # only for a single weight that holds the gate and then up
 
-    def run(self, x: torch.Tensor) -> torch.Tensor:
+    @property
+    def gemv_weight(self) -> Any:
+        """The layer's one weight, if a plain GEMV of x with it is all that it takes; else None."""
+        first, *others = self.weights
+        plain = first.multiply in (linear.linear, quantized_linear)
+        return first.stored if plain and not others else None
+
+    @property
+    def max_fused_rows(self) -> int:
+        """The most rows at which the layer can run on fused_gemv()."""
+        return fused_gemv.max_rows(self.gemv_weight, self.activation)
+
+    def run(self, x: torch.Tensor | DeferredNorm) -> torch.Tensor:
         """Maps x [..., k] to [..., n], or to [..., n / 2] with an activation."""
+        if isinstance(x, DeferredNorm):
+            return fused_gemv.fused_gemv(x, self.gemv_weight, self.bias, self.activation).out
         if self.activation is None:
             return multiply(x, self.weights, self.bias)
         (weight,) = self.weights

@@ -14,12 +14,24 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.linear import LinearOp
 from vllm_arc.layers.rebinding import Rebinding
+from vllm_arc.ops.deferred_norm import DeferredNorm, NormWeights
 from vllm_arc.ops.kernel_lookup import instance_name
+from vllm_arc.ops.moe.expert_gemv import SharedExperts, expert_gemv, max_tokens
 from vllm_arc.ops.moe.experts import Experts
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.moe.routing import Routing, route
+
+
+@dataclass(frozen=True)
+class SharedMLP:
+    """The shared experts as linear layers, and as the expert GEMV reads the same weights."""
+
+    gate_up: LinearOp
+    down: LinearOp
+    weights: SharedExperts
 
 
 @dataclass(eq=False)
@@ -31,26 +43,67 @@ class MoEOp(LayerOp):
     shared_scale: float = 1.0
     expert_map: Tensor | None = None  # int32 [experts]: each one's index on this rank, or -1
     dp_communicator: Any = None  # set if the experts are spread over data parallel ranks
+    shared_mlp: SharedMLP | None = None  # set by the pass that takes over computing `shared`
+
+    @property
+    def max_fused_rows(self) -> int:
+        """The most tokens at which the layer runs on expert_gemv()."""
+        assert self.routing
+        return 0 if self.dp_communicator else max_tokens(self.experts, self.routing.top_k)
 
     def run(
         self,
-        x: Tensor,  # [tokens, hidden]
+        x: Tensor | DeferredNorm,  # [tokens, hidden]
         router_logits: Tensor,  # [tokens, experts]
         shared: Tensor | None = None,  # [tokens, hidden], the shared experts' output
+        shared_gate: Tensor | None = None,  # [tokens, 1], logits whose sigmoid multiplies that
     ) -> Tensor:
         """Returns [tokens, hidden], which includes `shared` times `shared_scale`."""
         assert self.routing
+        if isinstance(x, DeferredNorm) or len(x) <= self.max_fused_rows:
+            return self.run_gemv(x, router_logits, shared, shared_gate)[0]
+        if self.shared_mlp:
+            shared = self.shared_mlp.down.run(self.shared_mlp.gate_up.run(x))
         topk_ids, topk_weights = route(router_logits, self.routing)
-        return self._all_experts(x, topk_ids, topk_weights, shared)
+        return self._all_experts(x, topk_ids, topk_weights, shared, shared_gate)
+
+    def run_gemv(
+        self,
+        x: Tensor | DeferredNorm,
+        router_logits: Tensor,
+        shared: Tensor | None,
+        shared_gate: Tensor | None,
+        residual: Tensor | None = None,  # [tokens, hidden]
+        norm: NormWeights | None = None,
+    ) -> tuple[Tensor, DeferredNorm | None]:
+        """Returns what `run` does plus the residual, and the deferred `norm` of that sum."""
+        assert self.routing
+        topk_ids, topk_weights = route(router_logits, self.routing)
+        return expert_gemv(
+            x,
+            self.experts,
+            self._local_ids(topk_ids),
+            topk_weights,
+            self.shared_mlp.weights if self.shared_mlp else shared,
+            self.shared_scale,
+            shared_gate,
+            residual,
+            norm,
+        )
 
     def empty_outputs(self, x: Tensor, *_: Tensor | None) -> list[Tensor]:
         return [x.new_empty(x.shape)]
 
     def _all_experts(
-        self, x: Tensor, topk_ids: Tensor, weights: Tensor, shared: Tensor | None = None
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        weights: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
     ) -> Tensor:
         if self.dp_communicator is None:
-            return self._own_experts(x, topk_ids, weights, shared)
+            return self._own_experts(x, topk_ids, weights, shared, shared_gate)
         # Every rank runs its experts on the tokens of all ranks, padded to one count.
         most = max(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist())
         padding, start = (0, 0, 0, most - len(x)), most * self.dp_communicator.rank_in_group
@@ -61,12 +114,23 @@ class MoEOp(LayerOp):
         return out if shared is None else out.add(shared, alpha=self.shared_scale)
 
     def _own_experts(
-        self, x: Tensor, topk_ids: Tensor, weights: Tensor, shared: Tensor | None = None
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        weights: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
     ) -> Tensor:
-        if self.expert_map is not None:
-            # The CPU device captures a graph before topk_ids is computed, hence the clamp.
-            topk_ids = self.expert_map[topk_ids.clamp(0, len(self.expert_map) - 1)]
-        return expert_mlp(x, self.experts, topk_ids, weights, shared, self.shared_scale)
+        topk_ids = self._local_ids(topk_ids)
+        return expert_mlp(
+            x, self.experts, topk_ids, weights, shared, self.shared_scale, shared_gate
+        )
+
+    def _local_ids(self, topk_ids: Tensor) -> Tensor:
+        if self.expert_map is None:
+            return topk_ids
+        # The CPU device captures a graph before topk_ids is computed, hence the clamp.
+        return self.expert_map[topk_ids.clamp(0, len(self.expert_map) - 1)]
 
 
 class PreroutedMoEOp(MoEOp):

@@ -103,10 +103,23 @@ def expert_gemm(
         limit = max(min(constants["max_splits"], card.threads_per_core) // halves, 1)
         groups = ceil_div(blocks, limit)
         return GemvGrid(units * groups, halves * ceil_div(blocks, groups), 1)
-    grid = _gemv(
-        card, constants, 1, max(units * blocks, 1), depth * ceil_div(k, K_TILE_SIZE), halves
-    )
-    return grid._replace(groups=units * blocks)
+    return expert_gemv(card, constants, tile_columns, units, n, k, depth, gated)
+
+
+def expert_gemv(
+    card: Card,
+    constants: Mapping[str, int],
+    tile_columns: int,
+    rows: int,
+    n: int,
+    k: int,
+    depth: int,
+    gated: bool,
+) -> GemvGrid:
+    """Plans `rows` rows of output, each of which sums the outputs of `depth` experts."""
+    groups = rows * ceil_div(n, constants["tiles"] * tile_columns)
+    grid = _gemv(card, constants, 1, max(groups, 1), depth * ceil_div(k, K_TILE_SIZE), 1 + gated)
+    return grid._replace(groups=groups)
 
 
 def attention_subgroups(constants: Mapping[str, int]) -> int:

@@ -5,7 +5,6 @@ which halves its width.
 """
 
 import functools
-from collections.abc import Callable
 
 import torch
 
@@ -13,8 +12,19 @@ from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
 from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.activation import activation_code, gated_activation
+from vllm_arc.ops.deferred_norm import NO_NORM
 from vllm_arc.ops.kernel_lookup import row_family
 from vllm_arc.ops.tensors import is_aligned, packed_rows
+
+# The numbers of a GEMV that fuses nothing; see fused_gemv.py.
+UNFUSED = NO_NORM | {"side_n": 0, "side_groups": 0}
+
+
+class GemvLaunch(functools.partial[None]):
+    """A GEMV's launch, with its grid and every argument bound but its tensors."""
+
+    group_outputs: int  # output channels of a work-group
+    side_block: tuple[int, int]  # rows and output channels of a side projection's work-group
 
 
 def check_operands(x: torch.Tensor, n: int, k: int, bias: torch.Tensor | None) -> None:
@@ -34,9 +44,9 @@ def suits_gemv(weight: torch.Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
+def plan_dense_gemv(
     device: Device, dtype: torch.dtype, rows: int, n: int, k: int, activation: str | None
-) -> Callable[..., None]:
+) -> GemvLaunch:
     kernel = device.kernel_for_rows(row_family("dense_gemv", dtype), rows)
     code, lanes = activation_code(activation, n), device.manifest.subgroup_size
     n = output_width(n, activation)
@@ -44,7 +54,10 @@ def _plan(
         device.card, kernel.constants, lanes, rows, n, k, bool(activation)
     )
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
-    return functools.partial(kernel.launch, grid.groups, grid.splits * lanes, **sizes)
+    launch = GemvLaunch(kernel.launch, grid.groups, grid.splits * lanes, **sizes, **UNFUSED)
+    launch.group_outputs = kernel.constants["outputs"]
+    launch.side_block = kernel.constants["rows"], launch.group_outputs
+    return launch
 
 
 def linear(
@@ -62,7 +75,7 @@ def linear(
         out = device.matmul(x, weight, bias)
         return gated_activation(out, activation) if activation else out
     out = x.new_empty((*x.shape[:-1], output_width(n, activation)))
-    _plan(device, x.dtype, rows, n, k, activation)(
+    plan_dense_gemv(device, x.dtype, rows, n, k, activation)(
         out=out, x=packed_rows(x), weight=weight, bias=bias, weight_stride=weight.stride(0)
     )
     return out

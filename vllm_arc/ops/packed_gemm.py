@@ -1,7 +1,7 @@
 """What the GEMMs on packed weights share. csrc/gemm/formats.hpp describes the K tile layout."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -10,7 +10,7 @@ from vllm_arc.device.base import Device
 from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.activation import activation_code
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
-from vllm_arc.ops.linear import output_width
+from vllm_arc.ops.linear import UNFUSED, GemvLaunch, output_width
 
 OUTPUT_MULTIPLE = 64  # holds a whole number of every tiling's work-groups
 SCRATCH_BYTES = 64 << 20  # for the part of a weight that is unpacked for torch's library
@@ -77,7 +77,7 @@ def has_epilogue(device: Device, rows: int, n: int) -> bool:
 @functools.lru_cache(maxsize=8192)
 def plan_gemv(
     device: Device, family: str, rows: int, n: int, k: int, activation: str | None
-) -> Callable[..., None]:
+) -> GemvLaunch:
     """Returns the launch of a GEMM of `family`, with every argument bound but its tensors."""
     # Rows are spread evenly over the fewest blocks, so that one more row never doubles the work.
     max_rows = device.manifest.kernels[device.row_variants(family)[-1]].constants["rows"]
@@ -89,4 +89,9 @@ def plan_gemv(
     )
     threads = grid.splits * device.manifest.subgroup_size
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
-    return functools.partial(kernel.launch, grid.groups, threads, **sizes)
+    launch = GemvLaunch(kernel.launch, grid.groups, threads, **sizes)
+    launch.group_outputs = kernel.constants["tiles"] * columns
+    if "fused" in kernel.constants:  # W8A8's kernel has none of these arguments
+        launch.keywords.update(UNFUSED, square_count=0)
+        launch.side_block = kernel.constants["side_rows"], kernel.constants["side_outputs"]
+    return launch

@@ -10,7 +10,15 @@ from functools import partial
 
 from torch import fx
 
-from vllm_arc.compilation.passes import attention, linear, norm, rope_tables
+from vllm_arc.compilation.passes import (
+    attention,
+    deferred_norm,
+    linear,
+    moe,
+    norm,
+    rope_tables,
+    views,
+)
 
 Pass = Callable[[fx.Node], bool]
 
@@ -25,6 +33,10 @@ def in_order(longest: int) -> dict[str, Pass]:
         "QK-norm + rotary + cache write": attention.fold_qk_norm_rope,
         "attention + output gate": attention.fold_gate,
         "rotary angles from a table": partial(rope_tables.tabulate, longest=longest, tables={}),
+        "idle views": views.drop_view,
+        "shared experts": moe.fold_shared_experts,
+        "side projection": linear.fold_side_projection,
+        "deferred RMSNorm": deferred_norm.defer_norm,
     }
 
 

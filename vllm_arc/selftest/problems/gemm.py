@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_arc.ops import int8_linear, linear, quantize, quantized_linear, reference
+from vllm_arc.ops.deferred_norm import NormWeights
+from vllm_arc.ops.fused_gemv import fused_gemv, max_rows
 from vllm_arc.ops.lora import add_lora
 from vllm_arc.ops.weight_formats import WeightFormat
 from vllm_arc.selftest.problems.operands import Pairs, randn, random_weight, to_device
@@ -23,9 +25,31 @@ def _gemm(ours: Any, packed: object, weight: Tensor, x: Tensor, effective_x: Ten
     )
 
 
+def _fused(packed: Any, weight: Tensor, x: Tensor) -> Pairs:
+    """Multiplies by a square weight on both sides of a deferred RMSNorm, with a side projection."""
+    if len(x) > max_rows(packed):
+        return
+    residual, norm_weight, side = (
+        randn(x.dtype, *s) for s in (x.shape, (len(weight),), weight.shape)
+    )
+    side = side[:40].contiguous()
+    norm = NormWeights(to_device(norm_weight), 1e-5)
+    out, _, deferred = fused_gemv(to_device(x), packed, residual=to_device(residual), norm=norm)
+    hidden = reference.linear(x, weight) + residual
+    yield out, hidden
+    assert deferred
+    out, side_out, _ = fused_gemv(deferred, packed, side_weight=to_device(side))
+    normed = reference.rms_norm(hidden, norm_weight, 1e-5)
+    assert side_out is not None
+    yield out, reference.linear(normed, weight)
+    yield side_out, reference.linear(normed, side)
+
+
 def dense(dtype: torch.dtype, rows: int) -> Pairs:
     x, weight = randn(dtype, rows, 1096), randn(dtype, 68, 1096) / 32
     yield from _gemm(linear.linear, to_device(weight), weight, x, x)
+    square = randn(dtype, 264, 264) / 16
+    yield from _fused(to_device(square), square, randn(dtype, rows, 264))
 
 
 def quantized(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, rows: int) -> Pairs:
@@ -33,6 +57,9 @@ def quantized(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, 
     weight = random_weight(dtype, weight_format, group_size, 128, k)
     packed, x = quantized_linear.pack(to_device(weight), dtype), randn(dtype, rows, k)
     yield from _gemm(quantized_linear.quantized_linear, packed, reference.dequantize(weight), x, x)
+    square = random_weight(dtype, weight_format, group_size, 128, 128)
+    packed = quantized_linear.pack(to_device(square), dtype)
+    yield from _fused(packed, reference.dequantize(square), randn(dtype, rows, 128))
 
 
 def w8a8(dtype: torch.dtype, rows: int) -> Pairs:

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from vllm_arc.ops import reference
+from vllm_arc.ops.deferred_norm import NormWeights
 from vllm_arc.ops.moe import experts
+from vllm_arc.ops.moe.expert_gemv import as_shared_experts, expert_gemv
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.routing import Routing, route
+from vllm_arc.ops.quantized_linear import pack
 from vllm_arc.ops.weight_formats import QuantizedWeight, WeightFormat
 from vllm_arc.selftest.problems.operands import Pairs, randn, random_weight, to_device
 
@@ -37,12 +40,31 @@ def routed_experts(
         [m if isinstance(m, Tensor) else reference.dequantize(m) for m in three] for three in stored
     ]
     x, logits, routing = randn(dtype, tokens, 256), randn(dtype, tokens, 4), Routing(4, 2)
-    actual = expert_mlp(
-        to_device(x),
+    layer, chosen = (
         experts.assemble(packed, "silu", None, resident),
-        *route(to_device(logits), routing),
+        route(to_device(logits), routing),
     )
-    yield actual, reference.expert_mlp(x, exact, "silu", None, *reference.route(logits, routing))
+    expected_choice = reference.route(logits, routing)
+    expected = reference.expert_mlp(x, exact, "silu", None, *expected_choice)
+    yield expert_mlp(to_device(x), layer, *chosen), expected
+    if tokens > 1:
+        return
+
+    # In decode, the layer can also produce a deferred RMSNorm, consume one, and run shared experts.
+    norm_weight, gate = randn(dtype, 256), randn(dtype, 1, 1)
+    norm = NormWeights(to_device(norm_weight), 1e-5)
+    out, deferred = expert_gemv(to_device(x), layer, *chosen, residual=to_device(x), norm=norm)
+    yield out, expected + x
+    normed = reference.rms_norm(expected + x, norm_weight, 1e-5)
+    expected, shared = reference.expert_mlp(normed, exact, "silu", None, *expected_choice), None
+    if weight_format:
+        both: Any = matrix(256, 256), matrix(256, 128)
+        shared = as_shared_experts(layer, *(pack(to_device(one), dtype) for one in both))
+        gate_up, down = map(reference.dequantize, both)
+        activated = reference.gated_activation(reference.linear(normed, gate_up), "silu")
+        expected += gate.float().sigmoid() * reference.linear(activated, down)
+    assert deferred
+    yield expert_gemv(deferred, layer, *chosen, shared, shared_gate=to_device(gate))[0], expected
 
 
 def grouped_routing() -> Pairs:

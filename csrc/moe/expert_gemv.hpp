@@ -1,0 +1,157 @@
+// The MoE experts' projections in decode, where few tokens share an expert and nothing is sorted.
+// A record is the block of bytes that holds all the packed weights of one expert.
+#pragma once
+
+#include "fused/deferred_norm.hpp"
+#include "gemm/packed_matrix.hpp"
+
+namespace arc {
+
+// A token has top_k + shared_count slots: one for each of its experts, and then one for each part
+// of the shared experts' MLP that is as wide as an expert.
+//
+// In the gate and up projection, a work-group computes a block of output channels for one slot. It
+// can consume a deferred RMSNorm. In the down projection it does so for all of a token's slots, and
+// adds them up with the router's weights. It can produce a deferred RMSNorm. Sub-groups split K.
+template <class C>
+struct ExpertGemv {
+  using T = typename C::T;
+  using Scale = typename C::Scale;
+
+  Out<T> out;             // gate and up: [tokens * slots, n]; down: [tokens, n]
+  In<T> x;                // gate and up: [tokens, k]; down: [tokens * slots, k]; 64-byte aligned
+  In<u8> records;         // [experts, record_bytes]
+  In<u64> addresses;      // [experts], of their records; or null if they are in `records`
+  In<T> bias;             // [experts, halves, n] or null
+  In<i32> topk_ids;       // [tokens, top_k]; negative for an expert on another rank
+  In<f32> weights;        // [tokens, top_k], the router's; null except in the down projection
+  In<u32> shared_packed;  // the shared experts' projection, packed as a linear layer is
+  In<Scale> shared_scales;
+  In<u8> shared_zeros;  // or null
+  In<T> addend;         // down: [tokens, n], the output of shared experts without slots; or null
+  In<T> shared_gate;    // down: [tokens], logits whose sigmoid weights the shared experts; or null
+  In<f32> squares;      // of the hidden states whose RMSNorm x defers, or null
+  In<T> residual;       // see NormProducer for this and the next three
+  In<T> norm_weight;
+  Out<T> scaled_out;
+  Out<f32> squares_out;
+  i64 record_bytes;
+  i32 words_offset;  // in bytes within a record, like the next two
+  i32 scales_offset;
+  i32 zeros_offset;  // negative for none
+  i32 half_tiles;    // column tiles from an expert's gate to its up projection
+  i32 n;
+  i32 k;  // a multiple of 32
+  i32 top_k;
+  i32 shared_count;
+  i32 activation;  // see split_k.hpp
+  f32 shared_scale;
+  i32 square_count;
+  i32 squares_pitch;  // see NormProducer for this and the next two
+  f32 weight_scale;
+  f32 weight_shift;
+  f32 norm_gain;  // of the deferred norm of x, like the next
+  f32 epsilon;
+
+  using Matrix = PackedMatrix<C>;
+  using OutputBlock = SplitKTiles<C>;
+  static constexpr int kLocalBytes = OutputBlock::kLocalBytes + 4;
+
+  // One K tile of one slot.
+  struct Step {
+    typename Matrix::LoadedKTile weights;
+    int slot, k_tile;
+    f32 factor;
+    bool live;
+  };
+
+  XE_FN Matrix matrix_of(int expert) const {
+    const In<u8> record =
+        addresses ? reinterpret_cast<In<u8>>(addresses[expert]) : records + expert * record_bytes;
+    return {reinterpret_cast<In<u32>>(record + words_offset),
+            reinterpret_cast<In<Scale>>(record + scales_offset),
+            zeros_offset < 0 ? In<u8>() : record + zeros_offset};
+  }
+
+  XE_FN f32 shared_weight(int token) const {
+    return shared_gate ? shared_scale * sigmoid(to_float(shared_gate[token])) : shared_scale;
+  }
+
+  // Moves `step` on by `tiles` K tiles, as if the slots formed one long K, and loads its weights.
+  XE_FN void advance(Step& step, int tiles, const OutputBlock& out_block, int token,
+                     int end_slot) const {
+    const int k_tiles = ceil_div(k, kKTileSize);
+    for (step.k_tile += tiles; step.k_tile >= k_tiles; step.k_tile -= k_tiles) ++step.slot;
+    step.live = step.slot < end_slot;
+    if (!step.live) return;
+    Matrix matrix{shared_packed, shared_scales, shared_zeros};
+    int tile = out_block.weight_tile, pitch = k_tiles, k_tile = step.k_tile;
+    const int part = step.slot - top_k, pair = token * top_k + step.slot;
+    step.factor = 1.f;
+    if (part < 0) {
+      if (weights) step.factor = weights[pair];
+      step.live = topk_ids[pair] >= 0;
+      if (!step.live) return;
+      matrix = matrix_of(topk_ids[pair]);
+    } else if (weights) {  // the parts lie side by side along K
+      pitch *= shared_count, k_tile += part * k_tiles;
+    } else {  // all the parts' gates come before all their up projections
+      tile += (part + out_block.split.half() * (shared_count - 1)) * half_tiles;
+    }
+    matrix.load(step.weights, tile, pitch, k_tile);
+    if (part >= 0 && weights) step.factor = shared_weight(token);
+  }
+
+  XE_FN void run(Local<u8> local) const {
+    const SplitK split(activation);
+    const u32 blocks = ceil_div(n, OutputBlock::kOutputs), row = group_id() / blocks;
+    const u32 slots = top_k + shared_count, token = weights ? row : row / slots;
+    const int first_slot = weights ? 0 : row - token * slots;
+    const int end_slot = weights ? slots : first_slot + 1;
+    const OutputBlock out_block(split, group_id() - row * blocks, half_tiles, 0, 1);
+    const NormProducer<ExpertGemv, OutputBlock::kOutputs> producer{*this};
+    const auto early =
+        producer.load(row, thread_id() < OutputBlock::kOutputs ? out_block.own_output() : n);
+
+    Step next;
+    next.slot = first_slot, next.k_tile = 0;
+    advance(next, split.index(), out_block, token, end_slot);
+    const auto factor = reinterpret_cast<Local<f32>>(local + OutputBlock::kLocalBytes);
+    if (squares) stage_norm_factors<kSubgroupSize>(*this, factor, token, 1);
+    typename Matrix::Tile acc[1][C::kTiles] = {};
+    while (next.slot < end_slot) {
+      const Step step = next;
+      if constexpr (C::kAhead) advance(next, split.count(), out_block, token, end_slot);
+      if (step.live) {
+        const In<T> inputs = x + i64(weights ? token * slots + step.slot : token) * k;
+        Matrix{}.multiply(acc, step.weights, out_block, inputs, k, step.k_tile, step.factor);
+      }
+      if constexpr (!C::kAhead) advance(next, split.count(), out_block, token, end_slot);
+    }
+
+    out_block.reduce(acc, local, n, [&](bool live, int, int output, Local<f32> partials) {
+      const auto total = [&](int half) {
+        f32 sum = split.total<f32>(partials, OutputBlock::kPartialCount, half);
+        if (squares) sum *= *factor;
+        _Pragma("unroll 1") for (int slot = first_slot; bias && slot < min(end_slot, top_k);
+                                 ++slot) {
+          const int pair = token * top_k + slot, expert = topk_ids[pair];
+          if (expert < 0) continue;
+          sum += (weights ? weights[pair] : 1.f) *
+                 to_float(bias[((expert << split.gated) + half) * n + output]);
+        }
+        return sum;
+      };
+      f32 value = 0.f;
+      if (live) {
+        value = split.gated ? gate(total(0), total(1), activation) : total(0);
+        if (addend) value += shared_weight(token) * to_float(addend[i64(row) * n + output]);
+      }
+      const bool is_early = output == out_block.own_output();
+      producer.store(live, row, output, value,
+                     is_early ? early : producer.load(row, live ? output : n));
+    });
+  }
+};
+
+}  // namespace arc

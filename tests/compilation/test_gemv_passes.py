@@ -1,0 +1,114 @@
+"""The passes that move norms, side projections and shared experts into decode-sized GEMVs."""
+
+import pytest
+import torch
+
+from tests.kernels.test_moe import Layer
+from tests.kernels.test_quantized_linear import random_quantized
+from tests.support.memory import random
+from vllm_arc.layers.activation import GatedActivationOp
+from vllm_arc.layers.linear import LinearOp
+from vllm_arc.layers.moe import MoEOp
+from vllm_arc.layers.norm import RMSNormOp
+from vllm_arc.ops.moe.routing import Routing
+from vllm_arc.ops.weight_formats import INT4
+from vllm_arc.quantization.weights import dense_weight, pack_parts
+
+F16 = torch.float16
+GEMV, DENSE, EXPERTS = "gemv_int4_f16_g128_1", "dense_gemv_f16_1", "experts_int4_f16_g128_1"
+
+
+def dense(n, k=128):
+    return LinearOp([dense_weight(random(n, k, dtype=F16, scale=k**-0.5))], None)
+
+
+def int4(n, k=128):
+    return LinearOp(pack_parts([random_quantized(F16, INT4, n, k, 128, False)], F16), None)
+
+
+@pytest.fixture
+def check(check_fusion):
+    members = {
+        "first": int4(128),
+        "gate_up": int4(128),
+        "down": int4(128, 64),
+        "small": dense(8),
+        "router": dense(6),
+        "gate": dense(1),
+        "dense_down": dense(128, 64),
+        "silu": GatedActivationOp("silu"),
+        "norm": RMSNormOp(random(128, dtype=F16, scale=0.1), 1e-5, 1.0),
+        "moe": MoEOp(Layer(F16, INT4, hidden=128, width=64).assemble(), Routing(6, 6)),
+    }
+
+    def rows(tokens):
+        return [random(tokens, 128, dtype=F16) for _ in range(2)]
+
+    return lambda function: check_fusion(function, rows, **members)
+
+
+def test_a_norm_between_gemvs_takes_no_launch(check):
+    def function(m, x, y):
+        total = y + m.first(x)
+        normed = m.norm(total).view(-1, 128)
+        return m.small(normed), m.gate_up(normed), total
+
+    fired, launches = check(function)
+    assert (fired["deferred RMSNorm"], fired["side projection"]) == (1, 1)
+    assert launches == [GEMV, GEMV]
+
+
+@pytest.mark.parametrize("same_format", [True, False])
+def test_a_moe_layer_takes_its_shared_expert_and_both_norms(check, same_format):
+    def function(m, x, y):
+        normed, total = m.norm(m.first(x), y)
+        shared = (m.down if same_format else m.dense_down)(m.silu(m.gate_up(normed)))
+        shared = torch.nn.functional.sigmoid(m.gate(normed)) * shared
+        normed, total = m.norm(m.moe(normed, m.router(normed), shared), total)
+        return m.first(normed), total
+
+    fired, launches = check(function)
+    assert (fired["shared experts"], fired["deferred RMSNorm"]) == (1, 2)
+    unfolded = [] if same_format else [GEMV, DENSE]
+    assert launches == [GEMV, *unfolded, DENSE, "route_f16_128", EXPERTS, EXPERTS, GEMV]
+
+
+def the_norm_is_also_a_result(m, x, y):
+    normed, _ = m.norm(m.first(x), y)
+    return m.gate_up(normed), normed
+
+
+def the_gemv_is_also_a_result(m, x, y):
+    first = m.first(x)
+    return m.gate_up(m.norm(first, y)[0]), first
+
+
+def the_sum_changes_before_the_next_gemv(m, x, y):
+    normed, total = m.norm(m.first(x), y)
+    total.mul_(3)
+    return m.dense_down(m.silu(m.gate_up(normed))[:, :64]), total
+
+
+def the_input_changes_between_two_projections(m, x, y):
+    x = x * 2
+    first = m.first(x)
+    x.add_(y)
+    return first, m.small(x)
+
+
+def the_shared_expert_has_another_input(m, x, y):
+    return m.moe(x, m.router(x), m.down(m.silu(m.gate_up(y))))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        the_norm_is_also_a_result,
+        the_gemv_is_also_a_result,
+        the_sum_changes_before_the_next_gemv,
+        the_input_changes_between_two_projections,
+        the_shared_expert_has_another_input,
+    ],
+)
+def test_what_only_looks_alike_is_left_alone(check, function):
+    assert set(check(function)[0]) <= {"gate/up + activation"}

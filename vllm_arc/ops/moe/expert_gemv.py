@@ -1,0 +1,147 @@
+"""The experts' MLP in decode: a GEMV for each token-expert pair, in two launches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from vllm_arc.device import current_device
+from vllm_arc.device.manifest import catalog_facts
+from vllm_arc.ops import deferred_norm, launch_geometry
+from vllm_arc.ops.deferred_norm import NO_NORM, DeferredNorm, NormWeights
+from vllm_arc.ops.kernel_lookup import row_family
+from vllm_arc.ops.launch_geometry import K_TILE_SIZE
+from vllm_arc.ops.moe.experts import Experts, Projection
+from vllm_arc.ops.moe.offload import OffloadedExperts
+from vllm_arc.ops.packed_gemm import OUTPUT_MULTIPLE
+from vllm_arc.ops.quantized_linear import PackedWeight
+from vllm_arc.ops.tensors import packed_rows
+
+
+@dataclass(frozen=True)
+class SharedExperts:
+    """The shared experts' linear layers, which the kernel reads as `count` more experts."""
+
+    gate_up: PackedWeight
+    down: PackedWeight
+    count: int
+
+
+def max_tokens(experts: Experts, top_k: int) -> int:
+    """While few pairs share an expert, reading it once for each costs less than sorting them."""
+    return max(experts.count // (2 * top_k), 1)
+
+
+def as_shared_experts(experts: Experts, gate_up: object, down: object) -> SharedExperts | None:
+    """Returns None unless the two weights are whole experts in the routed ones' format."""
+    if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight):
+        return None
+    hidden, width = experts.gate_up.k, experts.gate_up.n
+    count = down.k // width
+    families = [
+        row_family("experts", one.dtype, format=one.format.name, group=one.group_size)
+        for one in (gate_up, down)
+    ]
+    fits = (
+        families == [experts.gate_up.family, experts.down.family]
+        and (gate_up.n, gate_up.k) == (2 * count * width, hidden)
+        and (down.n, down.k) == (hidden, count * width)
+        # Each part must start on a tile of the packed layout.
+        and width % (OUTPUT_MULTIPLE if count == 1 else K_TILE_SIZE) == 0
+    )
+    return SharedExperts(gate_up, down, count) if fits else None
+
+
+def expert_gemv(
+    x: Tensor | DeferredNorm,  # [tokens, hidden]
+    experts: Experts,
+    topk_ids: Tensor,  # int32 [tokens, top_k]
+    weights: Tensor,  # float32 [tokens, top_k]
+    shared: Tensor | SharedExperts | None = None,  # their output [tokens, hidden], or their weights
+    shared_scale: float = 1.0,
+    shared_gate: Tensor | None = None,  # [tokens, 1], logits whose sigmoid multiplies that output
+    residual: Tensor | None = None,  # [tokens, hidden], given with `norm`
+    norm: NormWeights | None = None,
+) -> tuple[Tensor, DeferredNorm | None]:
+    """Returns the layer's output plus the residual, and the `norm` of that sum."""
+    device, values, facts = current_device(), deferred_norm.values_of(x), catalog_facts()
+    (tokens, top_k), columns = topk_ids.shape, device.manifest.tile_columns
+    check_operands(values, experts, topk_ids, weights, shared, shared_gate)
+    folded = shared if isinstance(shared, SharedExperts) else None
+    slots = top_k + (folded.count if folded else 0)
+    common: dict[str, Any] = NO_NORM | {
+        "topk_ids": topk_ids.contiguous(),
+        "record_bytes": experts.record_bytes,
+        "top_k": top_k,
+        "shared_count": slots - top_k,
+        "shared_scale": shared_scale,
+        "square_count": 0,
+    }
+    if isinstance(experts.records, OffloadedExperts):
+        # Experts that found no resident slot stay on the device for as long as `_spare` lives.
+        common["addresses"], _spare = experts.records.fetch(common["topk_ids"])
+    else:
+        common["records"] = experts.records
+
+    def launch(by: Projection, also: PackedWeight | None, out: Tensor, **own: Any) -> None:
+        kernel, gated = device.kernel_for_rows(by.family, 1), by is experts.gate_up
+        grid = launch_geometry.expert_gemv(
+            device.card,
+            kernel.constants,
+            columns,
+            len(out),
+            by.n,
+            by.k,
+            1 if gated else slots,
+            gated,
+        )
+        own |= by.layout | {"out": out, "bias": by.bias, "n": by.n, "k": by.k}
+        own["activation"] = facts.activations[experts.activation] if gated else facts.no_activation
+        if also:
+            own |= {
+                "shared_packed": also.words,
+                "shared_scales": also.scales,
+                "shared_zeros": also.zeros,
+            }
+        kernel.launch(grid.groups, grid.splits * device.manifest.subgroup_size, **common | own)
+
+    if isinstance(x, DeferredNorm):
+        inputs = x.consumer_arguments(with_hidden=False, with_squares=True)
+    else:
+        inputs = {"x": packed_rows(x)}
+    activated = values.new_empty((tokens * slots, experts.gate_up.n))
+    launch(experts.gate_up, folded and folded.gate_up, activated, **inputs)
+
+    out, deferred = values.new_empty(values.shape), None
+    inputs = {"x": activated, "weights": weights.contiguous()}
+    if isinstance(shared, Tensor):
+        inputs["addend"] = packed_rows(shared)
+    if shared_gate is not None:
+        inputs["shared_gate"] = shared_gate.contiguous()
+    if residual is not None and norm is not None:
+        tiles = device.kernel_for_rows(experts.down.family, 1).constants["tiles"]
+        deferred, producing = deferred_norm.produce(out, residual, norm, tiles * columns)
+        inputs |= producing
+    launch(experts.down, folded and folded.down, out, **inputs)
+    return out, deferred
+
+
+def check_operands(
+    x: Tensor,
+    experts: Experts,
+    topk_ids: Tensor,
+    weights: Tensor,
+    shared: object,
+    shared_gate: Tensor | None,
+) -> None:
+    """Raises ValueError unless the shapes are those that expert_gemv() states."""
+    if not (
+        x.shape == (topk_ids.shape[0], experts.gate_up.k)
+        and topk_ids.shape == weights.shape
+        and (not isinstance(shared, Tensor) or shared.shape == x.shape)
+        and (shared_gate is None or shared_gate.shape == (len(x), 1))
+    ):
+        raise ValueError(
+            f"x {list(x.shape)}, choices {list(topk_ids.shape)}, their weights and the addend do "
+            f"not fit experts of hidden size {experts.gate_up.k}."
+        )
