@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 STACKS = {"2.14.0": "2026.1.0", "2.15.0": "2026.1.2"}
 TESTS = [
     "tests/compilation",
-    "tests/plugin/test_compat.py",
+    "tests/contracts",
     "tests/plugin/test_xpu.py",
     "tests/engine/test_decode_step.py",
     "tests/engine/test_parity.py",

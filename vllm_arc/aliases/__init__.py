@@ -1,7 +1,9 @@
 """Keeps the module paths, names and arguments of earlier releases working.
 
 table.py lists what was moved or renamed. This module applies the table as modules are imported,
-so that the rest of the code never mentions an old name. It needs only the standard library."""
+so that the rest of the code never mentions an old name. It needs only the standard library, because
+tools/ imports it while the wheel is built.
+"""
 
 import functools
 import importlib.util

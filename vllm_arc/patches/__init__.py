@@ -1,7 +1,7 @@
 """Changes to vLLM, Transformers and torch that they have no hook for, each with its reason.
 
 `install` applies them, in the stages of vLLM's start. `on_demand` has those that belong to one
-model or engine. tests/contracts/ledger.py lists what each of them assumes of the patched code.
+model or engine. tests/contracts/ holds what each of them assumes of the patched code.
 
 A stage imports its modules only when it is reached, because the early stages run while vLLM itself
 is still being imported.

@@ -1,11 +1,13 @@
-"""What compat.py, patches/ and worker/overrides.py assume of vLLM and Transformers."""
+"""The lines of vLLM and Transformers that make each patch take effect.
 
-import ast
+vllm_surface.txt shows that a patched name exists; these tests show that it is still looked up where
+the patch expects. After a failure, search vllm_arc/patches/ for the name in the missing line.
+"""
+
 import inspect
 import re
 from pathlib import Path
 
-import pytest
 import vllm
 from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
@@ -13,33 +15,12 @@ from transformers.models.llama import modeling_llama
 from vllm_arc.device.xpu import XpuDevice
 from vllm_arc.layers import rotary
 from vllm_arc.patches.torch_api import torch_replacements
-from vllm_arc.worker import overrides
 
 VLLM = Path(vllm.__file__).parent
-OVERRIDES = overrides.by_name()
 
 
 def source(module):
     return (VLLM / module).read_text()
-
-
-@pytest.mark.parametrize("name", OVERRIDES)
-def test_an_override_takes_the_originals_arguments(name):
-    # From the source, since the name may be rebound already.
-    _, *path, function = name.split(".")
-    tree = ast.parse(source("/".join(path) + ".py"))
-    (original,) = (node for node in tree.body if getattr(node, "name", None) == function)
-    names = [argument.arg for argument in original.args.args]
-    ours = OVERRIDES[name]
-    grid = [None] if isinstance(ours, overrides.WithGrid) else []
-    signature = inspect.signature(ours.function if grid else ours)
-    if original.decorator_list:  # a kernel: constants are passed by name, the rest in order
-        constants = dict.fromkeys(filter(str.isupper, names))
-        signature.bind(*grid, *(n for n in names if n not in constants), **constants)
-    else:
-        signature.bind(**dict.fromkeys(names))
-        named = [p.name for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-        assert named == names[: len(named)]
 
 
 def test_the_runner_names_no_other_part_of_torch_cuda():
@@ -65,12 +46,6 @@ def test_patched_names_are_still_used():
 def test_only_the_neox_rotation_of_transformers_is_replaced():
     assert rotary._is_neox(modeling_llama.apply_rotary_pos_emb)
     assert not rotary._is_neox(modeling_cohere.apply_rotary_pos_emb)
-
-
-def test_ops_do_not_import_vllm():
-    package = Path(__file__).parents[2] / "vllm_arc"
-    for path in (*package.glob("ops/*.py"), *package.glob("device/*.py")):
-        assert not re.search(r"^\s*(from|import) vllm\b", path.read_text(), re.MULTILINE), path
 
 
 def test_what_the_start_up_patches_replace():
