@@ -1,5 +1,7 @@
 """The gated activations of an MLP, such as SiLU-and-mul."""
 
+import functools
+
 import torch
 
 from vllm_arc.device import current_device
@@ -24,6 +26,11 @@ def activation_code(activation: str | None, width: int) -> int:
     return _CODES[activation]
 
 
+@functools.cache  # a hit by position is cheaper than instance_name()'s by keyword
+def _kernel_name(dtype: torch.dtype, run: int) -> str:
+    return instance_name("gated_activation", dtype, run=run)
+
+
 def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
     """Returns activation(gate) * up [..., n] for x [..., 2 * n], which is gate and then up."""
     code, width = activation_code(activation, x.shape[-1]), x.shape[-1] // 2
@@ -31,7 +38,7 @@ def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
     x = dense_rows(x.reshape(-1, 2 * width))
     run = 1 if (width | x.stride(0)) % 8 or x.data_ptr() % 16 else 8
     groups_per_row = ceil_div(width, run * _THREADS)
-    current_device().kernels[instance_name("gated_activation", x.dtype, run=run)].launch(
+    current_device().kernels[_kernel_name(x.dtype, run)].launch(
         x.shape[0] * groups_per_row,
         _THREADS,
         out=out,

@@ -1,5 +1,7 @@
 """RMSNorm over the last dimension."""
 
+import functools
+
 import torch
 
 from vllm_arc.device import current_device
@@ -7,6 +9,11 @@ from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.int8_linear import empty_codes
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.tensors import dense_rows, packed_rows
+
+
+@functools.cache  # a hit by position is cheaper than instance_name()'s by keyword
+def _kernel_name(dtype: torch.dtype, run: int) -> str:
+    return instance_name("rms_norm", dtype, run=run)
 
 
 def _launch(
@@ -38,7 +45,7 @@ def _launch(
         addresses |= residual.data_ptr()
     run = 1 if (width | outer_stride | inner_stride) % 8 or addresses % 16 else 8
     device = current_device()
-    name = instance_name("rms_norm", x.dtype, run=run)
+    name = _kernel_name(x.dtype, run)
     if codes is not None:
         if run != 8:
             raise ValueError("Quantizing needs aligned rows whose width is a multiple of 8.")

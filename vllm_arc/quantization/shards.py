@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_arc.ops.launch_geometry import ceil_div
-from vllm_arc.ops.weight_formats import QuantizedWeight
+from vllm_arc.ops.weight_formats import INT4, QuantizedWeight
 from vllm_arc.quantization.readers import W8A8
 from vllm_arc.quantization.weights import Plain
 
@@ -49,6 +49,6 @@ def columns(part: Plain, start: int, end: int) -> Plain:
 def expert_span(width: int, rank: int, ranks: int) -> tuple[int, int]:
     """Returns a rank's (start, end) in an expert's intermediate size. The shares may be unequal, so
     that each is made of whole groups."""
-    unit = next((size for size in (128, 64, 32) if ceil_div(width, size) >= ranks), 1)
+    unit = next((size for size in INT4.group_sizes if ceil_div(width, size) >= ranks), 1)
     start, end = (ceil_div(ceil_div(width, unit) * r, ranks) * unit for r in (rank, rank + 1))
     return start, min(end, width)
