@@ -14,7 +14,7 @@ from tests.support.engines import (
 )
 from tests.support.launches import launches
 from tests.support.parity import assert_parity
-from vllm_arc.compilation import fusion, trace_cache
+from vllm_arc.compilation import trace_cache
 from vllm_arc.device.cards import DISCRETE
 from vllm_arc.device.graphs import KINDS, Graph
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
@@ -204,7 +204,7 @@ def test_a_model_that_cannot_be_traced_is_served_unfused(checkpoint, monkeypatch
         return forward(*args, **kwargs)
 
     monkeypatch.setattr(LlamaDecoderLayer, "forward", with_a_graph_break)
-    monkeypatch.setattr(fusion.cache, "load", lambda entry: None)
+    monkeypatch.setattr(trace_cache, "load", lambda entry: None)
     with engine(checkpoint[0], dtype="float16") as llm:
         runner = model_runner(llm)
         assert "graph_break" in runner.fusion_report.problem
