@@ -49,9 +49,10 @@ wheel: setup
 	  -C cmake.define.PREBUILT_KERNELS="$(CURDIR)/vllm_arc/_kernels" $(ARGS)
 
 # Without bytecode, each process that a test starts would compile torch and vLLM again.
+# The tests of a file run in one process, where they share its engines and servers.
 test: export PYTHONDONTWRITEBYTECODE =
 test: setup simulator lint
-	"$(BIN)/pytest" -n 2 --dist loadgroup $(ARGS)
+	"$(BIN)/pytest" -n auto --dist loadfile $(ARGS)
 
 test-driver: export PYTHONDONTWRITEBYTECODE =
 test-driver: setup

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
 from tests.support import devices
@@ -19,6 +20,22 @@ os.environ.update(
 )
 # vLLM fixes its platform when it is first imported.
 use_device(devices.get(devices.MAIN))
+
+CORES = len(os.sched_getaffinity(0))
+WORKER_BYTES = 5 << 30  # with a server or two ranks as its children
+MAX_WORKERS = 8  # beyond that, the longest file sets the time
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return max(min(CORES, psutil.virtual_memory().total // WORKER_BYTES, MAX_WORKERS), 1)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """Shares the cores among the workers. OpenMP's threads spin while they wait for each other, so
+    a worker whose threads compete for a core takes about twice the CPU time."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(CORES // len(specs), 1)))
 
 
 def pytest_configure(config):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vllm_arc.device.manifest import KernelInfo
+from vllm_arc.device.manifest import SHIPPED_KERNELS, KernelInfo
 
 _SPIRV_DECORATE, _SPIRV_TYPE_FLOAT, _LINKAGE_ATTRIBUTES, _IMPORT = 71, 22, 41, 1
 # OpSDiv with OpUMod, and OpUDiv with OpSRem.
@@ -110,8 +110,13 @@ def disassemble(ocloc: Path, kernel: KernelInfo, device: str, work: Path) -> Pat
     """
     options = " ".join(kernel.gpu_options)
     settings = f"{options} {ocloc} {ocloc.stat().st_mtime}"
-    key = hashlib.sha256(kernel.path.read_bytes() + settings.encode()).hexdigest()
-    directory = work / device / kernel.path.parent.name / kernel.name
+    module, target_name = kernel.path.read_bytes(), kernel.path.parent.name
+    key = hashlib.sha256(module + settings.encode()).hexdigest()
+    directory = work / device / target_name / kernel.name
+    shipped = SHIPPED_KERNELS / target_name / kernel.path.name
+    if shipped.exists() and shipped.read_bytes() != module:
+        # Another process may be reading the sections of the shipped kernel of this name.
+        directory = directory.with_name(f"{kernel.name}-{key[:12]}")
     directory.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(directory.with_suffix(".lock")):
         if not (directory / key).exists():

@@ -1,10 +1,13 @@
 """Finds Intel's compilers and other tools, fetching them into the user's cache the first time."""
 
 import asyncio
+import contextlib
+import fcntl
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 # csrc/xe/spirv.hpp names built-ins that differ between releases, so an icpx on PATH is not used.
@@ -14,6 +17,15 @@ CHECKERS = {"docker-compose": "5.5.1", "shellcheck": "0.11.0"}
 
 def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-arc"
+
+
+@contextlib.contextmanager
+def _locked(name: str) -> Iterator[None]:
+    """Makes other processes that need the tool `name` wait while this one fetches it."""
+    cache_directory().mkdir(parents=True, exist_ok=True)
+    with (cache_directory() / f"{name}.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 async def _install(prefix: Path, spec: str) -> None:
@@ -31,11 +43,12 @@ def _fetched(directory: str, spec: str, what: str) -> Path:
     """Returns the cached prefix that holds the conda package `spec`, installing it if need be."""
     prefix = cache_directory() / directory
     complete = prefix / ".complete"
-    if not complete.exists():
-        print(f"Fetching {what} into {prefix}", flush=True)
-        shutil.rmtree(prefix, ignore_errors=True)
-        asyncio.run(_install(prefix, spec))
-        complete.touch()
+    with _locked(directory):
+        if not complete.exists():
+            print(f"Fetching {what} into {prefix}", flush=True)
+            shutil.rmtree(prefix, ignore_errors=True)
+            asyncio.run(_install(prefix, spec))
+            complete.touch()
     return prefix
 
 
@@ -59,26 +72,28 @@ def ocloc() -> Path:
     if chosen := os.environ.get("OCLOC"):
         return Path(chosen)
     wrapper = cache_directory() / "ocloc" / "ocloc"
-    if not wrapper.exists():
-        print(f"Fetching Intel's offline GPU compiler into {wrapper.parent}", flush=True)
-        script = Path(__file__).with_name("get-ocloc")
-        if subprocess.run([script, wrapper.parent], check=False).returncode:
-            raise SystemExit(
-                "ocloc could not be fetched; see the message above. Install version 26.18 or "
-                "later, and set OCLOC."
-            )
+    with _locked("ocloc"):
+        if not wrapper.exists():
+            print(f"Fetching Intel's offline GPU compiler into {wrapper.parent}", flush=True)
+            script = Path(__file__).with_name("get-ocloc")
+            if subprocess.run([script, wrapper.parent], check=False).returncode:
+                raise SystemExit(
+                    "ocloc could not be fetched; see the message above. Install version 26.18 or "
+                    "later, and set OCLOC."
+                )
     return wrapper
 
 
 def gpu_driver() -> Path:
     """Returns a root directory with Intel's Level Zero driver, its loader and Linux's headers."""
     directory = cache_directory() / "gpu-driver"
-    if not (complete := directory / ".complete").exists():
-        print(f"Fetching Intel's GPU driver into {directory}", flush=True)
-        compiler = "intel-ocloc", "libigc2", "libigdfcl2"
-        packages = "libze-intel-gpu1", "libze1", "linux-libc-dev", *compiler
-        script = Path(__file__).with_name("unpack-debian")
-        if subprocess.run([script, directory, *packages], check=False).returncode:
-            raise SystemExit("The GPU driver could not be fetched; see the message above.")
-        complete.touch()
+    with _locked("gpu-driver"):
+        if not (complete := directory / ".complete").exists():
+            print(f"Fetching Intel's GPU driver into {directory}", flush=True)
+            compiler = "intel-ocloc", "libigc2", "libigdfcl2"
+            packages = "libze-intel-gpu1", "libze1", "linux-libc-dev", *compiler
+            script = Path(__file__).with_name("unpack-debian")
+            if subprocess.run([script, directory, *packages], check=False).returncode:
+                raise SystemExit("The GPU driver could not be fetched; see the message above.")
+            complete.touch()
     return directory / "root"

@@ -12,6 +12,8 @@ import sys
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from tools import toolchain
 from vllm_arc.device import runtime
 
@@ -54,16 +56,27 @@ def _compile(source, library, *options):
         subprocess.run([*command, "-o", library], check=True)
 
 
+def _link(path, target):
+    if not path.is_symlink() or path.readlink() != target:
+        path.unlink(missing_ok=True)
+        path.symlink_to(target)
+
+
 class Stack:
     def __init__(self):
+        self._work = ROOT / "build" / "driver" / Path(sys.prefix).name
+        self._work.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._work / "lock"):
+            self._prepare()
+
+    def _prepare(self):
+        """Leaves alone what is up to date, since another of pytest's workers may be using it."""
         root, sycl = toolchain.gpu_driver(), runtime.library("intel-sycl-rt", "libsycl.so.9")
         self.libraries = root / "usr/lib/x86_64-linux-gnu"
-        self._work = ROOT / "build" / "driver" / Path(sys.prefix).name
         # Only the headers of the graphics drivers are taken. drm.h includes the empty one.
         (include := self._work / "include").joinpath("linux").mkdir(parents=True, exist_ok=True)
         (include / "linux" / "bits.h").touch()
-        (include / "drm").unlink(missing_ok=True)
-        (include / "drm").symlink_to(root / "usr/include/drm")
+        _link(include / "drm", root / "usr/include/drm")
         _compile(HERE / "xe.cpp", self._work / "xe.so", "-U_FORTIFY_SOURCE", f"-I{include}")
         (self._work / "by-path").mkdir(exist_ok=True)
         for bus in (3, 4):
@@ -71,8 +84,7 @@ class Stack:
         # The doctor looks for the driver on the library path, where the rest would break the shell.
         (self._work / "lib").mkdir(exist_ok=True)
         for name in ("libze_intel_gpu.so.1", "libze_loader.so.1"):
-            (self._work / "lib" / name).unlink(missing_ok=True)
-            (self._work / "lib" / name).symlink_to(self.libraries / name)
+            _link(self._work / "lib" / name, self.libraries / name)
         headers = "-w", "-isystem", sycl.parents[1] / "include"
         _compile(HERE / "xpu.cpp", self._work / "xpu.so", *headers, sycl)
 
@@ -83,8 +95,10 @@ class Stack:
             *("--library-path", f"{self.libraries}:{sycl.parent}", "--argv0", sys.executable),
             Path(sys.executable).resolve(),
         ]
-        self.python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
-        self.python.chmod(0o755)
+        script = f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n'
+        if not self.python.exists() or self.python.read_text() != script:
+            self.python.write_text(script)
+            self.python.chmod(0o755)
 
     def start(self, cards, *arguments, **variables):
         """A finished process, with the cards given by name or as Hardware."""
