@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections import namedtuple
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -46,21 +46,21 @@ def op_of(node: fx.Node) -> Any:
 
 
 @functools.cache
-def _inputs_type(kind: type[LayerOp]) -> Any:
-    _, *parameters = inspect.signature(kind.run).parameters.values()
+def _inputs_type(run: Callable[..., Any]) -> Any:
+    _, *parameters = inspect.signature(run).parameters.values()
     defaults = [one.default for one in parameters if one.default is not one.empty]
     return namedtuple("Inputs", [one.name for one in parameters], defaults=defaults)
 
 
 def inputs_of(node: fx.Node) -> Any:
     """Returns the arguments of `node`. An op's are a named tuple with the parameters of `run`."""
-    target = node.target
-    return _inputs_type(type(target))(*node.args) if isinstance(target, LayerOp) else node.args
+    op = node.target
+    return _inputs_type(type(op).run)(*node.args) if isinstance(op, LayerOp) else node.args
 
 
 def arguments_for(op: LayerOp, **inputs: object) -> tuple[Any, ...]:
     """Returns the `args` of a node that calls `op` with these inputs."""
-    return tuple(_inputs_type(type(op))(**inputs))
+    return tuple(_inputs_type(type(op).run)(**inputs))
 
 
 def set_op(node: fx.Node, op: LayerOp, **inputs: object) -> None:
