@@ -14,6 +14,7 @@ from tests.support.engines import (
     SIZES,
     engine,
     generate,
+    loaded,
     random_model,
     random_prompts,
     tiny_model,
@@ -110,7 +111,7 @@ def test_a_tensor_that_is_lacking_or_left_over_is_named(name, tmp_path):
     save_file(change(take_tensors(tmp_path)), tmp_path / "model.safetensors")
     with (
         pytest.raises(ValueError, match=f"vllm-arc cannot load .*{message}"),
-        eager(tmp_path, quantization=None if callable(writer) else writer),
+        loaded(tmp_path, quantization=None if callable(writer) else writer),
     ):
         pass
 

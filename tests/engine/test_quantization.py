@@ -12,6 +12,7 @@ from tests.support.checkpoints import auto_round, block_fp8, compressed, editing
 from tests.support.engines import (
     engine,
     generate,
+    loaded,
     model_runner,
     quantized_like_the_engine,
     random_prompts,
@@ -94,24 +95,58 @@ FORMATS = {
 }
 
 
-def linear_kinds(llm):
-    served = (what for what, _, _ in model_runner(llm).kernel_report.counts)
+# The layers of the checkpoint that vLLM joins into one.
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+# Each of these runs auto-round twice, and "auto-round-mixed" covers most of its reader.
+MORE_AUTO_ROUND = ("auto-round-zeros", "auto-round-8", "auto-round-as-gptq", "auto-round-as-awq")
+# Past its reader, a checkpoint is one of our weight formats. These cover each of those, zero
+# points, a quantized head, and fused layers whose parts differ.
+END_TO_END = (
+    "gptq-4-g32-zeros-lm-head",
+    "gptq-v2-8-g64-zeros",
+    "ct-mixed-parts",
+    "fp8-block",
+    "ct-mxfp4",
+)
+
+
+def linear_kinds(runner):
+    served = (what for what, _, _ in runner.kernel_report.counts)
     return {what.removesuffix(" linear") for what in served if what.endswith(" linear")}
 
 
-# Each of these runs auto-round twice, and "auto-round-mixed" covers most of its reader.
-SLOW_FORMATS = ("auto-round-zeros", "auto-round-8", "auto-round-as-gptq", "auto-round-as-awq")
-
-
-@pytest.mark.parametrize("name", cases(FORMATS, SLOW_FORMATS))
-def test_formats(name, tmp_path):
-    write, kinds = FORMATS[name]
+def write_format(name, directory):
+    """Returns the model that the checkpoint stands for."""
     # Llama runs through vLLM's Transformers backend, Qwen3 in vLLM's own code.
     family = "llama" if list(FORMATS).index(name) % 3 == 1 else "qwen3"
-    oracle = tiny_model(family, tmp_path, **WIDTHS)
-    write(oracle, tmp_path)
+    oracle = tiny_model(family, directory, **WIDTHS)
+    FORMATS[name][0](oracle, directory)
+    return oracle
+
+
+@pytest.mark.parametrize("name", cases(FORMATS, slow_ones=MORE_AUTO_ROUND))
+def test_every_weight_is_read_as_its_tool_dequantizes_it(name, tmp_path, main_device):
+    expected = dict(checkpoints.linear_layers(write_format(name, tmp_path), keep=()))
+    with loaded(tmp_path) as runner, torch.inference_mode():
+        assert linear_kinds(runner) == FORMATS[name][1]
+        for path, layer in runner.get_model().named_modules():
+            last = path.rpartition(".")[2]
+            if not last.endswith(("_proj", "lm_head")):
+                continue
+            parts = (path.removesuffix(last) + part for part in FUSED.get(last, [last]))
+            weight = torch.cat([expected.pop(part).weight for part in parts])  # [N, K]
+            identity = torch.eye(weight.shape[1], dtype=torch.half, device=main_device.torch_device)
+            actual = layer.quant_method.apply(layer, identity).T.cpu().float()
+            # A scale and a weight are each rounded to fp16.
+            torch.testing.assert_close(actual, weight, rtol=2**-9, atol=2**-20, msg=path)
+    assert not expected
+
+
+@pytest.mark.parametrize("name", cases(FORMATS, slow_ones=FORMATS.keys() - END_TO_END))
+def test_formats(name, tmp_path):
+    oracle = write_format(name, tmp_path)
     with engine(tmp_path, dtype="float16") as llm:
-        assert linear_kinds(llm) == kinds
+        assert linear_kinds(model_runner(llm)) == FORMATS[name][1]
         assert_parity(llm, oracle, PROMPTS)
 
 
@@ -124,7 +159,7 @@ def test_w8a8(input_scale, tmp_path):
     compressed(oracle, tmp_path, "W8A8", inputs=static)
     ids = torch.tensor(PROMPTS[1:])
     with engine(tmp_path, dtype="float16") as llm, torch.no_grad():
-        assert linear_kinds(llm) == {"W8A8", "16-bit"}
+        assert linear_kinds(model_runner(llm)) == {"W8A8", "16-bit"}
         exact = oracle(ids).logits.log_softmax(-1)
         for _, layer in checkpoints.linear_layers(oracle):
             layer.register_forward_pre_hook(lambda _, x: reference.quantize_rows(x[0], input_scale))
@@ -148,7 +183,10 @@ def test_quantizing_while_loading(scheme, family, lm_head, tmp_path, capfd):
     oracle = quantized_like_the_engine(tiny_model(family, tmp_path), scheme, lm_head)
     options = {"quantization": scheme, "additional_config": {"quantize_lm_head": lm_head}}
     with engine(tmp_path, dtype="float16", **options) as llm:
-        assert linear_kinds(llm) == {scheme.removeprefix("sym_"), *([] if lm_head else ["16-bit"])}
+        assert linear_kinds(model_runner(llm)) == {
+            scheme.removeprefix("sym_"),
+            *([] if lm_head else ["16-bit"]),
+        }
         assert_parity(llm, oracle, PROMPTS)
     assert f"Packing layers: 100%|██████████| {8 + lm_head}/{8 + lm_head}" in capfd.readouterr().err
 
@@ -157,7 +195,7 @@ def test_dummy_weights(tmp_path):
     tiny_model("qwen3", tmp_path)
     with engine(tmp_path, dtype="float16", quantization="sym_int4", load_format="dummy") as llm:
         reply = generate(llm, PROMPTS[:1], max_tokens=2, logprobs=0)[0].outputs[0]
-        assert "int4" in linear_kinds(llm) and -20 < reply.cumulative_logprob < 0
+        assert "int4" in linear_kinds(model_runner(llm)) and -20 < reply.cumulative_logprob < 0
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["quantizing", "repacking"])
@@ -175,8 +213,8 @@ def test_loading_holds_one_layer_at_a_time(packed, tmp_path, monkeypatch):
         max_open = max(max_open, sum(bool(m._tensors) for m in methods))
 
     monkeypatch.setattr(linear_method.QuantizedLinearMethod, "_receive", watched)
-    with engine(tmp_path, dtype="float16", quantization=None if packed else "sym_int4") as llm:
-        left = sum(p.numel() for n, p in model_runner(llm).model.named_parameters() if "proj" in n)
+    with loaded(tmp_path, quantization=None if packed else "sym_int4") as runner:
+        left = sum(p.numel() for n, p in runner.model.named_parameters() if "proj" in n)
     # The four linear layers of a decoder layer wait for its end.
     assert len(methods) == 48 and max_open == 4 and left == 0
     assert not any(m._tensors for m in methods)
@@ -219,7 +257,7 @@ DAMAGE = {
 def test_a_damaged_checkpoint_is_named(message, tmp_path):
     gptq(4, 64, True)(tiny_model("qwen3", tmp_path), tmp_path)
     DAMAGE[message](tmp_path)
-    with pytest.raises(ValueError, match=message), engine(tmp_path, dtype="float16"):
+    with pytest.raises(ValueError, match=message), loaded(tmp_path):
         pass
 
 

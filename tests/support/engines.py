@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from unittest import mock
 
 import torch
@@ -222,6 +223,41 @@ def engine(model, **options):
             del llm
             cleanup_dist_env_and_memory()
         gc.collect()
+
+
+@contextlib.contextmanager
+def loaded(directory, **options):
+    """Yields a model runner that has loaded the checkpoint in fp16, and has done nothing else:
+    there is no self-test, trace, KV cache or scheduler."""
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.platforms import current_platform
+
+    from vllm_arc.worker.worker import ArcWorker
+
+    sizes = {"max_model_len": 512, "max_num_seqs": 8, "kv_cache_memory_bytes": 64 << 20}
+    config = EngineArgs(
+        str(directory),
+        dtype="float16",
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        **sizes | options,
+    ).create_engine_config()
+    current_platform.register_triton_kernel_overrides()
+    with (
+        mock.patch("gc.collect"),
+        mock.patch.dict(os.environ, VLLM_ARC_SELFTEST="off"),
+        set_current_vllm_config(config),
+    ):
+        worker = ArcWorker(config, 0, 0, f"file://{directory}/rendezvous")
+        try:
+            worker.init_device()
+            worker.model_runner.load_model()
+            yield worker.model_runner
+        finally:
+            worker.shutdown()
+            cleanup_dist_env_and_memory()
 
 
 def model_runner(llm):
