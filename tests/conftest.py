@@ -18,6 +18,8 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     USE_HUB_KERNELS="0",  # the oracle is plain Transformers
 )
+# Imports and Dynamo make millions of objects that live on, and the default is to look every 700.
+gc.set_threshold(100_000)
 # vLLM fixes its platform when it is first imported.
 use_device(devices.get(devices.MAIN))
 
@@ -53,9 +55,11 @@ def models_are_inspected_in_this_process():
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def imports_are_hidden_from_the_collector():
-    """Each collection would walk them for a second. vLLM unfreezes them when an engine stops."""
+    """Each collection would walk them for a second. Earlier files have imported more, so each file
+    freezes them anew. vLLM would unfreeze them when an engine stops."""
+    gc.collect()
     gc.freeze()
     with mock.patch("gc.freeze"), mock.patch("gc.unfreeze"):
         yield

@@ -176,16 +176,20 @@ def test_with_a_key_only_health_and_metrics_answer_without_it(server):
         assert anyone.post("/invocations", headers=key, json=body).json()["choices"]
 
 
-def test_any_sampling_parameters_give_a_reply_or_a_4xx(server):
+def test_any_sampling_parameters_give_a_reply_or_a_4xx(server, request):
     if server.scheme != "sym_int4":
         pytest.skip("one server is enough")
     url, generator = f"{server.base_url}completions", random.Random(16)
+    # A connection for each request, since the server closes idle ones.
+    limits = httpx.Limits(max_keepalive_connections=0)
+    request.addfinalizer(
+        (client := httpx.Client(timeout=300, limits=limits, trust_env=False)).close
+    )
 
     def post(settings):
         # Python's JSON has NaN and Infinity, and so has the server's.
         body = json.dumps({"prompt": "The capital of France is", "max_tokens": 3, **settings})
-        headers = {"Content-Type": "application/json"}
-        return httpx.post(url, content=body, headers=headers, timeout=300, trust_env=False)
+        return client.post(url, content=body, headers={"Content-Type": "application/json"})
 
     requests = list(odd_requests(generator, 120))
     canary = {"prompt": "The United States of", "temperature": 0, "max_tokens": 1, "logprobs": 0}
