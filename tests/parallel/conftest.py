@@ -6,6 +6,7 @@ from tests.support.engines import engine, generate, tiny_model
 from tests.support.images import tiny_processor
 from tests.support.parity import FP16_ERROR
 
+NEW_TOKENS = 10
 GATES = ("lm_head", "in_proj_a", "in_proj_b")
 # Widths are odd multiples of 64, so that two ranks would share a group of 128.
 MODELS = {
@@ -56,6 +57,7 @@ def checkpoint(request, tmp_path, monkeypatch):
 def assert_as_one_process(checkpoint, main_device):
     def check(replies):
         """Each is a prompt, the tokens after it and their log-probabilities."""
+        assert {len(tokens) for _, tokens, _ in replies} == {NEW_TOKENS}
         with engine(checkpoint, dtype="float16", enforce_eager=True) as llm:
             outputs = generate(
                 llm, [[*p, *tokens] for p, tokens, _ in replies], max_tokens=1, prompt_logprobs=0

@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from tests.parallel.conftest import MODELS
+from tests.parallel.conftest import MODELS, NEW_TOKENS
 from tests.support.engines import engine, generate, random_prompts
 from tests.support.marks import slow
 from tests.support.servers import ROOT, free_port, serving
@@ -43,7 +43,7 @@ def replies_and_reports(checkpoint, worker="Reporting", ranks=2, **options):
         **options,
     ) as llm:
         outputs, reports = (
-            generate(llm, PROMPTS, max_tokens=10, logprobs=0),
+            generate(llm, PROMPTS, max_tokens=NEW_TOKENS, logprobs=0),
             llm.collective_rpc("report"),
         )
     assert [report["problems"] for report in reports] == [(None, None)] * ranks
@@ -59,7 +59,7 @@ def served_reply(server, checkpoint, rank, prompt):
         (choice,) = client.completions.create(
             model=str(checkpoint),
             prompt=prompt,
-            max_tokens=10,
+            max_tokens=NEW_TOKENS,
             temperature=0,
             logprobs=0,
             extra_body={"ignore_eos": True, "return_token_ids": True},
