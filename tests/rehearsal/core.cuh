@@ -66,6 +66,7 @@ XE_FN void barrier() { __syncthreads(); }
 XE_FN void global_barrier() { __syncthreads(); }
 
 inline constexpr bool kAsynchronousFills = true;
+inline constexpr bool kCoarseFastExp = false;
 XE_FN void commit_fills() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kStillPending>
 XE_FN void await_fills() {

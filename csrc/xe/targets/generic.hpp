@@ -7,6 +7,8 @@ namespace xe {
 inline constexpr int kSubgroupSize = 16;
 // The CPU device transposes a block read of several words a lane, at great cost.
 inline constexpr bool kWideBlocks = false;
+// On some processors, the CPU device's fast_exp2 is too coarse for a result that stays in fp32.
+inline constexpr bool kCoarseFastExp = true;
 }  // namespace xe
 
 #include "xe/lane_per_column.hpp"

@@ -4,6 +4,7 @@
 namespace xe {
 inline constexpr int kSubgroupSize = 16;
 inline constexpr bool kWideBlocks = true;
+inline constexpr bool kCoarseFastExp = false;
 }  // namespace xe
 
 #include "xe/xmx_tile.hpp"

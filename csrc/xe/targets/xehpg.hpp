@@ -5,6 +5,7 @@
 namespace xe {
 inline constexpr int kSubgroupSize = 8;
 inline constexpr bool kWideBlocks = true;
+inline constexpr bool kCoarseFastExp = false;
 }  // namespace xe
 
 #include "xe/xmx_tile.hpp"
