@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
 from tests.support import devices
@@ -17,8 +18,26 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     USE_HUB_KERNELS="0",  # the oracle is plain Transformers
 )
+# Imports and Dynamo make millions of objects that live on, and the default is to look every 700.
+gc.set_threshold(100_000)
 # vLLM fixes its platform when it is first imported.
 use_device(devices.get(devices.MAIN))
+
+CORES = len(os.sched_getaffinity(0))
+WORKER_BYTES = 5 << 30  # with a server or two ranks as its children
+MAX_WORKERS = 8  # beyond that, the longest file sets the time
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return max(min(CORES, psutil.virtual_memory().total // WORKER_BYTES, MAX_WORKERS), 1)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """Shares the cores among the workers. OpenMP's threads spin while they wait for each other, so
+    a worker whose threads compete for a core takes about twice the CPU time."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(CORES // len(specs), 1)))
 
 
 def pytest_configure(config):
@@ -36,9 +55,11 @@ def models_are_inspected_in_this_process():
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def imports_are_hidden_from_the_collector():
-    """Each collection would walk them for a second. vLLM unfreezes them when an engine stops."""
+    """Each collection would walk them for a second. Earlier files have imported more, so each file
+    freezes them anew. vLLM would unfreeze them when an engine stops."""
+    gc.collect()
     gc.freeze()
     with mock.patch("gc.freeze"), mock.patch("gc.unfreeze"):
         yield
