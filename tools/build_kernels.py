@@ -50,6 +50,7 @@ def manifest_of(target: Target, suffix: str = ".spv", emulated: bool = False) ->
         "subgroup_size": target.subgroup_size,
         "tile_columns": target.tile_columns,
         "skinny_rows": target.skinny_rows,
+        "tiled_rows": (target.tiled_rows.start, target.tiled_rows.stop),
         "needs_xmx": target.xmx and not emulated,
         "suffix": suffix,
         "facts": facts.collect(),

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 
-from tools.targets import MLA_HEAD_SIZE, GemvTiling, Target
+from tools.targets import MLA_HEAD_SIZE, GemmTiling, GemvTiling, Target
 
 DTYPES = ("f16", "bf16")
 _LOGITS_DTYPES = (*DTYPES, "f32")
@@ -244,6 +244,30 @@ def _format_gemms(
         )
 
 
+def tiled_gemm(name: str, dtype: str, group: int, tiling: GemmTiling) -> Instance:
+    """Returns the tiled GEMM's instance for a weight format, which may be "plain"."""
+    row, constants = WEIGHT_FORMATS.get(name, _UNQUANTIZED), asdict(tiling)
+    large_registers = constants.pop("large_registers")
+    return Instance(
+        "tiled",
+        "gemm/tiled_gemm.hpp",
+        "TiledGemm",
+        _format_types(row, dtype),
+        {**constants, "bits": row.bits, "group": group},
+        large_registers,
+        uses_tile=True,
+        variant={"format": name, "dtype": dtype, "group": group, "rows": tiling.rows},
+    )
+
+
+def _tiled_gemms(target: Target, dtype: str) -> Iterator[Instance]:
+    if target.tiled_rows:
+        yield _typed("sum_splits", "gemm/epilogue.hpp", "SumSplits", dtype)
+    for name, row in {**WEIGHT_FORMATS, "plain": _UNQUANTIZED}.items():
+        for group in row.group_sizes:
+            yield from (tiled_gemm(name, dtype, group, one) for one in target.tiled_gemm[row.bits])
+
+
 def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
     for tiling in target.dense_gemv:
         yield _typed(
@@ -317,7 +341,6 @@ def _moe_dispatch() -> Iterator[Instance]:
                 experts=experts,
             )
     yield Instance("sort_by_expert", "moe/dispatch.hpp", "SortByExpert", constants={"threads": 512})
-    yield Instance("gather_rows", "moe/dispatch.hpp", "GatherRows")
     yield Instance("admit_experts", "moe/offload.hpp", "AdmitExperts")
     yield Instance("fetch_experts", "moe/offload.hpp", "FetchExperts")
 
@@ -361,5 +384,5 @@ def instances(target: Target) -> list[Instance]:
     found = list(_repacking())
     for dtype in DTYPES:
         found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(dtype)]
-        found += [*_moe(target, dtype), *_gated_delta(target, dtype)]
+        found += [*_tiled_gemms(target, dtype), *_moe(target, dtype), *_gated_delta(target, dtype)]
     return [*found, *_moe_dispatch(), *_runner()]

@@ -43,7 +43,8 @@ def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tupl
     loop = min(
         (loop for loop in code.loops if any(i.opcode.startswith("dpas") for i in loop)), key=len
     )
-    weights = 128 * kernel.constants["tiles"]  # a pass takes one K tile for each tile of N
+    # For each tile of N, a pass takes one K tile, or one stage of the tiled GEMM.
+    weights = kernel.constants.get("depth", 128) * kernel.constants["tiles"]
     wide_bytes = 0
     for instruction in loop:
         if (load := _LOAD.search(instruction.text)) and not load[1]:

@@ -5,7 +5,7 @@ is the only place that states them.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 # Every target has attention kernels for these head sizes. A smaller head runs on the next larger.
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
@@ -40,6 +40,20 @@ class GemvTiling:
 
 
 @dataclass(frozen=True)
+class GemmTiling:
+    """The part of a GEMM that one work-group of csrc/gemm/tiled_gemm.hpp computes."""
+
+    rows: int  # the most rows of the activations
+    row_step: int  # the loop over K is compiled for each multiple of this many rows
+    subgroups: int
+    tiles: int  # column tiles of the weight per sub-group
+    depth: int  # values along K in a stage
+    stages: int = 2  # that are in SLM at once
+    groups_per_core: int = 1  # work-groups that a core holds at once
+    large_registers: bool = False
+
+
+@dataclass(frozen=True)
 class ScanTiling:
     """How a work-group of csrc/gdn/scan_chunks.hpp divides a state among sub-groups."""
 
@@ -63,11 +77,13 @@ class Target:
     packed_decode: Mapping[int, AttentionTiling]
     dense_gemv: tuple[GemvTiling, ...]
     quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits per weight
-    experts: tuple[GemvTiling, ...]  # the one-row GEMV, and then the grouped GEMMs
+    experts: tuple[GemvTiling, ...]  # the one-row GEMV; a grouped GEMM is the tiled one
     scan: ScanTiling
-    skinny_rows: int  # above this many rows, a quantized weight is dequantized for oneDNN
+    skinny_rows: int  # the most for the GEMVs; more that are not `tiled_rows` go to oneDNN
     plain_experts: tuple[GemvTiling, ...] = ()  # replaces `experts` for 16-bit weights
     crowded_formats: tuple[str, ...] = ()  # 4-bit formats that spill, and so get 8-bit tilings
+    tiled_gemm: Mapping[int, tuple[GemmTiling, ...]] = field(default_factory=dict)  # by the bits
+    tiled_rows: range = range(0)  # for which a linear layer takes the tiled GEMM
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
@@ -104,9 +120,9 @@ def _xmx_quantized_gemv(tiles: int, max_rows: int = 32) -> tuple[GemvTiling, ...
     )
 
 
-def _xmx_experts(max_rows: int) -> tuple[GemvTiling, ...]:
-    grouped = (GemvTiling(rows, 1, 16, large_registers=True) for rows in (8, max_rows))
-    return GemvTiling(1, 1, 32), *grouped
+def _xmx_tiled(depth: int, groups_per_core: int) -> tuple[GemmTiling, ...]:
+    # Two tiles a sub-group halve the reads of SLM. Their accumulators take half the registers.
+    return (GemmTiling(64, 16, 8, 2, depth, 2, groups_per_core, large_registers=True),)
 
 
 # This is an estimate. Dequantizing for oneDNN moves nine times the bytes of an int4 weight, which
@@ -138,7 +154,9 @@ XE2 = Target(
     packed_decode=_xmx_packed_decode(ahead=True),
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1)},
-    experts=_xmx_experts(32),
+    experts=(GemvTiling(1, 1, 32),),
+    tiled_gemm={4: _xmx_tiled(64, 4), 8: _xmx_tiled(32, 4), 16: _xmx_tiled(32, 4)},
+    tiled_rows=range(33, 513),
     scan=ScanTiling(64, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
 )
@@ -169,7 +187,9 @@ XEHPG = Target(
     packed_decode=_xmx_packed_decode(ahead=False),
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1, max_rows=24)},
-    experts=_xmx_experts(24),
+    experts=(GemvTiling(1, 1, 32),),
+    tiled_gemm=dict.fromkeys((4, 8, 16), _xmx_tiled(32, 8)),
+    tiled_rows=range(33, 513),
     scan=ScanTiling(32, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
 )
@@ -200,8 +220,9 @@ GENERIC = Target(
         4: (GemvTiling(1, 2, 16), GemvTiling(4, 1, 16, large_registers=True)),
         8: (GemvTiling(1, 1, 16, large_registers=True), GemvTiling(4, 1, 16, large_registers=True)),
     },
-    experts=tuple(GemvTiling(rows, 1, 16, large_registers=True) for rows in (1, 4)),
+    experts=(GemvTiling(1, 1, 16, large_registers=True),),
     scan=ScanTiling(32, teams=2),
+    tiled_gemm=dict.fromkeys((4, 8, 16), (GemmTiling(8, 8, 2, 1, 32, large_registers=True),)),
     skinny_rows=24,
     crowded_formats=("mxfp4",),
 )

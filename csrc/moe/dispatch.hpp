@@ -1,5 +1,5 @@
-// The permutation around a grouped GEMM, which needs its rows sorted by expert and then by token. A
-// pair is a token with one of its top_k experts.
+// The permutation around a grouped GEMM, which needs its rows sorted by expert. A pair is
+// a token with one of its top_k experts.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -7,60 +7,73 @@
 namespace arc {
 using namespace xe;
 
-// Finds the sorted row of every token-expert pair, with a counting sort. Each work-group takes one
-// expert, and each of its threads a span of the pairs. Every work-group counts the pairs of the
-// lower experts itself, so none waits for another.
+// Finds the sorted row of every token-expert pair, with a counting sort, and cuts each expert's
+// rows into blocks for the grouped GEMM. Each work-group takes one expert. It counts the pairs of
+// the lower experts itself, so none waits for another.
+//
+// An expert whose rows start at r has the blocks from r / block_rows + expert on. That leaves it
+// enough of them whatever the lower experts' counts are, and at most one that is empty.
 template <class C>
 struct SortByExpert {
-  Out<i32> rows;        // [pairs]: the sorted row of each, or -1
-  Out<i32> first_rows;  // [experts + 1]: where each expert's rows start
-  In<i32> topk_ids;     // [pairs]; negative for an expert on another rank
+  Out<i32> rows;     // [pairs]: the sorted row of each, or -1
+  Out<i32> tokens;   // [pairs]: the token of each sorted row
+  Out<i32> blocks;   // [pairs / block_rows + experts, 4]: expert, first row, rows, and padding
+  In<i32> topk_ids;  // [pairs]; negative for an expert on another rank
   i32 pairs;
+  i32 top_k;
+  i32 block_rows;
 
-  static constexpr int kLocalBytes = kReduceBytes + C::kThreads * 4;
+  static constexpr int kLocalBytes = 2 * kReduceBytes + C::kThreads * 4;
+  static constexpr int kBatch = 8;  // loads that a thread has in flight
 
-  XE_FN void run(Local<u8> local) const {
-    const int expert = group_id(), span = ceil_div(pairs, thread_count());
-    const int begin = min(thread_id() * span, pairs), end = min(begin + span, pairs);
-    const auto counts = reinterpret_cast<Local<i32>>(local + kReduceBytes);
-    int lower = 0, own = 0;
-    for (int i = begin; i < end; ++i) lower += topk_ids[i] < expert, own += topk_ids[i] == expert;
-    counts[thread_id()] = own;
-    const int first = group_sum(lower, local);  // exact below 2^24 pairs
-    if (thread_id() == 0) {
-      first_rows[expert] = first;
-      if (expert + 1 == group_count()) first_rows[expert + 1] = pairs;
-    }
-    for (int i = begin; i < end && expert == 0; ++i) {
-      if (topk_ids[i] < 0) rows[i] = -1;  // the expert is on another rank
-    }
-    if (own == 0) return;
-    int row = first;
-    for (int thread = 0; thread < thread_id(); ++thread) row += counts[thread];
-    for (int i = begin; i < end; ++i) {
-      if (topk_ids[i] == expert) rows[i] = row++;
+  // Calls visit(pair, its expert) for this thread's pairs. Past the end, the expert is no one's.
+  template <class Visit>
+  XE_FN void for_own_pairs(Visit visit) const {
+    for (int first = thread_id(); first < pairs; first += kBatch * thread_count()) {
+      int ids[kBatch];
+      XE_UNROLL for (int i = 0; i < kBatch; ++i) {
+        ids[i] = topk_ids[min(first + i * thread_count(), pairs - 1)];
+      }
+      XE_UNROLL for (int i = 0; i < kBatch; ++i) {
+        const int pair = first + i * thread_count();
+        visit(pair, pair < pairs ? ids[i] : group_count());
+      }
     }
   }
-};
 
-// Copies each token's activations to the sorted rows of its pairs. Each work-group takes one pair.
-template <class C>
-struct GatherRows {
-  Out<u32> out;  // [pairs, words]
-  In<u32> x;     // [tokens, words]
-  In<i32> rows;  // [pairs], from SortByExpert
-  i32 top_k;
-  i32 words;  // a multiple of 4
-
-  static constexpr int kLocalBytes = 0;
-
-  XE_FN void run(Local<u8>) const {
-    if (rows[group_id()] < 0) return;
-    const In<u32> from = x + i64(u32(group_id()) / top_k) * words;
-    const Out<u32> to = out + i64(rows[group_id()]) * words;
-    for (int i = 4 * thread_id(); i < words; i += 4 * thread_count()) {
-      store_words(to + i, load_words(from + i));
+  XE_FN void run(Local<u8> local) const {
+    const int expert = group_id();
+    const auto lower_sums = reinterpret_cast<Local<i32>>(local);
+    const auto own_sums = lower_sums + kMaxSubgroups, counts = own_sums + kMaxSubgroups;
+    int lower = 0, own = 0;
+    for_own_pairs([&](int, int id) { lower += id < expert, own += id == expert; });
+    counts[thread_id()] = own;
+    // These sums are exact below 2^24 pairs.
+    const int lower_sum = subgroup_sum(f32(lower)), own_sum = subgroup_sum(f32(own));
+    if (lane() == 0) lower_sums[subgroup_id()] = lower_sum, own_sums[subgroup_id()] = own_sum;
+    barrier();
+    u32 first = 0, count = 0, before = 0;
+    for (int s = 0; s < subgroup_count(); ++s) {
+      first += lower_sums[s], count += own_sums[s];
+      before += s < subgroup_id() ? own_sums[s] : 0;
     }
+
+    // The rows before expert 0's are those of other ranks, and it marks their blocks as empty.
+    const int first_block = first / block_rows + expert;
+    const int last_block = (first + count) / block_rows + expert;
+    for (int b = (expert ? first_block : 0) + thread_id(); b <= last_block; b += thread_count()) {
+      const int done = (b - first_block) * block_rows;
+      const int height = done < 0 ? 0 : max(min(int(count) - done, block_rows), 0);
+      store_words(blocks + 4 * b, {{u32(expert), first + done, u32(height), 0}});
+    }
+
+    if (own == 0 && expert > 0) return;
+    int row = first + before;
+    for (int l = 0; l < lane(); ++l) row += counts[thread_id() - lane() + l];
+    for_own_pairs([&](int pair, int id) {
+      if (id == expert) tokens[row] = u32(pair) / top_k, rows[pair] = row++;
+      else if (id < 0 && expert == 0) rows[pair] = -1;
+    });
   }
 };
 

@@ -105,4 +105,30 @@ struct OperandGrid {
   }
 };
 
+// kRows rows of a GEMM's activations in SLM, kDepth values of each, stored as A fragments.
+//
+// A thread copies eight values at a time, from any 16-byte aligned address, and only if `wanted`.
+// It can work between start_copy() and finish_copy(). Others see the values after await_fills() and
+// a barrier. read() gives kSteps of the fragments that load_fragment_a() would for eight rows.
+template <class T, int kRows, int kDepth>
+struct SlmRows {
+  using Operand = FragmentA<T, 8>;
+  using Copy = Vector<u32, 4>;
+  static constexpr int kBytes = kRows * kDepth * 2, kSteps = 1;
+  Local<u8> memory;
+
+  XE_FN Local<u8> at(u32 row, u32 column) const {
+    return memory + (column / 16 * kRows + row) * 32 + column % 16 * 2;
+  }
+  XE_FN Copy start_copy(int, int, In<T> from, bool) const {
+    return *reinterpret_cast<In<Copy>>(from);
+  }
+  XE_FN void finish_copy(int row, int column, Copy copy) const {
+    *reinterpret_cast<Local<Copy>>(at(row, column)) = copy;
+  }
+  XE_FN void read(Operand (&steps)[kSteps], int row, int column) const {
+    xmx::read_local(steps[0].element, reinterpret_cast<Local<RowElement>>(at(row, column)));
+  }
+};
+
 }  // namespace xe

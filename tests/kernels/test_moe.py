@@ -130,6 +130,17 @@ def test_activations_and_biases(tokens, activation):
     Layer(F16, activation=activation, biased=True).check(tokens)
 
 
+def test_many_pairs_on_few_experts():
+    """Each thread of the sort has several pairs, and one expert several blocks of rows."""
+    layer = Layer(F16, count=3, hidden=32, width=32)
+    x, topk_ids, weights = layer.inputs(300)
+    remote = place(torch.rand(300, 2) < 0.3)
+    expected = reference.expert_mlp(x, layer.exact, "silu", None, topk_ids, weights * ~remote)
+    assert_matches(
+        expert_mlp(x, layer.assemble(), topk_ids.where(~remote, -1), weights), expected, 10
+    )
+
+
 def test_several_tokens_on_the_decode_path():
     Layer(BF16, count=24, hidden=64, width=704).check(4, top_k=3)
 

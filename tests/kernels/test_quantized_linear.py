@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -63,7 +65,8 @@ def test_a_few_rows(kind, dtype):
 
 @pytest.mark.parametrize("rows", [9, 16, 17, 25, 33, 70])
 @pytest.mark.parametrize(("kind", "dtype"), [("int4-g64-zeros", BF16), ("fp8-g128", F16)])
-def test_every_height(kind, rows, dtype, each_device):
+def test_every_height(kind, rows, dtype, each_device, monkeypatch):
+    monkeypatch.setattr(each_device, "manifest", replace(each_device.manifest, tiled_rows=range(0)))
     check_gemm(kind, min(rows, each_device.manifest.skinny_rows), dtype)
 
 
@@ -76,11 +79,12 @@ def test_dequantize_is_exact(kind, dtype):
 
 
 @pytest.mark.parametrize("with_bias", [False, True])
-def test_many_rows_go_part_by_part(with_bias, dtype, monkeypatch):
+def test_many_rows_go_part_by_part(with_bias, dtype, each_device, monkeypatch):
     monkeypatch.setattr(packed_gemm, "SCRATCH_BYTES", 64 * 2 * 160)
     assert len(list(packed_gemm.output_ranges(150, 2 * 160))) == 3
     packed, weight = random_weight(dtype, INT4, 150, 160, 32, True)
-    x, bias = random(2, 200, 160, dtype=dtype), random(150, dtype=dtype) if with_bias else None
+    rows = max(each_device.manifest.dequantized_rows // 2 + 1, 200)
+    x, bias = random(2, rows, 160, dtype=dtype), random(150, dtype=dtype) if with_bias else None
     assert_matches(quantized_linear(x, packed, bias), reference.linear(x, weight.to(dtype), bias))
 
 

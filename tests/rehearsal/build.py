@@ -8,14 +8,12 @@ from pathlib import Path
 
 from tools.build_kernels import build
 from tools.entry import CSRC
-from tools.targets import MLA_HEAD_SIZE, AttentionTiling, GemvTiling, ScanTiling, Target
+from tools.targets import MLA_HEAD_SIZE, AttentionTiling, GemmTiling, GemvTiling, ScanTiling, Target
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build"
 OUTPUT = BUILD / "rehearsal"
 LAUNCHER = OUTPUT / f"cuda_launcher{sysconfig.get_config_var('EXT_SUFFIX')}"
-
-_EXPERTS = GemvTiling(1, 1, 16, per_core=32), GemvTiling(8, 1, 8), GemvTiling(32, 2, 4)
 
 # Within Hopper's 227 KB of shared memory. What the benchmarks use is tuned on an H100 and an H200.
 CUDA = Target(
@@ -62,7 +60,6 @@ CUDA = Target(
             GemvTiling(16, 2, 16, ahead=True, per_core=16),
             GemvTiling(24, 2, 16, per_core=16),
             GemvTiling(32, 2, 12, per_core=12),
-            GemvTiling(40, 2, 8, per_core=8),
         ),
         8: (
             GemvTiling(1, 2, 16, ahead=True, per_core=16),
@@ -71,9 +68,14 @@ CUDA = Target(
             GemvTiling(32, 2, 8, per_core=8),
         ),
     },
-    experts=_EXPERTS,
-    plain_experts=(*_EXPERTS, GemvTiling(80, 2, 4)),
+    experts=(GemvTiling(1, 1, 16, per_core=32),),
     scan=ScanTiling(64, teams=2, stages=4),
+    tiled_gemm={
+        4: (GemmTiling(64, 16, 4, 2, 128, stages=3, groups_per_core=2),),
+        8: (GemmTiling(64, 16, 4, 2, 64, stages=3, groups_per_core=2),),
+        16: (GemmTiling(96, 16, 4, 2, 64, stages=3, groups_per_core=2),),
+    },
+    tiled_rows=range(33, 385),
     skinny_rows=160,
 )
 

@@ -36,6 +36,7 @@ constexpr int most_threads() {
 template <class Config, class Kernel>
 constexpr int least_groups() {
   if constexpr (requires { Config::kResident; }) return Config::kPacked * Config::kResident;
+  else if constexpr (requires { Config::kGroupsPerCore; }) return Config::kGroupsPerCore;
   else return requires { &Kernel::records; };
 }
 
@@ -154,6 +155,17 @@ template <class T>
 XE_FN u32 scale_pair(u32 pair, f32 factor) {
   using Two = typename Choose<kSame<T, bf16>, __nv_bfloat162, __half2>::Type;
   return bit_cast<u32>(__hmul2(bit_cast<Two>(pair), bit_cast<Two>(pack_pair<T>(factor, factor))));
+}
+
+inline constexpr bool kPairArithmetic = true;
+
+// Returns (value - zero) * scale for both values, rounded once. T must hold `zero`, `scale` and the
+// differences exactly.
+template <class T>
+XE_FN u32 dequantize_pair(u32 pair, f32 zero, f32 scale) {
+  using Two = typename Choose<kSame<T, bf16>, __nv_bfloat162, __half2>::Type;
+  const Two difference = __hsub2(bit_cast<Two>(pair), bit_cast<Two>(pack_pair<T>(zero, zero)));
+  return bit_cast<u32>(__hmul2(difference, bit_cast<Two>(pack_pair<T>(scale, scale))));
 }
 
 }  // namespace xe

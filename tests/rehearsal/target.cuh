@@ -143,4 +143,29 @@ struct SlmTile {
   }
 };
 
+// Each run of 32 columns is stored apart, so that a warp reads 512 consecutive bytes.
+template <class T, int kRows, int kDepth>
+struct SlmRows {
+  using Operand = FragmentA<T, 8>;
+  struct Copy {};
+  static constexpr int kChunkBytes = (kRows + 1) * 64;  // the padding spreads a row over the banks
+  static constexpr int kBytes = kDepth / 32 * kChunkBytes, kSteps = 2;
+  Local<u8> memory;
+
+  XE_FN Local<u8> at(u32 row, u32 column) const {
+    return memory + column / 32 * kChunkBytes + row * 64 + column % 32 * 2;
+  }
+  XE_FN Copy start_copy(int row, int column, In<T> from, bool wanted) const {
+    const u32 to = __cvta_generic_to_shared(at(row, column));
+    if (wanted) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from));
+    return {};
+  }
+  XE_FN void finish_copy(int, int, Copy) const {}
+  XE_FN void read(Operand (&steps)[kSteps], int row, int column) const {
+    const Words words = load_words(at(row, column) + 16 * lane());
+    steps[0] = {{words.word[0], words.word[1]}};
+    steps[1] = {{words.word[2], words.word[3]}};
+  }
+};
+
 }  // namespace xe

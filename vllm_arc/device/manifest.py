@@ -49,9 +49,15 @@ class Manifest:
     target: str
     subgroup_size: int
     tile_columns: int
-    skinny_rows: int  # the most rows for which a quantized GEMM runs on our own kernels
+    skinny_rows: int  # the most rows for which a quantized GEMM runs on the GEMV kernels
     needs_xmx: bool
     kernels: Mapping[str, KernelInfo]  # by name, in the catalog's order
+    tiled_rows: range = range(0)  # the rows for which the tiled GEMM runs instead
+
+    @property
+    def dequantized_rows(self) -> int:
+        """The fewest rows for which a weight is dequantized for torch's library."""
+        return max(self.skinny_rows + 1, self.tiled_rows.stop)
 
     @property
     def has_fallback(self) -> bool:
@@ -76,6 +82,7 @@ class Manifest:
             name: KernelInfo(name, directory / f"{name}{suffix}", **entry)
             for name, entry in data.pop("kernels").items()
         }
+        data["tiled_rows"] = range(*data["tiled_rows"])
         return cls(**data, kernels=kernels)
 
 

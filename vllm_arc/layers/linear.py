@@ -106,6 +106,8 @@ def _torch_note(weights: Sequence[Weight]) -> str:
     device = current_device()
     dense, quantized = device.dense_gemv_rows, device.manifest.skinny_rows
     labels = {weight.label for weight in weights}
+    if "W8A8" not in labels:
+        quantized = device.manifest.dequantized_rows - 1
     note = f"torch's matrix product above {dense if labels == {'16-bit'} else quantized} rows"
     is_mixed = "16-bit" in labels and len(labels) > 1
     return f"{note}, and above {dense} for the 16-bit part" if is_mixed else note

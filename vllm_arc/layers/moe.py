@@ -168,7 +168,6 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         [
             *experts.kernel_names(),
             "sort_by_expert",
-            "gather_rows",
             instance_name("combine_experts", dtype),
         ],
         [],

@@ -109,6 +109,56 @@ def expert_gemm(
     return grid._replace(groups=units * blocks)
 
 
+class TiledGrid(NamedTuple):
+    groups: int  # work-groups
+    block_rows: int
+    splits: int  # work-groups that share K
+    split_stages: int  # stages of K that each takes
+    cost: float  # in the time that a core takes for one multiply-add
+
+
+def tiled_columns(constants: Mapping[str, int], tile_columns: int) -> int:
+    """Returns the weight rows that a work-group of the tiled GEMM takes."""
+    return constants["subgroups"] * constants["tiles"] * tile_columns
+
+
+def tiled_grid(
+    card: Card,
+    constants: Mapping[str, int],
+    tile_columns: int,
+    rows: int,
+    n: int,
+    k: int,
+    row_blocks: int,
+    splits: int,
+) -> TiledGrid:
+    """Returns the grid with at most that many blocks of rows and splits of K, and its cost."""
+    step, columns = constants["row_step"], tiled_columns(constants, tile_columns)
+    block_rows = ceil_div(rows, row_blocks * step) * step
+    stages = ceil_div(k, constants["depth"])
+    split_stages = ceil_div(stages, splits)
+    splits = ceil_div(stages, split_stages)
+    groups = ceil_div(rows, block_rows) * ceil_div(n, columns) * splits
+    depth = split_stages * constants["depth"] + 256
+    cost = ceil_div(groups, card.cores) * (block_rows + 24) * columns * depth
+    if splits > 1:
+        cost += 200 * splits * rows * n / card.cores
+    return TiledGrid(groups, block_rows, splits, split_stages, cost)
+
+
+def tiled_gemm(
+    card: Card, constants: Mapping[str, int], tile_columns: int, rows: int, n: int, k: int
+) -> TiledGrid:
+    """Plans x [rows, k] times a packed weight [n, k], whose n counts both gate and up."""
+    fewest = ceil_div(rows, constants["rows"])
+    grids = (
+        tiled_grid(card, constants, tile_columns, rows, n, k, row_blocks, splits)
+        for row_blocks in (fewest, fewest + 1)
+        for splits in range(1, 17 if n % 16 == 0 else 2)
+    )
+    return min(grids, key=lambda grid: grid.cost)
+
+
 def attention_subgroups(constants: Mapping[str, int]) -> int:
     """Returns the number of sub-groups in an attention kernel's work-group."""
     return constants["teams"] * constants["head"] // constants["slice"]

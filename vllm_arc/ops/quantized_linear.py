@@ -1,7 +1,8 @@
 """Linear layers with quantized weights and 16-bit activations.
 
-For a few rows, the GEMV dequantizes the weights in registers. For more, one part of the weight at a
-time is dequantized for torch's library, so scratch memory does not grow with the layer.
+For a few rows the GEMV dequantizes the weights in registers, and for up to several hundred the
+tiled GEMM does. For more, one part of the weight at a time is dequantized for torch's library, so
+scratch memory does not grow with the layer.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from torch.nn.functional import pad
 
 from vllm_arc.device import current_device
-from vllm_arc.ops import packed_gemm
+from vllm_arc.ops import packed_gemm, tiled_gemm
 from vllm_arc.ops.activation import gated_activation
 from vllm_arc.ops.kernel_lookup import instance_name, row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
@@ -33,9 +34,15 @@ class PackedWeight:
     scales: torch.Tensor  # [tiles, groups, tile columns]
     zeros: torch.Tensor | None  # uint8 zero points, in the shape of the scales
 
+    @property
+    def tiled_family(self) -> str:
+        return row_family("tiled", self.dtype, format=self.format.name, group=self.group_size)
+
     def kernel_names(self) -> list[str]:
         dequantizer = instance_name("dequantize", self.dtype, format=self.format.name)
-        return [*current_device().row_variants(self.family), dequantizer]
+        device = current_device()
+        tiled = tiled_gemm.kernel_names(device, self.tiled_family, self.dtype)
+        return [*device.row_variants(self.family), *tiled, dequantizer]
 
 
 def pack(weight: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
@@ -102,10 +109,11 @@ def quantized_linear(
     check_operands(x, n, k, bias)
     device = current_device()
     rows = x.numel() // k
-    if activation and not packed_gemm.has_epilogue(device, rows, n):
+    tiled = rows in device.manifest.tiled_rows
+    if activation and not (n % 32 == 0 if tiled else packed_gemm.has_epilogue(device, rows, n)):
         return gated_activation(quantized_linear(x, weight, bias), activation)
     out = x.new_empty((*x.shape[:-1], output_width(n, activation)))
-    if rows > device.manifest.skinny_rows:
+    if rows >= device.manifest.dequantized_rows:
         x, flat = x.reshape(rows, k), out.view(rows, n)
         for part in packed_gemm.output_ranges(n, 2 * k):
             device.matmul(
@@ -114,7 +122,13 @@ def quantized_linear(
     elif rows:
         if extra := -k % 32:
             x = pad(x, (0, extra))
-        packed_gemm.plan_gemv(device, weight.family, rows, n, k + extra, activation)(
+        problem = rows, n, k + extra, activation
+        launch = (
+            tiled_gemm.plan(device, weight.tiled_family, weight.dtype, *problem)
+            if tiled
+            else packed_gemm.plan_gemv(device, weight.family, *problem)
+        )
+        launch(
             out=out,
             x=packed_rows(x),
             packed=weight.words,

@@ -82,7 +82,7 @@ def _gemms(dtype: torch.dtype) -> Iterator[Check]:
     for weight_format, size in _FORMATS:
         variants = _variants("gemv", dtype, format=weight_format.name, group=size)
         dequantizing = (
-            library_rows,
+            device.manifest.dequantized_rows,
             (instance_name("dequantize", dtype, format=weight_format.name),),
         )
         for variant, (rows, names) in enumerate((*variants, dequantizing)):
@@ -92,6 +92,13 @@ def _gemms(dtype: torch.dtype) -> Iterator[Check]:
             quick = (weight_format, size) == (INT4, 128) and variant < 2
             yield check(
                 f"{weight_format.name} in groups of {size}, {rows} rows", problem, names, quick
+            )
+        tiled = _variants("tiled", dtype, format=weight_format.name, group=size)
+        for rows, names in tiled if device.manifest.tiled_rows else ():
+            yield check(
+                f"{weight_format.name} in groups of {size}, tiles of {rows} rows",
+                partial(gemm.tiled, weight_format=weight_format, group_size=size, name=names[0]),
+                (*names, instance_name("sum_splits", dtype)),
             )
     library_kernels = (
         instance_name("quantize_rows", dtype),
@@ -109,11 +116,16 @@ def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
     check = partial(_check, dtype, "moe")
     for weight_format, size in ((None, 128), *_FORMATS):
         name = weight_format.name if weight_format else "plain"
-        for rows, names in _variants("experts", dtype, format=name, group=size):
+        gemvs = _variants("experts", dtype, format=name, group=size)
+        # Linear layers launch the tiled GEMM too, so it is the GEMV that shows a model has experts.
+        grouped = [
+            (rows, gemvs[0][1]) for rows, _ in _variants("tiled", dtype, format=name, group=size)
+        ]
+        for variant, (rows, names) in enumerate((*gemvs, *grouped)):
             problem = partial(
                 moe.routed_experts, weight_format=weight_format, group_size=size, tokens=rows
             )
-            quick = served and weight_format in (None, INT4) and size == 128 and rows <= 8
+            quick = served and weight_format in (None, INT4) and size == 128 and variant < 2
             yield check(f"{name} experts in groups of {size}, {rows} tokens", problem, names, quick)
     problem = partial(moe.routed_experts, weight_format=None, group_size=128, tokens=3, resident=2)
     yield check("offloaded experts", problem, ["admit_experts", "fetch_experts"], served)

@@ -163,4 +163,26 @@ struct SlmTile {
   }
 };
 
+// Keeps the contract stated in xmx_tile.hpp. Values are widened once, while they are copied.
+template <class T, int kRows, int kDepth>
+struct SlmRows {
+  using Operand = SlmTileRows<f32, kDepth, false>;
+  using Copy = Words;
+  static constexpr int kBytes = kRows * kDepth * 4, kSteps = 1;
+  Local<u8> memory;
+
+  XE_FN Local<f32> at(int row, int column) const {
+    return reinterpret_cast<Local<f32>>(memory) + (row * kDepth + column);
+  }
+  XE_FN Copy start_copy(int, int, In<T> from, bool) const { return load_words(from); }
+  XE_FN void finish_copy(int row, int column, const Copy& copy) const {
+    XE_UNROLL for (int i = 0; i < 8; ++i) {
+      at(row, column)[i] = to_float(T(copy.word[i / 2] >> i % 2 * 16));
+    }
+  }
+  XE_FN void read(Operand (&steps)[kSteps], int row, int column) const {
+    steps[0].corner = at(row, column);
+  }
+};
+
 }  // namespace xe

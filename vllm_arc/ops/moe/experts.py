@@ -33,6 +33,7 @@ class Matrix:
     scales: Tensor | None = None
     zeros: Tensor | None = None
     zero_code: int = 0
+    tiled_family: str = ""  # that of the grouped GEMM
 
 
 def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
@@ -49,6 +50,7 @@ def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
             packed.scales,
             packed.zeros,
             weight_format.zero_code,
+            packed.tiled_family,
         )
     plain = packed_gemm.padded(weight.to(dtype), 0)
     words = packed_gemm.empty_words(plain, 16)
@@ -56,7 +58,8 @@ def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
         instance_name("pack", bits=16), words, pairs=plain.view(torch.int32)
     )
     family = row_family("experts", dtype, format="plain")
-    return Matrix("16-bit", family, weight.shape[0], weight.shape[1], words)
+    tiled = row_family("tiled", dtype, format="plain")
+    return Matrix("16-bit", family, weight.shape[0], weight.shape[1], words, tiled_family=tiled)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Projection:
     k: int
     layout: dict[str, int]  # the kernel's arguments that say where its parts are in a record
     bias: Tensor | None  # [experts, halves * n]
+    tiled_family: str = ""  # that of the grouped GEMM
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,9 @@ class Experts:
     activation: str
 
     def kernel_names(self) -> list[str]:
-        families = dict.fromkeys((self.gate_up.family, self.down.family))
+        families = dict.fromkeys(
+            family for one in (self.gate_up, self.down) for family in (one.family, one.tiled_family)
+        )
         return [name for family in families for name in current_device().row_variants(family)]
 
 
@@ -142,7 +148,9 @@ def assemble(
         bias = (
             torch.cat([pad(b, (0, n - first.n)) for b in biases[which]], dim=1) if biases else None
         )
-        projections.append(Projection(first.family, n, _round_up(first.k), layout, bias))
+        projections.append(
+            Projection(first.family, n, _round_up(first.k), layout, bias, first.tiled_family)
+        )
 
     records: Tensor | OffloadedExperts
     if resident is None:

@@ -4,15 +4,13 @@ Nothing is read back to the host. The launches depend on the number of tokens al
 capture them.
 """
 
-import torch
 from torch import Tensor
 
 from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import launch_geometry
-from vllm_arc.ops.kernel_lookup import instance_name
-from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.moe.experts import Experts, Projection
+from vllm_arc.ops.moe.grouped import grouped_mlp
 from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.tensors import packed_rows
 
@@ -94,56 +92,9 @@ class _Forward:
 
     def by_experts(self, x: Tensor, weights: Tensor, **addend: object) -> Tensor:
         """Sorts the token-expert pairs by expert, runs grouped GEMMs, and combines the results."""
-        device, topk_ids, experts = current_device(), self._topk_ids, self._experts
-        (tokens, top_k), pairs, width = topk_ids.shape, topk_ids.numel(), x.shape[1]
-        lanes = device.manifest.subgroup_size
-        rows, first_rows = topk_ids.new_empty(pairs), topk_ids.new_empty(experts.count + 1)
-        device.kernels["sort_by_expert"].launch(
-            experts.count,
-            launch_geometry.group_threads(device.card, lanes, pairs // 32),
-            rows=rows,
-            first_rows=first_rows,
-            topk_ids=topk_ids,
-            pairs=pairs,
+        return grouped_mlp(
+            x, self._experts, self._topk_ids, weights, self._weight_arguments, addend
         )
-        out, sorted_rows = x.new_empty(x.shape), x.new_empty((pairs, width))
-        threads = launch_geometry.group_threads(device.card, lanes, width // 8)
-        device.kernels["gather_rows"].launch(
-            pairs,
-            threads,
-            out=sorted_rows.view(torch.int32),
-            x=x.view(torch.int32),
-            rows=rows,
-            top_k=top_k,
-            words=width // 2,
-        )
-        # Routing is uneven, so plan for twice an expert's mean number of rows.
-        tile_rows = min(max(2 * ceil_div(pairs, experts.count), 2), max(tokens, 2))
-        for projection in (experts.gate_up, experts.down):
-            splits = ceil_div(
-                tile_rows, device.kernel_for_rows(projection.family, tile_rows).constants["rows"]
-            )
-            sorted_rows = self._gemm(
-                projection,
-                sorted_rows,
-                pairs,
-                tile_rows,
-                experts.count * splits,
-                first_rows=first_rows,
-                row_splits=splits,
-            )
-        device.kernels[instance_name("combine_experts", x.dtype)].launch(
-            tokens,
-            threads,
-            out=out,
-            sorted=sorted_rows,
-            rows=rows,
-            weights=weights,
-            top_k=top_k,
-            width=width,
-            **addend,
-        )
-        return out
 
 
 def expert_mlp(

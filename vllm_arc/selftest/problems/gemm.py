@@ -1,12 +1,22 @@
 """Self-test problems for linear layers in each weight format, LoRA and the int4 quantizer."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_arc.ops import int8_linear, linear, quantize, quantized_linear, reference
+from vllm_arc.device import current_device
+from vllm_arc.ops import (
+    int8_linear,
+    launch_geometry,
+    linear,
+    quantize,
+    quantized_linear,
+    reference,
+    tiled_gemm,
+)
 from vllm_arc.ops.lora import add_lora
 from vllm_arc.ops.weight_formats import WeightFormat
 from vllm_arc.selftest.problems.operands import Pairs, randn, random_weight, to_device
@@ -33,6 +43,29 @@ def quantized(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, 
     weight = random_weight(dtype, weight_format, group_size, 128, k)
     packed, x = quantized_linear.pack(to_device(weight), dtype), randn(dtype, rows, k)
     yield from _gemm(quantized_linear.quantized_linear, packed, reference.dequantize(weight), x, x)
+
+
+def tiled(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, name: str) -> Pairs:
+    """Runs one instance of the tiled GEMM at each height that it has a loop for. Every other height
+    also splits K."""
+    device, (n, k) = current_device(), (128, 384)
+    kernel, weight = device.kernels[name], random_weight(dtype, weight_format, group_size, n, k)
+    constants, columns = kernel.constants, device.manifest.tile_columns
+    packed, values = quantized_linear.pack(to_device(weight), dtype), reference.dequantize(weight)
+
+    def multiply(
+        splits: int, x: Tensor, packed: Any, bias: Tensor, activation: str | None = None
+    ) -> Tensor:
+        grid = launch_geometry.tiled_grid(device.card, constants, columns, len(x), n, k, 1, splits)
+        out = x.new_empty((len(x), linear.output_width(n, activation)))
+        tiled_gemm.bind(device, kernel, grid, dtype, len(x), n, k, activation)(
+            out=out, x=x, packed=packed.words, scales=packed.scales, zeros=packed.zeros, bias=bias
+        )
+        return out
+
+    for index, rows in enumerate(range(constants["rows"], 0, -constants["row_step"])):
+        x = randn(dtype, rows - 1, k)
+        yield from _gemm(partial(multiply, 1 + index % 2), packed, values, x, x)
 
 
 def w8a8(dtype: torch.dtype, rows: int) -> Pairs:

@@ -1,0 +1,128 @@
+// A sub-group's weights for one stage of the tiled GEMM's loop over K.
+#pragma once
+
+#include "gemm/formats.hpp"
+
+namespace arc {
+
+// 16-bit weights, held in registers as codes are.
+struct Verbatim {
+  static constexpr int kBits = 16, kPlanes = 1, kOffset = 0;
+};
+
+// Returns (code - zero) * scale, exactly, for the kBits-bit code at bit `from` of a word. The code
+// is placed in a float's mantissa, so high up that the product with a 16-bit scale loses no bit.
+// Neighbouring nibbles share a shift.
+template <int kBits>
+XE_FN f32 scaled_code(u32 word, int from, f32 zero, f32 scale) {
+  const int at = kBits == 4 && from % 8 == 0 ? 16 : 12;
+  const u32 offset = (127 + 23 - at) << 23;
+  const u32 placed = and_or(move_bits(word, from, at), ((1 << kBits) - 1) << at, offset);
+  return fma(bit_cast<f32>(placed), scale, (bit_cast<f32>(offset) + zero) * -scale);
+}
+
+// One value of an array, fetched as the whole word that holds it. Arc's compiler would narrow a
+// shorter load at once, and so wait for it.
+template <class V>
+struct Fetched {
+  static constexpr u32 kPerWord = 4 / sizeof(V);
+  u32 word;
+
+  // Fetches column c of the lane from row `row` of an array [rows, kTileColumns].
+  XE_FN void load(In<void> array, u32 first_row, int row, int c) {
+    constexpr u32 pitch = kTileColumns / kPerWord;
+    const In<u32> own = static_cast<In<u32>>(array) + (first_row * pitch + column_of(0) / kPerWord);
+    word = own[row * pitch + c * (pitch / kLaneColumns)];
+  }
+  XE_FN V value() const {
+    if constexpr (kPerWord == 1) return bit_cast<V>(word);
+    else return V(word >> column_of(0) % kPerWord * (32 / kPerWord));
+  }
+};
+
+// C::kDepth values along K of C::kTiles column tiles, with their scales and zero points. Its
+// fragments hold the weights rounded to T, the very values that Dequantize writes. So the GEMM
+// needs no second accumulator for a quantization group, and no sums of the activations.
+template <class C>
+struct WeightStage {
+  using T = typename C::T;
+  using Scale = typename C::Scale;
+
+  static constexpr bool kScaled = C::kBits < 16;
+  // Codes are scaled a pair at a time where the target can, and T holds both them and the scale.
+  // Otherwise they are scaled in fp32. Small floats get there through f16, which holds any of them.
+  static constexpr bool kScaledInT =
+      kPairArithmetic && kSame<Scale, T> && C::template Format<T>::kPlanes == 1;
+  using W = typename Choose<kScaledInT, T, f16>::Type;
+  using Format = typename Choose<kScaled, typename C::template Format<W>, Verbatim>::Type;
+  using Codes = KTile<Format>;
+  static constexpr bool kInteger = Format::kOffset != 0;
+  static constexpr int kBlocks = Codes::kBlocks * C::kDepth / kKTileSize;
+  static constexpr int kGroups = (C::kDepth + C::kGroup - 1) / C::kGroup;
+  static_assert(Format::kPlanes == 1 && kBlocks * kKTileSize == Codes::kBlocks * C::kDepth);
+
+  // A packed weight, and where the sub-group's column tiles start in it.
+  struct Source {
+    In<u32> packed;
+    In<Scale> scales;
+    In<u8> zeros;  // or null
+    u32 first_stage[C::kTiles];
+  };
+
+  Words blocks[C::kTiles][kBlocks];
+  Fetched<Scale> scales[C::kTiles][kGroups][kLaneColumns];
+  Fetched<u8> zeros[C::kTiles][kGroups][kLaneColumns];
+
+  XE_FN void load(const Source& from, int stage) {
+    XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+      const u64 index = from.first_stage[t] + stage;
+      XE_UNROLL for (int b = 0; b < kBlocks; ++b) {
+        blocks[t][b] = stream_block(from.packed + (index * kBlocks + b) * kBlockWords);
+      }
+    }
+    // Without zero points the scales are read in their place, which spares the loop a branch.
+    const In<void> some_zeros = from.zeros ? In<void>(from.zeros) : In<void>(from.scales);
+    XE_UNROLL for (int t = 0; t < (kScaled ? C::kTiles : 0); ++t) {
+      const u32 group = (from.first_stage[t] + stage) * (C::kDepth / 32) / (C::kGroup / 32);
+      XE_UNROLL for (int i = 0; i < kGroups * kLaneColumns; ++i) {
+        const int g = i / kLaneColumns, c = i % kLaneColumns;
+        scales[t][g][c].load(from.scales, group, g, c);
+        if constexpr (kInteger) zeros[t][g][c].load(some_zeros, group, g, c);
+      }
+    }
+  }
+
+  // Returns the scaled values of the lane's pair r in column c, for one of the stage's steps.
+  XE_FN u32 pair_at(const Source& from, int t, int step, int c, int r) const {
+    const int index = Codes::pair_index(step, c, r), field = index % Codes::kWordPairs;
+    const int at = index / Codes::kWordPairs, g = 16 * step / C::kGroup;
+    const u32 word = blocks[t][at / 4].word[at % 4];
+    if constexpr (!kScaled) {
+      return word;
+    } else if constexpr (kInteger) {
+      const f32 scale = scale_of(scales[t][g][c].value());
+      const f32 zero = from.zeros ? u32(zeros[t][g][c].value()) : zero_point_of<Format>(nullptr, 0);
+      if constexpr (kScaledInT) {
+        return dequantize_pair<T>(Format::decode(word, field, 0), Format::kOffset + zero, scale);
+      } else {
+        return pack_pair<T>(scaled_code<C::kBits>(word, field * C::kBits, zero, scale),
+                            scaled_code<C::kBits>(word, field * C::kBits + 16, zero, scale));
+      }
+    } else {
+      const f32 scale = scale_of(scales[t][g][c].value());
+      const u32 pair = Format::decode(word, field, 0);
+      return pack_pair<T>(low_of<W>(pair) * scale, high_of<W>(pair) * scale);
+    }
+  }
+
+  // Returns the B fragment of column tile t for one of the stage's steps of 16 along K.
+  XE_FN FragmentB<T> fragment(const Source& from, int t, int step) const {
+    PackedB pairs;
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+      XE_UNROLL for (int r = 0; r < kLaneRows; ++r) pairs.pair[c][r] = pair_at(from, t, step, c, r);
+    }
+    return to_fragment_b<T>(pairs);
+  }
+};
+
+}  // namespace arc

@@ -1,0 +1,88 @@
+"""The experts' MLP for many tokens: a sort by expert, two grouped GEMMs and the weighted sum."""
+
+import functools
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from vllm_arc.device import current_device
+from vllm_arc.device.base import Device, Kernel
+from vllm_arc.device.manifest import catalog_facts
+from vllm_arc.ops.kernel_lookup import instance_name
+from vllm_arc.ops.launch_geometry import ceil_div, group_threads, tiled_columns
+from vllm_arc.ops.moe.experts import Experts
+
+_ACTIVATION_CODES, _NO_ACTIVATION = catalog_facts().activations, catalog_facts().no_activation
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel_for_rows(device: Device, family: str, rows: int) -> Kernel:
+    return device.kernel_for_rows(family, rows)
+
+
+def grouped_mlp(
+    x: Tensor,  # [tokens, hidden]
+    experts: Experts,
+    topk_ids: Tensor,  # [tokens, top_k]
+    weights: Tensor,  # [tokens, top_k]
+    records: Mapping[str, object],  # the kernel's `records` or `addresses`
+    addend: Mapping[str, object],  # the kernel's `addend` and `addend_scale`
+) -> Tensor:
+    """Returns what expert_mlp() does, for contiguous operands."""
+    device, projections = current_device(), (experts.gate_up, experts.down)
+    (count, top_k), pairs, width = topk_ids.shape, topk_ids.numel(), x.shape[1]
+    lanes = device.manifest.subgroup_size
+    # Routing is uneven, so plan for twice an expert's mean number of rows.
+    expected = min(2 * ceil_div(pairs, experts.count), count)
+    kernels = [_kernel_for_rows(device, one.tiled_family, expected) for one in projections]
+    block_rows = min(kernel.constants["rows"] for kernel in kernels)
+    row_blocks = pairs // block_rows + experts.count
+    rows, tokens = topk_ids.new_empty(pairs), topk_ids.new_empty(pairs)
+    blocks = topk_ids.new_empty((row_blocks, 4))
+    device.kernels["sort_by_expert"].launch(
+        experts.count,
+        group_threads(device.card, lanes, pairs // 8),
+        rows=rows,
+        tokens=tokens,
+        blocks=blocks,
+        topk_ids=topk_ids,
+        pairs=pairs,
+        top_k=top_k,
+        block_rows=block_rows,
+    )
+    for projection, kernel in zip(projections, kernels, strict=True):
+        gated, out = projection is experts.gate_up, x.new_empty((pairs, projection.n))
+        columns = tiled_columns(kernel.constants, device.manifest.tile_columns)
+        kernel.launch(
+            row_blocks * ceil_div(projection.n << gated, columns),
+            kernel.constants["subgroups"] * lanes,
+            out=out,
+            x=x,
+            bias=projection.bias,
+            blocks=blocks,
+            tokens=tokens if gated else None,
+            record_bytes=experts.record_bytes,
+            rows=pairs,
+            n=projection.n,
+            k=projection.k,
+            block_rows=block_rows,
+            row_blocks=row_blocks,
+            split_stages=ceil_div(projection.k, kernel.constants["depth"]),
+            activation=_ACTIVATION_CODES[experts.activation] if gated else _NO_ACTIVATION,
+            **records,
+            **projection.layout,
+        )
+        x = out
+    out = x.new_empty((count, width))
+    device.kernels[instance_name("combine_experts", x.dtype)].launch(
+        count,
+        group_threads(device.card, lanes, width // 8),
+        out=out,
+        sorted=x,
+        rows=rows,
+        weights=weights,
+        top_k=top_k,
+        width=width,
+        **addend,
+    )
+    return out
