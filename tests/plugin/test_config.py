@@ -12,6 +12,8 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm_arc.attention.selector import backend_path
 from vllm_arc.compilation import settings
 from vllm_arc.config.unsupported_options import UNSERVED_OPTIONS, refuse_options
+from vllm_arc.device import current_device
+from vllm_arc.device.base import Device
 from vllm_arc.worker.graphs import step_graphs
 
 
@@ -28,8 +30,9 @@ def configure(tmp_path):
 
 BOUNDARY, TURBOQUANT = "turboquant_boundary_layers", {"kv_cache_dtype": "turboquant_4bit_nc"}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
-GPU_DECODE = [1, 2, 4, 8, 16, 24, 32, 48, 64]
-GPU_MIXED = [16, 32, 48, 64, 96, 128]
+# For a hidden size of 4,096 and at most 128 requests.
+GPU_DECODE = [1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 112, 128]
+GPU_MIXED = [16, 32, 48, 64, 96, 128, 160, 192, 224, 256]
 
 
 @pytest.mark.parametrize(
@@ -50,12 +53,28 @@ GPU_MIXED = [16, 32, 48, 64, 96, 128]
 )
 def test_fusion_and_graph_settings(configure, options, expected, monkeypatch):
     monkeypatch.setattr(settings, "_CPU_BUCKETS", settings._GPU_BUCKETS)
+    monkeypatch.setattr(type(current_device()), "matmul_rate", Device.matmul_rate)
     config = configure(**{"max_num_seqs": 128, **options})
     for _ in range(2):
         chosen = config.compilation_config
         assert chosen.backend.startswith("vllm_arc.")
         assert (bool(chosen.mode), *step_graphs.buckets(config).values()) == expected
         settings.apply(config)
+
+
+@pytest.mark.parametrize(
+    ("options", "largest"),
+    [
+        ({"hf_overrides": {"hidden_size": 2048}}, [256, 1024]),
+        ({"hf_overrides": {"hidden_size": 8192}}, [64, 128]),
+        ({"speculative_config": NGRAM}, [3 * 80, 256]),
+    ],
+)
+def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatch):
+    monkeypatch.setattr(settings, "_CPU_BUCKETS", settings._GPU_BUCKETS)
+    monkeypatch.setattr(type(current_device()), "matmul_rate", Device.matmul_rate)
+    config = configure(max_num_seqs=256, max_num_batched_tokens=2048, **options)
+    assert [sizes[-1] for sizes in step_graphs.buckets(config).values()] == largest
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ def _launcher():
 class CudaDevice(GpuDevice):
     torch_type = "cuda"
     dist_backend = "nccl"
+    matmul_rate = 500e12
 
     def __init__(self, kernel_directory=OUTPUT):
         super().__init__("cuda", kernel_directory)

@@ -1,5 +1,7 @@
 """vLLM's compilation settings, as they apply to our backend and our graphs."""
 
+from bisect import bisect_left
+
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.config.vllm import OptimizationLevel
 from vllm.logger import init_logger
@@ -9,10 +11,35 @@ from vllm_arc.device import current_device
 
 logger = init_logger(f"vllm.{__name__}")
 
-# Above these, a step takes the card longer than its launches take the host, so padding it would
-# only cost time. On the CPU device a padded row costs as much as a real one.
-_GPU_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64), (16, 32, 48, 64, 96, 128)
+# The sizes of whole graphs in requests, and of piecewise graphs in tokens. A padded row costs as
+# much as a real one in a GEMM that is not bound by memory, so the steps between them stay small.
+_GPU_BUCKETS = (
+    (1, 2, 4, 8, 16, 24, 32, 40, *range(48, 193, 16), 224, 256),
+    (16, 32, 48, 64, *range(96, 256, 32), *range(256, 512, 64), *range(512, 1025, 128)),
+)
 _CPU_BUCKETS = (1, 2, 4), ()
+_ALWAYS_CAPTURED = 64, 128  # requests and tokens
+# The host launches one layer of an eager step in about this time. A token takes about this many
+# FLOP in a layer for each square of the hidden size, in dense and in MoE models.
+_EAGER_LAYER_SECONDS, _LAYER_OPERATIONS = 1e-3, 26
+
+
+def _default_buckets(config: VllmConfig) -> list[tuple[int, ...]]:
+    """Returns the default sizes of whole and of piecewise graphs.
+
+    They end with the first whose step takes the card longer than its launches take the host. Past
+    that, a graph would only add padding, memory and start-up time.
+    """
+    device, hidden = current_device(), config.model_config.get_hidden_size()
+    rate = device.matmul_rate * config.parallel_config.tensor_parallel_size
+    tokens = _EAGER_LAYER_SECONDS * rate / (_LAYER_OPERATIONS * max(hidden, 1) ** 2)
+    limits = tokens / (1 + config.num_speculative_tokens), tokens
+    return [
+        sizes[: bisect_left(sizes, max(limit, least)) + 1]
+        for sizes, limit, least in zip(
+            _GPU_BUCKETS if device.is_gpu else _CPU_BUCKETS, limits, _ALWAYS_CAPTURED, strict=True
+        )
+    ]
 
 
 def _buckets(
@@ -28,7 +55,7 @@ def _buckets(
 
 def _choose_buckets(config: VllmConfig, mode: CUDAGraphMode) -> None:
     settings, scheduler = config.compilation_config, config.scheduler_config
-    decode, mixed = _GPU_BUCKETS if current_device().is_gpu else _CPU_BUCKETS
+    decode, mixed = _default_buckets(config)
     if settings.cudagraph_capture_sizes:
         decode = mixed = tuple(settings.cudagraph_capture_sizes)
     tokens = min(

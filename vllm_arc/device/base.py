@@ -63,6 +63,9 @@ class Device(ABC):
     is_gpu: ClassVar[bool]
     # The most rows for which our 16-bit GEMV is used rather than matmul().
     dense_gemv_rows: ClassVar[int] = 4
+    # About the FLOP/s of a large 16-bit GEMM. Graph sizes are chosen before the card is known, so
+    # this is an assumed figure for any Arc card.
+    matmul_rate: ClassVar[float] = 100e12
 
     def __init__(self, target: str | None = None, kernel_directory: Path | None = None) -> None:
         self._target = target or envs.kernels()
