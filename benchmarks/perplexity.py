@@ -1,11 +1,12 @@
 """Perplexity and weight memory of a 16-bit model under each load-time scheme, through the engine.
 
-python -m benchmarks.perplexity [--model NAME] [--text FILE] [--schemes ...]
+python -m benchmarks.perplexity [--model NAME] [--text FILE] [--schemes ...] [--untie]
 """
 
 import argparse
 import gc
 import math
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -20,9 +21,9 @@ from vllm_arc.ops import quantize, reference
 from vllm_arc.ops.weight_formats import QuantizedWeight
 
 WINDOW = 1024
-# Each row's scheme, and whether the LM head is quantized too. "nearest" is sym_int4 that rounds to
+# Each row's scheme, and its quantize_lm_head if it gives one. "nearest" is sym_int4 that rounds to
 # nearest and does not search for scales.
-SCHEMES = {
+SCHEMES: dict[str, tuple[str | None, bool | None]] = {
     "16-bit": (None, False),
     "sym_int8": ("sym_int8", False),
     "fp8": ("fp8", False),
@@ -31,7 +32,22 @@ SCHEMES = {
     "sym_int8+head": ("sym_int8", True),
     "fp8+head": ("fp8", True),
     "sym_int4+head": ("sym_int4", True),
+    "sym_int8+default": ("sym_int8", None),
+    "fp8+default": ("fp8", None),
+    "sym_int4+default": ("sym_int4", None),
 }
+
+
+def _save_untied(model: str, directory: str) -> None:
+    """Saves the model with an LM head of its own, which is a copy of a tied one."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype="auto")
+    head = loaded.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    loaded.config.tie_word_embeddings = False
+    loaded.save_pretrained(directory)
+    AutoTokenizer.from_pretrained(model).save_pretrained(directory)
 
 
 def _nearest(weight: torch.Tensor) -> QuantizedWeight:
@@ -71,7 +87,8 @@ def prompt_logprobs(outputs: Sequence[Any]) -> list[float]:
     ]
 
 
-def _measure(model: str, scheme: str, text: str, windows: int) -> dict[str, float]:
+def _measure(model: str, scheme: str, text: str, windows: int) -> tuple[torch.Tensor, int]:
+    """Returns each token's log-probability, and the bytes of the weights."""
     from vllm import LLM, SamplingParams
     from vllm.distributed import cleanup_dist_env_and_memory
 
@@ -80,8 +97,9 @@ def _measure(model: str, scheme: str, text: str, windows: int) -> dict[str, floa
         llm = LLM(
             model,
             quantization=quantization,
-            additional_config={"quantize_lm_head": head},
+            additional_config={} if head is None else {"quantize_lm_head": head},
             max_model_len=WINDOW + 1,
+            enforce_eager=True,  # one step for each window would not repay recording graphs
         )
     prompts = _windows(llm.get_tokenizer().encode(text), windows)
     outputs = llm.generate(
@@ -94,8 +112,19 @@ def _measure(model: str, scheme: str, text: str, windows: int) -> dict[str, floa
     del llm
     cleanup_dist_env_and_memory()
     gc.collect()
-    perplexity = math.exp(-sum(logprobs) / len(logprobs))
-    return {"perplexity": perplexity, "weight_mib": weight_bytes / 2**20, "tokens": len(logprobs)}
+    return torch.tensor(logprobs, dtype=torch.float64), weight_bytes
+
+
+def _row(logprobs: torch.Tensor, weight_bytes: int, first: torch.Tensor) -> dict[str, float]:
+    """Summarizes a scheme. Its loss is compared token by token with `first`, the first row's."""
+    losses = first - logprobs
+    return {
+        "perplexity": math.exp(-logprobs.mean().item()),
+        "weight_mib": weight_bytes / 2**20,
+        "tokens": len(logprobs),
+        "added_loss": losses.mean().item(),
+        "standard_error": losses.std().item() / math.sqrt(len(losses)),
+    }
 
 
 def main() -> None:
@@ -103,17 +132,40 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="default: Python's own language reference")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
-    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
+    parser.add_argument(
+        "--schemes",
+        nargs="+",
+        choices=SCHEMES,
+        help="the +default ones need --untie or an untied model",
+    )
+    parser.add_argument("--untie", action="store_true", help="give a tied LM head its own copy")
     add_output_argument(parser)
     arguments = parser.parse_args()
 
+    # With a tied head, the default is the same as quantize_lm_head=false.
+    schemes = arguments.schemes or [s for s in SCHEMES if arguments.untie or "default" not in s]
     text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
     card = current_device().card
-    rows = {s: _measure(arguments.model, s, text, arguments.windows) for s in arguments.schemes}
-    print(f"\n{arguments.model} on {card.name}\n{'':16}{'perplexity':>12}{'weights':>14}")
+    with tempfile.TemporaryDirectory() as directory:
+        model = directory if arguments.untie else arguments.model
+        if arguments.untie:
+            _save_untied(arguments.model, directory)
+        runs = {s: _measure(model, s, text, arguments.windows) for s in schemes}
+    first, _ = runs[schemes[0]]
+    rows = {scheme: _row(*run, first) for scheme, run in runs.items()}
+    print(f"\n{arguments.model}{', untied,' * arguments.untie} on {card.name}")
+    print(f"{'':18}{'perplexity':>12}{'weights':>14}   nats a token over the first row")
     for scheme, row in rows.items():
-        print(f"{scheme:16}{row['perplexity']:12.2f}{row['weight_mib']:10.0f} MiB")
-    result = {"device": card.name, "model": arguments.model, "schemes": rows}
+        print(
+            f"{scheme:18}{row['perplexity']:12.3f}{row['weight_mib']:10.0f} MiB"
+            f"   {row['added_loss']:+.4f} ± {row['standard_error']:.4f}"
+        )
+    result = {
+        "device": card.name,
+        "model": arguments.model,
+        "untied": arguments.untie,
+        "schemes": rows,
+    }
     write_json(arguments.output / "perplexity.json", result)
 
 

@@ -49,7 +49,8 @@ INT4, GPTQ = "sym_int4", gptq(4, 64, True)
 FAULTS = {
     "norm": ("llama", INT4, without("model.norm"), r"lacks model\.norm\.weight"),
     "embedding": ("qwen3", GPTQ, without("embed_tokens"), "lacks model.embed_tokens.weight"),
-    "head": ("qwen3", INT4, without("lm_head"), "lacks lm_head.weight"),
+    "head": ("qwen3", GPTQ, without("lm_head"), "lacks lm_head.weight"),
+    "int8 head": ("qwen3", INT4, without("lm_head"), "lm_head: the checkpoint lacks its weights"),
     "head norm": ("qwen3", GPTQ, without(f"{LAYER}.self_attn.k_norm"), "lacks .*1.*k_norm"),
     "16-bit layer": ("qwen3", None, without(f"{LAYER}.mlp.down"), "lacks .*1.mlp.down_proj"),
     "16-bit part": ("llama", None, without(f"{LAYER}.self_attn.k_proj"), "lacks .*1.*k_proj.w"),

@@ -43,7 +43,8 @@ def adapter(model, directory, rank, targets):
 
 
 @pytest.mark.parametrize(
-    ("family", "quantization"), [("llama", "sym_int4"), ("qwen3", None), slow("qwen3.5", None)]
+    ("family", "quantization"),
+    [("llama", "sym_int4"), ("qwen3", None), slow("qwen3", "sym_int4"), slow("qwen3.5", None)],
 )
 def test_several_adapters_in_one_batch(family, quantization, tmp_path):
     from vllm import SamplingParams

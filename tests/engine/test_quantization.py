@@ -19,7 +19,7 @@ from tests.support.engines import (
 )
 from tests.support.marks import cases
 from tests.support.parity import ask, assert_parity, errors
-from vllm_arc.ops import reference
+from vllm_arc.ops import quantize, reference
 from vllm_arc.quantization import linear_method
 
 pytestmark = pytest.mark.usefixtures("main_device")
@@ -136,21 +136,26 @@ def test_w8a8(input_scale, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "family", "lm_head"),
+    ("scheme", "family", "lm_head", "head"),
     [
-        ("sym_int4", "qwen2", False),
-        ("sym_int4", "qwen2", True),  # tied to the embedding
-        ("sym_int8", "qwen3", True),
-        ("fp8", "mistral", False),
+        ("sym_int4", "qwen2", None, "16-bit"),  # tied to the embedding
+        ("sym_int4", "qwen2", True, "int4"),
+        ("sym_int4", "qwen3", False, "16-bit"),
+        ("sym_int8", "qwen3", True, "int8"),
+        ("fp8", "mistral", None, "int8"),
     ],
 )
-def test_quantizing_while_loading(scheme, family, lm_head, tmp_path, capfd):
-    oracle = quantized_like_the_engine(tiny_model(family, tmp_path), scheme, lm_head)
-    options = {"quantization": scheme, "additional_config": {"quantize_lm_head": lm_head}}
-    with engine(tmp_path, dtype="float16", **options) as llm:
-        assert linear_kinds(llm) == {scheme.removeprefix("sym_"), *([] if lm_head else ["16-bit"])}
+def test_quantizing_while_loading(scheme, family, lm_head, head, tmp_path, capfd, monkeypatch):
+    # vLLM pads this vocabulary, and the head is quantized in several pieces.
+    monkeypatch.setattr(quantize, "_VALUES_IN_A_PIECE", 1 << 16)
+    model = tiny_model(family, tmp_path, vocab_size=531)
+    oracle = quantized_like_the_engine(model, scheme, lm_head)
+    given = {} if lm_head is None else {"quantize_lm_head": lm_head}
+    with engine(tmp_path, dtype="float16", quantization=scheme, additional_config=given) as llm:
+        assert linear_kinds(llm) == {scheme.removeprefix("sym_"), head}
         assert_parity(llm, oracle, PROMPTS)
-    assert f"Packing layers: 100%|██████████| {8 + lm_head}/{8 + lm_head}" in capfd.readouterr().err
+    layers = 8 + (head != "16-bit")
+    assert f"Packing layers: 100%|██████████| {layers}/{layers}" in capfd.readouterr().err
 
 
 def test_dummy_weights(tmp_path):
@@ -178,7 +183,7 @@ def test_loading_holds_one_layer_at_a_time(packed, tmp_path, monkeypatch):
     with engine(tmp_path, dtype="float16", quantization=None if packed else "sym_int4") as llm:
         left = sum(p.numel() for n, p in model_runner(llm).model.named_parameters() if "proj" in n)
     # The four linear layers of a decoder layer wait for its end.
-    assert len(methods) == 48 and max_open == 4 and left == 0
+    assert len(methods) == 48 + (not packed) and max_open == 4 and left == 0
     assert not any(m._tensors for m in methods)
 
 

@@ -183,3 +183,17 @@ def test_drafts_are_what_the_method_defines(speculating, monkeypatch):
         following = history[max(matches)[1] :] if matches else []
         assert drafts == [*following, *history[-1:] * DRAFTS][:DRAFTS]
     assert len(proposals) > 5
+
+
+@pytest.mark.slow
+def test_an_mtp_draft_shares_the_int8_head(models):
+    directory, *_ = models("qwen3.5")
+    chosen = {"method": "mtp", "num_speculative_tokens": DRAFTS}
+    options = {"quantization": "sym_int8", "enforce_eager": True, **OPTIONS}
+    with engine(directory, speculative_config=chosen, **options) as llm:
+        runner = model_runner(llm)
+        assert runner.speculator.model.lm_head is runner.model.lm_head
+        assert [weight.label for weight in runner.model.lm_head.quant_method.weights] == ["int8"]
+        mixed_requests(llm, **SETTINGS["greedy"])
+        metrics = {metric.name: metric for metric in llm.get_metrics()}
+        assert metrics["vllm:spec_decode_num_accepted_tokens_per_pos"].values[-1] > 0

@@ -205,6 +205,25 @@ def test_the_footprint_counts_every_parameter(qwen3_8b):
     assert needs.weight_bytes - awq.weight_bytes == 1.5 * needs.linear
 
 
+@pytest.mark.parametrize(
+    ("options", "bits"),
+    [
+        ({}, 8.125),
+        ({"quantization": "fp8"}, 8.125),
+        ({"quantization": None}, 16),
+        ({"quantization": "fp8", "stored": {"quant_method": "fp8"}}, 16),
+        ({"additional_config": {"quantize_lm_head": False}}, 16),
+        ({"additional_config": {"quantize_lm_head": True}}, 4.125),
+        ({"hf_overrides": {"tie_word_embeddings": True}}, 16),
+        ({"hf_overrides": {"head_dtype": "float16"}}, 16),
+        ({"runner": "pooling"}, 16),
+    ],
+    ids=str,
+)
+def test_the_bits_of_the_lm_head(options, bits, qwen3_8b):
+    assert sizing.footprint(qwen3_8b(**{"quantization": "sym_int4", **options})).head_bits == bits
+
+
 def test_a_model_that_cannot_fit_is_refused_with_options_that_do(qwen3_8b):
     def check(free=12 * GIB, **options):
         sizing.check_fit(qwen3_8b(**options), "Arc B580", 12 * GIB, free)

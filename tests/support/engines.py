@@ -183,14 +183,21 @@ def random_model(config, directory, kind=transformers.AutoModelForCausalLM):
     return model.eval()
 
 
-def quantized_like_the_engine(model, scheme, lm_head=False):
-    """The model, with the weights that a load-time scheme leaves of its own in fp16."""
+def quantized_like_the_engine(model, scheme, lm_head=None):
+    """The model, with the weights that a load-time scheme leaves of its own in fp16.
+
+    `lm_head` is the value of `quantize_lm_head`, or None if that is not given.
+    """
+    head = scheme if lm_head else None
+    if lm_head is None and not model.config.tie_word_embeddings:
+        head = "sym_int8"
     for name, layer in model.named_modules():
-        if isinstance(layer, torch.nn.Linear) and (lm_head or name != "lm_head"):
+        own = head if name == "lm_head" else isinstance(layer, torch.nn.Linear) and scheme
+        if own:
             if name.endswith(("in_proj_a", "in_proj_b", "in_proj_ba")):
                 continue
             weight = layer.weight.data.to(current_device().torch_device, torch.float16)
-            restored = reference.dequantize(quantize.SCHEMES[scheme](weight))
+            restored = reference.dequantize(quantize.SCHEMES[own](weight))
             layer.weight = torch.nn.Parameter(restored.cpu())  # unties a head
     return model
 

@@ -9,7 +9,7 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,7 +22,7 @@ from tools.estimate.launches import Estimate, seconds
 from tools.estimate.rates import Range
 from tools.simulator.engine import engine
 from vllm_arc.ops import quantize
-from vllm_arc.ops.weight_formats import QuantizedWeight
+from vllm_arc.ops.weight_formats import INT8, QuantizedWeight
 
 _CACHE = Path(__file__).resolve().parents[2] / "build" / "estimate-cache"
 PROMPTS = (512, 2048)  # decode follows the first
@@ -146,17 +146,20 @@ def unread_weights() -> Iterator[None]:
     def zeros(*shape: Any, **options: Any) -> torch.Tensor:
         if "generator" in options or "device" not in options:  # a trial, not a dummy weight
             return randn(*shape, **options)
-        return torch.zeros(()).bfloat16().expand(torch.empty(*shape, device="meta").shape)
+        return torch.zeros(*shape, **options)
 
     def quantized(weight: torch.Tensor) -> QuantizedWeight:
         result = quantize.sym_int4(weight)  # whose launch does nothing
         result.scales.fill_(0.01)
         return result
 
+    def int8(weight: torch.Tensor) -> QuantizedWeight:
+        return replace(quantized(weight), format=INT8)
+
     with (
         mock.patch("torch.randn", zeros),
         mock.patch.object(torch.Tensor, "uniform_", lambda tensor, *_, **__: tensor),
-        mock.patch.dict(quantize.SCHEMES, sym_int4=quantized),
+        mock.patch.dict(quantize.SCHEMES, sym_int4=quantized, sym_int8=int8),
     ):
         yield
 
@@ -184,7 +187,7 @@ def _weight_bytes(model: Model) -> int:
 
 @contextlib.contextmanager
 def _two_periods(model: Model) -> Iterator[Any]:
-    """Starts an engine on two periods of the model's layers, with dummy int4 weights."""
+    """Starts an engine on two periods of the model's layers, with dummy sym_int4 weights."""
     with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
         _save_config(model, directory, num_hidden_layers=2 * model.period)
         started = engine(

@@ -30,11 +30,30 @@ def _given(config: Any) -> dict[str, Any]:
 
 
 def quantize_lm_head(config: Any) -> bool:
-    """Returns whether the LM head is to be quantized along with the linear layers."""
+    """Returns whether the user asked for the LM head to be quantized like the linear layers."""
     wanted = _given(config).get("quantize_lm_head", False)
     if not isinstance(wanted, bool):
         raise ValueError(f"quantize_lm_head must be true or false, not {wanted!r}.")
     return wanted
+
+
+def int8_head_by_default(config: Any) -> bool:
+    """Returns whether a load-time scheme makes the LM head of this `VllmConfig` int8 unasked.
+
+    A tied head is left alone, since its quantized copy would only add to the embedding. So is one
+    that vLLM reads as a plain tensor: for pooling, or to compute logits in another dtype.
+    """
+    model = config.model_config
+    is_tied = model.word_embeddings_untied_by_checkpoint or any(
+        getattr(part, "tie_word_embeddings", False)
+        for part in (model.hf_config, model.hf_text_config)
+    )
+    return (
+        "quantize_lm_head" not in _given(config)
+        and not is_tied
+        and model.runner_type == "generate"
+        and model.head_dtype == model.dtype
+    )
 
 
 def boundary_layers(config: Any) -> int | None:

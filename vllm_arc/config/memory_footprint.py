@@ -38,6 +38,11 @@ class Footprint:
     top_k: int = 0  # experts per token
     offloaded: float = 0.0  # the share of the MoE layers whose experts are in host memory
     resident: int = 0  # how many experts of each of those layers are on the card too
+    default_head_bits: float = 16  # per weight of the LM head, if a load-time scheme decides
+
+    def with_scheme(self, name: str) -> "Footprint":
+        """Returns the footprint of this 16-bit model with `--quantization name`."""
+        return replace(self, bits=SCHEME_BITS[name], head_bits=self.default_head_bits)
 
     @property
     def host_bytes(self) -> int:
@@ -131,7 +136,12 @@ def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
     other += int(sum(tower.num_parameters() for tower in towers) * (bits / 16 if stored else 1))
     if model.runner_type == "pooling":
         head = 0
-    needs = Footprint(linear, head, other, bits, bits if small_head else 16, tuple(_caches(config)))
+    by_default = SCHEME_BITS["sym_int8"] if additional_config.int8_head_by_default(config) else 16
+    while_loading = model.quantization in SCHEME_BITS and not stored
+    head_bits = bits if small_head else by_default if while_loading else 16
+    needs = Footprint(
+        linear, head, other, bits, head_bits, tuple(_caches(config)), default_head_bits=by_default
+    )
 
     # Transformers keeps each projection of a layer's experts in one tensor.
     stacks = {

@@ -81,8 +81,7 @@ def _ways_to_fit(needs: Footprint, memory: float, length: int) -> Iterator[str]:
     choices = {"": needs}
     if needs.bits == 16:
         choices |= {
-            f"--quantization {name}": replace(needs, bits=SCHEME_BITS[name])
-            for name in ("sym_int8", "sym_int4")
+            f"--quantization {name}": needs.with_scheme(name) for name in ("sym_int8", "sym_int4")
         }
     flags, smallest = list(choices.items())[-1]
     offloading = None
@@ -91,9 +90,10 @@ def _ways_to_fit(needs: Footprint, memory: float, length: int) -> Iterator[str]:
         ram = replace(smallest, offloaded=1).host_bytes / GIB
         offloading = f"{flags} --max-model-len {found[1]} --additional-config '{setting}'"
         offloading += f" (slower, and takes {ram:.0f} GiB of RAM)"
-    if needs.head and needs.head_bits == 16:
+    asked = SCHEME_BITS["sym_int4" if smallest.bits == SCHEME_BITS["sym_int4"] else "sym_int8"]
+    if needs.head and smallest.head_bits > asked:
         head = """--additional-config '{"quantize_lm_head": true}'"""
-        choices[f"{flags} {head}"] = replace(smallest, head_bits=4.125 if flags else 8.125)
+        choices[f"{flags} {head}"] = replace(smallest, head_bits=asked)
     for flags, choice in choices.items():
         longest = choice.longest_within(memory, length)
         if longest == length:

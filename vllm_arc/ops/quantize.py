@@ -1,6 +1,7 @@
 """Quantizes 16-bit weights [n, k] on the device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -11,6 +12,7 @@ from vllm_arc.ops.weight_formats import FP8, INT4, INT8, QuantizedWeight
 
 _SUBGROUPS = 8
 _VALUES_AT_ONCE = 1 << 21
+_VALUES_IN_A_PIECE = 1 << 25
 
 
 def group_size_for(k: int) -> int:
@@ -78,6 +80,26 @@ def fp8(weight: torch.Tensor) -> QuantizedWeight:
 
     size = FP8.group_sizes[0]
     return QuantizedWeight(FP8, *_absmax_quantize(weight, size, 448, torch.float32, encode), size)
+
+
+def in_pieces(
+    scheme: Callable[[torch.Tensor], QuantizedWeight], weight: torch.Tensor, dtype: torch.dtype
+) -> QuantizedWeight:
+    """Quantizes a weight [n, k] that may be on the host, as `scheme` would in `dtype`.
+
+    The device holds only a few of its rows in 16 bits at a time.
+    """
+    (n, k), device = weight.shape, current_device().torch_device
+    step = max(_VALUES_IN_A_PIECE // k, 1)
+    piece = scheme(weight[:step].to(device, dtype))
+    if n <= step:
+        return piece
+    codes, scales = (part.new_empty((n, part.shape[1])) for part in (piece.codes, piece.scales))
+    for start in range(0, n, step):
+        rows = slice(start, start + step)
+        piece = scheme(weight[rows].to(device, dtype)) if start else piece
+        codes[rows], scales[rows] = piece.codes, piece.scales
+    return replace(piece, codes=codes, scales=scales)
 
 
 SCHEMES = {"sym_int4": sym_int4, "sym_int8": sym_int8, "fp8": fp8}

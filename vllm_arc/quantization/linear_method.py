@@ -17,6 +17,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_arc.device import current_device
+from vllm_arc.ops import quantize
 from vllm_arc.ops.weight_formats import QuantizedWeight
 from vllm_arc.quantization import readers, shards, unpacked_layers
 from vllm_arc.quantization.weights import Plain, Weight, after_zeros, multiply, pack_parts
@@ -117,7 +118,9 @@ class QuantizedLinearMethod(LinearMethodBase):
         start = rank * input_size_per_partition % input_size
         self._columns, self._lead = (start, start + input_size_per_partition), 0
         # _sizes has each shard's rows in the checkpoint, and _rows this rank's (first, count).
-        if vocabulary := getattr(layer, "org_vocab_size", None):
+        vocabulary = getattr(layer, "org_vocab_size", 0)
+        self._is_head = bool(vocabulary)
+        if self._is_head:
             # An LM head is padded, but its checkpoint is not, and the spare logits are never used.
             first, own = layer.shard_indices.padded_org_vocab_start_index, output_partition_sizes[0]
             self._sizes, self._rows = (
@@ -224,9 +227,15 @@ class QuantizedLinearMethod(LinearMethodBase):
     def _convert(self, held: tuple[int, ...]) -> Plain:
         """Returns this rank's part of the shards `held`, in plain form and on the device."""
         device, n = current_device().torch_device, sum(self._sizes[i] for i in held)
-        tensors = {name: tensor.to(device) for name, tensor in self._tensors.pop(held).items()}
-        part = self._own_rows(readers.read(tensors, self._part(held)[1], n, self._k), held, device)
-        if isinstance(part, Tensor):
+        tensors = self._tensors.pop(held)
+        # An LM head is larger than a whole block, and is often loaded last, when the card is full.
+        in_pieces = self._is_head and self._quantizer and tensors.keys() == {"weight"}
+        home = tensors["weight"].device if in_pieces else device
+        tensors = {name: tensor.to(home) for name, tensor in tensors.items()}
+        part = self._own_rows(readers.read(tensors, self._part(held)[1], n, self._k), held, home)
+        if isinstance(part, Tensor) and self._quantizer and in_pieces:
+            part = quantize.in_pieces(self._quantizer, part, self._dtype)
+        elif isinstance(part, Tensor):
             part = part.to(self._dtype)
             part = self._quantizer(part) if self._quantizer else part
         if self._columns != (0, self._k):  # after quantizing, so that codes match one card's
@@ -243,13 +252,14 @@ class QuantizedLinearMethod(LinearMethodBase):
             self._sizes, self._rows = [own], [(0, own)]
             self._receive("weight", self._tied.data[:own])
         elif self._load_config.load_format == "dummy":
-            self._receive(
-                "weight", torch.randn(sum(self._sizes), self._k, device=layer.weight.device) / 1e3
-            )
+            shape, device = (sum(self._sizes), self._k), layer.weight.device
+            self._receive("weight", torch.randn(shape, dtype=self._dtype, device=device).div_(1e3))
         if missing := dict.fromkeys(self._missing()):
             with self._naming_the_layer():
                 raise ValueError(f"the checkpoint lacks its {', and its '.join(missing)}")
         unpacked_layers.pack_complete_layers()
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._is_head and bias is not None:
+            bias = bias[: self._rows[0][1]]  # vLLM pads it
         return multiply(x, self.weights, bias)

@@ -51,6 +51,23 @@ def lm_head_wanted() -> bool:
     return additional_config.quantize_lm_head(get_current_vllm_config())
 
 
+def _head_scheme(scheme: str | None) -> str | None:
+    """Returns the scheme for an LM head that is stored in 16 bits, or None to leave it so.
+
+    `scheme` is that of the other layers, and None in a quantized checkpoint.
+    """
+    from vllm.compilation import backends
+
+    # Four bits hurt the head most, so it gets them only when the user asks for both.
+    if lm_head_wanted():
+        return scheme or "sym_int8"
+    # An MTP draft takes the target's head once it is loaded, and may have no weights for its own.
+    is_target = backends.model_tag == "backbone"
+    if scheme and is_target and additional_config.int8_head_by_default(get_current_vllm_config()):
+        return "sym_int8"
+    return None
+
+
 class ArcQuantizationConfig(QuantizationConfig):
     """Gives every linear layer a QuantizedLinearMethod. A subclass parses one kind of
     quantization_config into a CheckpointLayout."""
@@ -117,10 +134,9 @@ class ArcQuantizationConfig(QuantizationConfig):
             return None
         layout, scheme = self.layout_of(layer, prefix), self._scheme
         if isinstance(layer, ParallelLMHead) and layout is None:
-            if not lm_head_wanted():
+            scheme = _head_scheme(scheme)
+            if scheme is None:
                 return None
-            # Four bits hurt the head most, so in a quantized checkpoint it gets eight.
-            scheme = scheme or "sym_int8"
         # Routers and a gated delta net's gates are tiny, and an error in them picks other experts
         # or builds up in the state. A vision tower runs only large GEMMs, which would not gain.
         keep_16_bit = isinstance(layer, GateLinear) or {"in_proj_ba", "visual"} & {
