@@ -171,6 +171,10 @@ def main() -> None:
         os.environ["VLLM_ARC_GRAPHS"] = "list"
     choose_device(build=False)
     from vllm import EngineArgs, LLMEngine
+    from vllm.model_executor.models import registry
+
+    # vLLM would inspect the model in a new process, which has not chosen this device.
+    registry._run_in_subprocess = lambda inspect: inspect()
 
     if name in PEERS:
         _become_a_peer(with_inductor=name == "inductor")

@@ -31,14 +31,23 @@ def normed(hidden, norm):
     return hidden * scale * (norm.weight.float() + norm.weight_offset)
 
 
+def value_of(deferred, hidden):
+    """Returns the norm that `deferred` stands for. It may round the exact one once, as a norm's own
+    launch would."""
+    norm = deferred.norm
+    scale = norm.gain * (hidden.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
+    assert_matches(deferred.scaled, normed(hidden, norm) / scale)
+    return deferred.scaled.float() * scale
+
+
 def produce(form, rows, width, dtype, norm, residual):
-    """Returns a GEMV's deferred norm, and its exact hidden states, which it checks."""
+    """Returns a GEMV's deferred norm and its value, after checking the hidden states."""
     weight, exact = weight_of(form, width, 288, dtype)
     x, bias = random(rows, 288, dtype=dtype), random(width, dtype=dtype)
     out, _, deferred = fused_gemv(x, weight, bias, residual=residual, norm=norm)
     hidden = reference.linear(x, exact, bias) + residual.float()
     assert_matches(out, hidden)
-    return deferred, hidden
+    return deferred, value_of(deferred, hidden)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 13])
@@ -50,16 +59,16 @@ def test_a_deferred_norm_and_a_side_projection(producer, consumer, width, rows, 
     norm = NormWeights(random(width, dtype=dtype), EPSILON, weight_offset=rows % 2)
     # Each row has a scale of its own, so that a factor of the wrong row shows.
     residual = place(torch.randn(rows, width) * 3 * torch.arange(1, rows + 1)[:, None], dtype)
-    deferred, hidden = produce(producer, rows, width, dtype, norm, residual)
-    x, side = normed(hidden, norm), random(7, width, dtype=dtype)
+    deferred, x = produce(producer, rows, width, dtype, norm, residual)
+    side = random(7, width, dtype=dtype)
     for n, activation in ((70, None), (128, "silu")):
         (weight, exact), bias = weight_of(consumer, n, width, dtype), random(n, dtype=dtype)
         result = fused_gemv(deferred, weight, bias, activation, side)
         expected = reference.linear(x, exact, bias)
         expected = reference.gated_activation(expected, activation) if activation else expected
-        # The input is rounded once, as a norm's own launch would round it.
-        assert_matches(result.out, expected, roundings=10 if activation else 4)
-        assert_matches(result.side, reference.linear(x, side), roundings=4)
+        # A 16-bit GEMV sums the squares of the rounded hidden states.
+        assert_matches(result.out, expected, roundings=4 if activation else 2)
+        assert_matches(result.side, reference.linear(x, side), roundings=2)
 
 
 @pytest.mark.parametrize("form", [None, INT4])
@@ -102,8 +111,8 @@ def test_experts_between_norms_with_shared_experts(tokens, width, count, gated):
     layer = Layer(BF16, INT4, hidden=160, width=width, biased=count == 2)
     experts, (_, topk_ids, weights) = layer.assemble(), layer.inputs(tokens)
     before, after = (NormWeights(random(160, dtype=BF16, scale=0.25), EPSILON) for _ in range(2))
-    deferred, hidden = produce(None, tokens, 160, BF16, before, random(tokens, 160, dtype=BF16))
-    x, gate = normed(hidden, before), random(tokens, 1, dtype=BF16) if gated else None
+    deferred, x = produce(None, tokens, 160, BF16, before, random(tokens, 160, dtype=BF16))
+    gate = random(tokens, 1, dtype=BF16) if gated else None
     if count:
         gate_up, exact_up = weight_of(INT4, 2 * count * width, 160, BF16, zeros=True)
         down, exact_down = weight_of(INT4, 160, count * width, BF16)

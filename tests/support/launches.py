@@ -32,7 +32,7 @@ class _TorchWork(TorchDispatchMode):
 
 
 def _forget_plans():
-    linear._plan.cache_clear()
+    linear.plan_dense_gemv.cache_clear()
     packed_gemm.plan_gemv.cache_clear()
 
 

@@ -69,8 +69,10 @@ def dense_gemv(
 ) -> GemvGrid:
     """Plans x [rows, k] times a 16-bit weight. If `gated`, `n` counts the gate's outputs only."""
     # A step is two 16-byte loads per lane, which are in flight together.
-    steps = ceil_div(k, 16 * subgroup_size)
-    return _gemv(card, constants, rows, ceil_div(n, constants["outputs"]), steps, 1 + gated)
+    blocks, steps = ceil_div(n, constants["outputs"]), ceil_div(k, 16 * subgroup_size)
+    if blocks <= card.cores:  # a router, say, whose time is all latency
+        steps = ceil_div(k, 8 * subgroup_size)
+    return _gemv(card, constants, rows, blocks, steps, 1 + gated)
 
 
 def quantized_gemv(
@@ -120,6 +122,56 @@ def expert_gemv(
     groups = rows * ceil_div(n, constants["tiles"] * tile_columns)
     grid = _gemv(card, constants, 1, max(groups, 1), depth * ceil_div(k, K_TILE_SIZE), 1 + gated)
     return grid._replace(groups=groups)
+
+
+class TiledGrid(NamedTuple):
+    groups: int  # work-groups
+    block_rows: int
+    splits: int  # work-groups that share K
+    split_stages: int  # stages of K that each takes
+    cost: float  # in the time that a core takes for one multiply-add
+
+
+def tiled_columns(constants: Mapping[str, int], tile_columns: int) -> int:
+    """Returns the weight rows that a work-group of the tiled GEMM takes."""
+    return constants["subgroups"] * constants["tiles"] * tile_columns
+
+
+def tiled_grid(
+    card: Card,
+    constants: Mapping[str, int],
+    tile_columns: int,
+    rows: int,
+    n: int,
+    k: int,
+    row_blocks: int,
+    splits: int,
+) -> TiledGrid:
+    """Returns the grid with at most that many blocks of rows and splits of K, and its cost."""
+    step, columns = constants["row_step"], tiled_columns(constants, tile_columns)
+    block_rows = ceil_div(rows, row_blocks * step) * step
+    stages = ceil_div(k, constants["depth"])
+    split_stages = ceil_div(stages, splits)
+    splits = ceil_div(stages, split_stages)
+    groups = ceil_div(rows, block_rows) * ceil_div(n, columns) * splits
+    depth = split_stages * constants["depth"] + 256
+    cost = ceil_div(groups, card.cores) * (block_rows + 24) * columns * depth
+    if splits > 1:
+        cost += 200 * splits * rows * n / card.cores
+    return TiledGrid(groups, block_rows, splits, split_stages, cost)
+
+
+def tiled_gemm(
+    card: Card, constants: Mapping[str, int], tile_columns: int, rows: int, n: int, k: int
+) -> TiledGrid:
+    """Plans x [rows, k] times a packed weight [n, k], whose n counts both gate and up."""
+    fewest = ceil_div(rows, constants["rows"])
+    grids = (
+        tiled_grid(card, constants, tile_columns, rows, n, k, row_blocks, splits)
+        for row_blocks in (fewest, fewest + 1)
+        for splits in range(1, 17 if n % 16 == 0 else 2)
+    )
+    return min(grids, key=lambda grid: grid.cost)
 
 
 def attention_subgroups(constants: Mapping[str, int]) -> int:

@@ -12,7 +12,6 @@ from vllm_arc.ops.deferred_norm import NO_NORM, DeferredNorm, NormWeights
 from vllm_arc.ops.kernel_lookup import row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
 from vllm_arc.ops.moe.experts import Experts, Projection
-from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.packed_gemm import OUTPUT_MULTIPLE
 from vllm_arc.ops.quantized_linear import PackedWeight
 from vllm_arc.ops.tensors import packed_rows
@@ -77,11 +76,8 @@ def expert_gemv(
         "shared_scale": shared_scale,
         "square_count": 0,
     }
-    if isinstance(experts.records, OffloadedExperts):
-        # Experts that found no resident slot stay on the device for as long as `_spare` lives.
-        common["addresses"], _spare = experts.records.fetch(common["topk_ids"])
-    else:
-        common["records"] = experts.records
+    records, _spare = experts.locate(common["topk_ids"])
+    common |= records
 
     def launch(by: Projection, also: PackedWeight | None, out: Tensor, **own: Any) -> None:
         kernel, gated = device.kernel_for_rows(by.family, 1), by is experts.gate_up
