@@ -12,10 +12,6 @@ namespace arc {
 
 inline constexpr int kConvWidth = 4;
 
-// For values that enter the recurrent state, which may be kept in fp32.
-XE_FN f32 state_exp(f32 x) { return kCoarseFastExp ? xe::exp(x) : fast_exp(x); }
-XE_FN f32 state_sigmoid(f32 x) { return fast_reciprocal(1.f + state_exp(-x)); }
-
 // One channel of the convolution: its index in a token's projection, and its index in the conv
 // weight and the conv state. They differ when the projection is grouped by key head.
 struct Channel {
@@ -57,7 +53,7 @@ struct KeyHead {
         k.gate_inputs + token * k.gate_stride + value_head + (k.grouped ? head * k.ratio : 0);
     const f32 a = to_float(b[k.grouped ? k.ratio : value_heads()]) + k.dt_bias[value_head];
     const f32 softplus = a > 20.f ? a : xe::log1p(xe::exp(a));
-    return {-k.decay_rates[value_head] * softplus, k.beta_scale * state_sigmoid(to_float(*b))};
+    return {-k.decay_rates[value_head] * softplus, k.beta_scale * fine_sigmoid(to_float(*b))};
   }
 
   // A sub-group holds a vector in registers, kLaneDims values in each lane.
@@ -148,7 +144,7 @@ struct Convolution {
       sum += weight[i] * window[i];
       window[i] = i < kConvWidth - 2 ? window[i + 1] : x;
     }
-    return sum * state_sigmoid(sum);
+    return sum * fine_sigmoid(sum);
   }
 
   XE_FN void store(int page) const {

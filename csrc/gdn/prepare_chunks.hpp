@@ -116,7 +116,7 @@ struct PrepareChunks {
       log_decay_after_j += i > j ? log_decay[i] : 0.f;
     }
     head_gates[j] = xe::exp(log_decay_to_j);  // not fast_exp: the error compounds
-    const f32 to_the_end = state_exp(log_decay_after_j) * beta[j];
+    const f32 to_the_end = fine_exp(log_decay_after_j) * beta[j];
     f32 x[kChunk], log_decay_since_j = 0.f, rounding_error = 0.f;
     XE_UNROLL for (int i = 0; i < kChunk; ++i) {
       f32 overlap = 0.f, read = 0.f;
@@ -131,8 +131,7 @@ struct PrepareChunks {
           x[i] * to_the_end + (i ? rounding_error * dots[(kChunk + i) * kChunk + i - 1] : 0.f);
       const T rounded = from_float<T>(write);
       to[2 * kChunk * i + j] = rounded, rounding_error = write - to_float(rounded);
-      to[2 * kChunk * i + kChunk + j] =
-          from_float<T>(read * state_exp(log_decay_since_j) * beta[j]);
+      to[2 * kChunk * i + kChunk + j] = from_float<T>(read * fine_exp(log_decay_since_j) * beta[j]);
     }
   }
 

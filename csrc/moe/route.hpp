@@ -70,13 +70,13 @@ struct Route {
     XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) max_logit = xe::fmax(max_logit, logit[i]);
     max_logit = subgroup_max(max_logit);
     XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) {
-      total += lane_expert(i) < experts ? fast_exp(logit[i] - max_logit) : 0.f;
+      total += lane_expert(i) < experts ? fine_exp(logit[i] - max_logit) : 0.f;
     }
     const f32 inverse_total = fast_reciprocal(subgroup_sum(total));
     i32 lane_keys[kLaneExperts];
     XE_UNROLL for (int i = 0; i < kLaneExperts; ++i) {
       const f32 score = scores[lane_expert(i)] =
-          sigmoid ? xe::sigmoid(logit[i]) : fast_exp(logit[i] - max_logit) * inverse_total;
+          sigmoid ? fine_sigmoid(logit[i]) : fine_exp(logit[i] - max_logit) * inverse_total;
       // Logits sort as the scores do, but do not tie when the scores underflow.
       lane_keys[i] = lane_expert(i) < experts
                          ? sort_key(bias ? score + bias[lane_expert(i)] : logit[i])

@@ -63,6 +63,10 @@ XE_FN f32 fast_exp(f32 x) { return fast_exp2(x * kLog2E); }
 
 XE_FN f32 sigmoid(f32 x) { return fast_reciprocal(1.f + fast_exp(-x)); }
 
+// For results that stay in fp32, such as a recurrent state or a router's weights.
+XE_FN f32 fine_exp(f32 x) { return kCoarseFastExp ? xe::exp(x) : fast_exp(x); }
+XE_FN f32 fine_sigmoid(f32 x) { return fast_reciprocal(1.f + fine_exp(-x)); }
+
 // The absolute error is near 1e-7, and large inputs saturate without NaN.
 XE_FN f32 fast_tanh(f32 x) { return 1.f - 2.f * fast_reciprocal(1.f + fast_exp(2.f * x)); }
 
