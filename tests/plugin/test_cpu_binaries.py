@@ -15,23 +15,23 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "arc" / "cpu-kernels"
 
 
-def pick(device=None):
+def launch_one(device=None):
     """Loads a kernel on a new device, as a new process does, and launches it."""
-    tokens = torch.zeros(1, dtype=torch.int64)
-    candidates = torch.tensor([5, 10, 9, 20], dtype=torch.int32)
-    kernel = (device or CpuDevice("generic")).kernels["pick_candidate"]
-    kernel.launch(1, 16, tokens=tokens, candidates=candidates, parts=2)
-    return int(tokens)
+    owners, depths = torch.zeros(1, dtype=torch.int64), torch.zeros(1, dtype=torch.int32)
+    batch = {"idx_mapping": torch.tensor([20]), "cu_logits": torch.arange(2, dtype=torch.int32)}
+    kernel = (device or CpuDevice("generic")).kernels["expand_rows"]
+    kernel.launch(1, 16, owners=owners, depths=depths, requests=1, **batch)
+    return int(owners)
 
 
 def test_a_kernel_is_compiled_once_for_each_cpu(cache, monkeypatch):
-    assert pick() == 20
+    assert launch_one() == 20
     with monkeypatch.context() as patch:
         patch.delattr("vllm_arc.utils.atomic_write.write_whole")
-        assert pick() == 20
+        assert launch_one() == 20
     other = CpuDevice("generic")
     other.card = replace(other.card, name="another CPU")
-    assert pick(other) == 20 and len([*cache.iterdir()]) == 2
+    assert launch_one(other) == 20 and len([*cache.iterdir()]) == 2
 
 
 @pytest.mark.parametrize(
@@ -45,12 +45,12 @@ def test_a_kernel_is_compiled_once_for_each_cpu(cache, monkeypatch):
     ids=["empty", "cut short", "a flipped bit", "another format"],
 )
 def test_a_damaged_file_is_replaced(damage, cache):
-    pick()
+    launch_one()
     (path,) = cache.iterdir()
     path.write_bytes(damaged := damage(path.read_bytes()))
-    assert pick() == 20 and path.read_bytes() != damaged
+    assert launch_one() == 20 and path.read_bytes() != damaged
 
 
 def test_a_cache_that_cannot_be_written(cache):
     cache.parent.write_text("a file, where the directory should be")
-    assert pick() == 20
+    assert launch_one() == 20

@@ -261,10 +261,10 @@ def logprobs():
     state = module.LogprobTokenIdsState(SLOTS, current_device().torch_device)
     state.add_request(7, SimpleNamespace(logprob_token_ids=[4, 900, 31]))
     state.apply_staged_writes()
-    for top, custom in ((5, 0), (0, 0), (5, 3), (2, 3), (0, 3)):
+    for top, custom in ((5, 0), (0, 0), (5, 3), (2, 3), (0, 3), (3, 0), (3, 3), (1030, 0)):
         sampled = randint(0, VOCABULARY, 4, dtype=torch.int64)
         scores = module.compute_topk_scores(
-            logits(), top, sampled, None, state, on_device(ROWS), custom
+            logits(), top, sampled, None, state, on_device(ROWS), custom, logits_mode=top == 3
         )
         results += [scores.logprob_token_ids, scores.logprobs, scores.selected_token_ranks]
     return results

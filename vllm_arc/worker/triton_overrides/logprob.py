@@ -4,13 +4,15 @@ Requests that list their own tokens, or ask for more than the kernel holds, take
 as well. None of those reads back to the host.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from vllm.v1.outputs import LogprobsTensors
 
 from vllm_arc.ops import sampling
+
+if TYPE_CHECKING:
+    from vllm.v1.outputs import LogprobsTensors
 
 # Prompt log-probabilities arrive a thousand rows at once. This bounds their float32 copies.
 _MAX_CHUNK_VALUES = 1 << 24
@@ -30,9 +32,11 @@ def compute_topk_scores(
     expanded_idx_mapping: Tensor | None = None,  # [num_logits]
     max_per_req_token_ids: int = 0,
     logits_mode: bool = False,
-) -> LogprobsTensors:
+) -> "LogprobsTensors":
     """Reports each row's sampled token with its rank, and then the likeliest tokens or those that
     its request lists. In `logits_mode`, logits take the place of log-probabilities."""
+    from vllm.v1.outputs import LogprobsTensors  # this package is imported without vLLM too
+
     sampled, fits = sampled_token_ids.long(), num_logprobs <= sampling.most_top_logprobs(logits)
     ids, scores, ranks = sampling.top_logprobs(
         logits, sampled, num_logprobs if fits else 0, normalize=not logits_mode
