@@ -113,6 +113,19 @@ def high_addresses(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "data_ptr", data_ptr)
 
 
+def test_a_quantized_moe_layer_takes_seven_launches(tmp_path):
+    """Its norms, gates and shared expert all ride in the launches of their neighbours."""
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    oracle = quantized_like_the_engine(tiny_model("qwen3.5-moe", tmp_path, **sizes), "sym_int4")
+    with engine(tmp_path, dtype="float16", quantization="sym_int4") as llm:
+        assert_parity(llm, oracle, random_prompts(9), new_tokens=12)
+        inside, _ = decode_step_launches(llm)
+    assert not any(name.startswith("torch.") for name in inside[1:])
+    gemv, experts = "gemv_int4_f16_g128_1", "experts_int4_f16_g128_1"
+    block = ["dense_gemv_f16_1", "route_f16_128", experts, experts]
+    assert inside[-9:-1] == [experts, gemv, "delta_step_f16", gemv, *block]
+
+
 @pytest.mark.usefixtures("high_addresses")
 def test_prefix_caching_preemption_and_launches(tmp_path):
     oracle = tiny_model("qwen3.5", tmp_path)
@@ -144,14 +157,5 @@ def test_prefix_caching_preemption_and_launches(tmp_path):
             ).abs().mean() <= FP16_ERROR
         inside, _ = decode_step_launches(llm)
     assert inside[0] == "torch.embedding" and not any(n.startswith("torch.") for n in inside[1:])
-    gemv, norm = "dense_gemv_f16_1", "rms_norm_f16_8"
-    assert inside[-9:-1] == [
-        norm,
-        gemv,
-        gemv,
-        "delta_step_f16",
-        gemv,
-        norm,
-        gemv,
-        gemv,
-    ]
+    gemv = "dense_gemv_f16_1"
+    assert inside[-7:-1] == [gemv, gemv, "delta_step_f16", gemv, gemv, gemv]

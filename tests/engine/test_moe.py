@@ -123,7 +123,7 @@ def test_offload_changes_no_result_and_a_block_takes_four_launches(tmp_path):
             inside, _ = decode_step_launches(llm)
     assert results[0] == results[1]
     block = ["dense_gemv_f16_1", "route_f16_128", *["experts_plain_f16_g128_1"] * 2]
-    assert inside[-6:] == ["rms_norm_f16_8", *block, "rms_norm_f16_8"]
+    assert inside[-6:] == ["dense_gemv_f16_1", *block, "rms_norm_f16_8"]
 
 
 class PeakMemory(TorchDispatchMode):

@@ -31,12 +31,12 @@ def normed(hidden, norm):
     return hidden * scale * (norm.weight.float() + norm.weight_offset)
 
 
-def value_of(deferred, hidden):
+def value_of(deferred, hidden, roundings=1):
     """Returns the norm that `deferred` stands for. It may round the exact one once, as a norm's own
     launch would."""
     norm = deferred.norm
     scale = norm.gain * (hidden.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
-    assert_matches(deferred.scaled, normed(hidden, norm) / scale)
+    assert_matches(deferred.scaled, normed(hidden, norm) / scale, roundings)
     return deferred.scaled.float() * scale
 
 
@@ -128,8 +128,8 @@ def test_experts_between_norms_with_shared_experts(tokens, width, count, gated):
     )
     assert_matches(out, expected, roundings=10)
     weight, exact = weight_of(INT4, 64, 160, BF16)
-    expected = reference.linear(normed(out.float(), after), exact)
-    assert_matches(fused_gemv(result, weight).out, expected, roundings=6)
+    expected = reference.linear(value_of(result, out.float(), roundings=2), exact)
+    assert_matches(fused_gemv(result, weight).out, expected, roundings=2)
 
 
 def test_shared_experts_of_another_format_or_width_are_not_folded():

@@ -94,7 +94,6 @@ def fused_gemv(
     if residual is not None and norm is not None:
         deferred, producing = deferred_norm.produce(out, residual, norm, plan.group_outputs)
         arguments |= producing
-    groups, threads = plan.args
     arguments |= {"out": out, "bias": bias, "side_groups": side_groups}
-    plan.func(groups + side_groups, threads, **plan.keywords | arguments)
+    plan.launch(plan.groups + side_groups, plan.threads, **plan.numbers | arguments)
     return FusedResult(out, side_out, deferred)

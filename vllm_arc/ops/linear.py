@@ -5,6 +5,8 @@ which halves its width.
 """
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -20,11 +22,19 @@ from vllm_arc.ops.tensors import is_aligned, packed_rows
 UNFUSED = NO_NORM | {"side_n": 0, "side_groups": 0}
 
 
-class GemvLaunch(functools.partial[None]):
-    """A GEMV's launch, with its grid and every argument bound but its tensors."""
+@dataclass(frozen=True, slots=True)
+class GemvLaunch:
+    """A GEMV's launch, which is called with its tensors."""
 
+    launch: Callable[..., None]
+    groups: int
+    threads: int
+    numbers: dict[str, int]
     group_outputs: int  # output channels of a work-group
     side_block: tuple[int, int]  # rows and output channels of a side projection's work-group
+
+    def __call__(self, **tensors: object) -> None:
+        self.launch(self.groups, self.threads, **self.numbers, **tensors)
 
 
 def check_operands(x: torch.Tensor, n: int, k: int, bias: torch.Tensor | None) -> None:
@@ -54,10 +64,9 @@ def plan_dense_gemv(
         device.card, kernel.constants, lanes, rows, n, k, bool(activation)
     )
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
-    launch = GemvLaunch(kernel.launch, grid.groups, grid.splits * lanes, **sizes, **UNFUSED)
-    launch.group_outputs = kernel.constants["outputs"]
-    launch.side_block = kernel.constants["rows"], launch.group_outputs
-    return launch
+    block = kernel.constants["rows"], kernel.constants["outputs"]
+    threads = grid.splits * lanes
+    return GemvLaunch(kernel.launch, grid.groups, threads, sizes | UNFUSED, block[1], block)
 
 
 def linear(

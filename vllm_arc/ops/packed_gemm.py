@@ -89,9 +89,9 @@ def plan_gemv(
     )
     threads = grid.splits * device.manifest.subgroup_size
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
-    launch = GemvLaunch(kernel.launch, grid.groups, threads, **sizes)
-    launch.group_outputs = kernel.constants["tiles"] * columns
-    if "fused" in kernel.constants:  # W8A8's kernel has none of these arguments
-        launch.keywords.update(UNFUSED, square_count=0)
-        launch.side_block = kernel.constants["side_rows"], kernel.constants["side_outputs"]
-    return launch
+    constants, side_block = kernel.constants, (0, 0)
+    if "fused" in constants:  # W8A8's kernel has none of these arguments
+        sizes |= UNFUSED | {"square_count": 0}
+        side_block = constants["side_rows"], constants["side_outputs"]
+    outputs = constants["tiles"] * columns
+    return GemvLaunch(kernel.launch, grid.groups, threads, sizes, outputs, side_block)
