@@ -53,7 +53,7 @@ KV_CODING_SIZES = {
 
 # The runner's kernels that have a single instance, by their header in csrc/runner/.
 _RUNNER = {
-    "block_tables": ("ApplyWrites", "GatherBlockTables", "SlotMappings"),
+    "block_tables": ("ApplyWrites", "GatherBlockTables", "SlotMappings", "AdvanceDecode"),
     "batch": (
         "PrefillInputs",
         "Positions",

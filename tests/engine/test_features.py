@@ -16,6 +16,7 @@ from tests.support.engines import (
     tiny_model,
 )
 from tests.support.parity import assert_parity
+from tests.support.steady_decode import assert_steady_decode_changes_nothing, coming_and_going
 from vllm_arc.device import watchdog
 
 PROMPT = random_prompts(40)[0]
@@ -69,6 +70,13 @@ def test_prefix_caching(llm):
     assert warm.outputs[0].token_ids == cold.outputs[0].token_ids
     expected = pytest.approx(cold.outputs[0].cumulative_logprob, abs=0.02)
     assert warm.outputs[0].cumulative_logprob == expected
+
+
+def test_steady_decode_steps_match_general_ones(llm):
+    before = counter(llm, "vllm:num_preemptions")
+    outputs = assert_steady_decode_changes_nothing(llm, lambda llm: coming_and_going(llm, 190))
+    assert any(output.num_cached_tokens for output in outputs)
+    assert counter(llm, "vllm:num_preemptions") > before
 
 
 def test_a_cache_full_of_nan_does_not_reach_later_requests(llm):

@@ -18,6 +18,7 @@ from tests.support.engines import (
 from tests.support.marks import slow
 from tests.support.memory import GuardedMemory
 from tests.support.parity import FP16_ERROR, FP16_WORST, assert_parity
+from tests.support.steady_decode import assert_steady_decode_changes_nothing
 
 pytestmark = pytest.mark.usefixtures("main_device")
 
@@ -142,6 +143,7 @@ def test_prefix_caching_preemption_and_launches(tmp_path):
             assert (
                 torch.tensor(ours) - truth[range(70), reply.token_ids]
             ).abs().mean() <= FP16_ERROR
+        assert_steady_decode_changes_nothing(llm)
         inside, _ = decode_step_launches(llm)
     assert inside[0] == "torch.embedding" and not any(n.startswith("torch.") for n in inside[1:])
     gemv, norm = "dense_gemv_f16_1", "rms_norm_f16_8"

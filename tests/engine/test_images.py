@@ -12,6 +12,7 @@ from tests.support.engines import (
 )
 from tests.support.images import IDS, IMAGE, VIDEO, tiny_vision_model
 from tests.support.parity import FP16_ERROR, FP16_WORST, assert_parity
+from tests.support.steady_decode import assert_steady_decode_changes_nothing
 
 pytestmark = pytest.mark.usefixtures("main_device")
 
@@ -45,6 +46,7 @@ def test_images_beside_text(family, tmp_path):
         assert any(line.startswith("vision attention x2") for line in runner.kernel_report.lines())
         settings = {"max_tokens": 8, "logprobs": 5, "logit_bias": dict.fromkeys(IDS.values(), -100)}
         outputs = generate(llm, prompts[:-1], **settings) + generate(llm, prompts[-1:], **settings)
+        assert_steady_decode_changes_nothing(llm, lambda _: generate(llm, prompts[:2], **settings))
     for (text, images), output in zip(requests, outputs, strict=True):
         reply, inputs = output.outputs[0], processor(images, [text], return_tensors="pt")
         assert inputs.pop("input_ids")[0].tolist() == output.prompt_token_ids

@@ -74,6 +74,7 @@ def test_several_adapters_in_one_batch(family, quantization, tmp_path):
     ) as llm:
         runner = model_runner(llm)
         assert runner.fusion_report.problem is None and runner.cudagraph_manager.problem is None
+        assert not runner.allows_steady_decode  # each step chooses its adapters
         outputs = llm.generate(
             prompts,
             SamplingParams(

@@ -23,6 +23,7 @@ from tests.support.engines import (
 )
 from tests.support.marks import cases
 from tests.support.parity import assert_parity
+from tests.support.steady_decode import assert_steady_decode_changes_nothing, coming_and_going
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
 
 # Longer than the windows, and than the 64 tokens of a step, so prefill is chunked and mixed.
@@ -157,6 +158,7 @@ def test_two_cache_groups_with_large_pages_and_an_allocation_cap(
         storages = [cache.untyped_storage() for cache in model_runner(llm).kv_caches]
         assert list({s.data_ptr(): s.nbytes() for s in storages}.values()) == [8 << 20] * 2
         assert_parity(llm, oracle, random_prompts(300, 129))
+        assert_steady_decode_changes_nothing(llm, lambda llm: coming_and_going(llm, 125))
 
 
 @pytest.mark.skipif(not devices.REHEARSING, reason="Triton needs a GPU")
@@ -165,6 +167,7 @@ def test_triton_attention_is_selectable(tmp_path):
     with engine(tmp_path, dtype="float16", attention_backend="TRITON_ATTN") as llm:
         assert_parity(llm, oracle, PROMPTS)
         assert model_runner(llm).cudagraph_manager.problem is None
+        assert not model_runner(llm).allows_steady_decode
         assert any("TRITON_ATTN" in line for line in model_runner(llm).kernel_report.lines())
 
 

@@ -90,6 +90,7 @@ def test_replies_are_those_without_drafts(speculating, name):
     llm, _, _, replies = speculating
     runner = model_runner(llm)
     assert runner.fusion_report.problem is None and runner.cudagraph_manager.problem is None
+    assert not runner.allows_steady_decode  # each step has other drafts
     outputs = mixed_requests(llm, **SETTINGS[name])
     assert_same_tokens(outputs, replies[name])
     metrics = {metric.name: metric for metric in llm.get_metrics()}

@@ -47,6 +47,7 @@ def prepare_worker(device: Device) -> None:
     from vllm_arc.parallel import pipeline
     from vllm_arc.quantization import moe_method
     from vllm_arc.worker import ngram_speculator, sampler, triton_overrides
+    from vllm_arc.worker.mirrored_buffer import MirroredBuffer
 
     for owner, name, replacement in torch_replacements(device):
         setattr(owner, name, replacement)
@@ -56,6 +57,7 @@ def prepare_worker(device: Device) -> None:
     # vLLM takes pinned memory to mean that it can map host buffers into the device, which needs
     # its compiled extension. With this, it keeps the pinned buffers and copies from them.
     buffer_utils.is_uva_available = lambda: False
+    buffer_utils.NonUvaBuffer = MirroredBuffer
     register_kernels(triton_overrides.by_name())
     # These classes are looked up by name when an engine starts, and no platform hook chooses them.
     mamba_hybrid.MambaHybridModelState = gated_delta_backend.HybridModelState

@@ -76,6 +76,14 @@ def _batch() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
         "last_sampled": [70, 80], "drafts": [0, 0, 81, 82], "cu_q_lens": [0, 3, 5],
         "drafts_stride": 2, "sampled_per_step": 1, **lengths,
     }, {"input_ids": [80, 81, 82, 0, 0], "logits_indices": [0, 1, 2, 4]}
+    yield "advance_decode", 1, {
+        "computed": [15, 16], "last_sampled": [70, 80], "shifts": [0, -2],
+        "tables": _Table([3, 1, 2, 5]), "strides": [2], "page_sizes": [16], "enabled": [True],
+        "axes_stride": 3, "slots_stride": 3, "groups": 1, "axes": 2, **_TWO_REQUESTS,
+    }, {
+        "input_ids": [80, 70, 0], "positions": [16, 15, 0], "seq_lens": [17, 16, 0],
+        "axis_positions": [14, 15, 0, 14, 15, 0], "slots": [80, 63, 0],
+    }
     yield "count_sampled", 1, {"sampled": [2, 1], **lengths}, {
         "sampled": [2, 0], "rejected": [1, 0],
     }

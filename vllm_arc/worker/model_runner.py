@@ -24,12 +24,16 @@ from vllm_arc.worker import kv_memory
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
 from vllm_arc.worker.logits_rows import nans_of_requests
 from vllm_arc.worker.request_failures import EmptyMaskDetector
+from vllm_arc.worker.steady_decode import SteadyDecode
 
 logger = init_logger(f"vllm.{__name__}")
 
 
 class ArcModelRunner(GPUModelRunner):
-    """Adds to vLLM's runner at a few points, and leaves the step loop as it is."""
+    """Adds to vLLM's runner at a few points. Only a steady decode step takes a path of our own."""
+
+    _steady: SteadyDecode | None = None  # the last step's batch, if the next step may repeat it
+    allows_steady_decode = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Loads the weights, and binds our kernels to the layers of the model and of its draft."""
@@ -82,6 +86,7 @@ class ArcModelRunner(GPUModelRunner):
         with on_demand.kv_cache_made_by(kv_memory.materialize):
             super().initialize_kv_cache(*args, **kwargs)
         self.cudagraph_manager = StepGraphs()
+        self.allows_steady_decode = SteadyDecode.suits(self)
 
     def _init_kv_zero_meta(self) -> None:
         """Turns off the zeroing of new KV cache pages, unless Triton's attention is in use.
@@ -102,7 +107,13 @@ class ArcModelRunner(GPUModelRunner):
         super().add_requests(scheduler_output)
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._steady and self._steady.is_repeated_by(scheduler_output):
+            self.execute_model_state = self._steady.execute(scheduler_output)
+            return None
+        self._steady = None
         output = super().execute_model(scheduler_output, *args, **kwargs)
+        if self.allows_steady_decode and not kwargs.get("dummy_run"):
+            self._steady = SteadyDecode.after(self, scheduler_output)
         with torch.inference_mode():
             on_demand.forget_image_features(
                 self.get_model(), scheduler_output.total_num_scheduled_tokens
@@ -112,7 +123,10 @@ class ArcModelRunner(GPUModelRunner):
     def sample(self, hidden_states: torch.Tensor, input_batch: Any, grammar_output: Any) -> Any:
         """Samples, and marks in `num_nans` the requests that must fail (request_failures.py)."""
         self._empty_masks.begin(input_batch, has_grammar=grammar_output is not None)
-        output, *counts = super().sample(hidden_states, input_batch, grammar_output)
+        if self._steady and grammar_output is None:
+            output = self.sampler(self._steady.logits(), input_batch)
+        else:
+            output, *_ = super().sample(hidden_states, input_batch, grammar_output)
         if input_batch.num_draft_tokens:
             output.num_nans = nans_of_requests(
                 output.num_nans, input_batch.cu_num_logits, self.decode_query_len
@@ -122,8 +136,13 @@ class ArcModelRunner(GPUModelRunner):
             adapters = self.lora_state.lora_ids[input_batch.idx_mapping_np].tolist()
             failed = [adapter in self.lora_manager.failed for adapter in adapters]
             output.num_nans.masked_fill_(torch.tensor(failed, device=self.device), ADAPTER_FAILED)
-        return output, *counts
+        return output, output.num_sampled, output.num_rejected
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
+        self._steady = None  # the capture overwrites its inputs
         self.cudagraph_manager.capture(self)
+
+    def shutdown(self) -> None:
+        self._steady = None
+        super().shutdown()
