@@ -20,6 +20,7 @@ class EmptyMaskDetector:
     def __init__(self, sampler: Any) -> None:
         self._sampler, self._process = sampler, sampler.apply_sampling_params
         self._empty_rows: list[Tensor] | None = None
+        self._batch, self._is_constrained = None, False
         sampler.apply_sampling_params = self._process_and_check
 
     def begin(self, input_batch: Any, has_grammar: bool) -> None:
@@ -27,12 +28,15 @@ class EmptyMaskDetector:
 
         Penalties, top-k and top-p always leave a token, so most steps do not.
         """
-        logit_bias, _, bad_words, *custom = self._sampler.logits_processors
-        slots = input_batch.idx_mapping_np
-        may_be_empty = (
-            logit_bias.use_logit_bias[slots].any() or bad_words.num_bad_words.np[slots].any()
-        )
-        self._empty_rows = [] if has_grammar or custom or may_be_empty else None
+        if input_batch is not self._batch:  # a steady decode step repeats its batch
+            logit_bias, _, bad_words, *custom = self._sampler.logits_processors
+            self._batch, slots = input_batch, input_batch.idx_mapping_np
+            self._is_constrained = bool(
+                custom
+                or logit_bias.use_logit_bias[slots].any()
+                or bad_words.num_bad_words.np[slots].any()
+            )
+        self._empty_rows = [] if has_grammar or self._is_constrained else None
         self._sampler.is_watched = self._empty_rows is not None
 
     def _process_and_check(self, *args: Any, **kwargs: Any) -> Tensor:
