@@ -120,9 +120,9 @@ def _xmx_quantized_gemv(tiles: int, max_rows: int = 32) -> tuple[GemvTiling, ...
     )
 
 
-def _xmx_tiled(depth: int, groups_per_core: int) -> tuple[GemmTiling, ...]:
+def _xmx_tiled(subgroups: int, depth: int) -> tuple[GemmTiling, ...]:
     # Two tiles a sub-group halve the reads of SLM. Their accumulators take half the registers.
-    return (GemmTiling(64, 16, 8, 2, depth, 2, groups_per_core, large_registers=True),)
+    return (GemmTiling(64, 16, subgroups, 2, depth, groups_per_core=4, large_registers=True),)
 
 
 # This is an estimate. Dequantizing for oneDNN moves nine times the bytes of an int4 weight, which
@@ -155,7 +155,12 @@ XE2 = Target(
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1)},
     experts=(GemvTiling(1, 1, 32),),
-    tiled_gemm={4: _xmx_tiled(64, 4), 8: _xmx_tiled(32, 4), 16: _xmx_tiled(32, 4)},
+    tiled_gemm={
+        4: _xmx_tiled(8, 64),
+        8: _xmx_tiled(8, 32),
+        # Memory binds 16-bit weights, so a tall block that reads them once is worth more.
+        16: (GemmTiling(128, 32, 16, 1, 32, groups_per_core=2, large_registers=True),),
+    },
     tiled_rows=range(33, 513),
     scan=ScanTiling(64, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
@@ -186,10 +191,10 @@ XEHPG = Target(
     },
     packed_decode=_xmx_packed_decode(ahead=False),
     dense_gemv=_XMX_DENSE_GEMV,
-    quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1, max_rows=24)},
+    quantized_gemv={4: _xmx_quantized_gemv(2, max_rows=24), 8: _xmx_quantized_gemv(1, max_rows=24)},
     experts=(GemvTiling(1, 1, 32),),
-    tiled_gemm=dict.fromkeys((4, 8, 16), _xmx_tiled(32, 8)),
-    tiled_rows=range(33, 513),
+    tiled_gemm=dict.fromkeys((4, 8, 16), _xmx_tiled(16, 32)),
+    tiled_rows=range(25, 513),
     scan=ScanTiling(32, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
 )
