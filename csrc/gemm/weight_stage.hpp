@@ -18,7 +18,7 @@ XE_FN f32 scaled_code(u32 word, int from, f32 zero, f32 scale) {
   const int at = kBits == 4 && from % 8 == 0 ? 16 : 12;
   const u32 offset = (127 + 23 - at) << 23;
   const u32 placed = and_or(move_bits(word, from, at), ((1 << kBits) - 1) << at, offset);
-  return fma(bit_cast<f32>(placed), scale, (bit_cast<f32>(offset) + zero) * -scale);
+  return xe::fma(bit_cast<f32>(placed), scale, (bit_cast<f32>(offset) + zero) * -scale);
 }
 
 // One value of an array, fetched as the whole word that holds it. Arc's compiler would narrow a
