@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Kernel
-from vllm_arc.ops import linear, packed_gemm
+from vllm_arc.ops import linear, packed_gemm, tiled_gemm
+from vllm_arc.ops.moe import grouped
 
 _NOT_WORK = ("empty", "empty_like", "new_empty", "empty_strided", "lift_fresh", "_unsafe_view")
 
@@ -34,6 +35,8 @@ class _TorchWork(TorchDispatchMode):
 def _forget_plans():
     linear._plan.cache_clear()
     packed_gemm.plan_gemv.cache_clear()
+    tiled_gemm.plan.cache_clear()
+    grouped._kernel_for_rows.cache_clear()
 
 
 @contextlib.contextmanager

@@ -19,6 +19,12 @@ _SCAN_SUBGROUPS, _TILES_PER_PART = 4, 16
 # The Xe driver ends a job after 5 s. These are low estimates of one core's attention FLOP/s: a
 # tenth of XMX's rate at 1.5 GHz, and 5% of the vector units' rate at 1.2 GHz.
 CORE_OPERATIONS = {"xe2": 300e9, "xehpg": 300e9, "generic": 15e9}
+# The costs that the tiled GEMM's plan weighs, in the time of one core's multiply-adds.
+_DECODING_ROWS = 24  # decoding a weight takes as long as multiplying it by this many rows
+_START_DEPTH = 256  # a work-group's start and end take as long as this much of K
+_LEAST_OCCUPANCY = 0.6  # a core with a smaller share of its work-groups only waits more
+_LAUNCH_COST, _PARTIAL_SUM_COST = 4e6, 300
+_MAX_K_SPLITS = 16
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -139,10 +145,12 @@ def tiled_grid(
     split_stages = ceil_div(stages, splits)
     splits = ceil_div(stages, split_stages)
     groups = ceil_div(rows, block_rows) * ceil_div(n, columns) * splits
-    depth = split_stages * constants["depth"] + 256
-    cost = ceil_div(groups, card.cores) * (block_rows + 24) * columns * depth
+    waves, rest = divmod(ceil_div(groups, card.cores), resident := constants["groups_per_core"])
+    in_turn = waves * resident + (rest and max(rest, _LEAST_OCCUPANCY * resident))
+    depth = split_stages * constants["depth"] + _START_DEPTH
+    cost = in_turn * (block_rows + _DECODING_ROWS) * columns * depth
     if splits > 1:
-        cost += 200 * splits * rows * n / card.cores
+        cost += _LAUNCH_COST + _PARTIAL_SUM_COST * splits * rows * n / card.cores
     return TiledGrid(groups, block_rows, splits, split_stages, cost)
 
 
@@ -154,7 +162,7 @@ def tiled_gemm(
     grids = (
         tiled_grid(card, constants, tile_columns, rows, n, k, row_blocks, splits)
         for row_blocks in (fewest, fewest + 1)
-        for splits in range(1, 17 if n % 16 == 0 else 2)
+        for splits in range(1, 1 + (_MAX_K_SPLITS if n % 16 == 0 else 1))
     )
     return min(grids, key=lambda grid: grid.cost)
 
