@@ -117,8 +117,13 @@ def high_addresses(monkeypatch):
 def test_a_quantized_moe_layer_takes_seven_launches(tmp_path):
     """Its norms, gates and shared expert all ride in the launches of their neighbours."""
     sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
-    oracle = quantized_like_the_engine(tiny_model("qwen3.5-moe", tmp_path, **sizes), "sym_int4")
-    with engine(tmp_path, dtype="float16", quantization="sym_int4") as llm:
+    oracle = with_separate_experts(
+        lambda tree, _: quantized_like_the_engine(tree, "sym_int4", lm_head=False),
+        tiny_model("qwen3.5-moe", tmp_path, **sizes),
+        tmp_path,
+    )
+    options = {"quantization": "sym_int4", "additional_config": {"quantize_lm_head": False}}
+    with engine(tmp_path, dtype="float16", **options) as llm:
         assert_parity(llm, oracle, random_prompts(9), new_tokens=12)
         inside, _ = decode_step_launches(llm)
     assert not any(name.startswith("torch.") for name in inside[1:])
