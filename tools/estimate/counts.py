@@ -49,7 +49,7 @@ def _decode(calls: Contender, keys: int, heads: tuple[int, int, int]) -> Problem
 def problems() -> dict[str, Problem]:
     found, (n, k) = {}, (2048, 4096)
     for scheme, rows in [
-        *(("sym_int4", rows) for rows in (1, 8, 16, 32, 256)),
+        *(("sym_int4", rows) for rows in (1, 8, 16, 32, 128)),
         ("sym_int8", 1),
         ("fp8", 1),
     ]:
