@@ -147,7 +147,7 @@ def adding_in_place_of_multiplying(module):
     ("name", "check"),
     [
         ("gemv_fp8_f16_g128_16", "fp8 in groups of 128, 16 rows"),
-        ("dequantize_fp8_f16", "fp8 in groups of 128, 129 rows"),
+        ("dequantize_fp8_f16", "fp8 in groups of 128, 513 rows"),
     ],
 )
 def test_a_wrong_module_that_only_this_checkpoint_launches(name, check, new_user, tmp_path):
