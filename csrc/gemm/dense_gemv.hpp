@@ -118,7 +118,7 @@ struct DenseGemv {
       }
     };
     // A branch inside the loop would keep its loads from being in flight together.
-    if (hidden) main_loop(true);
+    if (hidden && !split.half()) main_loop(true);
     else main_loop(false);
     // The words after the last whole block are read one per lane.
     const int tail = blocked_words + split.index() * kSubgroupSize + lane();

@@ -71,27 +71,25 @@ struct QuantizedGemv {
     const int k_tiles = ceil_div(k, kKTileSize);
     const Matrix matrix{packed, scales, zeros};
     typename Matrix::Tile acc[OutputBlock::kRowTiles][C::kTiles] = {};
-    const int stride = out_block.split.count();
-    typename Matrix::LoadedKTile buffers[1 + C::kAhead];
-    const auto load = [&](auto& buffer, int k_tile) {
-      if (k_tile < k_tiles) matrix.load(buffer, out_block.weight_tile, k_tiles, k_tile);
-    };
-    // With kAhead, two K tiles are in flight. The loop is unrolled over their buffers, since a copy
-    // from one to the other would wait for the load.
+    // With kAhead, the next K tile is prefetched. That doubles the weights' registers, but keeps
+    // memory busy during the multiplications, and stops the compiler from delaying each load until
+    // its first use.
+    const int first = out_block.split.index(), stride = out_block.split.count();
+    typename Matrix::LoadedKTile next;
     if constexpr (C::kAhead) {
-      XE_UNROLL for (int i = 0; i < 2; ++i) load(buffers[i], out_block.split.index() + i * stride);
+      matrix.load(next, out_block.weight_tile, k_tiles, min(first, k_tiles - 1));
     }
     if (C::kFused && squares) {
       stage_norm_factors<C::kRows == 1 ? kSubgroupSize : 8>(
           *this, factors, out_block.first_row, out_block.end_row - out_block.first_row);
     }
-    for (int k_tile = out_block.split.index(); k_tile < k_tiles;) {
-      XE_UNROLL for (auto& buffer : buffers) {
-        if constexpr (!C::kAhead) load(buffer, k_tile);
-        if (k_tile < k_tiles) matrix.multiply(acc, buffer, out_block, x, k, k_tile);
-        if constexpr (C::kAhead) load(buffer, k_tile + 2 * stride);
-        k_tile += stride;
+    for (int k_tile = first; k_tile < k_tiles; k_tile += stride) {
+      if constexpr (!C::kAhead) matrix.load(next, out_block.weight_tile, k_tiles, k_tile);
+      const auto weights = next;
+      if (C::kAhead && k_tile + stride < k_tiles) {
+        matrix.load(next, out_block.weight_tile, k_tiles, k_tile + stride);
       }
+      matrix.multiply(acc, weights, out_block, x, k, k_tile);
     }
     out_block.reduce(acc, local, n, [&](bool live, int row, int output, Local<f32> partials) {
       f32 value = 0.f;

@@ -113,24 +113,16 @@ struct ExpertGemv {
     const auto early =
         producer.load(row, thread_id() < OutputBlock::kOutputs ? out_block.own_output() : n);
 
-    // With kAhead, two K tiles are in flight, each in a buffer of its own.
-    constexpr int kBuffers = 1 + C::kAhead;
-    Step steps[kBuffers];
-    XE_UNROLL for (int i = 0; i < kBuffers; ++i) {
-      steps[i].slot = first_slot, steps[i].k_tile = 0;
-      advance(steps[i], split.index() + i * split.count(), out_block, token, end_slot);
-    }
+    Step step;
+    step.slot = first_slot, step.k_tile = 0;
+    advance(step, split.index(), out_block, token, end_slot);
     const auto factor = reinterpret_cast<Local<f32>>(local + OutputBlock::kLocalBytes);
     if (squares) stage_norm_factors<kSubgroupSize>(*this, factor, token, 1);
     typename Matrix::Tile acc[1][C::kTiles] = {};
-    while (steps[0].slot < end_slot) {
-      XE_UNROLL for (Step& step : steps) {
-        if (step.live) {
-          const In<T> inputs = x + i64(weights ? token * slots + step.slot : token) * k;
-          Matrix{}.multiply(acc, step.weights, out_block, inputs, k, step.k_tile, step.factor);
-        }
-        advance(step, kBuffers * split.count(), out_block, token, end_slot);
-      }
+    for (; step.slot < end_slot; advance(step, split.count(), out_block, token, end_slot)) {
+      if (!step.live) continue;
+      const In<T> inputs = x + i64(weights ? token * slots + step.slot : token) * k;
+      Matrix{}.multiply(acc, step.weights, out_block, inputs, k, step.k_tile, step.factor);
     }
 
     out_block.reduce(acc, local, n, [&](bool live, int, int output, Local<f32> partials) {
