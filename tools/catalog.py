@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 
-from tools.targets import MLA_HEAD_SIZE, GemmTiling, GemvTiling, Target
+from tools.targets import MLA_HEAD_SIZE, NARROW_SIZES, GemmTiling, GemvTiling, Target
 
 DTYPES = ("f16", "bf16")
 _LOGITS_DTYPES = (*DTYPES, "f32")
@@ -155,15 +155,20 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
         f"bits_of({coding}) == {bits} && scale_bytes({coding}) == {scale_bytes}"
         for coding, (bits, scale_bytes) in KV_CODING_SIZES.items()
     )
-    for op in ("prefill", "decode", "packed_prefill", "packed_decode"):
+    ops = {
+        op: getattr(target, op) for op in ("prefill", "decode", "packed_prefill", "packed_decode")
+    }
+    ops["narrow_prefill"] = {NARROW_SIZES[0]: target.narrow_prefill}
+    for op, tilings in ops.items():
         packed = op.startswith("packed")  # over a quantized KV cache
-        for head, tiling in getattr(target, op).items():
+        for head, tiling in tilings.items():
             constants = {
                 "decode": int(op.endswith("decode")),
                 "packed": int(packed),
                 "ahead": int(tiling.ahead),
                 "mla": int(head == MLA_HEAD_SIZE),
                 "head": head,
+                "value_head": NARROW_SIZES[1] if op == "narrow_prefill" else head,
                 "slice": tiling.slice,
                 "keys": tiling.keys,
                 "teams": tiling.teams,

@@ -65,6 +65,7 @@ def collect() -> dict[str, Any]:
         "head_sizes": targets.HEAD_SIZES,
         "packed_head_sizes": targets.PACKED_HEAD_SIZES,
         "mla_head_size": targets.MLA_HEAD_SIZE,
+        "narrow_sizes": targets.NARROW_SIZES,
         "kv_codings": {
             _python_name(name): _kv_coding(name, code) for name, code in codings.items()
         },

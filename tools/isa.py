@@ -57,10 +57,11 @@ def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tupl
 
 def _attention_faults(code: MachineCode, kernel: KernelInfo, chip: Chip) -> list[str]:
     c = kernel.constants
-    per_gemm = c["tiles"] * c["slice"] // 16 * c["keys"] // 8
+    qk = c["tiles"] * c["slice"] // 16 * c["keys"] // 8
+    both = qk + qk * c["value_head"] // c["head"]
     found = []
-    if code.dpas < 2 * per_gemm:
-        found.append(f"{code.dpas} dpas, but QK and PV take {2 * per_gemm}")
+    if code.dpas < both:
+        found.append(f"{code.dpas} dpas, but QK and PV take {both}")
     block_loads = any("load_block2d" in i.text for i in code.instructions)
     if chip.target == "xe2" and not (block_loads or c["packed"]):
         found.append("no 2D block loads")

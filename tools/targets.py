@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 PACKED_HEAD_SIZES = (64, 128, 256, 512)  # over a quantized KV cache
 MLA_HEAD_SIZE = 576  # the tilings under this size are those of MLA
+# The keys and values of MLA once they are decompressed, which one more prefill kernel takes.
+NARROW_SIZES = (192, 128)
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Target:
     decode: Mapping[int, AttentionTiling]
     packed_prefill: Mapping[int, AttentionTiling]
     packed_decode: Mapping[int, AttentionTiling]
+    narrow_prefill: AttentionTiling  # for NARROW_SIZES
     dense_gemv: tuple[GemvTiling, ...]
     quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits per weight
     experts: tuple[GemvTiling, ...]  # the one-row GEMV; a grouped GEMM is the tiled one
@@ -153,6 +156,7 @@ XE2 = Target(
         512: _xmx_prefill(64, 16, 4),
     },
     packed_decode=_xmx_packed_decode(ahead=True),
+    narrow_prefill=_xmx_prefill(96, 32, 8),
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1)},
     experts=(GemvTiling(1, 1, 32),),
@@ -191,6 +195,7 @@ XEHPG = Target(
         512: _xmx_prefill(64, 16, 4),
     },
     packed_decode=_xmx_packed_decode(ahead=False),
+    narrow_prefill=_xmx_prefill(96, 16, 8),  # with 32 keys, it spills in fp16
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2, max_rows=24), 8: _xmx_quantized_gemv(1, max_rows=24)},
     experts=(GemvTiling(1, 1, 32),),
@@ -221,6 +226,7 @@ GENERIC = Target(
     decode=_GENERIC_ATTENTION,
     packed_prefill=_GENERIC_PACKED,
     packed_decode=_GENERIC_PACKED,
+    narrow_prefill=replace(_GENERIC_ATTENTION[192], slice=48),
     dense_gemv=(GemvTiling(1, 4, 16), GemvTiling(4, 4, 16, large_registers=True)),
     quantized_gemv={
         4: (GemvTiling(1, 2, 16), GemvTiling(4, 1, 16, large_registers=True)),

@@ -20,7 +20,8 @@ namespace arc {
 // the same registers at every head size.
 //
 // With kMla, a slot holds one latent vector that is both key and value. With kPacked, the cache is
-// quantized, and is dequantized on its way to SLM.
+// quantized, and is dequantized on its way to SLM. If kValueHead is less than kHead, the values and
+// the output have only value_size dimensions, as MLA's have once they are decompressed.
 template <class C>
 struct Attention {
   using T = typename C::T;
@@ -64,17 +65,21 @@ struct Attention {
   i32 wanted_splits;
   f32 scale;
   f32 value_scale;
-  f32 soft_cap;  // 0 for none
+  f32 soft_cap;    // 0 for none
+  i32 value_size;  // read only if kNarrow
 
   static constexpr int kSlices = C::kHead / C::kSlice;
   static constexpr int kSubgroups = C::kTeams * kSlices;
   static constexpr int kTeamColumns = C::kTiles * kTileColumns;
   static constexpr int kColumns = C::kTeams * kTeamColumns;
   static constexpr int kKeyTiles = C::kKeys / 8;
+  static constexpr bool kNarrow = C::kValueHead < C::kHead;
+  static constexpr int kValueSlice = C::kValueHead / kSlices;
+  static_assert(C::kValueHead % (16 * kSlices) == 0);
 
   using Keys = SlmTile<T, C::kKeys, C::kHead, false>;
-  using Values = SlmTile<T, C::kKeys, C::kHead, true>;
-  using State = SoftmaxState<C::kSlice / 8>;
+  using Values = SlmTile<T, C::kKeys, C::kValueHead, true>;
+  using State = SoftmaxState<kValueSlice / 8>;
   using Scores = Accumulator<8>[C::kTiles][kKeyTiles];
   using Queries = FragmentB<T>[C::kTiles][C::kSlice / 16];
 
@@ -97,6 +102,8 @@ struct Attention {
   struct Query {
     int token, head, position;
   };
+
+  XE_FN int output_size() const { return kNarrow ? value_size : head_size; }
 
   XE_FN Query query_at(const Work& work, int column) const {
     column = min(column, work.live_columns - 1);
@@ -215,8 +222,9 @@ struct Attention {
       const int live = min(work.end - key - row, 16);
       const int values = C::kMla ? 0 : head_size;
       Keys{stage}.fill(row, column, {base, slot_stride, live, 0, head_size});
+      if (kNarrow && column >= C::kValueHead) continue;
       Values{stage + Keys::kBytes}.fill(row, column,
-                                        {base, slot_stride, live, values, values + head_size});
+                                        {base, slot_stride, live, values, values + output_size()});
     }
   }
 
@@ -349,7 +357,7 @@ struct Attention {
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
         p[t] = to_fragment_b<T>(probabilities[t][k], probabilities[t][k + 1]);
       }
-      XE_UNROLL for (int d = 0; d < C::kSlice / 8; d += 2) {
+      XE_UNROLL for (int d = 0; d < kValueSlice / 8; d += 2) {
         typename Values::Operand halves[2];
         values.read(halves, 8 * k, first_dim + 8 * d);
         XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
@@ -363,8 +371,8 @@ struct Attention {
   template <class V>
   XE_FN void store_column(Out<V> to, const State& state, int c, int first_dim, f32 factor,
                           In<T> gate) const {
-    XE_UNROLL for (int d = 0; d < C::kSlice / 8; ++d) {
-      if (first_dim + 8 * d >= head_size) break;
+    XE_UNROLL for (int d = 0; d < kValueSlice / 8; ++d) {
+      if (first_dim + 8 * d >= output_size()) break;
       f32 values[kLaneRows];
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
         values[r] = state.acc[d].value[c][r] * (C::kPacked ? factor * value_scale : factor);
@@ -395,7 +403,7 @@ struct Attention {
           to[head_size + 1] = exp_sum;
         }
       } else {
-        store_column(out + query.token * out_token_stride + query.head * head_size, state, c,
+        store_column(out + query.token * out_token_stride + query.head * output_size(), state, c,
                      first_dim, normalizer(state.max_score[c], exp_sum, sinks, query.head),
                      gates ? gates + query.token * gate_token_stride + query.head * gate_head_stride
                            : nullptr);
@@ -408,6 +416,7 @@ struct Attention {
     if (!find_work(work)) return;
     const int column = work.first_column + u32(subgroup_id()) / kSlices * kTeamColumns;
     const int first_dim = u32(subgroup_id()) % kSlices * C::kSlice;
+    const int first_value = u32(subgroup_id()) % kSlices * kValueSlice;
     const auto stage = [&](u32 step) { return local + step % C::kStages * kStageBytes; };
     [[maybe_unused]] HeldCodes held;
     const auto fill_step = [&](int step) {
@@ -459,10 +468,10 @@ struct Attention {
       if (!active) continue;
       mask_scores(scores, work, column, key, key < unmasked_begin || key + C::kKeys > unmasked_end);
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) state[t].update(scores[t], scale * kLog2E);
-      multiply_pv(state, scores, Values{stage(step) + Keys::kBytes}, first_dim);
+      multiply_pv(state, scores, Values{stage(step) + Keys::kBytes}, first_value);
     }
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-      store(state[t], work, column + t * kTileColumns, first_dim);
+      store(state[t], work, column + t * kTileColumns, first_value);
     }
   }
 };

@@ -23,6 +23,8 @@ from tests.support.engines import (
 )
 from tests.support.marks import cases
 from tests.support.parity import assert_parity
+from vllm_arc.layers import attention
+from vllm_arc.ops import mla
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
 
 pytestmark = pytest.mark.usefixtures("main_device")
@@ -37,8 +39,19 @@ def served(llm):
     return {what for what, _, _ in model_runner(llm).kernel_report.counts}
 
 
+@pytest.fixture
+def mla_plans(monkeypatch):
+    """Makes MLA decompress the prefills of all but the smallest steps, and lists its plans."""
+    plans, plan = [], mla.plan
+    monkeypatch.setattr(attention, "_ALWAYS_ABSORBED_TOKENS", 8)
+    monkeypatch.setattr(mla, "_GEMM_COST", 0)
+    monkeypatch.setattr(mla, "_BOTH_FORMS_COST", 0)
+    monkeypatch.setattr(mla, "plan", lambda *a, **k: plans.append(plan(*a, **k)) or plans[-1])
+    return plans
+
+
 @pytest.mark.parametrize("family", MOE_MODELS)
-def test_replayed_and_eager(family, tmp_path):
+def test_replayed_and_eager(family, tmp_path, mla_plans):
     oracle = tiny_model(family, tmp_path)
     with engine(
         tmp_path, dtype="float16", max_num_batched_tokens=64, enable_prefix_caching=False
@@ -49,7 +62,9 @@ def test_replayed_and_eager(family, tmp_path):
         assert ("latent attention" in served(llm)) == ("deepseek" in family)
         assert_parity(llm, oracle, PROMPTS)
         runner.cudagraph_manager = StepGraphs()
+        mla_plans.clear()
         assert_parity(llm, oracle, PROMPTS)
+        assert any(plan.absorbed and plan.groups for plan in mla_plans) == ("deepseek" in family)
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
@@ -90,7 +105,7 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("name", cases(FORMATS, slow_ones=["awq", "ct-w8a16"]))
-def test_quantized_experts_and_quantized_mla(name, tmp_path):
+def test_quantized_experts_and_quantized_mla(name, tmp_path, mla_plans):
     write, label = FORMATS[name]
     family, sizes = "qwen3-moe", {"hidden_size": 256, "num_attention_heads": 4}
     if write is None:
@@ -104,7 +119,9 @@ def test_quantized_experts_and_quantized_mla(name, tmp_path):
         tmp_path, dtype="float16", quantization=None if write else name, enforce_eager=True
     ) as llm:
         assert f"{label} experts" in served(llm)
+        mla_plans.clear()
         assert_parity(llm, oracle, PROMPTS)
+        assert any(plan.groups for plan in mla_plans) == (write is None)
 
 
 def test_offload_changes_no_result_and_a_block_takes_four_launches(tmp_path):

@@ -1,12 +1,20 @@
-"""Adapters, drafts and images under tensor parallelism."""
+"""Adapters, drafts, images and MLA under tensor parallelism."""
 
 import pytest
 
 from tests.engine.test_images import noise
 from tests.engine.test_lora_and_pooling import adapter
 from tests.engine.test_speculation import OPTIONS, mixed_requests
+from tests.support.checkpoints import with_separate_experts
 from tests.support.drafts import add_head, predictable_model
-from tests.support.engines import assert_same_tokens, engine, generate, random_prompts, tiny_model
+from tests.support.engines import (
+    assert_same_tokens,
+    engine,
+    generate,
+    quantized_like_the_engine,
+    random_prompts,
+    tiny_model,
+)
 from tests.support.images import IMAGE, tiny_processor, tiny_vision_model
 from tests.support.parity import FP16_ERROR, Reply, assert_close_in_fp16
 
@@ -57,3 +65,16 @@ def test_images(tmp_path):
     assert_same_tokens(*replies)
     ours, theirs = (outputs[0].outputs[0].logprobs[0] for outputs in replies)
     assert all(abs(ours[t].logprob - theirs[t].logprob) <= FP16_ERROR for t in ours.keys() & theirs)
+
+
+def test_decompressed_mla_after_a_prefix_hit_and_an_int8_head(tmp_path):
+    model = tiny_model("deepseek-v2", tmp_path)
+    oracle = with_separate_experts(
+        lambda tree, _: quantized_like_the_engine(tree, "sym_int8"), model, tmp_path
+    )
+    (tokens,) = random_prompts(400)
+    options = {"quantization": "sym_int8", "tensor_parallel_size": 2, "enforce_eager": True}
+    with engine(tmp_path, dtype="float16", **options) as llm:
+        outputs = [generate(llm, [tokens[:n]], max_tokens=8, logprobs=5)[0] for n in (200, 400)]
+    assert outputs[1].num_cached_tokens >= 128
+    assert_close_in_fp16([Reply.of(output, 8) for output in outputs], oracle)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import attention, gated_delta, linear, moe, packed_attention
+from benchmarks import attention, gated_delta, linear, mla, moe, packed_attention
 from benchmarks.cases import Contender
 from tools.estimate.benchmark_cases import WIDE_HEADS
 from tools.estimate.device import EstimatingDevice, RandomAllocations
@@ -63,6 +63,11 @@ def problems() -> dict[str, Problem]:
         found[f"prefill 64 at 1024, heads of {heads[2]}"] = Problem(
             calls, 1024, 64 * heads[0] // heads[1], heads[2], 2 * heads[1] * 992.5 / 1024
         )
+    # Each of 128 queries sees 129 to 256 keys, and QK and PV together are one GEMM's K.
+    calls, sizes = partial(mla.mla_calls, 128, 256, True), mla.SIZES
+    found["MLA prefill 128 at 256"] = Problem(
+        calls, 256, 128, sizes.key + sizes.value, sizes.heads * 192.5 / 256
+    )
     for name in packed_attention.ERRORS:
         heads = attention.HEADS, attention.KV_HEADS, attention.HEAD_SIZE
         calls = partial(packed_attention.decode_calls, name, 4, 1024)

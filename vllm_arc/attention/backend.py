@@ -1,6 +1,6 @@
 """Our attention backend, with its per-step metadata and its per-layer implementation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, ClassVar
 
@@ -25,6 +25,9 @@ from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
 class ArcAttentionMetadata:
     batch: attention.RaggedBatch
     causal: bool
+    # For MLA, and only if some sequence prefills: each one's q_len, and a bound on its kv_len.
+    lengths: list[tuple[int, int]] | None = None
+    plans: dict[object, Any] = field(default_factory=dict)  # made by one MLA layer for the others
 
 
 class ArcMetadataBuilder(AttentionMetadataBuilder):
@@ -56,7 +59,11 @@ class ArcMetadataBuilder(AttentionMetadataBuilder):
             decode_tokens=max(tokens, 1),
             longest=step.max_seq_len,
         )
-        return ArcAttentionMetadata(batch, step.causal)
+        if decodes == requests or not self.vllm_config.model_config.use_mla:
+            return ArcAttentionMetadata(batch, step.causal)
+        bounds = step.seq_lens_cpu_upper_bound
+        kv_lens = [step.max_seq_len] * requests if bounds is None else bounds[:requests].tolist()
+        return ArcAttentionMetadata(batch, step.causal, list(zip(lengths, kv_lens, strict=True)))
 
 
 class ArcAttentionImpl(AttentionImpl):
@@ -154,10 +161,12 @@ class ArcAttentionImpl(AttentionImpl):
         For a quantized cache the queries must be transformed already. `gates` has their shape, and
         its sigmoid multiplies the result.
         """
-        scoring = self._scoring if step.causal else replace(self._scoring, causal=False)
         attention.ragged_paged_attention(
-            out, queries, cache, step.batch, scoring, gates, self.kv_format
+            out, queries, cache, step.batch, self.scoring(step), gates, self.kv_format
         )
+
+    def scoring(self, step: ArcAttentionMetadata) -> attention.Scoring:
+        return self._scoring if step.causal else replace(self._scoring, causal=False)
 
 
 class ArcAttentionBackend(AttentionBackend):

@@ -1,8 +1,7 @@
-"""DeepSeek's multi-head latent attention, with absorbed weights.
+"""DeepSeek's multi-head latent attention (MLA) layer.
 
-The cache holds one latent vector a token, and its rotated key. The key half of `kv_b_proj` is
-applied to the queries instead of to the cache, and its value half to the result. That leaves plain
-attention with one KV head whose key is also its value, in prefill as in decode.
+The cache holds one latent vector a token, and its rotated key. vllm_arc.ops.mla describes the two
+ways in which `kv_b_proj` enters attention over it.
 """
 
 import copy
@@ -17,10 +16,15 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
 from vllm_arc.ops.attention import MLA_HEAD_SIZE
+from vllm_arc.ops.mla import MLASizes, MLAWeights
 
 
 class MLAInnerAttention(Attention):
     """Owns the KV cache. vLLM takes the two halves of the latent vector for a key and a value."""
+
+    sizes: MLASizes
+    longest: int  # the most keys that one sequence has, or that a step's new tokens add up to
+    weights: MLAWeights
 
 
 class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
@@ -50,18 +54,14 @@ class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
                 "vllm-arc does not serve sparse latent attention, or a latent vector that is not a "
                 f"multiple of 16 from 64 to {MLA_HEAD_SIZE}. Use a model like DeepSeek-V2-Lite."
             )
-        self._heads, self._q_rank, self._rank, self._value_size = (
-            num_heads,
-            q_lora_rank,
-            kv_lora_rank,
-            v_head_dim,
-        )
+        self._heads, self._q_rank, self._rank = num_heads, q_lora_rank, kv_lora_rank
         self._query_parts = [qk_nope_head_dim, qk_rope_head_dim]
         for name in (field.name for field in dataclasses.fields(mla_modules)):
             part = getattr(mla_modules, name)
             if part is None or isinstance(part, torch.nn.Module):
                 setattr(self, name, part)
-        text_config = get_current_vllm_config().model_config.hf_text_config
+        config = get_current_vllm_config()
+        text_config = config.model_config.hf_text_config
         if mla_modules.rotary_emb and getattr(text_config, "rope_interleave", True) is False:
             # vLLM's DeepSeek always pairs neighbours. Its rotary layers are shared, hence the copy.
             self.rotary_emb = copy.copy(mla_modules.rotary_emb)
@@ -69,17 +69,21 @@ class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
         self.mla_attn = MLAInnerAttention(
             num_heads, size // 2, scale, 1, cache_config=cache_config, prefix=f"{prefix}.attn"
         )
+        self.mla_attn.sizes = MLASizes(
+            num_heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim
+        )
+        self.mla_attn.longest = max(
+            config.model_config.max_model_len, config.scheduler_config.max_num_batched_tokens
+        )
 
     def absorb_weights(self) -> None:
-        """Splits `kv_b_proj` into each head's key and value matrices.
+        """Hands `kv_b_proj` to the attention layer, in 16 bits.
 
         It applies the layer to the identity, which gives its weight in any quantization format.
         """
         like = self.kv_a_layernorm.weight
         matrix = self.kv_b_proj(torch.eye(self._rank, dtype=like.dtype, device=like.device))[0]
-        per_head = matrix.unflatten(1, (self._heads, -1)).transpose(0, 1)
-        keys, values = per_head.split([self._query_parts[0], self._value_size], dim=2)
-        self.into_latent, self.out_of_latent = keys.mT.contiguous(), values.contiguous()
+        self.mla_attn.weights = MLAWeights(self.mla_attn.sizes, matrix.T)
 
     def forward(
         self,
@@ -104,14 +108,8 @@ class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
         key = cached[:, None, self._rank :]
         if self.rotary_emb is not None:
             rotated, key = self.rotary_emb(positions, rotated, key)
-        absorbed = torch.bmm(plain.transpose(0, 1), self.into_latent).transpose(0, 1)
         latent = torch.cat([self.kv_a_layernorm(cached[:, : self._rank]), key[:, 0]], dim=1)
-        mixed = self.mla_attn(torch.cat([absorbed, rotated], dim=2), latent)
-        out = (
-            torch.bmm(mixed[..., : self._rank].transpose(0, 1), self.out_of_latent)
-            .transpose(0, 1)
-            .flatten(1)
-        )
+        out = self.mla_attn(plain, rotated, latent)
         if self.g_proj is not None:
             out = out * self.g_proj(hidden_states)[0].sigmoid()
         return out if skip_o_proj else self.o_proj(out)[0]

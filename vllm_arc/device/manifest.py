@@ -113,6 +113,7 @@ class CatalogFacts:
     no_activation: int  # that argument for a GEMM without one
     head_sizes: Sequence[int]  # that have attention kernels, ascending
     packed_head_sizes: Sequence[int]  # the same, over a quantized KV cache
+    narrow_sizes: Sequence[int]  # the largest keys and values of the narrow prefill kernel
     mla_head_size: int
     kv_codings: Mapping[str, KVCodingFacts]
     kv_strip: int  # a quantized KV cache stores a head in strips of this many dimensions

@@ -17,8 +17,13 @@ from vllm_arc.device.graphs import between_pieces
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.layers.rebinding import Rebinding
-from vllm_arc.ops.attention import kernel_names
+from vllm_arc.ops import mla
+from vllm_arc.ops.attention import kernel_names, prefill_kernel
 from vllm_arc.ops.kernel_lookup import instance_name
+
+# An MLA step this small gains little by decompressing, so its GEMMs stay within a graph's pieces.
+_ALWAYS_ABSORBED_TOKENS = 128
+_LARGEST_PAGE = 256  # in tokens. Larger ones work, but the longest context may take two passes
 
 
 @dataclass(eq=False)
@@ -72,24 +77,74 @@ class AttentionOp(AttentionOpBase):
         layer.impl.forward(layer, query, key, value, cache, batch, output=out)
 
 
+@dataclass(eq=False)
 class MLAAttentionOp(AttentionOpBase):
     """Writes each token's latent vector to the KV cache, and attends to it as key and value."""
 
-    def run(self, query: Tensor, latent: Tensor) -> Tensor:
-        """Maps query [tokens, heads, size] and latent [tokens, size] to [tokens, heads, size]."""
-        out = query.new_empty(query.shape)
-        between_pieces(self.attend, out, query, latent)
-        return out
+    scratch: int = 0  # the elements that decompressed keys and values may take
 
-    def empty_outputs(self, query: Tensor, latent: Tensor) -> list[Tensor]:
-        return [query.new_empty(query.shape)]
+    def run(
+        self,
+        plain: Tensor,  # [tokens, heads, nope]: the queries' part without RoPE
+        rotated: Tensor,  # [tokens, heads, rope]
+        latent: Tensor,  # [tokens, rank + rope]
+    ) -> Tensor:
+        """Returns [tokens, heads * value]."""
+        if len(plain) > _ALWAYS_ABSORBED_TOKENS and self.scratch:
+            (out,) = self.empty_outputs(plain, rotated, latent)
+            between_pieces(self._attend_in_either_form, out, plain, rotated, latent)
+            return out
+        query = self.layer.weights.absorb(plain, rotated)
+        mixed = torch.empty_like(query)
+        between_pieces(self.attend, mixed, query, latent)
+        return self.layer.weights.values_of(mixed).flatten(1)
+
+    def empty_outputs(self, plain: Tensor, rotated: Tensor, latent: Tensor) -> list[Tensor]:
+        sizes = self.layer.sizes
+        return [plain.new_empty((plain.shape[0], sizes.heads * sizes.value))]
+
+    def _write(self, latent: Tensor) -> tuple[Any, Tensor]:
+        """Writes the cache, and returns the step's metadata and the cache."""
+        step, layer, cache, slots = get_attention_context(self.layer.layer_name)
+        if slots is not None:
+            layer.impl.do_kv_cache_update(layer, *latent[:, None].chunk(2, dim=-1), cache, slots)
+        return step, cache
 
     def attend(self, out: Tensor, query: Tensor, latent: Tensor) -> None:
-        batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
-        halves = latent[:, None].chunk(2, dim=-1)
-        if slots is not None:
-            layer.impl.do_kv_cache_update(layer, *halves, cache, slots)
-        layer.impl.forward(layer, query, *halves, cache, batch, output=out)
+        """Fills `out` for absorbed queries. Both are [tokens, heads, rank + rope]."""
+        step, cache = self._write(latent)
+        self.layer.impl.forward(self.layer, query, latent, latent, cache, step, output=out)
+
+    def _attend_in_either_form(
+        self, out: Tensor, plain: Tensor, rotated: Tensor, latent: Tensor
+    ) -> None:
+        (step, cache), weights = self._write(latent), self.layer.weights
+        sizes, out = weights.sizes, out.view(*plain.shape[:2], -1)
+        if step is None:  # vLLM's profiling run has no KV cache yet
+            mla.touch_memory(plain, rotated, weights, self.scratch)
+            out.zero_()
+            return
+        key = sizes, self.scratch
+        if step.lengths is None:
+            planned = mla.Plan(step.batch, len(out), [], self.scratch)
+        elif (planned := step.plans.get(key)) is None:
+            planned = mla.plan(sizes, step.batch, step.lengths, cache.shape[2], self.scratch)
+            step.plans[key] = planned
+        scoring = self.layer.impl.scoring(step)
+        mla.latent_attention(out, plain, rotated, cache, weights, planned, scoring)
+
+
+def _bind_mla(layer: MLAInnerAttention, dtype: torch.dtype) -> LayerBinding:
+    sizes, names = layer.sizes, kernel_names(dtype, layer.head_size, mla=True)
+    op = MLAAttentionOp(layer, mla.scratch_size(sizes, dtype, layer.longest + _LARGEST_PAGE))
+    Rebinding.ATTENTION.install(layer, lambda plain, rotated, latent: op(plain, rotated, latent))
+    note = "torch's batched product for the absorbed weights"
+    if decompressed := prefill_kernel(dtype, sizes.key, sizes.value):
+        names.append(decompressed)
+        note += ", and its matrix product to decompress long prefills"
+    else:
+        note += ", in long prefills too, since no kernel takes these heads decompressed"
+    return LayerBinding("latent attention", names, note, op, repacked=True)
 
 
 def _rebind_forward(layer: Any) -> AttentionOp:
@@ -108,11 +163,7 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if not isinstance(layer, Attention):
         return None
     if isinstance(layer, MLAInnerAttention):
-        mla = MLAAttentionOp(layer)
-        Rebinding.ATTENTION.install(layer, lambda query, latent: mla(query, latent))
-        names = kernel_names(dtype, layer.head_size, mla=True)
-        note = "torch's batched product for the absorbed weights"
-        return LayerBinding("latent attention", names, note, mla, repacked=True)
+        return _bind_mla(layer, dtype)
     op = _rebind_forward(layer) if type(layer).forward is Attention.forward else None
     if isinstance(layer.impl, ArcAttentionImpl):
         if layer.impl.is_encoder:

@@ -3,6 +3,7 @@
 T is the number of tokens, S the number of sequences and D the head size. The cache is [pages,
 kv_heads, page_size, 2 * D] with any strides, K before V. For MLA it is [pages, 1, page_size, D],
 where one vector is both key and value. For a quantized cache, see kv_cache_formats.py.
+Prefill also takes values of a size V below D, in a cache of [pages, kv_heads, page_size, D + V].
 """
 
 from collections.abc import Mapping
@@ -23,6 +24,7 @@ KERNEL_HEAD_SIZES = tuple(catalog_facts().head_sizes)
 HEAD_SIZES = range(32, KERNEL_HEAD_SIZES[-1] + 1, 8)
 _KERNEL_HEAD = {d: next(k for k in KERNEL_HEAD_SIZES if k >= d) for d in HEAD_SIZES}
 MLA_HEAD_SIZE = catalog_facts().mla_head_size  # the largest latent vector, RoPE part included
+_NARROW_HEAD, _NARROW_VALUES = catalog_facts().narrow_sizes
 PAGE_MULTIPLE = 16
 
 
@@ -70,6 +72,16 @@ def _phase_kernels(
     return instance_name(prefill, dtype, head=head), instance_name(decode, dtype, head=head)
 
 
+def prefill_kernel(dtype: torch.dtype, head_size: int, value_size: int) -> str | None:
+    """Returns the prefill kernel for 16-bit keys and values of these sizes, if there is one."""
+    if head_size not in _KERNEL_HEAD or value_size not in _KERNEL_HEAD or value_size > head_size:
+        return None
+    if value_size == head_size:
+        return instance_name("prefill", dtype, head=_KERNEL_HEAD[head_size])
+    fits = head_size <= _NARROW_HEAD and value_size <= _NARROW_VALUES
+    return instance_name("narrow_prefill", dtype, head=_NARROW_HEAD) if fits else None
+
+
 def kernel_names(
     dtype: torch.dtype, head_size: int, mla: bool = False, kv_format: KVCacheFormat | None = None
 ) -> list[str]:
@@ -79,16 +91,17 @@ def kernel_names(
     return [*phases, instance_name("merge_splits", dtype), instance_name(writer, dtype)]
 
 
-def check_cache(cache: torch.Tensor, head_size: int) -> None:
+def check_cache(cache: torch.Tensor, head_size: int, value_size: int | None = None) -> None:
     """Raises ValueError unless the kernels can use this 16-bit cache for that head size."""
     _, _, page_size, content = cache.shape
+    wanted = head_size + (value_size or head_size)
     if head_size not in _KERNEL_HEAD:
         raise ValueError(
             f"Head size {head_size} is not a multiple of 8 from 32 to {HEAD_SIZES[-1]}."
         )
-    if content != 2 * head_size or page_size % PAGE_MULTIPLE:
+    if content != wanted or page_size % PAGE_MULTIPLE:
         raise ValueError(
-            f"The cache must be [pages, kv_heads, a multiple of {PAGE_MULTIPLE}, {2 * head_size}], "
+            f"The cache must be [pages, kv_heads, a multiple of {PAGE_MULTIPLE}, {wanted}], "
             f"not {list(cache.shape)}."
         )
     # 2D block loads need each head of each page to start on a cache line.
@@ -142,13 +155,22 @@ def _check(
 ) -> None:
     _, heads, head_size = queries.shape
     mla = cache.shape[3] == head_size <= MLA_HEAD_SIZE and head_size % 16 == 0
-    if kv_format is None:
+    value_size = out.shape[-1]
+    if value_size != head_size:
+        if kv_format or batch.decodes or not prefill_kernel(out.dtype, head_size, value_size):
+            raise ValueError(
+                f"An output of {value_size} does not fit queries of {head_size}. It may be "
+                f"narrower only in prefill over a 16-bit cache, up to {_NARROW_VALUES} for "
+                f"queries of up to {_NARROW_HEAD}."
+            )
+        check_cache(cache, head_size, value_size)
+    elif kv_format is None:
         check_cache(cache, head_size // 2 if mla else head_size)
     elif kv_format.head_size != head_size:
         raise ValueError(f"Queries of {head_size} do not fit keys of {kv_format.head_size}.")
     if heads % cache.shape[1]:
         raise ValueError(f"{heads} query heads cannot share {cache.shape[1]} KV heads evenly.")
-    if out.shape != queries.shape or out.stride(1) != head_size or not is_aligned(out):
+    if out.shape[:-1] != queries.shape[:-1] or out.stride(1) != value_size or not is_aligned(out):
         raise ValueError("The output must have the queries' shape, and aligned, dense rows.")
     sequences = batch.kv_lens.shape[0]
     if not (
@@ -180,7 +202,7 @@ def ragged_paged_attention(
     `kv_format`, the queries must come from qk_norm_rope_kv_write() or transform_queries().
     """
     _check(out, queries, cache, batch, scoring, kv_format)
-    if gates is not None and gates.shape != queries.shape:
+    if gates is not None and not gates.shape == queries.shape == out.shape:
         raise ValueError(
             f"Gates of {list(gates.shape)} do not fit queries of {list(queries.shape)}."
         )
@@ -188,6 +210,8 @@ def ragged_paged_attention(
     tokens, heads, head_size = queries.shape
     _, kv_heads, page_size, content = cache.shape
     prefill, decode = _phase_kernels(queries.dtype, head_size, content == head_size, kv_format)
+    if out.shape[2] < head_size:
+        prefill = instance_name("narrow_prefill", queries.dtype, head=_NARROW_HEAD)
     cache_arguments = kv_format.arguments(cache) if kv_format else plain_arguments(cache)
     sequences, decodes, group = batch.kv_lens.shape[0], batch.decodes, heads // kv_heads
     lanes = device.manifest.subgroup_size
@@ -232,6 +256,7 @@ def ragged_paged_attention(
                 page_reciprocal=ceil_div(1 << 31, page_size // 16),
                 kv_heads=kv_heads,
                 group=group,
+                value_size=out.shape[2],
                 causal=scoring.causal,
                 scale=scoring.scale * (kv_format.key_scale if kv_format else 1),
                 soft_cap=scoring.soft_cap or 0.0,

@@ -9,6 +9,7 @@ import torch
 
 from vllm_arc.device import DeviceError, current_device, watchdog
 from vllm_arc.device.graphs import KINDS as GRAPH_KINDS
+from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import gated_delta, kv_cache_formats
 from vllm_arc.ops.attention import KERNEL_HEAD_SIZES, MLA_HEAD_SIZE
 from vllm_arc.ops.kernel_lookup import instance_name, instances
@@ -138,6 +139,8 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
         problem = partial(attention.paged_attention, head_size=head, decode=phase == "decode")
         names = [instance_name(phase, dtype, head=head)]
         yield check(f"{phase}, heads of {head}", problem, names, head == served_head)
+    names = [instance_name("narrow_prefill", dtype, head=catalog_facts().narrow_sizes[0])]
+    yield check("MLA, absorbed and decompressed", attention.latent_attention, names, False)
     packed_head = next(
         (size for size in kv_cache_formats.KERNEL_HEAD_SIZES if size >= served_head), 0
     )

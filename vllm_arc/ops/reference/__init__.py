@@ -7,6 +7,7 @@ otherwise. The modules follow the kernel families in csrc/.
 from vllm_arc.ops.reference.attention import (
     as_cached,
     hadamard,
+    latent_attention,
     ragged_paged_attention,
     write_cache,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "gated_delta",
     "gumbel_noise",
     "hadamard",
+    "latent_attention",
     "linear",
     "process_logits",
     "qk_norm_rope_kv_write",

@@ -91,7 +91,24 @@ def ragged_paged_attention(
         pages = cache[batch.page_table[s, : -(-kv_len // page_size)].long()]
         kv = pages.transpose(0, 1).flatten(1, 2)[:, :kv_len].float()
         kv, size = kv.repeat_interleave(group, dim=0), queries.shape[2]
-        k, v = kv[..., :size], kv[..., -size:]  # the same vector, for MLA
+        k, v = kv[..., :size], kv[..., size:] if kv.shape[2] > size else kv  # MLA has one vector
         q = queries[starts[s] : starts[s + 1]].transpose(0, 1).float()
         rows.append(_attend(q, k, v, scoring).transpose(0, 1))
     return torch.cat(rows)
+
+
+def latent_attention(
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    weight: torch.Tensor,
+    batch: RaggedBatch,
+    scoring: Scoring,
+) -> torch.Tensor:
+    """Returns MLA's output [tokens, heads, value] for queries [T, heads, nope + rope], as the model
+    defines it. `weight` is kv_b_proj's [heads * (nope + value), rank]."""
+    heads, rank = queries.shape[1], weight.shape[1]
+    latents, rotated = cache[..., :rank].float(), cache[..., rank:].float()
+    expanded = latents @ weight.float().unflatten(0, (heads, -1)).mT
+    nope = queries.shape[2] - rotated.shape[3]
+    parts = expanded[..., :nope], rotated.expand(-1, heads, -1, -1), expanded[..., nope:]
+    return ragged_paged_attention(queries, torch.cat(parts, -1), batch, scoring)

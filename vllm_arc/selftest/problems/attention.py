@@ -1,8 +1,8 @@
-"""The self-test problem for paged attention."""
+"""The self-test problems for paged attention."""
 
 import torch
 
-from vllm_arc.ops import attention, reference
+from vllm_arc.ops import attention, mla, reference
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat, slot_bytes
 from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
 from vllm_arc.selftest.problems.operands import Pairs, ints, randn, to_device
@@ -41,3 +41,21 @@ def paged_attention(
         out, inputs, device_cache, to_device(batch), to_device(scoring), None, kv_format
     )
     yield out, reference.ragged_paged_attention(queries, cache, batch, scoring)
+
+
+def latent_attention(dtype: torch.dtype) -> Pairs:
+    """Runs MLA on one sequence in the absorbed form, and on two in the decompressed form."""
+    sizes, lengths = mla.MLASizes(2, 512, 128, 64, 128), [(1, 20), (2, 17), (21, 37)]
+    cache, table = randn(dtype, 9, 1, 16, sizes.latent), torch.randperm(9).int().view(3, 3)
+    for pages, (_, length) in zip(table, lengths, strict=True):
+        cache[pages[length // 16], :, length % 16 :] = torch.nan
+    batch = attention.RaggedBatch(ints(20, 17, 37), ints(0, 1, 3, 24), table, decodes=1)
+    queries, weight = randn(dtype, 24, 2, sizes.key), randn(dtype, 512, sizes.rank) / 32
+    scoring, scratch = attention.Scoring(sizes.key**-0.5), sizes.scratch_size(80, sizes.heads)
+
+    out = to_device(torch.zeros(24, 2, sizes.value, dtype=dtype))
+    plain, rotated = to_device(queries).split([sizes.nope, sizes.rope], dim=2)
+    planned = mla.plan(sizes, to_device(batch), lengths, 16, scratch, first=1)
+    weights = mla.MLAWeights(sizes, to_device(weight))
+    mla.latent_attention(out, plain, rotated, to_device(cache), weights, planned, scoring)
+    yield out, reference.latent_attention(queries, cache, weight, batch, scoring)
