@@ -117,9 +117,8 @@ _XMX_DENSE_GEMV = (GemvTiling(1, 4, 16), GemvTiling(4, 4, 16))
 def _xmx_quantized_gemv(tiles: int, max_rows: int = 32) -> tuple[GemvTiling, ...]:
     return (
         GemvTiling(1, tiles, 32),
-        # SLM is allotted in powers of two, and 16 splits would leave none for the norms' factors.
-        GemvTiling(8, tiles, 15, large_registers=True),
-        GemvTiling(16, tiles, 15, large_registers=True),
+        GemvTiling(8, tiles, 16, large_registers=True),
+        GemvTiling(16, tiles, 16, large_registers=True),
         *(GemvTiling(rows, 1, 16, large_registers=True) for rows in range(24, max_rows + 1, 8)),
     )
 

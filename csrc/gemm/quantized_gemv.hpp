@@ -46,7 +46,7 @@ struct QuantizedGemv {
 
   using Matrix = PackedMatrix<C>;
   using OutputBlock = SplitKTiles<C>;
-  static constexpr int kLocalBytes = OutputBlock::kLocalBytes + C::kFused * C::kRows * 4;
+  static constexpr int kLocalBytes = OutputBlock::kLocalBytes;
 
   struct SideConfig {
     using T = typename C::T;
@@ -62,9 +62,10 @@ struct QuantizedGemv {
     }
     const OutputBlock out_block(group_id() - side_groups, rows, row_blocks, n, activation);
     const NormProducer<QuantizedGemv, OutputBlock::kOutputs> producer{*this};
-    const auto factors = reinterpret_cast<Local<f32>>(local + OutputBlock::kLocalBytes);
+    const auto factors = reinterpret_cast<Local<f32>>(local);
     // One row is over so soon that the latency of its epilogue's loads would show.
-    constexpr bool kLoadsEarly = C::kFused && C::kRows == 1;
+    // The smallest groups leave no registers for them on Meteor Lake.
+    constexpr bool kLoadsEarly = C::kFused && C::kRows == 1 && C::kGroup > 32;
     const auto early = producer.load(
         out_block.first_row,
         kLoadsEarly && thread_id() < OutputBlock::kOutputs ? out_block.own_output() : n);
@@ -91,11 +92,11 @@ struct QuantizedGemv {
       }
       matrix.multiply(acc, weights, out_block, x, k, k_tile);
     }
+    if (C::kFused && squares) out_block.scale_rows(acc, factors);
     out_block.reduce(acc, local, n, [&](bool live, int row, int output, Local<f32> partials) {
       f32 value = 0.f;
       if (live) {
-        const f32 factor = C::kFused && squares ? factors[row - out_block.first_row] : 1.f;
-        const auto epilogue = [&](int at, f32 sum) { return with_bias<T>(factor * sum, bias, at); };
+        const auto epilogue = [&](int at, f32 sum) { return with_bias<T>(sum, bias, at); };
         value = out_block.split.template result<f32>(partials, OutputBlock::kPartialCount, output,
                                                      n, epilogue);
       }

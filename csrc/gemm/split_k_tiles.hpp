@@ -24,6 +24,7 @@ struct SplitKTiles {
   // activation, n must be a multiple of kOutputs.
   XE_FN SplitKTiles(u32 group, int rows, u32 row_blocks, u32 n, int activation)
       : split(activation) {
+    if constexpr (C::kRows == 1) rows = row_blocks = 1;  // which saves the divisions
     const u32 block = group / row_blocks;
     const int height = ceil_div(rows, row_blocks);
     first_tile = block * C::kTiles;
@@ -62,6 +63,22 @@ struct SplitKTiles {
       out[i64(row) * n + output] =
           from_float<T>(split.result<V>(partials, kPartialCount, output, n, in_row));
     });
+  }
+
+  // Multiplies each row by its factor, which any thread has left in SLM. That memory is free again
+  // on return, so it may be the one that reduce() uses: SLM is allotted in powers of two.
+  XE_FN void scale_rows(Accumulator<kTileRows> (&acc)[kRowTiles][C::kTiles],
+                        Local<f32> factors) const {
+    barrier();
+    XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
+      XE_UNROLL for (int r = 0; r < Accumulator<kTileRows>::kCount; ++r) {
+        const f32 factor = factors[min(8 * m + row_of(r), C::kRows - 1)];
+        XE_UNROLL for (int i = 0; i < C::kTiles * kLaneColumns; ++i) {
+          acc[m][i / kLaneColumns].value[i % kLaneColumns][r] *= factor;
+        }
+      }
+    }
+    barrier();
   }
 
   // Returns the output channel of the first element that reduce() gives to this thread.

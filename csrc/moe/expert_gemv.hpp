@@ -57,14 +57,6 @@ struct ExpertGemv {
   using OutputBlock = SplitKTiles<C>;
   static constexpr int kLocalBytes = OutputBlock::kLocalBytes + 4;
 
-  // One K tile of one slot.
-  struct Step {
-    typename Matrix::LoadedKTile weights;
-    int slot, k_tile;
-    f32 factor;
-    bool live;
-  };
-
   XE_FN Matrix matrix_of(int expert) const {
     const In<u8> record =
         addresses ? reinterpret_cast<In<u8>>(addresses[expert]) : records + expert * record_bytes;
@@ -77,29 +69,34 @@ struct ExpertGemv {
     return shared_gate ? shared_scale * sigmoid(to_float(shared_gate[token])) : shared_scale;
   }
 
-  // Moves `step` on by `tiles` K tiles, as if the slots formed one long K, and loads its weights.
-  XE_FN void advance(Step& step, int tiles, const OutputBlock& out_block, int token,
-                     int end_slot) const {
-    const int k_tiles = ceil_div(k, kKTileSize);
-    for (step.k_tile += tiles; step.k_tile >= k_tiles; step.k_tile -= k_tiles) ++step.slot;
-    step.live = step.slot < end_slot;
-    if (!step.live) return;
+  // Adds this sub-group's K tiles of one slot to `acc`, from `k_tile` on. What `k_tile` then has
+  // beyond the end counts in the next slot, so the slots are shared out like one long K.
+  XE_FN void add_slot(typename Matrix::Tile (&acc)[1][C::kTiles], const OutputBlock& out_block,
+                      int token, int slot, int& k_tile) const {
+    const int k_tiles = ceil_div(k, kKTileSize), stride = out_block.split.count();
+    const int part = slot - top_k, pair = token * top_k + slot;
     Matrix matrix{shared_packed, shared_scales, shared_zeros};
-    int tile = out_block.weight_tile, pitch = k_tiles, k_tile = step.k_tile;
-    const int part = step.slot - top_k, pair = token * top_k + step.slot;
-    step.factor = 1.f;
+    int tile = out_block.weight_tile, pitch = k_tiles, offset = 0;
+    f32 factor = 1.f;
     if (part < 0) {
-      if (weights) step.factor = weights[pair];
-      step.live = topk_ids[pair] >= 0;
-      if (!step.live) return;
-      matrix = matrix_of(topk_ids[pair]);
+      const int expert = topk_ids[pair];
+      if (weights) factor = weights[pair];
+      if (expert < 0) {
+        while (k_tile < k_tiles) k_tile += stride;
+        return;
+      }
+      matrix = matrix_of(expert);
     } else if (weights) {  // the parts lie side by side along K
-      pitch *= shared_count, k_tile += part * k_tiles;
+      pitch *= shared_count, offset = part * k_tiles, factor = shared_weight(token);
     } else {  // all the parts' gates come before all their up projections
       tile += (part + out_block.split.half() * (shared_count - 1)) * half_tiles;
     }
-    matrix.load(step.weights, tile, pitch, k_tile);
-    if (part >= 0 && weights) step.factor = shared_weight(token);
+    const In<T> inputs = x + i64(weights ? token * (top_k + shared_count) + slot : token) * k;
+    for (; k_tile < k_tiles; k_tile += stride) {
+      typename Matrix::LoadedKTile loaded;
+      matrix.load(loaded, tile, pitch, offset + k_tile);
+      matrix.multiply(acc, loaded, out_block, inputs, k, k_tile, factor);
+    }
   }
 
   XE_FN void run(Local<u8> local) const {
@@ -113,16 +110,13 @@ struct ExpertGemv {
     const auto early =
         producer.load(row, thread_id() < OutputBlock::kOutputs ? out_block.own_output() : n);
 
-    Step step;
-    step.slot = first_slot, step.k_tile = 0;
-    advance(step, split.index(), out_block, token, end_slot);
     const auto factor = reinterpret_cast<Local<f32>>(local + OutputBlock::kLocalBytes);
     if (squares) stage_norm_factors<kSubgroupSize>(*this, factor, token, 1);
     typename Matrix::Tile acc[1][C::kTiles] = {};
-    for (; step.slot < end_slot; advance(step, split.count(), out_block, token, end_slot)) {
-      if (!step.live) continue;
-      const In<T> inputs = x + i64(weights ? token * slots + step.slot : token) * k;
-      Matrix{}.multiply(acc, step.weights, out_block, inputs, k, step.k_tile, step.factor);
+    const int k_tiles = ceil_div(k, kKTileSize);
+    for (int slot = first_slot, k_tile = split.index(); slot < end_slot;
+         ++slot, k_tile -= k_tiles) {
+      if (k_tile < k_tiles) add_slot(acc, out_block, token, slot, k_tile);
     }
 
     out_block.reduce(acc, local, n, [&](bool live, int, int output, Local<f32> partials) {
