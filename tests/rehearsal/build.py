@@ -52,7 +52,7 @@ CUDA = Target(
         256: AttentionTiling(64, 32, resident=3, ahead=True),
         512: AttentionTiling(64, 16, resident=2, ahead=True),
     },
-    narrow_prefill=AttentionTiling(192, 32, teams=8, stages=2),
+    narrow_prefill=AttentionTiling(192, 64, teams=8, stages=2),
     dense_gemv=(GemvTiling(1, 2, 16), GemvTiling(4, 4, 8)),
     quantized_gemv={
         4: (
