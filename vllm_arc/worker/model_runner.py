@@ -142,6 +142,8 @@ class ArcModelRunner(GPUModelRunner):
     def capture_graphs(self) -> None:
         self._steady = None  # the capture overwrites its inputs
         self.cudagraph_manager.capture(self)
+        if self.allows_steady_decode:
+            current_device().kernels["advance_decode"]  # the first look-up builds it
 
     def shutdown(self) -> None:
         self._steady = None
