@@ -20,7 +20,7 @@ HEADER = f"""\
 #   patches    an attribute of a module or a class that we assign
 #   overrides  a member of a base class that our subclass defines again
 #   replaces   a Triton kernel, or its launching function, that ours runs in place of
-#   mirrors    a method that we rebind on the layers of a loaded model
+#   mirrors    a method that we rebind on the layers of a loaded model, or that a short path skips
 #
 # The parameters are vLLM's. A digest of its code follows for what we patch or run in place of.
 """
@@ -68,6 +68,31 @@ OTHER_REBINDINGS = {
     ("vllm_arc.quantization.moe_method", "placeholder.copy_"): (),  # a method of torch's
     ("vllm_arc.quantization.moe_method", "placeholder.weight_loader"): (
         f"{_LAYERS}.fused_moe.routed_experts.RoutedExperts.weight_loader",
+    ),
+}
+_GPU = "vllm.v1.worker.gpu"
+# For each module that has a short path, the methods that do not run in a step that takes it.
+SHORT_PATHS = {
+    "vllm_arc.worker.steady_decode": (
+        *(
+            f"{_GPU}.model_runner.GPUModelRunner.{name}"
+            for name in (
+                "execute_model",
+                "finish_requests",
+                "free_states",
+                "add_requests",
+                "gather_batch_req_state",
+                "prepare_inputs",
+                "prepare_attn",
+                "sample",
+            )
+        ),
+        f"{_GPU}.block_table.BlockTables.apply_staged_writes",
+        f"{_GPU}.block_table.BlockTables.compute_slot_mappings",
+        f"{_GPU}.mm.rope.RopeState.prepare_positions",
+        f"{_GPU}.model_states.default.DefaultModelState.prepare_attn",
+        f"{_GPU}.model_states.default.DefaultModelState.prepare_inputs",
+        f"{_GPU}.model_states.interface.ModelState.preprocess_state",
     ),
 }
 
@@ -187,6 +212,7 @@ def rebindings():
 
 
 def _mirrors(module):
+    yield from (_row("mirrors", one, with_digest=True) for one in SHORT_PATHS.get(module.name, ()))
     for (where, _), originals in OTHER_REBINDINGS.items():
         if where == module.name:
             yield from (_row("mirrors", one, with_digest=True) for one in originals)

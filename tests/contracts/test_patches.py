@@ -37,7 +37,7 @@ def test_a_card_gets_every_replacement_that_vllms_own_xpu_runner_makes():
 
 
 def test_patched_names_are_still_used():
-    assert "UvaBuffer if is_uva_available() else" in source("v1/worker/gpu/buffer_utils.py")
+    assert "if is_uva_available() else NonUvaBuffer" in source("v1/worker/gpu/buffer_utils.py")
     assert "return self._forward_method(*args, **kwargs)" in source("model_executor/custom_op.py")
     assert "current_platform.pre_register_and_update(parser)" in source("engine/arg_utils.py")
     assert "apply_rotary_pos_emb(" in inspect.getsource(modeling_llama.LlamaAttention.forward)

@@ -15,7 +15,7 @@ IF_CHANGED = {
     "patches": "Check that our patch still takes these parameters, and does all that it must.",
     "overrides": "Give our override the same parameters, and port what the base class now does.",
     "replaces": "Port the change to our function and its kernel; tests/runner compares the two.",
-    "mirrors": "It does not run on our layers, so port the change or leave such layers unbound.",
+    "mirrors": "Ours runs instead, so port the change or leave such layers or steps to vLLM.",
 }
 
 
