@@ -313,6 +313,7 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
             ),
         )
         tilings = target.quantized_gemv[8 if name in target.crowded_formats else row.bits]
+        tilings = tuple(tiling for tiling in tilings if tiling.rows not in target.tiled_rows)
         yield from _format_gemms(
             "gemv", "gemm/quantized_gemv.hpp", "QuantizedGemv", name, row, dtype, tilings
         )
@@ -335,10 +336,7 @@ def _moe(target: Target, dtype: str) -> Iterator[Instance]:
     for name, row in {**WEIGHT_FORMATS, "plain": _UNQUANTIZED}.items():
         tilings = (row is _UNQUANTIZED and target.plain_experts) or target.experts
         yield from _format_gemms(
-            "experts", "moe/expert_gemv.hpp", "ExpertGemv", name, row, dtype, tilings[:1]
-        )
-        yield from _format_gemms(
-            "experts", "moe/expert_gemm.hpp", "ExpertGemm", name, row, dtype, tilings[1:]
+            "experts", "moe/expert_gemv.hpp", "ExpertGemv", name, row, dtype, tilings
         )
 
 

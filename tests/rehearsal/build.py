@@ -59,8 +59,6 @@ CUDA = Target(
             GemvTiling(1, 2, 32, per_core=32),
             GemvTiling(8, 2, 16, per_core=32),
             GemvTiling(16, 2, 16, ahead=True, per_core=16),
-            GemvTiling(24, 2, 16, per_core=16),
-            GemvTiling(32, 2, 12, per_core=12),
         ),
         8: (
             GemvTiling(1, 2, 16, ahead=True, per_core=16),
@@ -72,11 +70,14 @@ CUDA = Target(
     experts=(GemvTiling(1, 1, 16, per_core=32),),
     scan=ScanTiling(64, teams=2, stages=4),
     tiled_gemm={
-        4: (GemmTiling(64, 16, 4, 2, 128, stages=3, groups_per_core=2),),
-        8: (GemmTiling(64, 16, 4, 2, 64, stages=3, groups_per_core=2),),
+        4: (
+            GemmTiling(32, 8, 4, 2, 128, stages=3, groups_per_core=4),
+            GemmTiling(96, 8, 4, 2, 128, stages=3, groups_per_core=2),
+        ),
+        8: (GemmTiling(96, 16, 4, 2, 64, stages=3, groups_per_core=2),),
         16: (GemmTiling(96, 16, 4, 2, 64, stages=3, groups_per_core=2),),
     },
-    tiled_rows=range(33, 385),
+    tiled_rows=range(17, 321),
     skinny_rows=160,
 )
 

@@ -14,7 +14,7 @@ logger = init_logger(f"vllm.{__name__}")
 # The sizes of whole graphs in requests, and of piecewise graphs in tokens. A padded row costs as
 # much as a real one in a GEMM that is not bound by memory, so the steps between them stay small.
 _GPU_BUCKETS = (
-    (1, 2, 4, 8, 16, 24, 32, 40, *range(48, 193, 16), 224, 256),
+    (1, 2, 4, *range(8, 80, 8), *range(80, 193, 16), 224, 256),
     (16, 32, 48, 64, *range(96, 256, 32), *range(256, 512, 64), *range(512, 1025, 128)),
 )
 _CPU_BUCKETS = (1, 2, 4), ()

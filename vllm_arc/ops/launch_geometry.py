@@ -19,11 +19,12 @@ _SCAN_SUBGROUPS, _TILES_PER_PART = 4, 16
 # The Xe driver ends a job after 5 s. These are low estimates of one core's attention FLOP/s: a
 # tenth of XMX's rate at 1.5 GHz, and 5% of the vector units' rate at 1.2 GHz.
 CORE_OPERATIONS = {"xe2": 300e9, "xehpg": 300e9, "generic": 15e9}
-# The costs that the tiled GEMM's plan weighs, in the time of one core's multiply-adds.
+# The costs that the tiled GEMM's plan weighs, in the time of one core's multiply-adds. They are
+# fitted to an H100, and are assumed for Arc.
 _DECODING_ROWS = 24  # decoding a weight takes as long as multiplying it by this many rows
 _START_DEPTH = 256  # a work-group's start and end take as long as this much of K
-_LEAST_OCCUPANCY = 0.6  # a core with a smaller share of its work-groups only waits more
-_LAUNCH_COST, _PARTIAL_SUM_COST = 4e6, 300
+_VACANCY_COST = 0.2  # in work-groups, for each that a core lacks to hide latency with
+_LAUNCH_COST, _PARTIAL_SUM_COST = 2e6, 500
 _MAX_K_SPLITS = 16
 
 
@@ -95,25 +96,6 @@ def quantized_gemv(
     return _gemv(card, constants, rows, blocks, ceil_div(k, K_TILE_SIZE), 1 + gated)
 
 
-def expert_gemm(
-    card: Card,
-    constants: Mapping[str, int],
-    tile_columns: int,
-    units: int,
-    n: int,
-    k: int,
-    depth: int,
-    gated: bool,
-) -> GemvGrid:
-    """Plans `units` rows or blocks of rows, each of which sums the outputs of `depth` experts."""
-    blocks, halves = ceil_div(n, constants["tiles"] * tile_columns), 1 + gated
-    if constants["rows"] > 1:  # sub-groups share the outputs, not K
-        limit = max(min(constants["max_splits"], card.threads_per_core) // halves, 1)
-        groups = ceil_div(blocks, limit)
-        return GemvGrid(units * groups, halves * ceil_div(blocks, groups), 1)
-    return expert_gemv(card, constants, tile_columns, units, n, k, depth, gated)
-
-
 def expert_gemv(
     card: Card,
     constants: Mapping[str, int],
@@ -160,10 +142,10 @@ def tiled_grid(
     split_stages = ceil_div(stages, splits)
     splits = ceil_div(stages, split_stages)
     groups = ceil_div(rows, block_rows) * ceil_div(n, columns) * splits
-    waves, rest = divmod(ceil_div(groups, card.cores), resident := constants["groups_per_core"])
-    in_turn = waves * resident + (rest and max(rest, _LEAST_OCCUPANCY * resident))
+    in_turn = ceil_div(groups, card.cores)
+    load = in_turn + _VACANCY_COST * max(constants["groups_per_core"] - in_turn, 0)
     depth = split_stages * constants["depth"] + _START_DEPTH
-    cost = in_turn * (block_rows + _DECODING_ROWS) * columns * depth
+    cost = load * (block_rows + _DECODING_ROWS) * columns * depth
     if splits > 1:
         cost += _LAUNCH_COST + _PARTIAL_SUM_COST * splits * rows * n / card.cores
     return TiledGrid(groups, block_rows, splits, split_stages, cost)
