@@ -6,6 +6,7 @@ import torch
 from tests.support import devices
 from tests.support.memory import GuardedMemory
 from vllm_arc.device.cards import DISCRETE
+from vllm_arc.ops.arrivals import arrival_counters
 
 
 def pytest_itemcollected(item):
@@ -21,6 +22,7 @@ def seeded_and_guarded(request, each_device):
     with GuardedMemory() as memory:
         yield
     memory.check()
+    assert not arrival_counters(each_device).any(), "a kernel left a counter above zero"
 
 
 @pytest.fixture(

@@ -63,3 +63,11 @@ def test_no_attention_launch_nears_the_job_timeout_at_256k():
                     groups * operations / (card.cores * launch_geometry.CORE_OPERATIONS[target])
                     <= 1
                 )
+
+
+def test_dividers_are_exact_below_two_to_the_31():
+    for d in (*range(1, 130), 1056, 65535, 65537, 2**31 - 1):
+        shift, multiplier = divmod(launch_geometry.divider(d), 2**32)
+        last = (2**31 - 1) // d * d
+        for n in (0, d - 1, d, last - 1, last, 2**31 - 1):
+            assert 2 * n * multiplier >> 32 + shift == n // d

@@ -38,7 +38,7 @@ constexpr int least_groups() {
   if constexpr (requires { Config::kResident; }) return Config::kPacked * Config::kResident;
   else if constexpr (requires { Config::kGroupsPerCore; }) return Config::kGroupsPerCore;
   else if constexpr (requires { Config::kPerCore; }) return Config::kPerCore / Config::kMaxSplits;
-  else return requires { &Kernel::records; };
+  else return requires { &Kernel::records; } || requires { Config::kBatch; };
 }
 
 template <class T>

@@ -23,6 +23,7 @@ from tools.simulator.binary import Binary
 from tools.simulator.device import Arguments, SimulatedDevice, SimulatedKernel
 from vllm_arc.device.launch_list import ALLOCATION_OPS
 from vllm_arc.device.manifest import KernelInfo
+from vllm_arc.ops.arrivals import arrival_counters
 
 _aten = torch.ops.aten
 _LOOK_UPS = (_aten.embedding, _aten.index, _aten.index_select)
@@ -96,6 +97,7 @@ class EstimatingDevice(SimulatedDevice):
     @contextlib.contextmanager
     def estimating(self) -> Iterator[list[Estimate]]:
         """Lists the launches within the context. Outside it, launches do nothing."""
+        arrival_counters(self)  # their allocation is no part of the work
         self._estimates, self._known = [], {}
         try:
             with RandomAllocations():

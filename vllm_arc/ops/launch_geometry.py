@@ -15,6 +15,7 @@ _MAX_GROUP_THREADS = 512
 _MAX_SPLITS = 256
 _SHORTEST_SPLIT, _LONGEST_SPLIT = catalog_facts().shortest_split, catalog_facts().longest_split
 _BALANCING_SPLITS = 16
+_SELF_MERGED_SPLITS = 1
 _SCAN_SUBGROUPS, _TILES_PER_PART = 4, 16
 # The Xe driver ends a job after 5 s. These are low estimates of one core's attention FLOP/s: a
 # tenth of XMX's rate at 1.5 GHz, and 5% of the vector units' rate at 1.2 GHz.
@@ -30,6 +31,12 @@ _MAX_K_SPLITS = 16
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def divider(d: int) -> int:
+    """Returns the argument with which a kernel divides by `d`: see csrc/xe/divide.hpp."""
+    shift = (d - 1).bit_length()
+    return shift << 32 | ceil_div(1 << 31 + shift, d)
 
 
 def group_threads(card: Card, subgroup_size: int, items: int) -> int:
@@ -193,6 +200,11 @@ def decode_splits(card: Card, constants: Mapping[str, int], units: int, keys: in
     # Spare splits let one long sequence in a batch of short ones use more than one core.
     balancing = min(ceil_div(keys, _LONGEST_SPLIT), _BALANCING_SPLITS, card.cores)
     return DecodeSplits(max(wanted, balancing), wanted)
+
+
+def decode_merges_itself(wanted_splits: int) -> bool:
+    """Returns whether the decode kernel merges its splits, rather than a second launch."""
+    return wanted_splits <= _SELF_MERGED_SPLITS
 
 
 class SamplerGrid(NamedTuple):

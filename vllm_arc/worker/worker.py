@@ -20,6 +20,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_arc import envs
 from vllm_arc.config import sizing
 from vllm_arc.device import current_device, watchdog
+from vllm_arc.ops.arrivals import arrival_counters
 from vllm_arc.parallel import affinity, communicator, pipeline, rendezvous
 from vllm_arc.patches import on_demand
 from vllm_arc.selftest import startup_gate
@@ -131,6 +132,7 @@ class ArcWorker(Worker):
                 break
             logger.warning("The model is loaded again, to pack its weights for the new kernels.")
             self._recreate_model_runner()
+        arrival_counters(current_device())  # before the memory is measured, and outside any graph
         current_device().limit_memory()
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.prepare_kernels()
