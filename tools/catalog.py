@@ -192,10 +192,11 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
     yield _typed("write_cache", "attention/write_cache.hpp", "WriteCache", dtype)
 
 
-def _fused(dtype: str) -> Iterator[Instance]:
+def _fused(target: Target, dtype: str) -> Iterator[Instance]:
     yield _typed("rotary", "fused/rotary.hpp", "Rotary", dtype)
     for packed, op in enumerate(("qk_norm_rope_kv_write", "packed_qk_norm_rope_kv_write")):
-        yield _typed(op, "fused/qk_norm_rope.hpp", "QkNormRopeKvWrite", dtype, {"packed": packed})
+        constants = {"packed": packed, "batch": min(64 // target.subgroup_size, 4)}
+        yield _typed(op, "fused/qk_norm_rope.hpp", "QkNormRopeKvWrite", dtype, constants)
     norm, activation = "fused/rms_norm.hpp", "fused/gated_activation.hpp"
     yield _typed("rms_norm_int8", norm, "RmsNorm", dtype, {"run": 8, "quantize": 1})
     for run in (1, 8):  # values per memory access; 8 needs rows that are aligned to 16 bytes
@@ -349,7 +350,6 @@ def _moe_dispatch() -> Iterator[Instance]:
                 "Route",
                 dtype,
                 {"experts": experts},
-                large_registers=experts > 128,
                 experts=experts,
             )
     yield Instance("sort_by_expert", "moe/dispatch.hpp", "SortByExpert", constants={"threads": 512})
@@ -363,8 +363,8 @@ def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
         "gdn/step.hpp",
         "DeltaStep",
         dtype,
-        {"tokens": GDN_STEP_TOKENS, "team_lanes": 8, "passes": 2, "parts": 2},
-        large_registers=target.subgroup_size == 16,
+        {"tokens": GDN_STEP_TOKENS, "team_lanes": 8, "passes": 2},
+        large_registers=not target.xmx,
     )
     for op, struct, constants in (
         ("prepare_chunks", "PrepareChunks", {}),
@@ -395,6 +395,6 @@ def instances(target: Target) -> list[Instance]:
     """Returns every kernel instance that is built for `target`."""
     found = list(_repacking())
     for dtype in DTYPES:
-        found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(dtype)]
+        found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(target, dtype)]
         found += [*_tiled_gemms(target, dtype), *_moe(target, dtype), *_gated_delta(target, dtype)]
     return [*found, *_moe_dispatch(), *_runner()]

@@ -1,9 +1,6 @@
 // The operations around the delta rule: the causal conv1d, the L2 norms of queries and keys, the
 // gates, and the gated RMSNorm of the output. They work on one key head and the `ratio` value heads
 // that share it. `member` numbers those value heads from 0.
-//
-// Only the work-group of a key head touches that head's conv state, so no work-group reads what
-// another writes.
 #pragma once
 
 #include "gdn/sequence.hpp"
@@ -47,13 +44,24 @@ struct KeyHead {
     f32 log_decay, beta;
   };
 
-  XE_FN Gates gates(int token, int member) const {
+  // What gates() computes from. A caller can work between the two, while the loads are in flight.
+  struct GateInputs {
+    T of_beta, of_decay;
+    f32 bias, rate;
+  };
+
+  XE_FN GateInputs gate_inputs(int token, int member) const {
     const int value_head = head * k.ratio + member;
     const In<T> b =
         k.gate_inputs + token * k.gate_stride + value_head + (k.grouped ? head * k.ratio : 0);
-    const f32 a = to_float(b[k.grouped ? k.ratio : value_heads()]) + k.dt_bias[value_head];
+    return {*b, b[k.grouped ? k.ratio : value_heads()], k.dt_bias[value_head],
+            k.decay_rates[value_head]};
+  }
+
+  XE_FN Gates gates(const GateInputs& inputs) const {
+    const f32 a = to_float(inputs.of_decay) + inputs.bias;
     const f32 softplus = a > 20.f ? a : xe::log1p(xe::exp(a));
-    return {-k.decay_rates[value_head] * softplus, k.beta_scale * fine_sigmoid(to_float(*b))};
+    return {-inputs.rate * softplus, k.beta_scale * fine_sigmoid(to_float(inputs.of_beta))};
   }
 
   // A sub-group holds a vector in registers, kLaneDims values in each lane.
@@ -71,13 +79,21 @@ struct KeyHead {
     XE_UNROLL for (int i = 0; i < kLaneDims; ++i) vector[lane_dim(i)] = x[i] * factor;
   }
 
+  // How far a value's output gate lies behind it in a token's projection.
+  XE_FN int output_gate_offset() const {
+    return k.grouped ? k.ratio * k.value_size : value_width();
+  }
+
   // Returns the RMSNorm's weight times the output gate, for one dimension.
+  XE_FN f32 output_factor(T weight, T gate) const {
+    const f32 z = to_float(gate);
+    return to_float(weight) * sigmoid(z) * (k.sigmoid_gate ? 1.f : z);
+  }
+
   XE_FN f32 output_factor(int token, int member, u32 dim) const {
     const In<T> gates = k.projected + token * k.projected_stride +
-                        value_channel(member, 0).projected +
-                        (k.grouped ? k.ratio * k.value_size : value_width());
-    const f32 z = to_float(gates[dim]);
-    return to_float(k.norm_weight[dim]) * sigmoid(z) * (k.sigmoid_gate ? 1.f : z);
+                        value_channel(member, 0).projected + output_gate_offset();
+    return output_factor(k.norm_weight[dim], gates[dim]);
   }
 
   XE_FN Out<T> output(int token, int member) const {
@@ -102,6 +118,16 @@ struct KeyHead {
     }
   }
 };
+
+// Slides the window over the next input, and returns the SiLU of the convolution.
+XE_FN f32 convolve(f32 (&window)[kConvWidth - 1], const f32 (&weight)[kConvWidth], f32 x) {
+  f32 sum = weight[kConvWidth - 1] * x;
+  XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
+    sum += weight[i] * window[i];
+    window[i] = i < kConvWidth - 2 ? window[i + 1] : x;
+  }
+  return sum * fine_sigmoid(sum);
+}
 
 // The causal convolution of one channel of a sequence, token by token. The conv state is the last
 // three inputs.
@@ -137,15 +163,7 @@ struct Convolution {
     }
   }
 
-  // Slides the window over the next input, and returns the SiLU of the convolution.
-  XE_FN f32 push(f32 x) {
-    f32 sum = weight[kConvWidth - 1] * x;
-    XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
-      sum += weight[i] * window[i];
-      window[i] = i < kConvWidth - 2 ? window[i + 1] : x;
-    }
-    return sum * fine_sigmoid(sum);
-  }
+  XE_FN f32 push(f32 x) { return convolve(window, weight, x); }
 
   XE_FN void store(int page) const {
     XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {

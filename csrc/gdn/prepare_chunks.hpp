@@ -166,7 +166,9 @@ struct PrepareChunks {
     for (u32 i = thread_id(); i < ratio * kChunk; i += thread_count()) {
       const int member = i / kChunk, t = i % kChunk;
       typename Head::Gates gate = {};
-      if (start + t < sequence.length) gate = head.gates(sequence.first_token + start + t, member);
+      if (start + t < sequence.length) {
+        gate = head.gates(head.gate_inputs(sequence.first_token + start + t, member));
+      }
       gates[(3 * (first_member + member) + 1) * kChunk + t] = gate.log_decay;
       gates[(3 * (first_member + member) + 2) * kChunk + t] = gate.beta;
     }

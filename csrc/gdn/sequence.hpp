@@ -30,17 +30,20 @@ struct Sequence {
 
   template <class Kernel>
   XE_FN Sequence(const Kernel& k, int row) {
+    const In<i32> table = k.page_table + row * k.table_stride;
+    const int first_page = table[0];  // the usual source, loaded without waiting for the lengths
+    const int given_column = k.sources ? k.sources[row] : 0;
     first_token = k.cu_q_lens[row];
     length = k.cu_q_lens[row + 1] - first_token;
     const int end = k.kv_lens[row], computed = end - length;
     const int column = state_column(end, k.page_tokens);
-    const In<i32> table = k.page_table + row * k.table_stride;
     if (computed < 0) length = 0;
     pages = table + column;
     boundary = column * k.page_tokens - computed - 1;
-    source = computed <= 0 || length == 0
-                 ? -1
-                 : table[k.sources ? k.sources[row] : state_column(computed, k.page_tokens)];
+    const int source_column = k.sources ? given_column : state_column(computed, k.page_tokens);
+    const bool continues = computed > 0 && length > 0;
+    source = continues ? first_page : -1;
+    if (continues && source_column) source = table[source_column];
   }
 
   // Calls store(page) for each page that must hold the state after token t. Page 0 is the null

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "gdn/key_head.hpp"
+#include "xe/arrival.hpp"
+#include "xe/divide.hpp"
 
 namespace arc {
 
@@ -10,9 +12,12 @@ namespace arc {
 //
 //   S *= decay;  S += beta (v - S k) k^T;  output = S q
 //
-// Each work-group takes one key head of one sequence, and its value heads kMembers at a time. The
-// sub-groups share out the rows of the states. Within a sub-group, a team of kTeamLanes lanes keeps
-// kPasses rows in registers across all the tokens.
+// Each work-group takes one value head of one sequence. The sub-groups share out the rows of the
+// state. Within a sub-group, a team of kTeamLanes lanes keeps kPasses rows in registers across all
+// the tokens.
+//
+// The work-groups of a key head all convolve its query and key, and so all read that part of the
+// conv state. A step may overwrite the page that it reads, so the last reader stores that part.
 template <class C>
 struct DeltaStep {
   using T = typename C::T;
@@ -20,6 +25,7 @@ struct DeltaStep {
   Out<T> out;           // [tokens, value heads, value_size]
   Out<void> states;     // [pages, value heads, value_size, key_size]; see StatePage
   Out<T> conv_states;   // [pages, at least 3, channels]
+  Out<i32> arrivals;    // [sequences, key heads]; see Arrival
   In<T> projected;      // [tokens, ...]: queries, keys, values and output gates
   In<T> gate_inputs;    // [tokens, 2 * value heads]: the inputs of beta and of the decay
   In<T> conv_weight;    // [4, channels]
@@ -36,6 +42,8 @@ struct DeltaStep {
   i64 projected_stride;
   i64 gate_stride;
   i64 table_stride;
+  i64 by_ratio;  // for divide(), as is the next
+  i64 by_key_heads;
   i32 page_tokens;   // 0 without prefix caching
   i32 short_tokens;  // longer sequences are left to the chunked kernels
   i32 key_heads;
@@ -48,21 +56,24 @@ struct DeltaStep {
   f32 beta_scale;
   f32 epsilon;
 
-  static constexpr int kMembers = 3;                         // value heads at a time
   static constexpr int kRuns = kHead / (4 * C::kTeamLanes);  // runs of four values per lane and row
   static constexpr int kTeams = kSubgroupSize / C::kTeamLanes;
   static constexpr int kRows = kTeams * C::kPasses;  // state rows per sub-group
   static_assert(8 % kRows == 0);
 
-  // What the recurrence needs of one token, in SLM.
-  struct alignas(16) Token {
-    f32 query_and_key[2][kHead];
-    f32 value[kMembers][kHead];   // overwritten by the output
-    f32 factor[kMembers][kHead];  // see KeyHead::output_factor
-    f32 decay[kMembers], beta[kMembers];
-    f32 padding[2];
+  // The four vectors of kHead values that a token gives a value head. The first three are
+  // convolved.
+  enum Vector { kQuery, kKey, kValue, kOutputGate };
+  static constexpr int kWindow = kConvWidth - 1, kChannels = 3 * kHead, kItems = 4 * kHead;
+
+  struct alignas(16) Shared {
+    // The output replaces the value, and KeyHead::output_factor replaces the output gate.
+    f32 vectors[C::kTokens][kItems];
+    T history[kWindow + C::kTokens][kChannels];  // the conv state, and then the tokens' inputs
+    f32 decay[C::kTokens], beta[C::kTokens];
+    i32 is_last_reader;
   };
-  static constexpr int kLocalBytes = C::kTokens * sizeof(Token);
+  static constexpr int kLocalBytes = sizeof(Shared);
 
   using Head = KeyHead<DeltaStep>;
 
@@ -71,109 +82,183 @@ struct DeltaStep {
     return 4 * (run * C::kTeamLanes + u32(lane()) % C::kTeamLanes);
   }
 
-  // Convolves channels i and i + 1 of every token into SLM. The channels are numbered as in Token:
-  // the query, the key, and then the values.
-  XE_FN void convolve(Local<Token> tokens, const Head& head, const Sequence& sequence, int first,
-                      u32 i) const {
-    const int vector = i / kHead, dim = i % kHead;
-    const auto staged = [&](int t) { return reinterpret_cast<Local<f32>>(tokens + t) + i; };
-    if (dim >= (vector < 2 ? key_size : value_size)) {
-      for (int t = 0; t < sequence.length; ++t) staged(t)[0] = staged(t)[1] = 0.f;
+  // An item is one dimension of one Vector. Those past a head's size repeat its last dimension.
+  struct Item {
+    int vector, dim;
+    bool live;
+    Channel channel;  // for an output gate, that of its value
+  };
+
+  XE_FN Item item_at(const Head& head, int member, u32 i) const {
+    const int vector = i / kHead, size = vector < kValue ? key_size : value_size;
+    const int dim = min(int(i % kHead), size - 1);
+    return {vector, dim, i % kHead < size,
+            vector < kValue ? head.key_channel(vector, dim) : head.value_channel(member, dim)};
+  }
+
+  // All that an item needs from memory. The first output gates also bring the tokens' Gates.
+  struct Inputs {
+    T weight[kConvWidth], window[kWindow], token[C::kTokens];
+    typename Head::GateInputs gates;
+  };
+
+  // Nothing here uses the values, so all the loads are in flight together.
+  XE_FN Inputs load_inputs(const Head& head, int member, const Sequence& sequence, u32 i) const {
+    const Item item = item_at(head, member, i);
+    const bool is_gate = item.vector == kOutputGate;
+    Inputs inputs = {};
+    const In<T> from = projected + sequence.first_token * projected_stride +
+                       (item.channel.projected + (is_gate ? head.output_gate_offset() : 0));
+    XE_UNROLL for (int t = 0; t < C::kTokens; ++t) {
+      if (t && t >= sequence.length) break;
+      inputs.token[t] = from[t * projected_stride];
+    }
+    if (is_gate) {
+      inputs.weight[0] = norm_weight[item.dim];
+      if (i % kHead < sequence.length) {
+        inputs.gates = head.gate_inputs(sequence.first_token + i % kHead, member);
+      }
+      return inputs;
+    }
+    XE_UNROLL for (int j = 0; j < kConvWidth; ++j) {
+      inputs.weight[j] = conv_weight[u32(j * head.channels() + item.channel.conv)];
+    }
+    if (sequence.source < 0) return inputs;
+    const In<T> page = conv_states + sequence.source * window_page_stride;
+    XE_UNROLL for (int j = 0; j < kWindow; ++j) {
+      inputs.window[j] = page[u32(j * head.channels() + item.channel.conv)];
+    }
+    return inputs;
+  }
+
+  // Computes item i of every token into SLM.
+  XE_FN void stage(Local<Shared> shared, const Head& head, int member, int length, u32 i,
+                   const Inputs& inputs) const {
+    const Item item = item_at(head, member, i);
+    if (item.vector == kOutputGate) {
+      XE_UNROLL for (int t = 0; t < C::kTokens; ++t) {
+        if (t && t >= length) break;
+        shared->vectors[t][i] = head.output_factor(inputs.weight[0], inputs.token[t]);
+      }
+      if (i % kHead >= length) return;
+      const auto gates = head.gates(inputs.gates);
+      shared->decay[i % kHead] = xe::exp(gates.log_decay);  // not fast_exp: the error compounds
+      shared->beta[i % kHead] = gates.beta;
       return;
     }
-    const Channel low =
-        vector < 2 ? head.key_channel(vector, dim) : head.value_channel(first + vector - 2, dim);
-    Convolution<DeltaStep> even(head, sequence, low),
-        odd(head, sequence, {low.projected + 1, low.conv + 1});
-    f32 inputs[2] = {even.input(0), odd.input(0)};
-    even.seek(0, sequence.source);
-    odd.seek(0, sequence.source);
-    _Pragma("unroll 1") for (int t = 0; t < sequence.length; ++t) {
-      if (t) inputs[0] = even.input(t), inputs[1] = odd.input(t);
-      staged(t)[0] = even.push(inputs[0]);
-      staged(t)[1] = odd.push(inputs[1]);
-      sequence.for_each_page(t, [&](int page) { even.store(page), odd.store(page); });
+    f32 weight[kConvWidth], window[kWindow];
+    XE_UNROLL for (int j = 0; j < kConvWidth; ++j) weight[j] = to_float(inputs.weight[j]);
+    XE_UNROLL for (int j = 0; j < kWindow; ++j) {
+      window[j] = to_float(shared->history[j][i] = inputs.window[j]);
+    }
+    XE_UNROLL for (int t = 0; t < C::kTokens; ++t) {
+      if (t && t >= length) break;
+      shared->history[kWindow + t][i] = inputs.token[t];
+    }
+    // This loop stays rolled, so that a token is rounded alike at every place in a step.
+    _Pragma("unroll 1") for (int t = 0; t < length; ++t) {
+      const f32 x = convolve(window, weight, to_float(shared->history[kWindow + t][i]));
+      shared->vectors[t][i] = item.live ? x : 0.f;
     }
   }
 
-  // Fills SLM with every input but the states. Each thread takes a different item, so that no load
-  // waits for another. The query and the key are computed only with the first value heads.
-  XE_FN void stage_inputs(Local<Token> tokens, const Head& head, const Sequence& sequence,
-                          int first, int members) const {
-    const u32 pairs = (2 + members) * kHead / 2, factors = pairs + members * kHead / 4;
-    for (u32 i = thread_id() + (first ? kHead : 0); i < factors + 4 * sequence.length;
-         i += thread_count()) {
-      if (i < pairs) {
-        convolve(tokens, head, sequence, first, 2 * i);
-      } else if (i < factors) {
-        const int member = 4 * (i - pairs) / kHead, dim = 4 * (i - pairs) % kHead;
-        _Pragma("unroll 1") for (int t = 0; t < sequence.length && dim < value_size; ++t) {
-          f32 four[4];
-          XE_UNROLL for (int j = 0; j < 4; ++j) {
-            four[j] = head.output_factor(sequence.first_token + t, first + member, dim + j);
+  XE_FN void store_conv_states(Local<Shared> shared, const Head& head, int member,
+                               const Sequence& sequence) const {
+    const u32 first = shared->is_last_reader ? 0 : kValue * kHead;
+    for (u32 i = first + thread_id(); i < kChannels; i += thread_count()) {
+      const Item item = item_at(head, member, i);
+      _Pragma("unroll 1") for (int t = 0; t < sequence.length && item.live; ++t) {
+        sequence.for_each_page(t, [&](int page) {
+          const Out<T> to = conv_states + page * window_page_stride;
+          XE_UNROLL for (int j = 0; j < kWindow; ++j) {
+            to[u32(j * head.channels() + item.channel.conv)] = shared->history[t + 1 + j][i];
           }
-          XE_UNROLL for (int j = 0; j < 4; ++j) tokens[t].factor[member][dim + j] = four[j];
-        }
-      } else if (const int t = (i - factors) / 4, member = (i - factors) % 4; member < members) {
-        const auto gates = head.gates(sequence.first_token + t, first + member);
-        tokens[t].decay[member] = xe::exp(gates.log_decay);  // not fast_exp: the error compounds
-        tokens[t].beta[member] = gates.beta;
+        });
       }
     }
   }
 
   // kRows rows of a value head's state, in a sub-group's registers.
   struct StateRows {
-    int member, row;
+    int row;
     int at;  // the offset of the first row in a page
-    bool live;
     f32 state[C::kPasses][kRuns][4];
   };
 
-  // Calls visit(page, values, offset) for each run of four state values that this lane holds.
-  template <class Visit>
+  // Calls visit(values, address) for each run of four state values that this lane holds. A Run is
+  // four values as they are stored. kWhole says that key_size is kHead.
+  template <class Run, bool kWhole = false, class Visit>
   XE_FN void for_each_run(StateRows& rows, int page, Visit visit) const {
-    const auto all = [&](const StatePage<T>& within) {
-      XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
-        const i64 start = rows.at + row_of_pass(p) * key_size + dim_of(0);
-        XE_UNROLL for (int run = 0; run < kRuns; ++run) {
-          if (dim_of(run) < key_size) {
-            visit(within, rows.state[p][run], start + run * 4 * C::kTeamLanes);
-          }
-        }
+    const auto base = reinterpret_cast<Out<Run>>(StatePage<T>(*this, page, wide_states).base);
+    XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
+      const Out<Run> row = base + u32(rows.at + row_of_pass(p) * key_size + dim_of(0)) / 4;
+      XE_UNROLL for (int run = 0; run < kRuns; ++run) {
+        if (kWhole || dim_of(run) < key_size) visit(rows.state[p][run], row + run * C::kTeamLanes);
       }
-    };
-    if (wide_states) all({*this, page, true});
-    else all({*this, page, false});
+    }
   }
 
-  // Starts loading kRows state rows from row i, where every value head counts as kHead rows.
-  // Nothing here uses the values, so the loads overlap with what follows.
-  XE_FN StateRows load(const Head& head, const Sequence& sequence, int first, int members,
-                       u32 i) const {
-    StateRows rows = {int(i / kHead), int(i % kHead)};
-    rows.at = ((head.head * ratio + first + rows.member) * value_size + rows.row) * key_size;
-    rows.live = rows.member < members && rows.row < value_size;
-    if (rows.live && sequence.source >= 0) {
-      for_each_run(rows, sequence.source,
-                   [](auto from, f32 (&values)[4], i64 at) { from.load(values, at); });
+  // A run of a 16-bit state stays packed in its first two floats, until advance().
+  template <bool kWhole>
+  XE_FN void load_runs(StateRows& rows, int page) const {
+    if (wide_states) {
+      for_each_run<Words, kWhole>(rows, page, [](f32 (&values)[4], Out<Words> from) {
+        const Words words = load_words(from);
+        XE_UNROLL for (int j = 0; j < 4; ++j) values[j] = bit_cast<f32>(words.word[j]);
+      });
+    } else {
+      for_each_run<u64, kWhole>(rows, page, [](f32 (&values)[4], Out<u64> from) {
+        const u64 run = *from;
+        values[0] = bit_cast<f32>(u32(run)), values[1] = bit_cast<f32>(u32(run >> 32));
+      });
     }
+  }
+
+  // Starts loading kRows state rows. Nothing here uses the values, so the loads overlap with what
+  // follows.
+  XE_FN StateRows load_rows(int value_head, const Sequence& sequence, int row) const {
+    StateRows rows = {row, (value_head * value_size + row) * key_size};
+    if (row >= value_size || sequence.source < 0) return rows;
+    // Intel's compiler waits for a conditional load before it issues the next.
+    if (key_size == kHead) load_runs<true>(rows, sequence.source);
+    else load_runs<false>(rows, sequence.source);
     return rows;
   }
 
+  XE_FN void store_rows(StateRows& rows, int page) const {
+    if (wide_states) {
+      for_each_run<Words>(rows, page, [](f32 (&values)[4], Out<Words> to) {
+        Words words;
+        XE_UNROLL for (int j = 0; j < 4; ++j) words.word[j] = bit_cast<u32>(values[j]);
+        store_words(to, words);
+      });
+    } else {
+      for_each_run<u64>(rows, page, [](f32 (&values)[4], Out<u64> to) {
+        *to = bit_cast<u32>(values[0]) | u64(bit_cast<u32>(values[1])) << 32;
+      });
+    }
+  }
+
   // Runs the recurrence over all the tokens for these rows, and stores the states that are kept.
-  XE_FN void advance(StateRows& rows, Local<Token> tokens, const Sequence& sequence) const {
+  XE_FN void advance(StateRows& rows, Local<Shared> shared, const Sequence& sequence) const {
     auto& state = rows.state;
     _Pragma("unroll 1") for (int t = 0; t < sequence.length; ++t) {
-      const Local<Token> token = tokens + t;
-      const Local<f32> values = token->value[rows.member] + rows.row;
-      const f32 decay = token->decay[rows.member], beta = token->beta[rows.member];
+      if (!wide_states) {
+        XE_UNROLL for (int i = 0; i < C::kPasses * kRuns; ++i) {
+          f32 (&run)[4] = state[i / kRuns][i % kRuns];
+          const u32 low = bit_cast<u32>(run[0]), high = bit_cast<u32>(run[1]);
+          run[0] = low_of<T>(low), run[1] = high_of<T>(low);
+          run[2] = low_of<T>(high), run[3] = high_of<T>(high);
+        }
+      }
+      const Local<f32> values = shared->vectors[t] + kValue * kHead + rows.row;
+      const f32 decay = shared->decay[t], beta = shared->beta[t];
       const auto element = [&](int which, int i) {
-        return token->query_and_key[which][dim_of(i / 4) + i % 4];
+        return shared->vectors[t][which * kHead + dim_of(i / 4) + i % 4];
       };
       const bool is_leader = dim_of(0) == 0;  // this lane reads v and writes the output
       f32 key[4 * kRuns], output[C::kPasses] = {};
-      XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) key[i] = element(1, i);
+      XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) key[i] = element(kKey, i);
       XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
         f32 delta = is_leader ? values[row_of_pass(p)] : 0.f;
         XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
@@ -182,62 +267,65 @@ struct DeltaStep {
         delta = beta * sum_of_lanes<C::kTeamLanes>(delta);
         XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) state[p][i / 4][i % 4] += delta * key[i];
       }
-      sequence.for_each_page(t, [&](int page) {
-        for_each_run(rows, page, [](auto to, f32 (&values)[4], i64 at) { to.store(at, values); });
-      });
       XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
-        const f32 query = element(0, i);
+        const f32 query = element(kQuery, i);
         XE_UNROLL for (int p = 0; p < C::kPasses; ++p) output[p] += state[p][i / 4][i % 4] * query;
       }
       XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
         output[p] = sum_of_lanes<C::kTeamLanes>(output[p]);
         if (is_leader) values[row_of_pass(p)] = output[p];
       }
-      // The state is rounded as if stored, so that results do not depend on the step's length.
-      if (wide_states) continue;
-      XE_UNROLL for (int i = 0; i < C::kPasses * kRuns * 4; ++i) {
-        f32& value = state[i / 4 / kRuns][i / 4 % kRuns][i % 4];
-        value = to_float(from_float<T>(value));
+      // The next token starts from the rounded state, so results do not depend on the step's
+      // length.
+      if (!wide_states) {
+        XE_UNROLL for (int i = 0; i < C::kPasses * kRuns; ++i) {
+          f32 (&run)[4] = state[i / kRuns][i % kRuns];
+          run[0] = bit_cast<f32>(pack_pair<T>(run[0], run[1]));
+          run[1] = bit_cast<f32>(pack_pair<T>(run[2], run[3]));
+        }
       }
+      sequence.for_each_page(t, [&](int page) { store_rows(rows, page); });
     }
   }
 
   XE_FN void run(Local<u8> local) const {
-    const int row = u32(group_id()) / key_heads;
-    const Head head{*this, group_id() - row * key_heads};
+    const auto shared = reinterpret_cast<Local<Shared>>(local);
+    const int unit = divide(group_id(), by_ratio), row = divide(unit, by_key_heads);
+    const Head head{*this, unit - row * key_heads};
+    const int member = group_id() - unit * ratio, value_head = head.head * ratio + member;
     const Sequence sequence(*this, row);
     if (sequence.length == 0 || sequence.length > short_tokens) return;
-    const auto tokens = reinterpret_cast<Local<Token>>(local);
-    const u32 first_row = subgroup_id() * kRows, row_stride = subgroup_count() * kRows;
-    for (int first = 0; first < ratio; first += kMembers) {
-      const int members = min(ratio - first, kMembers);
-      if (first) barrier();
-      stage_inputs(tokens, head, sequence, first, members);
-      // The states are loaded only now, since they would delay the small loads above.
-      StateRows in_flight[C::kParts];
-      XE_UNROLL for (int p = 0; p < C::kParts; ++p) {
-        in_flight[p] = load(head, sequence, first, members, first_row + p * row_stride);
-      }
-      barrier();
-      for (int i = subgroup_id(); i < (first ? 0 : 2 * sequence.length); i += subgroup_count()) {
-        head.normalize(tokens[i >> 1].query_and_key[i & 1], i & 1);
-      }
-      barrier();
-      for (u32 i = first_row; i < members * kHead;) {
-        XE_UNROLL for (StateRows& rows : in_flight) {
-          if (rows.live) advance(rows, tokens, sequence);
-          rows = load(head, sequence, first, members, i + C::kParts * row_stride);
-          i += row_stride;
-        }
-      }
-      barrier();
-      for (u32 i = subgroup_id(); i < 4 * sequence.length; i += subgroup_count()) {
-        const int t = i / 4, member = i % 4;
-        if (member >= members) continue;
-        head.store_normed(sequence.first_token + t, first + member, +tokens[t].value[member],
-                          [&](int dim) { return tokens[t].factor[member][dim]; });
-      }
+
+    // The small loads go first, so that the convolution runs while the state arrives.
+    Inputs inputs = load_inputs(head, member, sequence, thread_id());
+    StateRows rows = load_rows(value_head, sequence, subgroup_id() * kRows);
+    _Pragma("unroll 1") for (u32 i = thread_id();;) {
+      stage(shared, head, member, sequence.length, i, inputs);
+      if ((i += thread_count()) >= kItems) break;
+      inputs = load_inputs(head, member, sequence, i);
     }
+    barrier();
+    // The conv state has reached SLM, so this work-group's reads of it are over.
+    Arrival reader(arrivals + unit);
+    const bool reports = thread_id() == thread_count() - kSubgroupSize;
+    if (reports) reader.arrive();
+    for (int i = subgroup_id(); i < 2 * sequence.length; i += subgroup_count()) {
+      head.normalize(shared->vectors[i >> 1] + (i & 1) * kHead, i & 1);
+    }
+    barrier();
+    while (rows.row < value_size) {
+      advance(rows, shared, sequence);
+      rows = load_rows(value_head, sequence, rows.row + subgroup_count() * kRows);
+    }
+    if (reports) shared->is_last_reader = reader.is_last_of(ratio);
+    barrier();
+    // The last sub-groups have no conv state to store.
+    for (int t = subgroup_count() - 1 - subgroup_id(); t < sequence.length; t += subgroup_count()) {
+      const Local<f32> token = shared->vectors[t];
+      head.store_normed(sequence.first_token + t, member, token + kValue * kHead,
+                        [&](int dim) { return token[kOutputGate * kHead + dim]; });
+    }
+    store_conv_states(shared, head, member, sequence);
   }
 };
 

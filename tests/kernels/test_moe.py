@@ -16,6 +16,7 @@ ROUTINGS = {
     "one": {"experts": 1, "top_k": 1},
     "softmax": {"experts": 60, "top_k": 4, "renormalize": False, "scale": 16.0},
     "largest": {"experts": 512, "top_k": 22, "expert_scales": True},
+    "more than the cells": {"experts": 72, "top_k": 40},
     "sigmoid": {"experts": 24, "top_k": 3, "sigmoid": True, "bias": True},
     "groups": {"experts": 160, "top_k": 6, "groups": 8, "top_groups": 3},
     "biased groups": {
@@ -38,6 +39,7 @@ def test_routing(name, dtype):
         settings[key] = random(settings["experts"], dtype=torch.float32, scale=0.2)
     by = Routing(**settings)
     logits = random(9, by.experts + 3, dtype=dtype, scale=2.0)[:, : by.experts]  # ties, in bf16
+    logits[7], logits[8, ::32] = 0, logits[8, ::32] + 9  # all tied, and the best all in one cell
     (topk_ids, weights), expected = route(logits, by), reference.route(logits, by)
     assert torch.equal(topk_ids, expected[0])
     torch.testing.assert_close(weights, expected[1], rtol=1e-4, atol=1e-7)

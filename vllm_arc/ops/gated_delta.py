@@ -14,8 +14,9 @@ from torch import Tensor
 from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import launch_geometry
+from vllm_arc.ops.arrivals import MAX_COUNTERS, arrival_counters
 from vllm_arc.ops.kernel_lookup import instance_name
-from vllm_arc.ops.launch_geometry import ceil_div
+from vllm_arc.ops.launch_geometry import ceil_div, divider
 from vllm_arc.ops.tensors import dense_rows
 
 _CHUNK, _HEAD = catalog_facts().gdn_chunk_size, catalog_facts().gdn_head_size
@@ -160,6 +161,10 @@ def _check(
         raise ValueError(
             "kv_lens, cu_q_lens, page_table and short_tokens do not describe one batch."
         )
+    if sequences * rule.key_heads > MAX_COUNTERS:
+        raise ValueError(
+            f"A batch can have {MAX_COUNTERS // rule.key_heads} sequences, not {sequences}."
+        )
 
 
 def gated_delta(
@@ -226,10 +231,12 @@ def gated_delta(
     shape_and_out = {**shape, "out": out, "out_stride": out.stride(0)}
 
     if batch.has_short:
-        threads = launch_geometry.group_threads(device.card, lanes, (2 + ratio) * _HEAD)
         device.kernels[step].launch(
-            sequences * rule.key_heads,
-            threads,
+            sequences * rule.value_heads,
+            launch_geometry.group_threads(device.card, lanes, 4 * _HEAD),
+            arrivals=arrival_counters(device),
+            by_ratio=divider(ratio),
+            by_key_heads=divider(rule.key_heads),
             **shape_and_out,
             **pages,
             **inputs,

@@ -8,7 +8,7 @@ from vllm_arc.device import current_device
 from vllm_arc.ops.attention import check_cache
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat, plain_arguments
-from vllm_arc.ops.launch_geometry import ceil_div
+from vllm_arc.ops.launch_geometry import ceil_div, divider
 from vllm_arc.ops.rotary import position_arguments
 from vllm_arc.ops.tensors import aligned, dense_rows
 
@@ -102,6 +102,8 @@ def qk_norm_rope_kv_write(
         page_stride=cache.stride(0),
         kv_head_stride=cache.stride(1),
         slot_stride=cache.stride(2),
+        by_all_heads=divider(heads + kv_heads),
+        by_page_size=divider(page_size),
         page_size=page_size,
         tokens=tokens,
         slot_count=slots.shape[0],
