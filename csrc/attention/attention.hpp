@@ -3,7 +3,9 @@
 #pragma once
 
 #include "attention/packed_block.hpp"
-#include "attention/softmax_state.hpp"
+#include "attention/partials.hpp"
+#include "xe/arrival.hpp"
+#include "xe/divide.hpp"
 
 namespace arc {
 
@@ -38,6 +40,7 @@ struct Attention {
   In<f32> alibi_slopes;  // [heads] or null
   In<T> gates;           // as the queries, or null: their sigmoid multiplies the output
   Out<f32> partials;     // decode: see MergeSplits
+  Out<i32> arrivals;     // decode: one for each Work::unit, or null if MergeSplits follows
   i64 out_token_stride;
   i64 query_token_stride;
   i64 query_head_stride;
@@ -46,6 +49,11 @@ struct Attention {
   i64 page_stride;
   i64 kv_head_stride;
   i64 table_stride;
+  i64 by_kv_heads;  // this and the next three are for divide()
+  i64 by_group;
+  i64 by_blocks;     // decode: the blocks of kColumns queries of a sequence
+  i64 by_sequences;  // decode
+  i32 table_columns;
   i32 slot_stride;
   i32 page_blocks;      // page_size / 16
   u32 page_reciprocal;  // ceil(2^31 / page_blocks)
@@ -76,6 +84,7 @@ struct Attention {
   static constexpr bool kNarrow = C::kValueHead < C::kHead;
   static constexpr int kValueSlice = C::kValueHead / kSlices;
   static_assert(C::kValueHead % (16 * kSlices) == 0);
+  static_assert(!C::kDecode || Splits::kShortest % C::kKeys == 0);
 
   using Keys = SlmTile<T, C::kKeys, C::kHead, false>;
   using Values = SlmTile<T, C::kKeys, C::kValueHead, true>;
@@ -92,10 +101,11 @@ struct Attention {
   // What one work-group computes.
   struct Work {
     int sequence, kv_head, split;
+    int unit, unit_splits;  // decode: the number of these queries, and how many splits they have
     int first_column, live_columns;  // of the sequence's q_len * group
     int first_token, first_position, kv_len;
-    int begin, end;  // the range of keys
-    bool partial;    // whether MergeSplits finishes the output
+    int begin, end;                  // the range of keys
+    int likely_column, likely_page;  // decode: one entry of the page table
   };
 
   // The query in a column. Columns past the end repeat the last one and are not stored.
@@ -107,7 +117,7 @@ struct Attention {
 
   XE_FN Query query_at(const Work& work, int column) const {
     column = min(column, work.live_columns - 1);
-    const int token = u32(column) / u32(group);
+    const int token = divide(column, by_group);
     return {work.first_token + token, work.kv_head * group + column - token * group,
             work.first_position + token};
   }
@@ -126,22 +136,29 @@ struct Attention {
     return tokens * group / kColumns + sequence - first_sequence;
   }
 
+  // Returns the column of the page table that names the page of a key.
+  XE_FN int column_of_key(u32 key) const { return multiply_high(key / 16 * 2, page_reciprocal); }
+
   // Maps the work-group's id to its work, and returns false if it has none.
   XE_FN bool find_work(Work& work) const {
-    u32 index = u32(first_group + group_id()) / u32(kv_heads);
+    u32 index = divide(first_group + group_id(), by_kv_heads);
     work.kv_head = first_group + group_id() - index * kv_heads;
     work.split = 0;
     int block;
     if constexpr (C::kDecode) {
       // Splits vary slowest, so that the surplus ones are dispatched last.
       const u32 blocks = ceil_div(decode_tokens * group, kColumns), sequences = end_sequence;
-      block = index % blocks;
-      index /= blocks;
-      work.sequence = index % sequences;
-      work.split = index / sequences;
+      const u32 row = divide(index, by_blocks);
+      block = index - row * blocks;
+      work.split = divide(row, by_sequences);
+      work.sequence = row - work.split * sequences;
+      // A short sequence's split starts here, so its first page need not wait for the length.
+      work.likely_column = min(column_of_key(work.split * Splits::kShortest), table_columns - 1);
+      work.likely_page = (page_table + work.sequence * table_stride)[work.likely_column];
+      work.unit = (work.sequence * blocks + block) * kv_heads + work.kv_head;
     } else {
       // Late queries see the most keys, so they start first.
-      const int wanted = u32(all_groups) / u32(kv_heads) - 1 - index;
+      const int wanted = divide(all_groups, by_kv_heads) - 1 - index;
       int low = first_sequence, high = end_sequence;
       while (high - low > 1) {
         const int middle = (low + high) >> 1;
@@ -156,9 +173,10 @@ struct Attention {
     work.kv_len = kv_lens[work.sequence];
     work.first_column = block * kColumns;
     work.live_columns = q_len * group;
-    if (work.first_column >= work.live_columns || work.kv_len < q_len) return false;
+    // No length is negative. Testing for it keeps the compiler from moving the page's load down.
+    const bool never = C::kDecode && C::kStages > 1 && (work.likely_page & work.kv_len) < 0;
+    if ((work.first_column >= work.live_columns) | (work.kv_len < q_len) | never) return false;
     work.first_position = work.kv_len - q_len;
-    work.partial = false;
     if constexpr (!C::kDecode) {
       work.begin = first_key(query_at(work, work.first_column).position, window);
       work.end =
@@ -171,7 +189,7 @@ struct Attention {
       if (work.split >= plan.count) return false;
       work.begin += work.split * plan.span;
       work.end = min(work.end, work.begin + plan.span);
-      work.partial = plan.count > 1;
+      work.unit_splits = plan.count;
     }
     return true;
   }
@@ -200,17 +218,18 @@ struct Attention {
   }
 
   // Returns the cache offset of the block of 16 slots that holds `key`, or of the last live block.
-  XE_FN i64 block_offset(const Work& work, int key) const {
-    const u32 block = u32(min(key, work.end - 1)) / 16;
-    const u32 page = multiply_high(2 * block, page_reciprocal);
-    return work.kv_head * kv_head_stride +
-           (page_table + work.sequence * table_stride)[page] * page_stride +
-           (block - page * page_blocks) * 16 * slot_stride;
+  XE_FN i64 block_offset(const Work& work, int key, bool in_prologue = false) const {
+    const u32 live_key = min(key, work.end - 1), column = column_of_key(live_key);
+    const int page = C::kDecode && in_prologue && column == work.likely_column
+                         ? work.likely_page
+                         : (page_table + work.sequence * table_stride)[column];
+    return work.kv_head * kv_head_stride + page * page_stride +
+           (live_key / 16 - column * page_blocks) * 16 * slot_stride;
   }
 
   // Copies the next kKeys keys and values into one pipeline stage in SLM. Slots from work.end on
   // read as zero: they may hold NaN, which a zero probability would not hide.
-  XE_FN void fill(Local<u8> stage, const Work& work, int key) const {
+  XE_FN void fill(Local<u8> stage, const Work& work, int key, bool in_prologue) const {
     constexpr int strips = C::kHead / Keys::kFillWidth, units = C::kKeys / 16 * strips;
     // Fills that pass through registers would spill if they overlapped.
     constexpr int overlap = kAsynchronousFills ? units : 1;
@@ -218,7 +237,7 @@ struct Attention {
       const u32 unit = first + subgroup_id();
       if (units % kSubgroups != 0 && unit >= units) break;
       const int row = unit / strips * 16, column = unit % strips * Keys::kFillWidth;
-      const In<T> base = cache + block_offset(work, key + row);
+      const In<T> base = cache + block_offset(work, key + row, in_prologue);
       const int live = min(work.end - key - row, 16);
       const int values = C::kMla ? 0 : head_size;
       Keys{stage}.fill(row, column, {base, slot_stride, live, 0, head_size});
@@ -324,7 +343,8 @@ struct Attention {
   // into the exponential.
   XE_FN void mask_scores(Scores& scores, const Work& work, int column, int key, bool masked) const {
     if (soft_cap > 0.f) {
-      const f32 to_tanh = scale / soft_cap, from_tanh = soft_cap / scale;
+      const f32 to_tanh = scale * fast_reciprocal(soft_cap),
+                from_tanh = soft_cap * fast_reciprocal(scale);
       for_each(scores, [&](f32& s, int, int, int) { s = from_tanh * fast_tanh(s * to_tanh); });
     }
     if (!masked && !alibi_slopes) return;
@@ -335,7 +355,7 @@ struct Attention {
       }
     }
     if (alibi_slopes) {
-      const f32 unscale = 1.f / scale;
+      const f32 unscale = fast_reciprocal(scale);
       for_each(scores, [&](f32& s, int t, int c, int row) {
         const f32 distance = f32(key - query[t][c].position) + f32(row);
         s -= alibi_slopes[query[t][c].head] * unscale * xe::fmax(distance, -distance);
@@ -386,17 +406,21 @@ struct Attention {
     }
   }
 
-  // The epilogue: stores a tile's normalized output, or its partial result for MergeSplits.
+  XE_FN Out<f32> partial_of(const Work& work, const Query& query, int split) const {
+    const int slot = work.sequence * decode_tokens + query.token - work.first_token;
+    return partials +
+           (i64(slot * kv_heads * group + query.head) * splits + split) * (head_size + 4);
+  }
+
+  // The epilogue: stores a tile's normalized output, or its partial result.
   XE_FN void store(const State& state, const Work& work, int tile_column, int first_dim) const {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       const f32 exp_sum = column_sum(state.exp_sum[c]);
       const int column = tile_column + column_of(c);
       if (column >= work.live_columns) continue;
       const Query query = query_at(work, column);
-      if (C::kDecode && work.partial) {
-        const int slot = work.sequence * decode_tokens + query.token - work.first_token;
-        const i64 row = i64(slot * kv_heads * group + query.head) * splits + work.split;
-        const Out<f32> to = partials + row * (head_size + 4);
+      if (C::kDecode && work.unit_splits > 1) {
+        const Out<f32> to = partial_of(work, query, work.split);
         store_column(to, state, c, first_dim, 1.f, nullptr);
         if (first_dim == 0 && row_of(0) == 0) {
           to[head_size] = state.max_score[c];
@@ -411,6 +435,33 @@ struct Attention {
     }
   }
 
+  // Does the work of MergeSplits, if this is the last split of its queries to finish. That saves a
+  // launch, but is slower for many splits, since one work-group reads them all.
+  XE_FN void merge_if_last(const Work& work, Local<i32> is_last) const {
+    global_barrier();
+    if (thread_id() == 0) {
+      Arrival split(arrivals + work.unit);
+      split.arrive_with_results();
+      *is_last = split.is_last_of(work.unit_splits);
+    }
+    global_barrier();
+    if (!*is_last) return;
+    const u32 width = u32(head_size) / 4;
+    const u32 items = min(work.live_columns - work.first_column, kColumns) * width;
+    _Pragma("unroll 1") for (u32 i = thread_id(); i < items; i += kSubgroups * kSubgroupSize) {
+      const u32 column = i / width, index = i - column * width;
+      const Query query = query_at(work, work.first_column + column);
+      T gate[4] = {};
+      load_gates(gate, *this, query.token, query.head, 4 * index);
+      MergedOutput merged;
+      const In<f32> results = partial_of(work, query, 0);
+      merged.merge<4>([&](u32 at) { return load_words(results + at); }, 0, 1, work.unit_splits,
+                      head_size, 4 * index);
+      merged.store<T>(out + query.token * out_token_stride + query.head * head_size + 4 * index,
+                      sinks, query.head, gates, gate);
+    }
+  }
+
   XE_FN void run(Local<u8> local) const {
     Work work;
     if (!find_work(work)) return;
@@ -419,7 +470,7 @@ struct Attention {
     const int first_value = u32(subgroup_id()) % kSlices * kValueSlice;
     const auto stage = [&](u32 step) { return local + step % C::kStages * kStageBytes; };
     [[maybe_unused]] HeldCodes held;
-    const auto fill_step = [&](int step) {
+    const auto fill_step = [&](int step, bool in_prologue) {
       const int key = work.begin + step * C::kKeys;
       if constexpr (C::kPacked) {
         move_codes<!C::kAhead, true>(held, local, work, key);
@@ -427,7 +478,7 @@ struct Attention {
           move_codes<true, false>(held, local, work, key + C::kKeys);
         }
       } else {
-        if (key < work.end) fill(stage(step), work, key);
+        if (key < work.end) fill(stage(step), work, key, in_prologue);
         commit_fills();
       }
     };
@@ -438,7 +489,7 @@ struct Attention {
         reinterpret_cast<Local<f32>>(local + kCentroidsAt)[thread_id()] = centroids[thread_id()];
       }
     }
-    XE_UNROLL for (int step = 0; step < C::kStages - 1; ++step) fill_step(step);
+    XE_UNROLL for (int step = 0; step < C::kStages - 1; ++step) fill_step(step, true);
 
     // Every query of the team attends to the keys in [unmasked_begin, unmasked_end), and none to
     // those from team_end on.
@@ -454,7 +505,7 @@ struct Attention {
     for (int step = 0, key = work.begin; key < work.end; ++step, key += C::kKeys) {
       await_fills<xe::max(C::kStages - 2, 0)>();
       barrier();
-      fill_step(step + C::kStages - 1);
+      fill_step(step + C::kStages - 1, false);
       if constexpr (C::kStages == 1) {
         await_fills<0>();
         barrier();
@@ -472,6 +523,11 @@ struct Attention {
     }
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
       store(state[t], work, column + t * kTileColumns, first_value);
+    }
+    if constexpr (C::kDecode) {
+      static_assert(!C::kDecode || !kNarrow);
+      const auto is_last = reinterpret_cast<Local<i32>>(local);
+      if (arrivals && work.unit_splits > 1) merge_if_last(work, is_last);
     }
   }
 };

@@ -1,16 +1,14 @@
 // The second kernel of split-KV decode.
 #pragma once
 
-#include "attention/softmax_state.hpp"
+#include "attention/partials.hpp"
+#include "xe/divide.hpp"
 
 namespace arc {
 
-// Merges the partial results of the splits by the online softmax's rule, and stores the normalized
-// output. Each work-group takes kWidth dimensions of one head of one token, four per lane. Its
+// Merges the partial results of the splits, and stores the normalized output.
+// Each work-group takes kWidth dimensions of one head of one token, four per lane. Its
 // sub-groups share out the splits, and the first then merges their results through SLM.
-//
-// A partial result is the unnormalized output, the largest score, the sum of the exponentials, and
-// two floats of padding.
 template <class C>
 struct MergeSplits {
   using T = typename C::T;
@@ -24,6 +22,9 @@ struct MergeSplits {
   i64 out_token_stride;
   i64 gate_token_stride;
   i64 gate_head_stride;
+  i64 by_strips;  // for divide(), as are the next two; a strip is kWidth dimensions
+  i64 by_heads;
+  i64 by_decode_tokens;
   i32 heads;
   i32 head_size;
   i32 window;
@@ -35,14 +36,10 @@ struct MergeSplits {
   static constexpr int kBatch = C::kBatch, kWidth = 4 * kSubgroupSize;
   static constexpr int kLocalBytes = C::kSubgroups * (kWidth + 4) * 4;
 
-  struct alignas(16) Float4 {
-    f32 value[4];
-  };
-
   XE_FN void run(Local<u8> local) const {
-    const u32 strips = ceil_div(head_size, kWidth), row = group_id() / strips;
+    const u32 strips = ceil_div(head_size, kWidth), row = divide(group_id(), by_strips);
     const int dim = (group_id() - row * strips) * kWidth + 4 * lane();
-    const u32 slot = row / heads, sequence = slot / decode_tokens;
+    const u32 slot = divide(row, by_heads), sequence = divide(slot, by_decode_tokens);
     const int head = row - slot * heads, t = slot - sequence * decode_tokens;
     const int token = cu_q_lens[sequence] + t,
               q_len = cu_q_lens[sequence + 1] - cu_q_lens[sequence];
@@ -52,52 +49,32 @@ struct MergeSplits {
         Splits(kv_len - first_key(kv_len - q_len, window), wanted_splits, splits, step_keys).count;
     if (count == 1) return;  // Attention stored the output itself
 
-    // Splits are merged kBatch at a time, so that their loads and their exponentials overlap.
-    f32 max_score = kNoScore, exp_sum = 0.f, acc[4] = {};
-    const auto merge = [&](int first, int stride, int end, auto results, u32 width,
-                           int lane_index) {
-      _Pragma("unroll 1") for (; first < end; first += kBatch * stride) {
-        f32 max_scores[kBatch], exp_sums[kBatch], values[kBatch][4], new_max = max_score;
-        XE_UNROLL for (int i = 0; i < kBatch; ++i) {
-          const auto result =
-              results + (first + i * stride < end ? first + i * stride : first) * (width / 4 + 1);
-          max_scores[i] = result[width / 4].value[0], exp_sums[i] = result[width / 4].value[1];
-          XE_UNROLL for (int j = 0; j < 4; ++j) values[i][j] = result[lane_index].value[j];
-          new_max = xe::fmax(new_max, max_scores[i]);
-        }
-        const f32 rescale = fast_exp2(max_score - new_max);
-        max_score = new_max, exp_sum *= rescale;
-        XE_UNROLL for (f32& sum : acc) sum *= rescale;
-        XE_UNROLL for (int i = 0; i < kBatch; ++i) {
-          const f32 weight = first + i * stride < end ? fast_exp2(max_scores[i] - max_score) : 0.f;
-          exp_sum += weight * exp_sums[i];
-          XE_UNROLL for (int j = 0; j < 4; ++j) acc[j] += weight * values[i][j];
-        }
-      }
-    };
-    const auto results =
-        reinterpret_cast<In<Float4>>(partials + i64(row) * splits * (head_size + 4));
-    merge(subgroup_id(), subgroup_count(), count, results, head_size,
-          u32(min(dim, head_size - 1)) / 4);
-
-    const auto shared = reinterpret_cast<Local<Float4>>(local),
-               own_result = shared + subgroup_id() * (kSubgroupSize + 1);
-    XE_UNROLL for (int j = 0; j < 4; ++j) own_result[lane()].value[j] = acc[j];
-    if (lane() == 0) {
-      own_result[kSubgroupSize].value[0] = max_score, own_result[kSubgroupSize].value[1] = exp_sum;
+    T gate[4] = {};
+    if (subgroup_id() == 0 && dim < head_size) load_gates(gate, *this, token, head, dim);
+    MergedOutput merged;
+    const In<f32> results = partials + i64(row) * splits * (head_size + 4);
+    // A sub-group gets a whole batch, so that few splits need no second stage.
+    const int sharers = min(ceil_div(count, kBatch), subgroup_count());
+    if (subgroup_id() < sharers) {
+      merged.merge<kBatch>([&](u32 at) { return load_words(results + at); }, subgroup_id(), sharers,
+                           count, head_size, min(dim, head_size - 4));
     }
-    barrier();
+    if (sharers > 1) {
+      const auto shared = reinterpret_cast<Local<f32>>(local),
+                 own = shared + subgroup_id() * (kWidth + 4);
+      XE_UNROLL for (int j = 0; j < 4; ++j) own[4 * lane() + j] = merged.acc[j];
+      if (lane() == 0) own[kWidth] = merged.max_score, own[kWidth + 1] = merged.exp_sum;
+      barrier();
+      const auto load = [&](u32 at) {
+        Words words;
+        XE_UNROLL for (int j = 0; j < 4; ++j) words.word[j] = bit_cast<u32>(shared[at + j]);
+        return words;
+      };
+      if (subgroup_id() == 0) merged.merge<4>(load, 1, 1, sharers, kWidth, 4 * lane());
+    }
     if (subgroup_id() != 0 || dim >= head_size) return;
-    merge(1, 1, subgroup_count(), shared, kWidth, lane());
-    const f32 factor = normalizer(max_score, exp_sum, sinks, head);
-    XE_UNROLL for (int j = 0; j < 4; ++j) {
-      acc[j] *= factor;
-      if (gates) {
-        acc[j] *=
-            sigmoid(to_float(gates[token * gate_token_stride + head * gate_head_stride + dim + j]));
-      }
-    }
-    store_floats(out + token * out_token_stride + head * head_size + dim, acc);
+    merged.store<T>(out + token * out_token_stride + head * head_size + dim, sinks, head, gates,
+                    gate);
   }
 };
 

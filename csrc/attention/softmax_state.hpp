@@ -55,7 +55,7 @@ struct SoftmaxState {
 // here, so it counts once, after all splits are merged.
 XE_FN f32 normalizer(f32 max_score, f32 exp_sum, In<f32> sinks, int head) {
   if (sinks) exp_sum += fast_exp2(sinks[head] * kLog2E - max_score);
-  return 1.f / exp_sum;
+  return fast_reciprocal(exp_sum);
 }
 
 }  // namespace arc

@@ -16,14 +16,23 @@ XE_FN int first_key(int position, int window) {
 }
 
 struct Splits {
-  static constexpr int kShortest = 128;  // below this, merging costs more than splitting gains
+  static constexpr int kShortest = 64;   // below this, merging costs more than splitting gains
   static constexpr int kLongest = 4096;  // above this, one long sequence holds up the batch
   int span, count;
 
   // `wanted` is the number of splits that fills the card at this batch size, and `available` the
-  // number that the grid has room for. The span of a split is a multiple of `step` keys.
+  // number that the grid has room for. Splits start at multiples of `step` keys.
   XE_FN Splits(int keys, int wanted, int available, int step) {
-    const int aim = max(min(wanted, ceil_div(keys, kShortest)), ceil_div(keys, kLongest));
+    // The first two cases need no division, which would show in so short a launch.
+    if (keys <= wanted * kShortest) {
+      span = kShortest, count = ceil_div(keys, kShortest);
+      return;
+    }
+    if (wanted == 1 && keys <= kLongest) {
+      span = keys, count = 1;
+      return;
+    }
+    const int aim = max(wanted, ceil_div(keys, kLongest));
     span = ceil_div(ceil_div(keys, min(aim, available)), step) * step;
     count = ceil_div(keys, span);
   }

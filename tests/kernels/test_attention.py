@@ -78,6 +78,15 @@ def test_verifying_drafts_in_split_decode(group, options, gpu_sized_groups):
     problem(lengths, kv_heads=1, group=group, decode_tokens=5, **options).check()
 
 
+@pytest.mark.parametrize("options", [{"gated": True}, {"window": 150, "sinks": True}], ids=str)
+def test_the_last_split_merges_the_others(options, gpu_sized_groups):
+    """Five tokens of seven heads are several blocks of queries, each with a counter of its own."""
+    lengths = [(5, 257), (1, 64), (0, 0), (2, 65)]
+    split = problem(lengths, kv_heads=2, group=7, decode_tokens=5, **options)
+    split.check(merges_itself=True)
+    assert torch.equal(*(split.run(merges_itself=True)[:8] for _ in range(2)))
+
+
 def test_output_gates(dtype, gpu_sized_groups):
     problem([(2, 300), (1, 9), (19, 30)], dtype, decode_tokens=2, gated=True).check()
 

@@ -34,7 +34,7 @@ CUDA = Target(
     decode={
         64: AttentionTiling(32, 64, stages=2, resident=4),
         96: AttentionTiling(48, 32, stages=3, resident=4),
-        128: AttentionTiling(64, 32, stages=6, resident=2),
+        128: AttentionTiling(64, 64, stages=3, resident=2),
         192: AttentionTiling(64, 32, stages=2, resident=3),
         256: AttentionTiling(128, 32, stages=3, resident=2),
         512: AttentionTiling(64, 16, stages=2, resident=3),

@@ -36,16 +36,23 @@ class Problem:
         self.queries = transform_queries(self.packed, self.queries, kv_format)
         return self
 
-    def run(self):
+    def run(self, **options):
         cache = self.packed if self.kv_format else self.cache
         out = torch.empty_like(self.queries, memory_format=torch.contiguous_format)
         attention.ragged_paged_attention(
-            out, self.queries, cache, self.batch, self.scoring, self.gates, self.kv_format
+            out,
+            self.queries,
+            cache,
+            self.batch,
+            self.scoring,
+            self.gates,
+            self.kv_format,
+            **options,
         )
         return out
 
-    def check(self):
-        out = self.run()
+    def check(self, **options):
+        out = self.run(**options)
         expected = reference.ragged_paged_attention(
             self.queries, self.cache, self.batch, self.scoring
         )

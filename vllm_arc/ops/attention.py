@@ -14,9 +14,10 @@ import torch
 from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import launch_geometry
+from vllm_arc.ops.arrivals import MAX_COUNTERS, arrival_counters
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat, plain_arguments
-from vllm_arc.ops.launch_geometry import ceil_div
+from vllm_arc.ops.launch_geometry import ceil_div, divider
 from vllm_arc.ops.tensors import aligned, is_aligned
 
 # A head runs on the kernel of the first of these sizes that holds it.
@@ -192,6 +193,7 @@ def ragged_paged_attention(
     scoring: Scoring,
     gates: torch.Tensor | None = None,
     kv_format: KVCacheFormat | None = None,
+    merges_itself: bool | None = None,
 ) -> None:
     """Fills `out` with the attention of queries [T, heads, D] over a cache that already holds their
     own keys and values.
@@ -200,6 +202,7 @@ def ragged_paged_attention(
     before the window, may hold anything. Rows of `out` that belong to no sequence are left alone.
     With `gates`, of the queries' shape, the output is multiplied by their sigmoid. With a
     `kv_format`, the queries must come from qk_norm_rope_kv_write() or transform_queries().
+    `merges_itself` overrides launch_geometry.decode_merges_itself(), to check either way.
     """
     _check(out, queries, cache, batch, scoring, kv_format)
     if gates is not None and not gates.shape == queries.shape == out.shape:
@@ -251,6 +254,9 @@ def ragged_paged_attention(
                 page_stride=cache.stride(0),
                 kv_head_stride=cache.stride(1),
                 table_stride=batch.page_table.stride(0),
+                table_columns=batch.page_table.shape[1],
+                by_kv_heads=divider(kv_heads),
+                by_group=divider(group),
                 slot_stride=cache.stride(2),
                 page_blocks=page_size // 16,
                 page_reciprocal=ceil_div(1 << 31, page_size // 16),
@@ -280,21 +286,24 @@ def ragged_paged_attention(
             first_sequence=decodes,
             end_sequence=sequences,
             splits=1,
+            by_blocks=0,
+            by_sequences=0,
             wanted_splits=1,
         )
     if decodes == 0:
         return
     constants, columns = tiling(decode)
-    blocks, slots = (
-        decodes * ceil_div(batch.decode_tokens * group, columns),
-        decodes * batch.decode_tokens,
-    )
+    sequence_blocks = ceil_div(batch.decode_tokens * group, columns)
+    blocks, slots = decodes * sequence_blocks, decodes * batch.decode_tokens
     if scoring.window:
         keys = min(keys, scoring.window + 15 + batch.decode_tokens)
     splits, wanted = launch_geometry.decode_splits(device.card, constants, blocks * kv_heads, keys)
     partials = None
     if splits > 1:
         partials = out.new_empty((slots, heads, splits, head_size + 4), dtype=torch.float32)
+    if merges_itself is None:
+        merges_itself = launch_geometry.decode_merges_itself(wanted)
+    merges_itself = merges_itself and blocks * kv_heads <= MAX_COUNTERS
     split = {"partials": partials, "splits": splits, "wanted_splits": wanted}
     launch(
         decode,
@@ -302,14 +311,21 @@ def ragged_paged_attention(
         ceil_div(keys, splits),
         first_sequence=0,
         end_sequence=decodes,
+        by_blocks=divider(sequence_blocks),
+        by_sequences=divider(decodes),
+        arrivals=arrival_counters(device) if merges_itself else None,
         **split,
     )
-    if splits > 1:
+    if splits > 1 and not merges_itself:
         merge = device.kernels[instance_name("merge_splits", queries.dtype)]
         subgroups = min(ceil_div(wanted, merge.constants["batch"]), merge.constants["subgroups"])
+        strips = ceil_div(head_size, 4 * lanes)
         merge.launch(
-            slots * heads * ceil_div(head_size, 4 * lanes),
+            slots * heads * strips,
             subgroups * lanes,
+            by_strips=divider(strips),
+            by_heads=divider(heads),
+            by_decode_tokens=divider(batch.decode_tokens),
             heads=heads,
             step_keys=constants["keys"],
             **shared,

@@ -12,7 +12,8 @@ def paged_attention(
     dtype: torch.dtype, head_size: int, decode: bool, stored_as: str | None = None
 ) -> Pairs:
     """Attends over a cache whose slots past a sequence's end hold NaN. The decode sequence is long
-    enough to be split. `stored_as` names a quantized KV cache format."""
+    enough to be split, and its splits are merged in both ways. `stored_as` names a quantized KV
+    cache format."""
     q_lens, kv_lens = ((2, 1), (290, 17)) if decode else ((21, 2), (37, 17))
     content = head_size if head_size == attention.MLA_HEAD_SIZE else 2 * head_size
     cache, table = randn(dtype, 40, 1, 16, content), torch.randperm(40).int().view(2, 20)
@@ -36,11 +37,12 @@ def paged_attention(
         write_packed(device_cache, halves[0], halves[1], to_device(torch.arange(640)), kv_format)
         inputs = transform_queries(device_cache, inputs, kv_format)
         cache = reference.as_cached(cache[..., :head_size], cache[..., head_size:], kv_format)
-    out = torch.zeros_like(inputs)
-    attention.ragged_paged_attention(
-        out, inputs, device_cache, to_device(batch), to_device(scoring), None, kv_format
-    )
-    yield out, reference.ragged_paged_attention(queries, cache, batch, scoring)
+    expected = reference.ragged_paged_attention(queries, cache, batch, scoring)
+    operands = inputs, device_cache, to_device(batch), to_device(scoring), None, kv_format
+    for merges_itself in (False, True) if decode else (None,):
+        out = torch.zeros_like(inputs)
+        attention.ragged_paged_attention(out, *operands, merges_itself)
+        yield out, expected
 
 
 def latent_attention(dtype: torch.dtype) -> Pairs:
