@@ -10,7 +10,7 @@ from benchmarks.timing import Call, full_size
 from vllm_arc.device import current_device
 from vllm_arc.ops import sampling
 
-MODES = ("greedy", "chat", "top-p", "5 logprobs")
+MODES = ("greedy", "chat", "top-p", "logprobs")
 _LLAMA, _QWEN = 128256, 248320  # the vocabularies of Llama 3.1 and Qwen3.5
 
 
@@ -29,7 +29,7 @@ def sampler_call(mode: str, logits: torch.Tensor) -> Call:
 
     if mode == "greedy":
         return partial(sampling.draw, logits, requests, sampling.Noise())
-    if mode == "5 logprobs":
+    if mode == "logprobs":
         return partial(_with_logprobs, logits)
     if mode == "top-p":
         noise = sampling.Noise(each(1), requests, requests)
@@ -56,7 +56,7 @@ def sampler_case(mode: str, rows: int, vocabulary: int) -> Case:
     def ours() -> Sequence[Call]:
         return [sampler_call(mode, randn(rows, vocabulary))]
 
-    return Case(f"sampling {mode}, {rows}x{vocabulary}", "GB/s", 2 * rows * vocabulary, ours)
+    return Case(f"sample {mode} {rows}x{vocabulary}", "GB/s", 2 * rows * vocabulary, ours)
 
 
 def cases() -> Iterator[Case]:
