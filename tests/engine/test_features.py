@@ -178,6 +178,12 @@ def test_the_fused_sampler_agrees_with_vllms_stages(llm, settings, monkeypatch):
     fused = replies()
     assert not staged_steps
     assert replies(logit_bias={5: 0.0}) == fused and staged_steps
+    # With a grammar, the processed logits are written out in one pass.
+    detector = model_runner(llm)._empty_masks
+    begin = detector.begin
+    monkeypatch.setattr(detector, "begin", lambda batch, has_grammar: begin(batch, True))
+    staged_steps.clear()
+    assert replies() == fused and staged_steps
 
 
 def test_top_k(llm, first_logits):

@@ -138,9 +138,10 @@ def test_a_fused_draw_is_the_stages_one_by_one(vocabulary, logits_dtype, shape):
     assert torch.equal(given.cpu(), logits) and not nans.any()
 
     staged = place(logits.float())
-    sampling.penalize(staged, slots, penalties)
-    sampling.apply_temperature(staged, slots, noise.temperatures)
-    sampling.truncate(staged, slots, truncation)
+    stages = {"penalties": penalties, "temperatures": noise.temperatures, "truncation": truncation}
+    for name, setting in stages.items():
+        sampling.process_logits(staged, slots, out=staged, **{name: setting})
+    assert torch.equal(sampling.process_logits(given, slots, **stages), staged)
     expected = reference.process_logits(logits, requests, settings[0].temperatures, *settings[1:])
     torch.testing.assert_close(staged.cpu(), expected)
     assert torch.equal(sampling.draw(staged, slots, noise, divide=False), tokens)

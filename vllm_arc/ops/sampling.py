@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
+from vllm_arc.device.cards import Card
 from vllm_arc.ops import launch_geometry
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.tensors import is_aligned, suffix
@@ -97,14 +98,14 @@ def count_nans(logits: Tensor, if_all_masked: int = 0) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan_for(device: Device, card: object, dtype: torch.dtype, shape: torch.Size) -> _Plan:
+def _plan_for(device: Device, card: Card, dtype: torch.dtype, shape: torch.Size) -> _Plan:
     rows, vocabulary = shape
     if vocabulary > _LARGEST_VOCABULARY:
         raise ValueError(f"The sampler takes {_LARGEST_VOCABULARY} tokens, not {vocabulary}.")
     name = instance_name("scan_logits", _suffix(dtype))
     constants = device.manifest.kernels[name].constants
     tiles = launch_geometry.ceil_div(vocabulary, constants["tile_tokens"])
-    grid = launch_geometry.sampler(device.card, device.manifest.subgroup_size, rows, tiles)
+    grid = launch_geometry.sampler(card, device.manifest.subgroup_size, rows, tiles)
     return _Plan(name, grid, (rows, tiles, constants["summary_words"]))
 
 
@@ -183,32 +184,39 @@ def _finish_rows(
     kernels["draw_token"].launch(rows, threads, **shared, **arguments)
 
 
-def penalize(logits: Tensor, idx_mapping: Tensor, penalties: Penalties) -> None:
-    """Applies the penalties in place, to float32 logits."""
-    _scan(_plan(logits), logits, logits, penalties, idx_mapping=idx_mapping)
+def process_logits(
+    logits: Tensor,
+    idx_mapping: Tensor | None,
+    temperatures: Tensor | None = None,
+    penalties: Penalties | None = None,
+    truncation: Truncation | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns float32 logits after penalties, temperature and truncation.
 
-
-def apply_temperature(logits: Tensor, idx_mapping: Tensor, temperatures: Tensor) -> None:
-    """Divides float32 logits in place by the temperatures, except those that are zero."""
-    _scan(_plan(logits), logits, logits, idx_mapping=idx_mapping, divisors=temperatures)
-
-
-def truncate(logits: Tensor, idx_mapping: Tensor | None, truncation: Truncation) -> None:
-    """Masks float32 logits in place. With no `idx_mapping`, the settings are by row."""
+    `out` may be the logits. With no `idx_mapping`, the settings are by row. A temperature of zero
+    divides nothing.
+    """
     plan = _plan(logits)
+    if out is None:
+        out = logits.new_empty(logits.shape, dtype=torch.float32)
+    scan = functools.partial(_scan, plan, logits, idx_mapping=idx_mapping, divisors=temperatures)
+    if not truncation:
+        scan(out, penalties)
+        return out
     summaries = logits.new_empty(plan.summaries, dtype=torch.int32)
     thresholds = summaries.new_empty(logits.shape[0])
     histograms = _new_histograms(plan, logits, truncation)
-    _scan(plan, logits, zeroed=histograms, summaries=summaries)
-    _finish_rows(
-        plan, logits, summaries, idx_mapping, truncation, histograms, thresholds=thresholds
-    )
-    _scan(plan, logits, logits, thresholds=thresholds)
+    changed = None if out is logits and temperatures is penalties is None else out
+    scan(changed, penalties, histograms, summaries=summaries)
+    _finish_rows(plan, out, summaries, idx_mapping, truncation, histograms, thresholds=thresholds)
+    _scan(_plan(out), out, out, thresholds=thresholds)
+    return out
 
 
 def top_k_top_p(logits: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> None:
     """Masks float32 logits in place, by top_k and top_p [rows]. Tokens tied at the cut-off stay."""
-    truncate(logits, None, Truncation(top_k, top_p))
+    process_logits(logits, None, truncation=Truncation(top_k, top_p), out=logits)
 
 
 def draw(

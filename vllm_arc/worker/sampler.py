@@ -15,16 +15,17 @@ from vllm_arc.worker.triton_overrides.logprob import compute_topk_scores
 
 # What a request needs of the sampler, as bits. They are plain integers because a step tests them
 # all, and an enum.Flag takes a microsecond for each test.
-_NOISE, _PENALTIES, _TOP_K, _TOP_P, _TOP_P_ALONE, _MIN_P, _LOGPROBS, _STAGES = (
-    1 << bit for bit in range(8)
-)
+_NOISE, _PENALTIES, _TOP_K, _TOP_P, _TOP_P_ALONE, _MIN_P, _LOGPROBS = (1 << bit for bit in range(7))
+_EDITS = 1 << 7  # of single logits, such as a bias, which only vLLM's stages make
+_TRUNCATION = _TOP_K | _TOP_P | _MIN_P
 
 
 class ArcSampler(Sampler):
     """Fuses penalties, temperature, min-p, top-k, top-p, the draw and the step's counts.
 
-    A step that needs anything else, or the processed logits themselves, goes through vLLM's stages
-    one by one. So does the verification of drafts. Both ways give the same tokens.
+    A step that needs the processed logits themselves, as the verification of drafts does, has them
+    made in one pass before the draw. One that needs any other stage goes through vLLM's stages one
+    by one. All three ways give the same tokens.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -38,7 +39,6 @@ class ArcSampler(Sampler):
         states, budgets = self.sampling_states, self.thinking_budget_state
         logit_bias, penalties, bad_words, *custom = self.logits_processors
         top_k, top_p = states.top_k.np[req_idx] < states.vocab_size, states.top_p.np[req_idx] < 1
-        logprobs = self.get_logprobs_dims(np.array([req_idx])) is not None
         needs = {
             _NOISE: states.temperature.np[req_idx] != 0,
             _PENALTIES: penalties.use_penalty[req_idx],
@@ -46,19 +46,19 @@ class ArcSampler(Sampler):
             _TOP_P: top_p,
             _TOP_P_ALONE: top_p and not top_k,
             _MIN_P: states.min_p.np[req_idx] != 0,
-            _LOGPROBS: logprobs,
-            _STAGES: custom
+            _LOGPROBS: self.get_logprobs_dims(np.array([req_idx])) is not None,
+            _EDITS: custom
             or logit_bias.use_logit_bias[req_idx]
             or bad_words.num_bad_words.np[req_idx]
-            or (budgets.enabled and budgets.use_thinking_budget[req_idx])
-            or (logprobs and self.logprobs_mode in PROCESSED_LOGPROBS_MODES),
+            or (budgets.enabled and budgets.use_thinking_budget[req_idx]),
         }
         self._needs[req_idx] = sum(bit for bit, is_needed in needs.items() if is_needed)
 
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
         slots = input_batch.idx_mapping_np
-        needs = int(np.bitwise_or.reduce(self._needs[slots]))
-        if needs & _STAGES or self.is_watched or logits.shape[0] != len(slots):
+        needs = self._needs_of(slots)
+        reports_processed = needs & _LOGPROBS and self.logprobs_mode in PROCESSED_LOGPROBS_MODES
+        if needs & _EDITS or reports_processed or self.is_watched or logits.shape[0] != len(slots):
             return super().__call__(logits, input_batch)
 
         nans, sampled, rejected = (input_batch.seq_lens.new_empty(len(slots)) for _ in range(3))
@@ -67,7 +67,7 @@ class ArcSampler(Sampler):
             input_batch.idx_mapping,
             self._noise(input_batch) if needs & _NOISE else sampling.Noise(),
             self._penalties() if needs & _PENALTIES else None,
-            self._truncation(needs) if needs & (_TOP_K | _TOP_P | _MIN_P) else None,
+            self._truncation(needs) if needs & _TRUNCATION else None,
             nans=nans,
             sampled=sampled,
             rejected=rejected,
@@ -84,6 +84,37 @@ class ArcSampler(Sampler):
             num_rejected=rejected,
         )
 
+    def apply_sampling_params(
+        self,
+        logits: torch.Tensor,  # [num_logits, vocab_size]
+        expanded_idx_mapping: torch.Tensor,  # [num_logits]
+        idx_mapping: torch.Tensor,  # [num_reqs]
+        idx_mapping_np: np.ndarray,  # [num_reqs]
+        pos: torch.Tensor,  # [num_logits]
+        input_ids: torch.Tensor,  # [num_logits]
+        expanded_local_pos: torch.Tensor,  # [num_logits]
+        seq_lens_upper_bound_np: np.ndarray,  # [num_reqs]
+        skip_top_k_top_p: bool = False,
+    ) -> torch.Tensor:
+        needs = self._needs_of(idx_mapping_np)
+        if needs & _EDITS or not self.needs_logits_processing[idx_mapping_np].any():
+            return super().apply_sampling_params(
+                *(logits, expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, input_ids),
+                *(expanded_local_pos, seq_lens_upper_bound_np, skip_top_k_top_p),
+            )
+        if skip_top_k_top_p:
+            needs &= ~(_TOP_K | _TOP_P)
+        return sampling.process_logits(
+            logits,
+            expanded_idx_mapping,
+            self.sampling_states.temperature.gpu,
+            self._penalties(input_ids, expanded_local_pos) if needs & _PENALTIES else None,
+            self._truncation(needs) if needs & _TRUNCATION else None,
+        )
+
+    def _needs_of(self, slots: np.ndarray) -> int:
+        return int(np.bitwise_or.reduce(self._needs[slots]))
+
     def _noise(self, input_batch: InputBatch) -> sampling.Noise:
         states = self.sampling_states
         return sampling.Noise(
@@ -93,7 +124,9 @@ class ArcSampler(Sampler):
             input_batch.logits_indices.long(),
         )
 
-    def _penalties(self) -> sampling.Penalties:
+    def _penalties(
+        self, input_ids: torch.Tensor | None = None, draft_depth: torch.Tensor | None = None
+    ) -> sampling.Penalties:
         state = self.penalties_state
         return sampling.Penalties(
             state.repetition_penalty.gpu,
@@ -101,6 +134,8 @@ class ArcSampler(Sampler):
             state.presence_penalty.gpu,
             state.prompt_bin_mask,
             state.output_bin_counts,
+            input_ids,
+            draft_depth,
         )
 
     def _truncation(self, needs: int) -> sampling.Truncation:

@@ -27,4 +27,4 @@ def apply_temperature(
     temperature: Tensor,  # [max_num_reqs]
 ) -> None:
     """Divides each row by its request's temperature, in place."""
-    sampling.apply_temperature(logits, expanded_idx_mapping, temperature)
+    sampling.process_logits(logits, expanded_idx_mapping, temperature, out=logits)

@@ -11,4 +11,5 @@ def apply_min_p(
     min_p: Tensor,  # [max_num_reqs]
 ) -> None:
     """Masks, in place, the tokens whose probability is under `min_p` times the largest."""
-    sampling.truncate(logits, expanded_idx_mapping, sampling.Truncation(min_p=min_p))
+    truncation = sampling.Truncation(min_p=min_p)
+    sampling.process_logits(logits, expanded_idx_mapping, truncation=truncation, out=logits)

@@ -51,4 +51,4 @@ def apply_penalties(
         token_ids,
         expanded_local_pos,
     )
-    sampling.penalize(logits, expanded_idx_mapping, penalties)
+    sampling.process_logits(logits, expanded_idx_mapping, penalties=penalties, out=logits)

@@ -14,5 +14,6 @@ def apply_top_k_top_p(
     """Returns the filtered logits, which are float32 unless both `k` and `p` are None."""
     if k is not None or p is not None:
         logits = logits.float()
-        sampling.truncate(logits, None, sampling.Truncation(k, p, None, has_topp_only_rows))
+        truncation = sampling.Truncation(k, p, None, has_topp_only_rows)
+        sampling.process_logits(logits, None, truncation=truncation, out=logits)
     return logits
