@@ -5,6 +5,7 @@ from tests.kernels.test_quantized_linear import random_quantized
 from tests.support.memory import assert_matches, place, random
 from vllm_arc.ops import reference
 from vllm_arc.ops.moe import experts
+from vllm_arc.ops.moe.expert_gemv import max_tokens
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.routing import Routing, route
 from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4
@@ -99,10 +100,13 @@ class Layer:
     def check(self, tokens, top_k=2):
         x, *chosen = self.inputs(tokens, top_k)
         shared = random(*x.shape, dtype=self.dtype, scale=0.1)
-        expected = reference.expert_mlp(x, self.exact, self.activation, self.biases, *chosen)
+        layer, values = self.assemble(), self.exact
+        if tokens > max_tokens(layer, top_k):  # the grouped GEMM rounds each weight
+            values = [[matrix.to(self.dtype) for matrix in three] for three in values]
+        expected = reference.expert_mlp(x, values, self.activation, self.biases, *chosen)
         # The activation's result is rounded, and so is each expert's in a grouped GEMM.
         assert_matches(
-            expert_mlp(x, self.assemble(), *chosen, shared, 0.5),
+            expert_mlp(x, layer, *chosen, shared, 0.5),
             expected + shared.float() / 2,
             roundings=10,
         )
@@ -121,12 +125,12 @@ def test_another_ranks_experts_add_nothing(tokens):
     )
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 3, 70])
+@pytest.mark.parametrize("tokens", [0, 1, 7, 70])
 def test_sixteen_bit_experts(tokens):
     Layer(F16).check(tokens)
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 7])
 @pytest.mark.parametrize("activation", experts.ACTIVATIONS)
 def test_activations_and_biases(tokens, activation):
     Layer(F16, activation=activation, biased=True).check(tokens)
@@ -151,11 +155,11 @@ def test_several_tokens_on_the_decode_path():
     ("form", "group", "dtype", "tokens"),
     [
         (INT4, 64, BF16, 1),
-        (INT4, 64, BF16, 3),
+        (INT4, 64, BF16, 7),
         (INT8, 32, F16, 1),
         (FP8, 128, BF16, 1),
         (MXFP4, 32, BF16, 1),
-        (MXFP4, 32, BF16, 3),
+        (MXFP4, 32, BF16, 7),
     ],
     ids=lambda value: getattr(value, "name", None),
 )
@@ -176,7 +180,7 @@ def test_nan_stays_in_its_row(tokens):
 def test_offloaded_experts_give_the_same_bits(resident):
     layer = Layer(F16)
     whole, offloaded = layer.assemble(), layer.assemble(resident)
-    for tokens in (1, 1, 3, 1, 3, 1, 1):
+    for tokens in (1, 1, 7, 1, 7, 1, 1):
         x, *chosen = layer.inputs(tokens)
         assert torch.equal(expert_mlp(x, offloaded, *chosen), expert_mlp(x, whole, *chosen))
 

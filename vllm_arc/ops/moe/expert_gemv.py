@@ -28,7 +28,11 @@ class SharedExperts:
 
 def max_tokens(experts: Experts, top_k: int) -> int:
     """While few pairs share an expert, reading it once for each costs less than sorting them."""
-    return max(experts.count // (2 * top_k), 1)
+    # Without a matrix instruction, the grouped GEMM also pays for the empty rows of its tiles.
+    pairs = (
+        2 * experts.count if current_device().manifest.target == "generic" else experts.count // 2
+    )
+    return max(pairs // top_k, 1)
 
 
 def as_shared_experts(experts: Experts, gate_up: object, down: object) -> SharedExperts | None:
