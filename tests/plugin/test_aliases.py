@@ -11,12 +11,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.support.public_api import assigned_attributes
-from vllm_arc.aliases import table
+from vllm_arc.aliases import call_forms, table
 
 ROOT = Path(__file__).parents[2]
 RELEASED = Path(__file__).with_name("released_api.txt").read_text().splitlines()
@@ -146,3 +147,29 @@ def test_a_module_that_was_split_up_is_stood_in_for():
 )
 def test_old_names_resolve_in_a_new_process_with_the_standard_library_alone(statement):
     subprocess.run([sys.executable, "-S", "-c", statement], cwd=ROOT, check=True)
+
+
+def test_layer_ops_take_their_inputs_in_the_released_order(main_device):
+    from tests.kernels.test_moe import Layer
+    from vllm_arc.compilation.passes import attention
+    from vllm_arc.layers.moe import Mixture
+    from vllm_arc.layers.rotary import Rotary
+    from vllm_arc.ops.qk_norm_rope import Rotation
+    from vllm_arc.ops.moe.mlp import expert_mlp
+
+    layer = Layer(torch.float16)
+    experts, (x, *chosen) = layer.assemble(), layer.inputs(1)
+    assert torch.equal(Mixture(experts, None)(x, *chosen, x), expert_mlp(x, experts, *chosen, x))
+
+    angles, positions = torch.rand(2, 16).to(x), torch.tensor([1], device=x.device)
+    rope = Rotary(Rotation(angles.cos(), angles.sin()), 32)
+    assert torch.equal(rope(x, positions), rope(x, x, positions)[0])
+
+    attend = mock.Mock()
+    for tables, given, expected in (
+        (rope.rope, "qkvpg", (*"qkvp", None, None, "g")),
+        (None, "qkvcsg", (*"qkv", None, *"csg")),
+    ):
+        op = attention.EnterAndAttend(None, tables, None, gated=True)
+        call_forms._fused_attention(attend, op, "out", *given)
+        attend.assert_called_with(op, "out", *expected)

@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
-from vllm_arc.aliases import table
+from vllm_arc.aliases import call_forms, table
 
 _MODULES_WITH_ALIASES = {
     path.partition(":")[0] for path in (*table.NAMES, *table.MEMBERS, *table.ARGUMENTS)
@@ -80,7 +80,9 @@ def _add_aliases(module: ModuleType) -> None:
             if name not in names:
                 raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
             new = names[name]
-            return pkgutil.resolve_name(new if ":" in new else f"{module.__name__}:{new}")
+            found = pkgutil.resolve_name(new if ":" in new else f"{module.__name__}:{new}")
+            call_forms.restore(f"{module.__name__}:{name}", found)
+            return found
 
         vars(module)["__getattr__"] = resolve
 
