@@ -154,8 +154,8 @@ def test_layer_ops_take_their_inputs_in_the_released_order(main_device):
     from vllm_arc.compilation.passes import attention
     from vllm_arc.layers.moe import Mixture
     from vllm_arc.layers.rotary import Rotary
-    from vllm_arc.ops.qk_norm_rope import Rotation
     from vllm_arc.ops.moe.mlp import expert_mlp
+    from vllm_arc.ops.qk_norm_rope import Rotation
 
     layer = Layer(torch.float16)
     experts, (x, *chosen) = layer.assemble(), layer.inputs(1)
