@@ -46,7 +46,9 @@ struct QuantizedGemv {
 
   using Matrix = PackedMatrix<C>;
   using OutputBlock = SplitKTiles<C>;
-  static constexpr int kLocalBytes = OutputBlock::kLocalBytes;
+  // One row's factor has SLM of its own, which saves the two barriers of scale_rows().
+  static constexpr bool kOneFactor = C::kFused && C::kRows == 1;
+  static constexpr int kLocalBytes = OutputBlock::kLocalBytes + 4 * kOneFactor;
 
   struct SideConfig {
     using T = typename C::T;
@@ -62,7 +64,8 @@ struct QuantizedGemv {
     }
     const OutputBlock out_block(group_id() - side_groups, rows, row_blocks, n, activation);
     const NormProducer<QuantizedGemv, OutputBlock::kOutputs> producer{*this};
-    const auto factors = reinterpret_cast<Local<f32>>(local);
+    const auto factors =
+        reinterpret_cast<Local<f32>>(local + kOneFactor * OutputBlock::kLocalBytes);
     // One row is over so soon that the latency of its epilogue's loads would show.
     // The smallest groups leave no registers for them on Meteor Lake.
     constexpr bool kLoadsEarly = C::kFused && C::kRows == 1 && C::kGroup > 32;
@@ -92,11 +95,12 @@ struct QuantizedGemv {
       }
       matrix.multiply(acc, weights, out_block, x, k, k_tile);
     }
-    if (C::kFused && squares) out_block.scale_rows(acc, factors);
+    if (C::kFused && !kOneFactor && squares) out_block.scale_rows(acc, factors);
     out_block.reduce(acc, local, n, [&](bool live, int row, int output, Local<f32> partials) {
       f32 value = 0.f;
       if (live) {
-        const auto epilogue = [&](int at, f32 sum) { return with_bias<T>(sum, bias, at); };
+        const f32 factor = kOneFactor && squares ? *factors : 1.f;
+        const auto epilogue = [&](int at, f32 sum) { return with_bias<T>(factor * sum, bias, at); };
         value = out_block.split.template result<f32>(partials, OutputBlock::kPartialCount, output,
                                                      n, epilogue);
       }

@@ -56,6 +56,7 @@ struct ExpertGemv {
   using Matrix = PackedMatrix<C>;
   using OutputBlock = SplitKTiles<C>;
   static constexpr int kLocalBytes = OutputBlock::kLocalBytes + 4;
+  static constexpr int kStep = 1 + C::kAhead;  // K tiles that a sub-group loads together
 
   XE_FN Matrix matrix_of(int expert) const {
     const In<u8> record =
@@ -73,7 +74,7 @@ struct ExpertGemv {
   // beyond the end counts in the next slot, so the slots are shared out like one long K.
   XE_FN void add_slot(typename Matrix::Tile (&acc)[1][C::kTiles], const OutputBlock& out_block,
                       int token, int slot, int& k_tile) const {
-    const int k_tiles = ceil_div(k, kKTileSize), stride = out_block.split.count();
+    const int k_tiles = ceil_div(k, kKTileSize), stride = kStep * out_block.split.count();
     const int part = slot - top_k, pair = token * top_k + slot;
     Matrix matrix{shared_packed, shared_scales, shared_zeros};
     int tile = out_block.weight_tile, pitch = k_tiles, offset = 0;
@@ -93,9 +94,14 @@ struct ExpertGemv {
     }
     const In<T> inputs = x + i64(weights ? token * (top_k + shared_count) + slot : token) * k;
     for (; k_tile < k_tiles; k_tile += stride) {
-      typename Matrix::LoadedKTile loaded;
-      matrix.load(loaded, tile, pitch, offset + k_tile);
-      matrix.multiply(acc, loaded, out_block, inputs, k, k_tile, factor);
+      typename Matrix::LoadedKTile loaded[kStep];
+      XE_UNROLL for (int i = 0; i < kStep; ++i) {
+        matrix.load(loaded[i], tile, pitch, offset + (i ? min(k_tile + i, k_tiles - 1) : k_tile));
+      }
+      XE_UNROLL for (int i = 0; i < kStep; ++i) {
+        if (i && k_tile + i >= k_tiles) break;
+        matrix.multiply(acc, loaded[i], out_block, inputs, k, k_tile + i, factor);
+      }
     }
   }
 
@@ -113,8 +119,8 @@ struct ExpertGemv {
     const auto factor = reinterpret_cast<Local<f32>>(local + OutputBlock::kLocalBytes);
     if (squares) stage_norm_factors<kSubgroupSize>(*this, factor, token, 1);
     typename Matrix::Tile acc[1][C::kTiles] = {};
-    const int k_tiles = ceil_div(k, kKTileSize);
-    for (int slot = first_slot, k_tile = split.index(); slot < end_slot;
+    const int k_tiles = kStep * ceil_div(k, kStep * kKTileSize);
+    for (int slot = first_slot, k_tile = kStep * split.index(); slot < end_slot;
          ++slot, k_tile -= k_tiles) {
       if (k_tile < k_tiles) add_slot(acc, out_block, token, slot, k_tile);
     }

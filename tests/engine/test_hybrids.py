@@ -129,7 +129,8 @@ def test_a_quantized_moe_layer_takes_seven_launches(tmp_path):
     assert not any(name.startswith("torch.") for name in inside[1:])
     gemv, experts = "gemv_int4_f16_g128_1", "experts_int4_f16_g128_1"
     block = ["dense_gemv_f16_1", "route_f16_128", experts, experts]
-    assert inside[-9:-1] == [experts, gemv, "delta_step_f16", gemv, *block]
+    out_proj = "gemv_int4_f16_g64_1"  # its K is no multiple of 128
+    assert inside[-9:-1] == [experts, gemv, "delta_step_f16", out_proj, *block]
 
 
 @pytest.mark.usefixtures("high_addresses")

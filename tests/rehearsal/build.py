@@ -67,7 +67,7 @@ CUDA = Target(
             GemvTiling(32, 2, 8, per_core=8),
         ),
     },
-    experts=(GemvTiling(1, 1, 16, per_core=32),),
+    experts=(GemvTiling(1, 1, 32, per_core=32),),
     scan=ScanTiling(64, teams=2, stages=4),
     tiled_gemm={
         4: (

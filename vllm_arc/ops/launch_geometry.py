@@ -115,7 +115,8 @@ def expert_gemv(
 ) -> GemvGrid:
     """Plans `rows` rows of output, each of which sums the outputs of `depth` experts."""
     groups = rows * ceil_div(n, constants["tiles"] * tile_columns)
-    grid = _gemv(card, constants, 1, max(groups, 1), depth * ceil_div(k, K_TILE_SIZE), 1 + gated)
+    steps = depth * ceil_div(k, K_TILE_SIZE << constants.get("ahead", 0))
+    grid = _gemv(card, constants, 1, max(groups, 1), steps, 1 + gated)
     return grid._replace(groups=groups)
 
 
