@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from benchmarks import workloads
 from tests.support.engines import (
     engine,
     generate,
@@ -96,6 +97,13 @@ class TestGraphs:
         )
         generate(llm, random_prompts(3, 4, 5), max_tokens=3)
         assert replayed == [("PIECEWISE", 16), ("FULL", 4), ("FULL", 4)]
+
+    def test_the_benchmark_times_steps_of_every_stream_and_leaves_no_request(self, llm):
+        for sampling in workloads.SAMPLING.values():
+            with workloads.decoding(llm.llm_engine, 3, 5, sampling):
+                assert [len(llm.llm_engine.step()) for _ in range(2)] == [3, 3]
+            assert workloads.answer_one_prompt(llm.llm_engine, 9) > 0
+            assert not llm.llm_engine.has_unfinished_requests()
 
     def test_padded_rows_write_nothing_and_read_nothing_stale(self, llm, checkpoint):
         generate(llm, random_prompts(20, 20, 20, 20), max_tokens=3)  # leaves a stale fourth row
