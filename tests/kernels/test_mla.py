@@ -32,13 +32,24 @@ def check(sizes, lengths, first, scratch, dtype=torch.float16, page_size=16, sla
     return planned
 
 
-def test_deepseeks_sizes(dtype):
+@pytest.mark.parametrize(("head_size", "value_size"), [(192, 128), (80, 40)])
+def test_values_narrower_than_keys(head_size, value_size):
+    made = problem([(3, 9), (19, 150)], head_size=head_size, group=1)
+    cache = made.cache[..., : head_size + value_size]
+    out = made.queries.new_empty((*made.queries.shape[:2], value_size))
+    attention.ragged_paged_attention(out, made.queries, cache, made.batch, made.scoring)
+    expected = reference.ragged_paged_attention(made.queries, cache, made.batch, made.scoring)
+    memory.assert_matches(out[: len(expected)], expected, roundings=5)
+    assert out[len(expected) :].isnan().all(), "padding rows were written"
+
+
+def test_deepseeks_sizes_by_matmul(dtype):
     sizes = replace(DEEPSEEK, heads=2)
     planned = check(sizes, [(1, 20), (3, 9), (19, 50)], 1, sizes.scratch_size(80, 2), dtype)
     assert planned.absorbed_tokens == 1 and len(planned.groups) == 1
 
 
-def test_scratch_is_bounded_by_groups_of_sequences_and_of_heads():
+def test_groups_of_sequences_and_of_heads_by_matmul():
     lengths = [(3, 16), (5, 30), (9, 9), (7, 60), (0, 0)]
     planned = check(TINY, lengths, 0, TINY.scratch_size(48, TINY.heads))
     assert planned.absorbed is None
@@ -48,7 +59,7 @@ def test_scratch_is_bounded_by_groups_of_sequences_and_of_heads():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_batches(seed):
+def test_random_batches_by_matmul(seed):
     draw = random.Random(seed)
     sizes = replace(TINY, value=(40, 80, 72, 32)[seed])  # 80 is the keys' size
     q_lens = sorted(draw.choice([1, draw.randint(2, 24)]) for _ in range(3))
