@@ -144,9 +144,9 @@ struct TiledGemm {
     // The last iterations copy the last stage again, which costs less than a branch.
     int reading = 0, filling = C::kStages - 1;
     _Pragma("unroll 1") for (int stage = begin; stage <= last; ++stage) {
-      // The branch also stops the compiler from delaying these loads to save registers.
+      // The branch also stops nvcc from delaying these loads to save registers.
       const Weights weights = next;
-      if (!kAsynchronousFills || stage < last) next.load(source, min(stage + 1, last));
+      if (!kSkipsLoads || stage < last) next.load(source, min(stage + 1, last));
       await_fills<C::kStages - 2>();
       barrier();
       start_copies(min(stage + C::kStages - 1, last), filling);

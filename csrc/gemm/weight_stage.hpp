@@ -5,6 +5,10 @@
 
 namespace arc {
 
+// Whether a load can stay in flight past the end of its branch. Arc's compiler waits for it there,
+// so on those targets the loop loads what it does not need instead of branching.
+inline constexpr bool kSkipsLoads = kAsynchronousFills;
+
 // 16-bit weights, held in registers as codes are.
 struct Verbatim {
   static constexpr int kBits = 16, kPlanes = 1, kOffset = 0;
@@ -80,14 +84,14 @@ struct WeightStage {
         blocks[t][b] = stream_block(from.packed + (index * kBlocks + b) * kBlockWords);
       }
     }
-    // Without zero points the scales are read in their place, which spares the loop a branch.
+    // Without zero points the scales are read in their place, or nothing is.
     const In<void> some_zeros = from.zeros ? In<void>(from.zeros) : In<void>(from.scales);
     XE_UNROLL for (int t = 0; t < (kScaled ? C::kTiles : 0); ++t) {
       const u32 group = (from.first_stage[t] + stage) * (C::kDepth / 32) / (C::kGroup / 32);
       XE_UNROLL for (int i = 0; i < kGroups * kLaneColumns; ++i) {
         const int g = i / kLaneColumns, c = i % kLaneColumns;
         scales[t][g][c].load(from.scales, group, g, c);
-        if constexpr (kInteger) zeros[t][g][c].load(some_zeros, group, g, c);
+        if (kInteger && (!kSkipsLoads || from.zeros)) zeros[t][g][c].load(some_zeros, group, g, c);
       }
     }
   }

@@ -31,7 +31,7 @@ def configure(tmp_path):
 BOUNDARY, TURBOQUANT = "turboquant_boundary_layers", {"kv_cache_dtype": "turboquant_4bit_nc"}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 # For a hidden size of 4,096 and at most 128 requests.
-GPU_DECODE = [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128]
+GPU_DECODE = [1, 2, 4, *range(8, 129, 8)]
 GPU_MIXED = [16, 32, 48, 64, 96, 128, 160, 192, 224, 256]
 
 

@@ -58,7 +58,7 @@ CUDA = Target(
         4: (
             GemvTiling(1, 2, 32, per_core=32),
             GemvTiling(8, 2, 16, per_core=32),
-            GemvTiling(16, 2, 16, ahead=True, per_core=16),
+            GemvTiling(16, 2, 16, per_core=16),
         ),
         8: (
             GemvTiling(1, 2, 16, ahead=True, per_core=16),

@@ -14,8 +14,8 @@ logger = init_logger(f"vllm.{__name__}")
 # The sizes of whole graphs in requests, and of piecewise graphs in tokens. A padded row costs as
 # much as a real one in a GEMM that is not bound by memory, so the steps between them stay small.
 _GPU_BUCKETS = (
-    (1, 2, 4, *range(8, 80, 8), *range(80, 193, 16), 224, 256),
-    (16, 32, 48, 64, *range(96, 256, 32), *range(256, 512, 64), *range(512, 1025, 128)),
+    (1, 2, 4, *range(8, 128, 8), *range(128, 193, 16), 224, 256),
+    (16, 32, 48, 64, *range(96, 384, 32), 384, 448, *range(512, 1025, 128)),
 )
 _CPU_BUCKETS = (1, 2, 4), ()
 _ALWAYS_CAPTURED = 64, 128  # requests and tokens
