@@ -26,6 +26,7 @@ _DECODING_ROWS = 24  # decoding a weight takes as long as multiplying it by this
 _START_DEPTH = 256  # a work-group's start and end take as long as this much of K
 _VACANCY_COST = 0.2  # in work-groups, for each that a core lacks to hide latency with
 _LAUNCH_COST, _PARTIAL_SUM_COST = 2e6, 500
+_XE2_PARTIAL_SUM_COST = 800  # Battlemage multiplies more in the time that it moves a byte
 _MAX_K_SPLITS = 16
 
 
@@ -155,7 +156,8 @@ def tiled_grid(
     depth = split_stages * constants["depth"] + _START_DEPTH
     cost = load * (block_rows + _DECODING_ROWS) * columns * depth
     if splits > 1:
-        cost += _LAUNCH_COST + _PARTIAL_SUM_COST * splits * rows * n / card.cores
+        per_sum = _XE2_PARTIAL_SUM_COST if card.target == "xe2" else _PARTIAL_SUM_COST
+        cost += _LAUNCH_COST + per_sum * splits * rows * n / card.cores
     return TiledGrid(groups, block_rows, splits, split_stages, cost)
 
 
