@@ -99,7 +99,7 @@ def profile(action: Callable[[], object], repeats: int) -> dict[str, Any] | None
         torch.accelerator.synchronize()
     counts: Counter[str] = Counter()
     microseconds: Counter[str] = Counter()
-    for event in profiler.profiler.kineto_results.events():  # type: ignore[union-attr]
+    for event in profiler.profiler.kineto_results.events():
         if event.device_type() != torch.autograd.DeviceType.CPU:
             counts[event.name()[:100]] += 1
             microseconds[event.name()[:100]] += event.duration_ns() / 1e3

@@ -52,7 +52,7 @@ def _as_shared_mlp(shared: Any, x: fx.Node, moe: MoEOp) -> SharedMLP | None:
     if gate_up.bias is not None or down.bias is not None:
         return None
     weights = as_shared_experts(moe.experts, gate_up.gemv_weight, down.gemv_weight)
-    return weights and SharedMLP(gate_up, down, weights)
+    return SharedMLP(gate_up, down, weights) if weights else None
 
 
 def fold_shared_experts(node: fx.Node) -> bool:

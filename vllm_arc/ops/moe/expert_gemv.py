@@ -110,7 +110,7 @@ def expert_gemv(
     else:
         inputs = {"x": packed_rows(x)}
     activated = values.new_empty((tokens * slots, experts.gate_up.n))
-    launch(experts.gate_up, folded and folded.gate_up, activated, **inputs)
+    launch(experts.gate_up, folded.gate_up if folded else None, activated, **inputs)
 
     out, deferred = values.new_empty(values.shape), None
     inputs = {"x": activated, "weights": weights.contiguous()}
@@ -122,7 +122,7 @@ def expert_gemv(
         tiles = device.kernel_for_rows(experts.down.family, 1).constants["tiles"]
         deferred, producing = deferred_norm.produce(out, residual, norm, tiles * columns)
         inputs |= producing
-    launch(experts.down, folded and folded.down, out, **inputs)
+    launch(experts.down, folded.down if folded else None, out, **inputs)
     return out, deferred
 
 
