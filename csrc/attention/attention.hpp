@@ -49,10 +49,10 @@ struct Attention {
   i64 page_stride;
   i64 kv_head_stride;
   i64 table_stride;
-  i64 by_kv_heads;  // this and the next three are for divide()
+  i64 by_kv_heads;  // decode: this and the next three are for divide()
   i64 by_group;
-  i64 by_blocks;     // decode: the blocks of kColumns queries of a sequence
-  i64 by_sequences;  // decode
+  i64 by_blocks;  // the blocks of kColumns queries of a sequence
+  i64 by_sequences;
   i32 table_columns;
   i32 slot_stride;
   i32 page_blocks;      // page_size / 16
@@ -115,9 +115,12 @@ struct Attention {
 
   XE_FN int output_size() const { return kNarrow ? value_size : head_size; }
 
+  // Prefill is too long to gain from divide(), and has no registers to spare for its arguments.
+  static XE_FN u32 quotient(u32 n, u32 d, i64 by_d) { return C::kDecode ? divide(n, by_d) : n / d; }
+
   XE_FN Query query_at(const Work& work, int column) const {
     column = min(column, work.live_columns - 1);
-    const int token = divide(column, by_group);
+    const int token = quotient(column, group, by_group);
     return {work.first_token + token, work.kv_head * group + column - token * group,
             work.first_position + token};
   }
@@ -141,7 +144,7 @@ struct Attention {
 
   // Maps the work-group's id to its work, and returns false if it has none.
   XE_FN bool find_work(Work& work) const {
-    u32 index = divide(first_group + group_id(), by_kv_heads);
+    u32 index = quotient(first_group + group_id(), kv_heads, by_kv_heads);
     work.kv_head = first_group + group_id() - index * kv_heads;
     work.split = 0;
     int block;
@@ -158,7 +161,7 @@ struct Attention {
       work.unit = (work.sequence * blocks + block) * kv_heads + work.kv_head;
     } else {
       // Late queries see the most keys, so they start first.
-      const int wanted = divide(all_groups, by_kv_heads) - 1 - index;
+      const int wanted = u32(all_groups) / u32(kv_heads) - 1 - index;
       int low = first_sequence, high = end_sequence;
       while (high - low > 1) {
         const int middle = (low + high) >> 1;
