@@ -485,6 +485,9 @@ struct Attention {
         commit_fills();
       }
     };
+    // Loaded after the first codes, the queries could make every step wait for the next one's.
+    Queries q;
+    if constexpr (C::kAhead) load_queries(q, work, column, first_dim);
     if constexpr (C::kPacked) {
       static_assert(!C::kPacked || C::kStages == 1);
       if (C::kAhead) move_codes<true, false>(held, local, work, work.begin);
@@ -502,8 +505,7 @@ struct Attention {
               unmasked_end = visible_end(earliest, work.kv_len);
     const int team_end = column < work.live_columns ? visible_end(latest, work.kv_len) : 0;
 
-    Queries q;
-    load_queries(q, work, column, first_dim);
+    if constexpr (!C::kAhead) load_queries(q, work, column, first_dim);
     State state[C::kTiles];
     for (int step = 0, key = work.begin; key < work.end; ++step, key += C::kKeys) {
       await_fills<xe::max(C::kStages - 2, 0)>();
