@@ -187,7 +187,7 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
                 assertions=coding_sizes if packed else (),
                 head=head,
             )
-    merge = {"subgroups": 16, "batch": 8}
+    merge = {"subgroups": 16, "batch": 4}
     yield _typed("merge_splits", "attention/merge_splits.hpp", "MergeSplits", dtype, merge)
     yield _typed("write_cache", "attention/write_cache.hpp", "WriteCache", dtype)
 
@@ -363,7 +363,12 @@ def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
         "gdn/step.hpp",
         "DeltaStep",
         dtype,
-        {"tokens": GDN_STEP_TOKENS, "team_lanes": 8, "passes": 2},
+        {
+            "tokens": GDN_STEP_TOKENS,
+            "team_lanes": 8,
+            "passes": 2,
+            "sharing_threads": target.delta_step_threads,
+        },
         large_registers=not target.xmx,
     )
     for op, struct, constants in (
