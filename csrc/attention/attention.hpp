@@ -115,7 +115,8 @@ struct Attention {
 
   XE_FN int output_size() const { return kNarrow ? value_size : head_size; }
 
-  // Prefill is too long to gain from divide(), and has no registers to spare for its arguments.
+  // Decode is short enough for divisions to show. Prefill is not, and has no registers to spare.
+  static XE_FN f32 ratio(f32 a, f32 b) { return C::kDecode ? a * fast_reciprocal(b) : a / b; }
   static XE_FN u32 quotient(u32 n, u32 d, i64 by_d) { return C::kDecode ? divide(n, by_d) : n / d; }
 
   XE_FN Query query_at(const Work& work, int column) const {
@@ -346,8 +347,7 @@ struct Attention {
   // into the exponential.
   XE_FN void mask_scores(Scores& scores, const Work& work, int column, int key, bool masked) const {
     if (soft_cap > 0.f) {
-      const f32 to_tanh = scale * fast_reciprocal(soft_cap),
-                from_tanh = soft_cap * fast_reciprocal(scale);
+      const f32 to_tanh = ratio(scale, soft_cap), from_tanh = ratio(soft_cap, scale);
       for_each(scores, [&](f32& s, int, int, int) { s = from_tanh * fast_tanh(s * to_tanh); });
     }
     if (!masked && !alibi_slopes) return;

@@ -6,9 +6,9 @@
 
 namespace arc {
 
-// Merges the partial results of the splits, and stores the normalized output.
-// Each work-group takes kWidth dimensions of one head of one token, four per lane. Its
-// sub-groups share out the splits, and the first then merges their results through SLM.
+// Merges the partial results of the splits, and stores the normalized output. Each work-group takes
+// kWidth dimensions of one head of one token, four per lane. Its sub-groups share out the splits,
+// and the first then merges their results through SLM.
 template <class C>
 struct MergeSplits {
   using T = typename C::T;

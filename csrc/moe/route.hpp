@@ -30,9 +30,7 @@ struct Route {
   i32 renormalize;  // whether the chosen scores are divided by their sum
   f32 scale;
 
-  static constexpr int kBatch =
-      xe::min(8, C::kExperts / kSubgroupSize);  // experts of a lane at a time
-
+  static constexpr int kBatch = xe::min(8, C::kExperts / kSubgroupSize);  // a lane's, at a time
   static constexpr int kCells = 32, kLaneCells = kCells / kSubgroupSize;
 
   struct Shared {
