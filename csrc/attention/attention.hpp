@@ -49,10 +49,10 @@ struct Attention {
   i64 page_stride;
   i64 kv_head_stride;
   i64 table_stride;
-  i64 by_kv_heads;  // this and the next three are for divide()
+  i64 by_kv_heads;  // decode: this and the next three are for divide()
   i64 by_group;
-  i64 by_blocks;     // decode: the blocks of kColumns queries of a sequence
-  i64 by_sequences;  // decode
+  i64 by_blocks;  // the blocks of kColumns queries of a sequence
+  i64 by_sequences;
   i32 table_columns;
   i32 slot_stride;
   i32 page_blocks;      // page_size / 16
@@ -115,9 +115,13 @@ struct Attention {
 
   XE_FN int output_size() const { return kNarrow ? value_size : head_size; }
 
+  // Decode is short enough for divisions to show. Prefill is not, and has no registers to spare.
+  static XE_FN f32 ratio(f32 a, f32 b) { return C::kDecode ? a * fast_reciprocal(b) : a / b; }
+  static XE_FN u32 quotient(u32 n, u32 d, i64 by_d) { return C::kDecode ? divide(n, by_d) : n / d; }
+
   XE_FN Query query_at(const Work& work, int column) const {
     column = min(column, work.live_columns - 1);
-    const int token = divide(column, by_group);
+    const int token = quotient(column, group, by_group);
     return {work.first_token + token, work.kv_head * group + column - token * group,
             work.first_position + token};
   }
@@ -141,7 +145,7 @@ struct Attention {
 
   // Maps the work-group's id to its work, and returns false if it has none.
   XE_FN bool find_work(Work& work) const {
-    u32 index = divide(first_group + group_id(), by_kv_heads);
+    u32 index = quotient(first_group + group_id(), kv_heads, by_kv_heads);
     work.kv_head = first_group + group_id() - index * kv_heads;
     work.split = 0;
     int block;
@@ -158,7 +162,7 @@ struct Attention {
       work.unit = (work.sequence * blocks + block) * kv_heads + work.kv_head;
     } else {
       // Late queries see the most keys, so they start first.
-      const int wanted = divide(all_groups, by_kv_heads) - 1 - index;
+      const int wanted = u32(all_groups) / u32(kv_heads) - 1 - index;
       int low = first_sequence, high = end_sequence;
       while (high - low > 1) {
         const int middle = (low + high) >> 1;
@@ -343,8 +347,7 @@ struct Attention {
   // into the exponential.
   XE_FN void mask_scores(Scores& scores, const Work& work, int column, int key, bool masked) const {
     if (soft_cap > 0.f) {
-      const f32 to_tanh = scale * fast_reciprocal(soft_cap),
-                from_tanh = soft_cap * fast_reciprocal(scale);
+      const f32 to_tanh = ratio(scale, soft_cap), from_tanh = ratio(soft_cap, scale);
       for_each(scores, [&](f32& s, int, int, int) { s = from_tanh * fast_tanh(s * to_tanh); });
     }
     if (!masked && !alibi_slopes) return;
@@ -482,6 +485,9 @@ struct Attention {
         commit_fills();
       }
     };
+    // Loaded after the first codes, the queries could make every step wait for the next one's.
+    Queries q;
+    if constexpr (C::kAhead) load_queries(q, work, column, first_dim);
     if constexpr (C::kPacked) {
       static_assert(!C::kPacked || C::kStages == 1);
       if (C::kAhead) move_codes<true, false>(held, local, work, work.begin);
@@ -499,8 +505,7 @@ struct Attention {
               unmasked_end = visible_end(earliest, work.kv_len);
     const int team_end = column < work.live_columns ? visible_end(latest, work.kv_len) : 0;
 
-    Queries q;
-    load_queries(q, work, column, first_dim);
+    if constexpr (!C::kAhead) load_queries(q, work, column, first_dim);
     State state[C::kTiles];
     for (int step = 0, key = work.begin; key < work.end; ++step, key += C::kKeys) {
       await_fills<xe::max(C::kStages - 2, 0)>();
