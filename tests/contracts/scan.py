@@ -49,6 +49,7 @@ NOT_VLLMS = {
     "next_power_of_2",  # Triton
     "serve",  # uvicorn
     "_failed_step",  # ours, kept on vLLM's engine
+    "_all_experts",  # ours, which an alias calls
 }
 # The functions that are assigned to objects without a member of `Rebinding`, and what each of them
 # re-implements.
