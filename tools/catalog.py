@@ -363,12 +363,7 @@ def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
         "gdn/step.hpp",
         "DeltaStep",
         dtype,
-        {
-            "tokens": GDN_STEP_TOKENS,
-            "team_lanes": 8,
-            "passes": 2,
-            "sharing_threads": target.delta_step_threads,
-        },
+        {"tokens": GDN_STEP_TOKENS, "team_lanes": 8, "passes": 2},
         large_registers=not target.xmx,
     )
     for op, struct, constants in (

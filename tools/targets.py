@@ -84,7 +84,6 @@ class Target:
     scan: ScanTiling
     skinny_rows: int  # the most for the GEMVs; more that are not `tiled_rows` go to oneDNN
     plain_experts: tuple[GemvTiling, ...] = ()  # replaces `experts` for 16-bit weights
-    delta_step_threads: int = 512  # the largest such work-group of which a core holds two
     crowded_formats: tuple[str, ...] = ()  # 4-bit formats that spill, and so get 8-bit tilings
     tiled_gemm: Mapping[int, tuple[GemmTiling, ...]] = field(default_factory=dict)  # by the bits
     tiled_rows: range = range(0)  # for which a linear layer takes the tiled GEMM

@@ -68,7 +68,6 @@ CUDA = Target(
         ),
     },
     experts=(GemvTiling(1, 1, 32, per_core=32),),
-    delta_step_threads=256,
     scan=ScanTiling(64, teams=2, stages=4),
     tiled_gemm={
         4: (
