@@ -158,7 +158,9 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
     ops = {
         op: getattr(target, op) for op in ("prefill", "decode", "packed_prefill", "packed_decode")
     }
-    ops["narrow_prefill"] = {NARROW_SIZES[0]: target.narrow_prefill}
+    ops["narrow_prefill"] = {
+        NARROW_SIZES[0]: target.narrow_prefill or target.prefill[NARROW_SIZES[0]]
+    }
     for op, tilings in ops.items():
         packed = op.startswith("packed")  # over a quantized KV cache
         for head, tiling in tilings.items():

@@ -77,7 +77,6 @@ class Target:
     decode: Mapping[int, AttentionTiling]
     packed_prefill: Mapping[int, AttentionTiling]
     packed_decode: Mapping[int, AttentionTiling]
-    narrow_prefill: AttentionTiling  # for NARROW_SIZES
     dense_gemv: tuple[GemvTiling, ...]
     quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits per weight
     experts: tuple[GemvTiling, ...]  # the one-row GEMV; a grouped GEMM is the tiled one
@@ -87,6 +86,7 @@ class Target:
     crowded_formats: tuple[str, ...] = ()  # 4-bit formats that spill, and so get 8-bit tilings
     tiled_gemm: Mapping[int, tuple[GemmTiling, ...]] = field(default_factory=dict)  # by the bits
     tiled_rows: range = range(0)  # for which a linear layer takes the tiled GEMM
+    narrow_prefill: AttentionTiling | None = None  # for NARROW_SIZES; by default as for their keys
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:

@@ -138,7 +138,9 @@ def graph_checks():
 def building(directory):
     """What a damaged module gives, and whether the card still works afterwards."""
     device = XpuDevice(kernel_directory=Path(directory))
-    errors = [_error(lambda name=name: device.kernels[name]) for name in ("min_p", "temperature")]
+    errors = [
+        _error(lambda name=name: device.kernels[name]) for name in ("bad_words", "count_tokens")
+    ]
     return errors, _dispatched(device, lambda: _launch(device, "positions", 2, 64))
 
 

@@ -35,7 +35,7 @@ def test_what_an_engine_plans(name, card, described, refused, tmp_path, monkeypa
         planning.serve(name, tmp_path)
     kernels = kernels_of(device.planned)
     assert all(
-        any(part in one for one in kernels) for part in ("prefill", "decode", "gemv", "top_k")
+        any(part in one for one in kernels) for part in ("prefill", "decode", "gemv", "draw_token")
     )
     assert kernels <= kernels_of(device.tested), "They would serve without a self-test."
     assert refused(card, device.planned | device.tested) == {}
@@ -69,9 +69,9 @@ def test_the_build_options_arrive(card, max_work_items, described, refused):
 def test_a_failed_build_is_an_error_that_the_card_survives(card, described, stack, tmp_path):
     target = described(card)["card"]["target"]
     modules = shutil.copytree(SHIPPED_KERNELS / target, tmp_path / target)
-    shutil.copy(modules / "positions.spv", modules / "min_p.spv")
-    (modules / "temperature.spv").write_bytes(b"not SPIR-V at all...")
+    shutil.copy(modules / "positions.spv", modules / "bad_words.spv")
+    (modules / "count_tokens.spv").write_bytes(b"not SPIR-V at all...")
     errors, dispatched = stack.call([card], "building", str(tmp_path))
-    for name, error in zip(("min_p", "temperature"), errors, strict=True):
+    for name, error in zip(("bad_words", "count_tokens"), errors, strict=True):
         assert f"DeviceError: The driver could not build the {target} kernel {name}" in error
     assert dispatched == 1

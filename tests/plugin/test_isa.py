@@ -68,7 +68,7 @@ def test_a_compile_error_is_raised(tmp_path):
 
 
 def test_width_and_local_memory(tmp_path):
-    kernel = XE2.kernels["min_p"]
+    kernel = XE2.kernels["draw_token"]
     code = compile_kernel(toolchain.ocloc(), kernel, "bmg-g21", tmp_path)
     found = isa.faults(code, kernel, replace(XE2, subgroup_size=8), isa.Chip("xe2", 64))
     assert found == ["SIMD16, not 8", "too much local memory"]

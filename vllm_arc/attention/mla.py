@@ -85,6 +85,16 @@ class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
         matrix = self.kv_b_proj(torch.eye(self._rank, dtype=like.dtype, device=like.device))[0]
         self.mla_attn.weights = MLAWeights(self.mla_attn.sizes, matrix.T)
 
+    @property
+    def into_latent(self) -> Tensor:
+        """The keys' part of `kv_b_proj`, [heads, nope, rank], which absorbed queries go through."""
+        return self.mla_attn.weights.keys
+
+    @property
+    def out_of_latent(self) -> Tensor:
+        """The values' part, [heads, rank, value], which absorbed outputs go through."""
+        return self.mla_attn.weights.values.mT
+
     def forward(
         self,
         positions: Tensor,

@@ -65,18 +65,18 @@ class MLAWeights:
         # key through exactly, so that one GEMM writes pages that attention can read.
         self.matrix = weight.new_zeros((sizes.heads, sizes.pitch, sizes.latent))
         self.matrix[:, sizes.nope : sizes.key, sizes.rank :].diagonal(dim1=1, dim2=2).fill_(1)
-        self._keys = self.matrix[:, : sizes.nope, : sizes.rank].copy_(keys)
-        self._values = self.matrix[:, sizes.key : sizes.key + sizes.value, : sizes.rank]
-        self._values.copy_(values)
+        self.keys = self.matrix[:, : sizes.nope, : sizes.rank].copy_(keys)
+        self.values = self.matrix[:, sizes.key : sizes.key + sizes.value, : sizes.rank]
+        self.values.copy_(values)
 
     def absorb(self, plain: Tensor, rotated: Tensor) -> Tensor:
         """Returns the queries [T, heads, rank + rope] that attend to the cache as it is."""
-        return torch.cat([torch.bmm(plain.transpose(0, 1), self._keys).transpose(0, 1), rotated], 2)
+        return torch.cat([torch.bmm(plain.transpose(0, 1), self.keys).transpose(0, 1), rotated], 2)
 
     def values_of(self, mixed: Tensor) -> Tensor:
         """Maps the result of those queries to [T, heads, value], which is not contiguous."""
         latents = mixed[..., : self.sizes.rank].transpose(0, 1)
-        return torch.bmm(latents, self._values.mT).transpose(0, 1)
+        return torch.bmm(latents, self.values.mT).transpose(0, 1)
 
 
 def scratch_size(sizes: MLASizes, dtype: torch.dtype, keys: int) -> int:
