@@ -365,7 +365,12 @@ def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
         "gdn/step.hpp",
         "DeltaStep",
         dtype,
-        {"tokens": GDN_STEP_TOKENS, "team_lanes": 8, "passes": 2},
+        {
+            "tokens": GDN_STEP_TOKENS,
+            "team_lanes": 8,
+            "passes": 2,
+            "sharing_threads": target.delta_step_threads,
+        },
         large_registers=not target.xmx,
     )
     for op, struct, constants in (

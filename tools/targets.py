@@ -87,6 +87,7 @@ class Target:
     tiled_gemm: Mapping[int, tuple[GemmTiling, ...]] = field(default_factory=dict)  # by the bits
     tiled_rows: range = range(0)  # for which a linear layer takes the tiled GEMM
     narrow_prefill: AttentionTiling | None = None  # for NARROW_SIZES; by default as for their keys
+    delta_step_threads: int = 512  # the largest such work-group of which a core holds two
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:

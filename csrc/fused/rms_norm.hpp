@@ -35,28 +35,37 @@ struct RmsNorm {
     const u32 outer = u32(group_id()) / inner;
     const In<T> row = x + outer * outer_stride + (group_id() - outer * inner) * inner_stride;
     const i64 start = i64(group_id()) * width;
-    const auto load = [&](f32 (&values)[kRun], int i) {
-      load_floats(values, row + i);
-      if (!residual) return;
-      f32 added[kRun];
-      load_floats(added, residual + start + i);
-      XE_UNROLL for (int j = 0; j < kRun; ++j) values[j] += added[j];
+    struct Run {
+      f32 values[kRun] = {}, weights[kRun] = {};
+    };
+    const auto load = [&](int i, bool with_weights) {
+      Run own;
+      f32 added[kRun] = {};
+      load_floats(own.values, row + i);
+      if (residual) load_floats(added, residual + start + i);
+      if (weight && with_weights) load_floats(own.weights, weight + i);
+      XE_UNROLL for (int j = 0; j < kRun; ++j) own.values[j] += added[j];
+      return own;
     };
 
-    f32 values[kRun], squares = 0.f;
-    for (int i = thread_id() * kRun; i < width; i += thread_count() * kRun) {
-      load(values, i);
-      XE_UNROLL for (int j = 0; j < kRun; ++j) squares += values[j] * values[j];
+    // A thread's first run stays in registers, so a row that the work-group covers at once waits
+    // for memory only once.
+    const int first = thread_id() * kRun, stride = thread_count() * kRun;
+    Run kept = first < width ? load(first, true) : Run();
+    f32 squares = 0.f;
+    XE_UNROLL for (const f32 value : kept.values) squares += value * value;
+    for (int i = first + stride; i < width; i += stride) {
+      const Run later = load(i, false);
+      XE_UNROLL for (const f32 value : later.values) squares += value * value;
     }
     const f32 factor = xe::rsqrt(group_sum(squares, local) / width + epsilon);
-    for (int i = thread_id() * kRun; i < width; i += thread_count() * kRun) {
-      load(values, i);
-      if (residual) store_floats(residual_out + start + i, values);
-      f32 weights[kRun] = {};
-      if (weight) load_floats(weights, weight + i);
+    for (int i = first; i < width; i += stride) {
+      if (i != first) kept = load(i, true);
+      if (residual) store_floats(residual_out + start + i, kept.values);
       const f32 offset = weight ? weight_offset : 1.f;
-      XE_UNROLL for (int j = 0; j < kRun; ++j) values[j] *= factor * (weights[j] + offset);
-      store_floats(out + start + i, values);
+      XE_UNROLL for (int j = 0; j < kRun; ++j) kept.values[j] *=
+          factor * (kept.weights[j] + offset);
+      store_floats(out + start + i, kept.values);
     }
     if constexpr (C::kQuantize) {
       static_assert(kRun == 8, "each thread must read back only what it wrote");

@@ -17,7 +17,7 @@ def test_a_fallback_is_logged_when_it_first_happens(monkeypatch):
 
 def test_each_part_of_a_fused_linear_layer_has_its_row_limit_named(main_device):
     dense, int4 = (SimpleNamespace(label=one, kernel_names=["gemv"]) for one in ("16-bit", "int4"))
-    few, more = main_device.dense_gemv_rows, main_device.manifest.skinny_rows
+    few, more = main_device.dense_gemv_rows, main_device.manifest.dequantized_rows - 1
     assert linear._torch_note([dense]).endswith(f"above {few} rows")
     assert linear._torch_note([int4]).endswith(f"above {more} rows")
     assert linear._torch_note([int4, dense]).endswith(

@@ -78,8 +78,10 @@ def test_dense_with_an_activation(rows, n, k, activation, dtype):
 @pytest.mark.parametrize(
     ("rows", "n", "k"), [(1, 192, 1152), (1, 64, 128), (3, 128, 640), (23, 64, 384), (1, 40, 128)]
 )
-def test_int4_with_an_activation(rows, n, k):
+def test_int4_with_an_activation(rows, n, k, each_device):
     packed, weight = random_weight(torch.float16, INT4, n, k, 64, with_zeros=True)
+    if rows in each_device.manifest.tiled_rows:  # that kernel dequantizes to 16 bits
+        weight = weight.half().float()
     check_gated(
         lambda x, *rest: quantized_linear(x, packed, *rest), weight, rows, "silu", torch.float16
     )

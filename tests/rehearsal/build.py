@@ -67,7 +67,9 @@ CUDA = Target(
             GemvTiling(32, 2, 8, per_core=8),
         ),
     },
-    experts=(GemvTiling(1, 1, 32, per_core=32),),
+    experts=(GemvTiling(1, 1, 24, ahead=True, per_core=24),),
+    plain_experts=(GemvTiling(1, 1, 32, per_core=32),),
+    delta_step_threads=256,
     scan=ScanTiling(64, teams=2, stages=4),
     tiled_gemm={
         4: (

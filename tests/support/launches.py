@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Kernel
 from vllm_arc.ops import linear, packed_gemm, tiled_gemm
+from vllm_arc.ops.arrivals import arrival_counters
 from vllm_arc.ops.moe import grouped
 
 _NOT_WORK = ("empty", "empty_like", "new_empty", "empty_strided", "lift_fresh", "_unsafe_view")
@@ -56,6 +57,7 @@ def launches(dry=False):
             return Kernel(partial(launch, name), device.manifest.kernels[name].constants)
 
     _forget_plans()
+    arrival_counters(device)  # allocated once for the process
     device.kernels = Counted()
     try:
         with _TorchWork(names):

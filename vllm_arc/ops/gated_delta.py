@@ -231,9 +231,10 @@ def gated_delta(
     shape_and_out = {**shape, "out": out, "out_stride": out.stride(0)}
 
     if batch.has_short:
-        device.kernels[step].launch(
-            sequences * rule.value_heads,
-            launch_geometry.group_threads(device.card, lanes, 4 * _HEAD),
+        kernel, groups = device.kernels[step], sequences * rule.value_heads
+        kernel.launch(
+            groups,
+            launch_geometry.delta_step_threads(device.card, kernel.constants, lanes, groups),
             arrivals=arrival_counters(device),
             by_ratio=divider(ratio),
             by_key_heads=divider(rule.key_heads),

@@ -210,6 +210,18 @@ def decode_merges_itself(wanted_splits: int) -> bool:
     return wanted_splits <= _SELF_MERGED_SPLITS
 
 
+def delta_step_threads(
+    card: Card, constants: Mapping[str, int], subgroup_size: int, groups: int
+) -> int:
+    """Returns the work-group size of the gated delta step.
+
+    The largest is quickest. But where work-groups share a core, it must hold at least two, so that
+    one loads its state while another computes.
+    """
+    threads = constants["sharing_threads"] if groups > card.cores else _MAX_GROUP_THREADS
+    return group_threads(card, subgroup_size, threads)
+
+
 class SamplerGrid(NamedTuple):
     """The work-groups of the sampler's kernels. Parts are work-groups per row of logits."""
 
