@@ -7,7 +7,7 @@ namespace arc {
 
 // Computes out = RMSNorm(x + residual) * (weight + weight_offset), and stores x + residual too.
 // With kQuantize it also quantizes the result for a W8A8 GEMM. Each work-group takes one row, which
-// its threads read twice, kRun values at a time.
+// its threads read kRun values at a time.
 template <class C>
 struct RmsNorm {
   using T = typename C::T;

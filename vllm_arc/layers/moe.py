@@ -103,28 +103,17 @@ class MoEOp(LayerOp):
         shared_gate: Tensor | None = None,
     ) -> Tensor:
         if self.dp_communicator is None:
-            return self._own_experts(x, topk_ids, weights, shared, shared_gate)
+            ids = self._local_ids(topk_ids)
+            return expert_mlp(x, self.experts, ids, weights, shared, self.shared_scale, shared_gate)
         # Every rank runs its experts on the tokens of all ranks, padded to one count.
         most = max(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist())
         padding, start = (0, 0, 0, most - len(x)), most * self.dp_communicator.rank_in_group
-        gathered = (
+        all_x, all_ids, all_weights = (
             self.dp_communicator.all_gather(pad(own, padding), 0) for own in (x, topk_ids, weights)
         )
-        out = self.dp_communicator.all_reduce(self._own_experts(*gathered))[start : start + len(x)]
+        part = expert_mlp(all_x, self.experts, self._local_ids(all_ids), all_weights)
+        out = self.dp_communicator.all_reduce(part)[start : start + len(x)]
         return out if shared is None else out.add(shared, alpha=self.shared_scale)
-
-    def _own_experts(
-        self,
-        x: Tensor,
-        topk_ids: Tensor,
-        weights: Tensor,
-        shared: Tensor | None = None,
-        shared_gate: Tensor | None = None,
-    ) -> Tensor:
-        topk_ids = self._local_ids(topk_ids)
-        return expert_mlp(
-            x, self.experts, topk_ids, weights, shared, self.shared_scale, shared_gate
-        )
 
     def _local_ids(self, topk_ids: Tensor) -> Tensor:
         if self.expert_map is None:

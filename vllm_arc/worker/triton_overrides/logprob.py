@@ -35,7 +35,8 @@ def compute_topk_scores(
 ) -> "LogprobsTensors":
     """Reports each row's sampled token with its rank, and then the likeliest tokens or those that
     its request lists. In `logits_mode`, logits take the place of log-probabilities."""
-    from vllm.v1.outputs import LogprobsTensors  # this package is imported without vLLM too
+    from vllm.logger import init_logger  # this package is imported without vLLM too
+    from vllm.v1.outputs import LogprobsTensors
 
     sampled, fits = sampled_token_ids.long(), num_logprobs <= sampling.most_top_logprobs(logits)
     ids, scores, ranks = sampling.top_logprobs(
@@ -54,6 +55,9 @@ def compute_topk_scores(
             *(state.num_token_ids.gpu, state.token_ids.gpu, 0, num_logprobs),
         )
     if max_per_req_token_ids or not fits:
+        init_logger(f"vllm.{__name__}").info_once(
+            "Torch's own operations serve logprob_token_ids and very long lists of logprobs."
+        )
         scores = (
             logits.gather(1, ids).float() if logits_mode else compute_token_logprobs(logits, ids)
         )
