@@ -12,7 +12,7 @@ from tests.support.launches import launches
 from tests.support.marks import slow
 from tests.support.memory import assert_matches, place
 from tests.support.packed import unpack
-from vllm_arc.ops import launch_geometry, reference
+from vllm_arc.ops import attention_geometry, reference
 from vllm_arc.ops.kv_cache_formats import FORMATS, KVCacheFormat, slot_bytes
 from vllm_arc.ops.qk_norm_rope import QKNorm, RopeTables, qk_norm_rope_kv_write, write_packed
 
@@ -142,7 +142,7 @@ def test_64_decodes_agree_with_one_prefill(name):
 def test_long_work_is_split_into_launches(name, monkeypatch, each_device):
     whole = problem([*[(1, 300)] * 6, (200, 210)], F16, kv_heads=4, group=4, capacity=1024)
     expected = (whole.pack(kv_format(name)) if name else whole).run()
-    monkeypatch.setitem(launch_geometry.CORE_OPERATIONS, each_device.manifest.target, 1)
+    monkeypatch.setitem(attention_geometry.CORE_OPERATIONS, each_device.manifest.target, 1)
     monkeypatch.setattr(each_device, "card", replace(each_device.card, cores=5))
     with launches() as names:
         actual = whole.run()

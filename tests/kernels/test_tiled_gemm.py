@@ -7,7 +7,7 @@ import torch
 
 from tests.kernels.test_quantized_linear import BF16, F16, WEIGHTS, random_weight
 from tests.support.memory import assert_matches, place, random
-from vllm_arc.ops import launch_geometry, reference, tiled_gemm
+from vllm_arc.ops import gemm_geometry, reference, tiled_gemm
 from vllm_arc.ops.quantized_linear import quantized_linear
 from vllm_arc.ops.weight_formats import INT4
 
@@ -57,9 +57,9 @@ def test_every_height(rows):
 def test_splits_and_activations(splits, activation, monkeypatch):
     """The outputs need two work-groups, and K ends within a stage."""
     monkeypatch.setattr(
-        launch_geometry,
+        gemm_geometry,
         "tiled_gemm",
-        lambda card, c, columns, rows, n, k: launch_geometry.tiled_grid(
+        lambda card, c, columns, rows, n, k: gemm_geometry.tiled_grid(
             card, c, columns, rows, n, k, -(-rows // c["rows"]), splits
         ),
     )

@@ -5,7 +5,7 @@ import pytest
 from tools.isa import CHIPS
 from vllm_arc.device.cards import DISCRETE, Card
 from vllm_arc.device.manifest import SHIPPED_KERNELS, Manifest
-from vllm_arc.ops import launch_geometry
+from vllm_arc.ops import attention_geometry, gemm_geometry, launch_geometry
 
 SHAPES = [(28672, 4096), (4096, 14336), (6144, 4096), (4096, 4096)]
 
@@ -24,8 +24,8 @@ def manifest(card):
 def test_gemv_occupies_every_hardware_thread(card, manifest, n, k):
     int4, dense = (manifest.kernels[x] for x in ("gemv_int4_f16_g128_1", "dense_gemv_f16_1"))
     for grid in (
-        launch_geometry.quantized_gemv(card, int4.constants, manifest.tile_columns, 1, n, k),
-        launch_geometry.dense_gemv(card, dense.constants, manifest.subgroup_size, 1, n, k),
+        gemm_geometry.quantized_gemv(card, int4.constants, manifest.tile_columns, 1, n, k),
+        gemm_geometry.dense_gemv(card, dense.constants, manifest.subgroup_size, 1, n, k),
     ):
         assert grid.groups * grid.splits >= card.threads
         assert grid.splits * manifest.subgroup_size <= 1024
@@ -35,7 +35,7 @@ def test_gemv_occupies_every_hardware_thread(card, manifest, n, k):
 @pytest.mark.parametrize(("kv_heads", "keys"), [(8, 4096), (8, 32768), (2, 65536)])
 def test_decode_gives_every_core_four_work_groups(card, manifest, kv_heads, keys):
     constants = manifest.kernels["decode_f16_128"].constants
-    splits = launch_geometry.decode_splits(card, constants, kv_heads, keys)
+    splits = attention_geometry.decode_splits(card, constants, kv_heads, keys)
     assert splits.available >= splits.wanted
     assert splits.wanted * kv_heads == 4 * card.cores
 
@@ -47,7 +47,7 @@ def test_work_groups_fit_their_card():
             if "head" in kernel.constants:
                 # Large registers halve a core's 128 (Xe-HPG) or 64 (Xe2) threads.
                 limit = 64 if chip.target == "xehpg" else 32
-                assert launch_geometry.attention_subgroups(kernel.constants) <= limit
+                assert attention_geometry.attention_subgroups(kernel.constants) <= limit
 
 
 def test_no_attention_launch_nears_the_job_timeout_at_256k():
@@ -57,10 +57,10 @@ def test_no_attention_launch_nears_the_job_timeout_at_256k():
             manifest = Manifest.read(SHIPPED_KERNELS / target)
             for c in (k.constants for k in manifest.kernels.values() if "head" in k.constants):
                 operations = 4 * c["teams"] * c["tiles"] * manifest.tile_columns * c["head"] << 18
-                groups = launch_geometry.groups_per_launch(card, target, operations)
+                groups = attention_geometry.groups_per_launch(card, target, operations)
                 assert groups >= card.cores
                 assert (
-                    groups * operations / (card.cores * launch_geometry.CORE_OPERATIONS[target])
+                    groups * operations / (card.cores * attention_geometry.CORE_OPERATIONS[target])
                     <= 1
                 )
 

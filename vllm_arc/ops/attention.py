@@ -13,7 +13,7 @@ import torch
 
 from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
-from vllm_arc.ops import launch_geometry
+from vllm_arc.ops import attention_geometry, launch_geometry
 from vllm_arc.ops.arrivals import MAX_COUNTERS, arrival_counters
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat, plain_arguments
@@ -202,7 +202,7 @@ def ragged_paged_attention(
     before the window, may hold anything. Rows of `out` that belong to no sequence are left alone.
     With `gates`, of the queries' shape, the output is multiplied by their sigmoid. With a
     `kv_format`, the queries must come from qk_norm_rope_kv_write() or transform_queries().
-    `merges_itself` overrides launch_geometry.decode_merges_itself(), to check either way.
+    `merges_itself` overrides attention_geometry.decode_merges_itself(), to check either way.
     """
     _check(out, queries, cache, batch, scoring, kv_format)
     if gates is not None and not gates.shape == queries.shape == out.shape:
@@ -237,13 +237,13 @@ def ragged_paged_attention(
         """Launches in parts that the driver will not time out. A work-group sees at most `keys`."""
         kernel, groups = device.kernels[name], blocks * kv_heads
         operations = 4 * tiling(name)[1] * keys * kernel.constants["head"]
-        max_groups = launch_geometry.groups_per_launch(
+        max_groups = attention_geometry.groups_per_launch(
             device.card, device.manifest.target, operations
         )
         for first in range(0, groups, max_groups):
             kernel.launch(
                 min(groups - first, max_groups),
-                launch_geometry.attention_subgroups(kernel.constants) * lanes,
+                attention_geometry.attention_subgroups(kernel.constants) * lanes,
                 first_group=first,
                 all_groups=groups,
                 queries=queries,
@@ -297,12 +297,14 @@ def ragged_paged_attention(
     blocks, slots = decodes * sequence_blocks, decodes * batch.decode_tokens
     if scoring.window:
         keys = min(keys, scoring.window + 15 + batch.decode_tokens)
-    splits, wanted = launch_geometry.decode_splits(device.card, constants, blocks * kv_heads, keys)
+    splits, wanted = attention_geometry.decode_splits(
+        device.card, constants, blocks * kv_heads, keys
+    )
     partials = None
     if splits > 1:
         partials = out.new_empty((slots, heads, splits, head_size + 4), dtype=torch.float32)
     if merges_itself is None:
-        merges_itself = launch_geometry.decode_merges_itself(wanted)
+        merges_itself = attention_geometry.decode_merges_itself(wanted)
     merges_itself = merges_itself and blocks * kv_heads <= MAX_COUNTERS
     split = {"partials": partials, "splits": splits, "wanted_splits": wanted}
     launch(

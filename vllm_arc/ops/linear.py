@@ -12,7 +12,7 @@ import torch
 
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
-from vllm_arc.ops import launch_geometry
+from vllm_arc.ops import gemm_geometry
 from vllm_arc.ops.activation import activation_code, gated_activation
 from vllm_arc.ops.deferred_norm import NO_NORM
 from vllm_arc.ops.kernel_lookup import row_family
@@ -60,7 +60,7 @@ def plan_dense_gemv(
     kernel = device.kernel_for_rows(row_family("dense_gemv", dtype), rows)
     code, lanes = activation_code(activation, n), device.manifest.subgroup_size
     n = output_width(n, activation)
-    grid = launch_geometry.dense_gemv(
+    grid = gemm_geometry.dense_gemv(
         device.card, kernel.constants, lanes, rows, n, k, bool(activation)
     )
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}

@@ -7,7 +7,7 @@ import torch
 
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
-from vllm_arc.ops import launch_geometry
+from vllm_arc.ops import gemm_geometry
 from vllm_arc.ops.activation import activation_code
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
 from vllm_arc.ops.linear import UNFUSED, GemvLaunch, output_width
@@ -84,7 +84,7 @@ def plan_gemv(
     kernel = device.kernel_for_rows(family, ceil_div(rows, ceil_div(rows, max_rows)))
     code, columns = activation_code(activation, n), device.manifest.tile_columns
     n = output_width(n, activation)
-    grid = launch_geometry.quantized_gemv(
+    grid = gemm_geometry.quantized_gemv(
         device.card, kernel.constants, columns, rows, n, k, bool(activation)
     )
     threads = grid.splits * device.manifest.subgroup_size

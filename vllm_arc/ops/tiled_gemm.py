@@ -6,10 +6,11 @@ from collections.abc import Callable
 import torch
 
 from vllm_arc.device.base import Device, Kernel
-from vllm_arc.ops import launch_geometry
+from vllm_arc.ops import gemm_geometry
 from vllm_arc.ops.activation import activation_code
+from vllm_arc.ops.gemm_geometry import TiledGrid
 from vllm_arc.ops.kernel_lookup import instance_name
-from vllm_arc.ops.launch_geometry import TiledGrid, ceil_div
+from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.linear import output_width
 
 _SUM_THREADS = 128
@@ -75,7 +76,7 @@ def plan(
     """Chooses the instance of `family` and the grid that should be fastest, and binds them."""
     manifest = device.manifest
     grids = {
-        name: launch_geometry.tiled_gemm(
+        name: gemm_geometry.tiled_gemm(
             device.card, manifest.kernels[name].constants, manifest.tile_columns, rows, n, k
         )
         for name in device.row_variants(family)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
-from vllm_arc.ops import deferred_norm, launch_geometry
+from vllm_arc.ops import deferred_norm, gemm_geometry
 from vllm_arc.ops.deferred_norm import NO_NORM, DeferredNorm, NormWeights
 from vllm_arc.ops.kernel_lookup import row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
@@ -85,7 +85,7 @@ def expert_gemv(
 
     def launch(by: Projection, also: PackedWeight | None, out: Tensor, **own: Any) -> None:
         kernel, gated = device.kernel_for_rows(by.family, 1), by is experts.gate_up
-        grid = launch_geometry.expert_gemv(
+        grid = gemm_geometry.expert_gemv(
             device.card,
             kernel.constants,
             columns,

@@ -8,8 +8,9 @@ from torch import Tensor
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Device, Kernel
 from vllm_arc.device.manifest import catalog_facts
+from vllm_arc.ops.gemm_geometry import tiled_columns
 from vllm_arc.ops.kernel_lookup import instance_name
-from vllm_arc.ops.launch_geometry import ceil_div, group_threads, tiled_columns
+from vllm_arc.ops.launch_geometry import ceil_div, group_threads
 from vllm_arc.ops.moe.experts import Experts
 
 _ACTIVATION_CODES, _NO_ACTIVATION = catalog_facts().activations, catalog_facts().no_activation

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vllm_arc.device import current_device
 from vllm_arc.ops import (
+    gemm_geometry,
     int8_linear,
-    launch_geometry,
     linear,
     quantize,
     quantized_linear,
@@ -83,7 +83,7 @@ def tiled(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, name
     def multiply(
         splits: int, x: Tensor, packed: Any, bias: Tensor, activation: str | None = None
     ) -> Tensor:
-        grid = launch_geometry.tiled_grid(device.card, constants, columns, len(x), n, k, 1, splits)
+        grid = gemm_geometry.tiled_grid(device.card, constants, columns, len(x), n, k, 1, splits)
         out = x.new_empty((len(x), linear.output_width(n, activation)))
         tiled_gemm.bind(device, kernel, grid, dtype, len(x), n, k, activation)(
             out=out, x=x, packed=packed.words, scales=packed.scales, zeros=packed.zeros, bias=bias
