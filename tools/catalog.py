@@ -6,9 +6,9 @@ self-test and the machine-code check learn from there which kernels exist and wh
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
-from tools.targets import MLA_HEAD_SIZE, NARROW_SIZES, GemmTiling, GemvTiling, Target
+from tools.targets import MLA_HEAD_SIZE, NARROW_SIZES, Alternative, GemmTiling, GemvTiling, Target
 
 DTYPES = ("f16", "bf16")
 _LOGITS_DTYPES = (*DTYPES, "f32")
@@ -105,16 +105,22 @@ class Instance:
     uses_tile: bool = False  # whether it multiplies matrix tiles, on XMX where there is one
     variant: Variant = field(default_factory=dict)  # what tells the op's instances apart
     assertions: tuple[str, ...] = ()  # C++ conditions that hold the catalog to the header
+    label: str = ""  # of its `Alternative`, if it is one
 
     @property
     def name(self) -> str:
-        """The op and then the variant's values, as in `gemv_int4_f16_g128_8`."""
-        return _name(self.op, self.variant)
+        """The op and then the variant's values, as in `gemv_int4_f16_g128_8`, and any label."""
+        return _name(self.op, self.variant) + (self.label and f"_{self.label}")
+
+    @property
+    def alternative_to(self) -> str | None:
+        """The name of the default instance that this one may replace."""
+        return _name(self.op, self.variant) if self.label else None
 
     @property
     def row_family(self) -> str | None:
         """The name shared by the instances of a GEMM that differ only in their number of rows."""
-        if "rows" not in self.variant:
+        if "rows" not in self.variant or self.label:
             return None
         return _name(self.op, {key: value for key, value in self.variant.items() if key != "rows"})
 
@@ -398,10 +404,23 @@ def _runner() -> Iterator[Instance]:
         yield _typed("grammar_mask", constraints, "GrammarMask", dtype)
 
 
+def _alternatives(defaults: list[Instance], change: Alternative) -> Iterator[Instance]:
+    matching = [one for one in defaults if re.fullmatch(change.kernels, one.name)]
+    if not matching:
+        raise ValueError(f"No kernel matches {change}.")
+    for one in matching:
+        large = one.large_registers if change.large_registers is None else change.large_registers
+        other = replace(one, constants={**one.constants, **change.constants}, large_registers=large)
+        if other == one or other.constants.keys() != one.constants.keys():
+            raise ValueError(f"{change} must change some of {one.name}'s {one.constants}.")
+        yield replace(other, label=change.label)
+
+
 def instances(target: Target) -> list[Instance]:
     """Returns every kernel instance that is built for `target`."""
     found = list(_repacking())
     for dtype in DTYPES:
         found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(target, dtype)]
         found += [*_tiled_gemms(target, dtype), *_moe(target, dtype), *_gated_delta(target, dtype)]
-    return [*found, *_moe_dispatch(), *_runner()]
+    found += [*_moe_dispatch(), *_runner()]
+    return found + [one for change in target.alternatives for one in _alternatives(found, change)]

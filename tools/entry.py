@@ -79,6 +79,7 @@ def render(instance: Instance) -> Entry:
         "op": instance.op,
         "variant": dict(instance.variant),
         "row_family": instance.row_family,
+        "alternative_to": instance.alternative_to,
         "family": instance.family,
         "constants": dict(instance.constants),
         "large_registers": instance.large_registers,

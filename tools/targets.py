@@ -65,6 +65,20 @@ class ScanTiling:
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """A second tiling of some kernels, which runs only where the tuner finds it faster.
+
+    Each kernel that matches is built once more. It must take the same problems and the same packed
+    weights as before.
+    """
+
+    label: str  # ends the names of the new instances
+    kernels: str  # a regular expression for whole names of instances
+    constants: Mapping[str, int] = field(default_factory=dict)  # as tools/catalog.py names them
+    large_registers: bool | None = None  # None leaves it as it is
+
+
+@dataclass(frozen=True)
 class Target:
     """One build of the catalog. "Packed" attention is that over a quantized KV cache."""
 
@@ -88,6 +102,7 @@ class Target:
     tiled_rows: range = range(0)  # for which a linear layer takes the tiled GEMM
     narrow_prefill: AttentionTiling | None = None  # for NARROW_SIZES; by default as for their keys
     delta_step_threads: int = 512  # the largest such work-group of which a core holds two
+    alternatives: tuple[Alternative, ...] = ()
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
@@ -133,6 +148,9 @@ def _xmx_tiled(subgroups: int, depth: int) -> tuple[GemmTiling, ...]:
 # takes about as long as four passes of the 32-row kernel.
 _XMX_SKINNY_ROWS = 128
 
+# A narrower work-group spreads a small weight more evenly over the cores, but reads x more often.
+NARROW_GEMV = Alternative("narrow", r"gemv_int4_\w+_g128_1", {"tiles": 1})
+
 XE2 = Target(
     name="xe2",
     header="xe/targets/xe2.hpp",
@@ -169,6 +187,7 @@ XE2 = Target(
     tiled_rows=range(33, 513),
     scan=ScanTiling(64, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
+    alternatives=(NARROW_GEMV,),
 )
 
 # On Alchemist the compiler keeps two copies of a rescaled accumulator, so slices are narrower.
@@ -203,6 +222,7 @@ XEHPG = Target(
     tiled_rows=range(25, 513),
     scan=ScanTiling(32, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
+    alternatives=(NARROW_GEMV,),
 )
 
 
@@ -237,6 +257,7 @@ GENERIC = Target(
     tiled_gemm=dict.fromkeys((4, 8, 16), (GemmTiling(8, 8, 2, 1, 32, large_registers=True),)),
     skinny_rows=24,
     crowded_formats=("mxfp4",),
+    alternatives=(NARROW_GEMV,),
 )
 
 TARGETS = {target.name: target for target in (XE2, XEHPG, GENERIC)}

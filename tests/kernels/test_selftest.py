@@ -30,3 +30,13 @@ def test_the_full_form_reaches_every_kernel_of_the_model(each_device):
                 checks.run(check)
     built = {k.name for k in each_device.manifest.kernels.values() if k.family != "runner"}
     assert built <= set(names)
+
+
+def test_an_alternative_tiling_is_checked_in_place_of_its_default(each_device):
+    default = "gemv_int4_f16_g128_1"
+    name = each_device.manifest.alternatives(default)[0]
+    (check,) = checks.for_kernels({name}, torch.float16)
+    with launches() as names:
+        assert not checks.run(check).problem
+    assert name in names and default not in names
+    assert name not in each_device.row_variants("gemv_int4_f16_g128")

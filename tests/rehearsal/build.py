@@ -8,7 +8,15 @@ from pathlib import Path
 
 from tools.build_kernels import build
 from tools.entry import CSRC
-from tools.targets import MLA_HEAD_SIZE, AttentionTiling, GemmTiling, GemvTiling, ScanTiling, Target
+from tools.targets import (
+    MLA_HEAD_SIZE,
+    NARROW_GEMV,
+    AttentionTiling,
+    GemmTiling,
+    GemvTiling,
+    ScanTiling,
+    Target,
+)
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build"
@@ -81,6 +89,7 @@ CUDA = Target(
     },
     tiled_rows=range(17, 321),
     skinny_rows=160,
+    alternatives=(NARROW_GEMV,),
 )
 
 

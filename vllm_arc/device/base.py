@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -52,6 +52,17 @@ class Kernels(dict[str, Kernel]):
             ) from error
         kernel = self[name] = Kernel(loaded.launch, info.constants)
         return kernel
+
+
+class _BorrowedKernels(Kernels):
+    """Another device's kernels, under the names that this device's manifest gives them."""
+
+    def __init__(self, device: "Device", lender: "Device") -> None:
+        super().__init__(device)
+        self._lender = lender
+
+    def __missing__(self, name: str) -> Kernel:
+        return self._lender.kernels[self._device.manifest.kernels[name].name]
 
 
 class Device(ABC):
@@ -115,6 +126,15 @@ class Device(ABC):
         other._target, other._kernel_directory = "generic", SHIPPED_KERNELS
         other.kernels = Kernels(other)
         vars(other).pop("manifest", None)
+        return other
+
+    def with_alternative(self, name: str) -> "Device":
+        """Returns a copy on which an alternative tiling serves wherever its default would."""
+        kernels, other = self.manifest.kernels, copy.copy(self)
+        default = kernels[kernels[name].alternative_to or name]
+        instead = replace(kernels[name], row_family=default.row_family, alternative_to=None)
+        other.manifest = replace(self.manifest, kernels={**kernels, default.name: instead})
+        other.kernels = _BorrowedKernels(other, self)
         return other
 
     @abstractmethod
@@ -229,7 +249,7 @@ class Device(ABC):
 
     def row_variants(self, family: str) -> list[str]:
         """Returns the names of the kernels whose `row_family` is `family`, fewest rows first."""
-        names = [k.name for k in self.manifest.kernels.values() if k.row_family == family]
+        names = [name for name, k in self.manifest.kernels.items() if k.row_family == family]
         return sorted(names, key=lambda name: self.manifest.kernels[name].constants["rows"])
 
     def kernel_for_rows(self, family: str, rows: int) -> Kernel:

@@ -33,6 +33,7 @@ class KernelInfo:
     op: str = ""
     variant: Mapping[str, str | int] = field(default_factory=dict)  # unique within the op
     row_family: str | None = None  # shared by instances of a GEMM that differ only in their rows
+    alternative_to: str | None = None  # the default instance that the tuner may replace with this
 
     @property
     def gpu_options(self) -> list[str]:
@@ -65,12 +66,17 @@ class Manifest:
         return self.target in ("xe2", "xehpg")
 
     def instances(self, op: str, **variant: str | int) -> list[KernelInfo]:
-        """Returns the instances of `op` that have these values, whatever their other keys."""
+        """Returns the default instances of `op` with these values, whatever their other keys."""
         return [
             kernel
             for kernel in self.kernels.values()
             if kernel.op == op and variant.items() <= kernel.variant.items()
+            if not kernel.alternative_to
         ]
+
+    def alternatives(self, name: str) -> list[str]:
+        """Returns the names of the other tilings of a default instance."""
+        return [kernel.name for kernel in self.kernels.values() if kernel.alternative_to == name]
 
     @classmethod
     def read(cls, directory: Path) -> "Manifest":

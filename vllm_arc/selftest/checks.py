@@ -1,13 +1,13 @@
 """Lists the self-test's checks, and runs and judges one."""
 
 from collections.abc import Callable, Iterable, Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
 import torch
 
-from vllm_arc.device import DeviceError, current_device, watchdog
+from vllm_arc.device import DeviceError, current_device, use_device, watchdog
 from vllm_arc.device.graphs import KINDS as GRAPH_KINDS
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import gated_delta, kv_cache_formats
@@ -42,6 +42,7 @@ class Check:
     quick: bool = False  # whether it runs before the weights load
     allowance: float = 0.0  # added to the tolerance, for the operation's own quantization error
     kernels: tuple[str, ...] = ()  # a model that launches any of these needs this check
+    also_runs: tuple[str, ...] = ()  # other kernels whose alternative tilings it must be run on
 
     @property
     def name(self) -> str:
@@ -64,9 +65,10 @@ def _check(
     kernels: Iterable[str],
     quick: bool = False,
     allowance: float = 0.0,
+    also_runs: Iterable[str] = (),
 ) -> Check:
     problem = partial(problem, dtype) if dtype else problem
-    return Check(family, what, dtype, problem, quick, allowance, tuple(kernels))
+    return Check(family, what, dtype, problem, quick, allowance, tuple(kernels), tuple(also_runs))
 
 
 def _variants(op: str, dtype: torch.dtype, **keys: str | int) -> list[tuple[int, tuple[str, ...]]]:
@@ -119,15 +121,14 @@ def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
         name = weight_format.name if weight_format else "plain"
         gemvs = _variants("experts", dtype, format=name, group=size)
         # Linear layers launch the tiled GEMM too, so it is the GEMV that shows a model has experts.
-        grouped = [
-            (rows, gemvs[0][1]) for rows, _ in _variants("tiled", dtype, format=name, group=size)
-        ]
-        for variant, (rows, names) in enumerate((*gemvs, *grouped)):
+        grouped, names = _variants("tiled", dtype, format=name, group=size), gemvs[0][1]
+        for variant, (rows, runs) in enumerate((*gemvs, *grouped)):
             problem = partial(
                 moe.routed_experts, weight_format=weight_format, group_size=size, tokens=rows
             )
             quick = served and weight_format in (None, INT4) and size == 128 and variant < 2
-            yield check(f"{name} experts in groups of {size}, {rows} tokens", problem, names, quick)
+            what = f"{name} experts in groups of {size}, {rows} tokens"
+            yield check(what, problem, names, quick, also_runs=runs)
     problem = partial(moe.routed_experts, weight_format=None, group_size=128, tokens=3, resident=2)
     yield check("offloaded experts", problem, ["admit_experts", "fetch_experts"], served)
 
@@ -154,10 +155,11 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
         )
         # The format is an argument of the kernel, so only the served one vouches for it.
         op = "packed_decode" if phase == "decode" else "packed_prefill"
-        names = [instance_name(op, dtype, head=head)] if name == cache else []
+        runs = [instance_name(op, dtype, head=head)]
+        names = runs if name == cache else []
         quick = (head, name) == (packed_head, cache)
         # A value at the border between two codes may get the other one.
-        yield check(f"{phase}, {name} heads of {head}", problem, names, quick, allowance=0.03)
+        yield check(f"{phase}, {name} heads of {head}", problem, names, quick, 0.03, runs)
 
 
 def _of_dtype(
@@ -212,6 +214,29 @@ def _without_dtype(experts: bool) -> Iterator[Check]:
             yield check(f"the {kernel.name} kernel", partial(example, kernel.name), [kernel.name])
 
 
+def _with_alternative(name: str, problem: Callable[[], Pairs]) -> Pairs:
+    device = current_device()
+    use_device(device.with_alternative(name))
+    try:
+        pairs = list(problem())
+    finally:
+        use_device(device)
+    yield from pairs
+
+
+def _of_alternatives(check: Check) -> Iterator[Check]:
+    """Repeats a check for each alternative tiling of the kernel that it is meant for."""
+    for default in check.also_runs or check.kernels:
+        for name in current_device().manifest.alternatives(default):
+            yield replace(
+                check,
+                what=f"{check.what}, {name.removeprefix(f'{default}_')} tiling",
+                problem=partial(_with_alternative, name, check.problem),
+                quick=False,
+                kernels=(name,) if check.kernels else (),
+            )
+
+
 def checks(
     dtypes: tuple[torch.dtype, ...] = DTYPES,
     head_size: int = 128,
@@ -223,10 +248,11 @@ def checks(
     ones: attention at `head_size` over that `cache` format, and the MoE and gated delta kernels if
     it has `experts` or is a `hybrid`."""
     head = next((size for size in _HEAD_SIZES if size >= head_size), 0)
-    return [
+    found = [
         *(check for dtype in dtypes for check in _of_dtype(dtype, head, experts, hybrid, cache)),
         *_without_dtype(experts),
     ]
+    return found + [other for check in found for other in _of_alternatives(check)]
 
 
 def for_kernels(names: Set[str], dtype: torch.dtype, cache: str = "auto") -> list[Check]:
