@@ -108,6 +108,8 @@ def test_serial_loads_cost_a_round_trip_each(traced):
     assert cycles_and_waits(load(0, "$1"), load(1, "$1")) == (2000, 2)  # the token is taken
     assert cycles_and_waits(load(0, "$1"), load(0, "$1")) == (1000, 2)  # a hit in L1
     assert cycles_and_waits(load(1, "$0", "null"), load(0, "$1"), load(1, "$1")) == (1000, 2)
+    to_l2 = load(1, "$0", "null").replace(".flat", ".uc.ca.flat")
+    assert cycles_and_waits(to_l2, load(0, "$1"), load(1, "$1")) == (1200, 2)
 
 
 def test_waves_and_the_tail(traced):

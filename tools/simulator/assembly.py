@@ -31,7 +31,7 @@ _PIPES = {"F": 0, "I": 1, "M": 2, "A": 3, "": 4}  # see Pipe in program.hpp
 # The assembler decodes a message's descriptor into the comment, as in load.ugm.d16u32.a64.
 _MEMORY = re.compile(
     r"(?P<access>\w+)\.(?P<space>ugm|slm)\.d(?P<bits>\d+)(?P<widened>u32)?(?:x(?P<vector>\d+))?"
-    r"(?P<order>[tv])?\.a(?P<address_bits>32|64)(?:\.(?:uc|ca|cc|wb|wt|st|df))*"
+    r"(?P<order>[tv])?\.a(?P<address_bits>32|64)(?P<caching>(?:\.(?:uc|ca|cc|wb|wt|st|df))*)"
     r"(?:\.flat|\.(?P<payload>bti\[255\]))?"
     r"(?:\[A(?:(?P<offset>[+-]0x\w+)|\+\((?P<x>-?0x\w+),(?P<y>-?0x\w+)\))\])?"
 )
@@ -127,6 +127,7 @@ def _message(comment: str, descriptor: str) -> Any:
         vector=int(found["vector"] or 1),
         transposed=found["order"] == "t",
         vnni=found["order"] == "v",
+        skips_l1=found["caching"].startswith(".uc"),  # the controls are L1's and then L2's
         offset=int(found["offset"] or found["x"] or "0", 0),
         row_offset=int(found["y"] or "0", 0),
         data_registers=registers,

@@ -57,7 +57,7 @@ void bind_program(nb::module_& module) {
     using Bound = Message;
     record<Bound>(module, "Message") FIELD(access) FIELD(space) FIELD(element_bytes)
         FIELD(slot_bytes) FIELD(vector) FIELD(transposed) FIELD(vnni) FIELD(address_element)
-        FIELD(offset) FIELD(row_offset) FIELD(data_registers);
+        FIELD(offset) FIELD(row_offset) FIELD(data_registers) FIELD(skips_l1);
   } {
     using Bound = Marks;
     record<Bound>(module, "Marks") FIELD(distance) FIELD(pipe) FIELD(token) FIELD(await_results)

@@ -72,6 +72,9 @@ class GlobalMemory {
     return line->arrives;
   }
 
+  // Brings a line as far as L2.
+  void prefetch(u64 name, double now) { in_l2(name, now); }
+
   // A store goes through to L2 and on to DRAM, and no thread waits for it.
   void store(int core, u64 name, double now) {
     links[core].take(now, kLineBytes / rates_.l2_bytes);

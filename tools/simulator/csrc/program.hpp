@@ -100,6 +100,7 @@ struct Message {
   int vector = 1;                  // elements at each address
   bool transposed = false;         // a block from one address; or, in 2D, columns for rows
   bool vnni = false;               // 2D: the rows that share a dword are interleaved
+  bool skips_l1 = false;           // its cache control leaves no copy in L1
   int address_element = 0;         // the dword of the first source at which addresses start
   int offset = 0, row_offset = 0;  // added to the address; in 2D, to x and to y
   int data_registers = 0;          // that the message returns or carries

@@ -264,7 +264,8 @@ class Replay {
         start + cycles + (message.space == Space::local ? rates_.local_latency : rates_.l1_latency);
     for (int i = 0; global && i < lines; ++i) {
       const u64 line = player.at.lines()[i] ^ (group.copy & 0xff) << (kLineBits - 8);
-      if (loads) arrives = std::max(arrives, memory_.load(group.core, line, now));
+      if (loads && message.skips_l1 && !message.data_registers) memory_.prefetch(line, now);
+      else if (loads) arrives = std::max(arrives, memory_.load(group.core, line, now));
       else memory_.store(group.core, line, now);
     }
     const bool returns = atomic && player.at.instruction().destination.file != File::null;
