@@ -77,11 +77,14 @@ class Device(ABC):
     # About the FLOP/s of a large 16-bit GEMM. Graph sizes are chosen before the card is known, so
     # this is an assumed figure for any Arc card.
     matmul_rate: ClassVar[float] = 100e12
+    # Whether a model's first start tunes its plans without being asked to.
+    tunes_itself: ClassVar[bool] = False
 
     def __init__(self, target: str | None = None, kernel_directory: Path | None = None) -> None:
         self._target = target or envs.kernels()
         self._kernel_directory = kernel_directory or envs.kernel_directory() or SHIPPED_KERNELS
         self.kernels = Kernels(self)
+        self.choices: Mapping[Any, Any] = {}  # the tuned plans; see ops/choices.py
 
     @property
     @abstractmethod
@@ -124,7 +127,7 @@ class Device(ABC):
         """
         other = copy.copy(self)
         other._target, other._kernel_directory = "generic", SHIPPED_KERNELS
-        other.kernels = Kernels(other)
+        other.kernels, other.choices = Kernels(other), {}
         vars(other).pop("manifest", None)
         return other
 
@@ -134,7 +137,7 @@ class Device(ABC):
         default = kernels[kernels[name].alternative_to or name]
         instead = replace(kernels[name], row_family=default.row_family, alternative_to=None)
         other.manifest = replace(self.manifest, kernels={**kernels, default.name: instead})
-        other.kernels = _BorrowedKernels(other, self)
+        other.kernels, other.choices = _BorrowedKernels(other, self), {}
         return other
 
     @abstractmethod

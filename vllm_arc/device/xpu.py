@@ -42,6 +42,7 @@ class XpuDevice(GpuDevice):
 
     torch_type = "xpu"
     dist_backend = "xccl"
+    tunes_itself = True
 
     @property
     def _properties(self) -> Any:

@@ -8,12 +8,13 @@ Prefill also takes values of a size V below D, in a cache of [pages, kv_heads, p
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
-from vllm_arc.ops import attention_geometry, launch_geometry
+from vllm_arc.ops import attention_geometry, choices, launch_geometry
 from vllm_arc.ops.arrivals import MAX_COUNTERS, arrival_counters
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat, plain_arguments
@@ -185,6 +186,7 @@ def _check(
             raise ValueError(f"Sinks and ALiBi slopes need one value for each of {heads} heads.")
 
 
+@choices.tunable
 def ragged_paged_attention(
     out: torch.Tensor,
     queries: torch.Tensor,
@@ -217,6 +219,15 @@ def ragged_paged_attention(
         prefill = instance_name("narrow_prefill", queries.dtype, head=_NARROW_HEAD)
     cache_arguments = kv_format.arguments(cache) if kv_format else plain_arguments(cache)
     sequences, decodes, group = batch.kv_lens.shape[0], batch.decodes, heads // kv_heads
+    chosen_splits = 0
+    if device.choices:
+        context = min(batch.page_table.shape[1] * page_size, scoring.window or 1 << 31)
+        sizes = heads, kv_heads, head_size, page_size, 1 << (context - 1).bit_length()
+        look_up = partial(choices.look_up, device, variant=kv_format.name if kv_format else None)
+        if choice := look_up("prefill", prefill, 0, *sizes):
+            prefill = choice.kernel
+        if decodes and (choice := look_up("decode", decode, decodes, *sizes, batch.decode_tokens)):
+            decode, chosen_splits = choice.kernel, choice.splits
     lanes = device.manifest.subgroup_size
     queries, gates = aligned(queries), None if gates is None else aligned(gates)
     shared = {
@@ -298,7 +309,7 @@ def ragged_paged_attention(
     if scoring.window:
         keys = min(keys, scoring.window + 15 + batch.decode_tokens)
     splits, wanted = attention_geometry.decode_splits(
-        device.card, constants, blocks * kv_heads, keys
+        device.card, constants, blocks * kv_heads, keys, chosen_splits
     )
     partials = None
     if splits > 1:

@@ -32,16 +32,18 @@ class DecodeSplits(NamedTuple):
     wanted: int  # splits that a long enough sequence uses
 
 
-def decode_splits(card: Card, constants: Mapping[str, int], units: int, keys: int) -> DecodeSplits:
+def decode_splits(
+    card: Card, constants: Mapping[str, int], units: int, keys: int, chosen: int = 0
+) -> DecodeSplits:
     """Plans split-KV decode for `units` (sequence, KV head) pairs of at most `keys` keys.
 
     `keys` is the page table's capacity rather than a length, so the grid is the same at every step
-    and can be captured in a graph.
+    and can be captured in a graph. `chosen` is the tuner's number of splits, if it has one.
     """
     resident = card.cores * min(
         constants["resident"], max(card.threads_per_core // attention_subgroups(constants), 1)
     )
-    wanted = min(max(resident // units, 1), ceil_div(keys, _SHORTEST_SPLIT), _MAX_SPLITS)
+    wanted = min(chosen or max(resident // units, 1), ceil_div(keys, _SHORTEST_SPLIT), _MAX_SPLITS)
     # Spare splits let one long sequence in a batch of short ones use more than one core.
     balancing = min(ceil_div(keys, _LONGEST_SPLIT), _BALANCING_SPLITS, card.cores)
     return DecodeSplits(max(wanted, balancing), wanted)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
-from vllm_arc.ops import deferred_norm, linear, packed_gemm
+from vllm_arc.ops import choices, deferred_norm, linear, packed_gemm
 from vllm_arc.ops.deferred_norm import DeferredNorm, NormWeights
+from vllm_arc.ops.kernel_lookup import row_family
 from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.quantized_linear import PackedWeight
 from vllm_arc.ops.tensors import packed_rows
@@ -55,6 +56,7 @@ def _fused_rows(device: Device, family: str) -> int:
     return max(constants["rows"] for constants in variants if constants["fused"])
 
 
+@choices.tunable
 def fused_gemv(
     x: Tensor | DeferredNorm,  # [..., k], of 1 to max_rows() rows
     weight: Tensor | PackedWeight,  # [n, k]
@@ -71,12 +73,14 @@ def fused_gemv(
     rows = values.numel() // k
     if not 0 < rows <= (most := max_rows(weight, activation)):
         raise ValueError(f"The fused GEMV takes 1 to {most} rows of this weight, not {rows}.")
+    family = row_family("dense_gemv", values.dtype) if isinstance(weight, Tensor) else weight.family
+    choice = choices.look_up(device, "fused linear", family, rows, n, k, variant=activation)
     arguments: dict[str, Any]
     if isinstance(weight, Tensor):
-        plan = linear.plan_dense_gemv(device, values.dtype, rows, n, k, activation)
+        plan = linear.plan_dense_gemv(device, values.dtype, rows, n, k, activation, choice)
         arguments = {"weight": weight, "weight_stride": weight.stride(0)}
     else:
-        plan = packed_gemm.plan_gemv(device, weight.family, rows, n, k, activation)
+        plan = packed_gemm.plan_gemv(device, family, rows, n, k, activation, choice)
         arguments = {"packed": weight.words, "scales": weight.scales, "zeros": weight.zeros}
     if isinstance(x, DeferredNorm):
         arguments |= x.consumer_arguments(True, with_squares=isinstance(weight, PackedWeight))

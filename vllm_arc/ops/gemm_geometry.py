@@ -22,6 +22,19 @@ class GemvGrid(NamedTuple):
     row_blocks: int
 
 
+def most_gemv_splits(card: Card, constants: Mapping[str, int], gated: bool) -> int:
+    """Returns how many sub-groups may share K, in each half of a `gated` GEMV."""
+    return max(min(constants["max_splits"], card.threads_per_core) // (1 + gated), 1)
+
+
+def with_splits(
+    card: Card, constants: Mapping[str, int], grid: GemvGrid, splits: int, gated: bool
+) -> GemvGrid:
+    """Returns the grid with the tuner's number of splits, unless that is 0."""
+    splits = min(splits, most_gemv_splits(card, constants, gated))
+    return grid._replace(splits=splits * (1 + gated)) if splits else grid
+
+
 def _gemv(
     card: Card, constants: Mapping[str, int], rows: int, blocks: int, steps: int, halves: int
 ) -> GemvGrid:

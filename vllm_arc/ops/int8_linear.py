@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from vllm_arc.device import current_device
-from vllm_arc.ops import launch_geometry, packed_gemm
+from vllm_arc.ops import choices, launch_geometry, packed_gemm
 from vllm_arc.ops.activation import gated_activation
 from vllm_arc.ops.kernel_lookup import instance_name, row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
@@ -112,6 +112,7 @@ def int8_linear(
     return multiply_codes(*quantize_rows(x, weight.input_scale), weight, bias, activation)
 
 
+@choices.tunable
 def multiply_codes(
     codes: torch.Tensor,
     x_scales: torch.Tensor,
@@ -122,16 +123,16 @@ def multiply_codes(
     """Does what int8_linear() does, for activations that are quantized already."""
     device, rows, k = current_device(), x_scales.numel(), weight.words.shape[1] * K_TILE_SIZE
     check_operands(codes, weight.n, k, bias)
-    if activation and not packed_gemm.has_epilogue(device, rows, weight.n):
-        return gated_activation(multiply_codes(codes, x_scales, weight, bias), activation)
-    out = codes.new_empty(
-        (*codes.shape[:-1], output_width(weight.n, activation)), dtype=weight.dtype
-    )
-    if rows > device.manifest.skinny_rows:
+    family = row_family("gemv_w8a8", weight.dtype)
+    choice = choices.look_up(device, "linear", family, rows, weight.n, k, variant=activation)
+    on_library = choice.kernel == choices.LIBRARY if choice else rows > device.manifest.skinny_rows
+    has_epilogue = not on_library and packed_gemm.has_epilogue(device, rows, weight.n)
+    fused = activation if has_epilogue else None
+    out = codes.new_empty((*codes.shape[:-1], output_width(weight.n, fused)), dtype=weight.dtype)
+    if on_library:
         _library_gemm(out.view(rows, -1), codes.view(rows, k), x_scales, weight, bias)
     elif rows:
-        family = row_family("gemv_w8a8", weight.dtype)
-        packed_gemm.plan_gemv(device, family, rows, weight.n, k, activation)(
+        packed_gemm.plan_gemv(device, family, rows, weight.n, k, fused, choice)(
             out=out,
             x=codes,
             packed=weight.words,
@@ -139,4 +140,4 @@ def multiply_codes(
             scales=weight.scales,
             bias=bias,
         )
-    return out
+    return gated_activation(out, activation) if activation and not fused else out

@@ -9,6 +9,7 @@ from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
 from vllm_arc.ops import gemm_geometry
 from vllm_arc.ops.activation import activation_code
+from vllm_arc.ops.choices import Choice
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
 from vllm_arc.ops.linear import UNFUSED, GemvLaunch, output_width
 
@@ -76,17 +77,28 @@ def has_epilogue(device: Device, rows: int, n: int) -> bool:
 
 @functools.lru_cache(maxsize=8192)
 def plan_gemv(
-    device: Device, family: str, rows: int, n: int, k: int, activation: str | None
+    device: Device,
+    family: str,
+    rows: int,
+    n: int,
+    k: int,
+    activation: str | None,
+    choice: Choice | None = None,
 ) -> GemvLaunch:
     """Returns the launch of a GEMM of `family`, with every argument bound but its tensors."""
     # Rows are spread evenly over the fewest blocks, so that one more row never doubles the work.
     max_rows = device.manifest.kernels[device.row_variants(family)[-1]].constants["rows"]
-    kernel = device.kernel_for_rows(family, ceil_div(rows, ceil_div(rows, max_rows)))
+    block_rows = ceil_div(rows, ceil_div(rows, max_rows))
+    kernel = device.kernels[choice.kernel] if choice else device.kernel_for_rows(family, block_rows)
     code, columns = activation_code(activation, n), device.manifest.tile_columns
     n = output_width(n, activation)
     grid = gemm_geometry.quantized_gemv(
         device.card, kernel.constants, columns, rows, n, k, bool(activation)
     )
+    if choice:
+        grid = gemm_geometry.with_splits(
+            device.card, kernel.constants, grid, choice.splits, bool(activation)
+        )
     threads = grid.splits * device.manifest.subgroup_size
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
     constants, side_block = kernel.constants, (0, 0)

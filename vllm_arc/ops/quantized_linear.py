@@ -11,8 +11,9 @@ import torch
 from torch.nn.functional import pad
 
 from vllm_arc.device import current_device
-from vllm_arc.ops import packed_gemm, tiled_gemm
+from vllm_arc.ops import choices, packed_gemm, tiled_gemm
 from vllm_arc.ops.activation import gated_activation
+from vllm_arc.ops.choices import LIBRARY, Choice
 from vllm_arc.ops.kernel_lookup import instance_name, row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
 from vllm_arc.ops.linear import check_operands, output_width
@@ -98,6 +99,7 @@ def dequantize(weight: PackedWeight, outputs: slice | None = None) -> torch.Tens
     return out[: outputs.stop - outputs.start, : weight.k]
 
 
+@choices.tunable
 def quantized_linear(
     x: torch.Tensor,
     weight: PackedWeight,
@@ -107,13 +109,29 @@ def quantized_linear(
     """Returns x @ weight.T + bias for x [..., k]."""
     n, k = weight.n, weight.k
     check_operands(x, n, k, bias)
-    device = current_device()
+    problem = "linear", weight.family, x.numel() // k, n, k
+    choice = choices.look_up(current_device(), *problem, variant=activation)
+    return _multiply(x, weight, bias, activation, choice)
+
+
+def _multiply(
+    x: torch.Tensor,
+    weight: PackedWeight,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    choice: Choice | None,
+) -> torch.Tensor:
+    device, n, k = current_device(), weight.n, weight.k
     rows = x.numel() // k
-    tiled = rows in device.manifest.tiled_rows
-    if activation and not (n % 32 == 0 if tiled else packed_gemm.has_epilogue(device, rows, n)):
-        return gated_activation(quantized_linear(x, weight, bias), activation)
+    tiled, on_library = rows in device.manifest.tiled_rows, rows >= device.manifest.dequantized_rows
+    if choice:
+        tiled, on_library = choices.op_of(device, choice) == "tiled", choice.kernel == LIBRARY
+    if activation and (
+        on_library or not (n % 32 == 0 if tiled else packed_gemm.has_epilogue(device, rows, n))
+    ):
+        return gated_activation(_multiply(x, weight, bias, None, choice), activation)
     out = x.new_empty((*x.shape[:-1], output_width(n, activation)))
-    if rows >= device.manifest.dequantized_rows:
+    if on_library:
         x, flat = x.reshape(rows, k), out.view(rows, n)
         for part in packed_gemm.output_ranges(n, 2 * k):
             device.matmul(
@@ -122,7 +140,7 @@ def quantized_linear(
     elif rows:
         if extra := -k % 32:
             x = pad(x, (0, extra))
-        problem = rows, n, k + extra, activation
+        problem = rows, n, k + extra, activation, choice
         launch = (
             tiled_gemm.plan(device, weight.tiled_family, weight.dtype, *problem)
             if tiled

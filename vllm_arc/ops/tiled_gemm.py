@@ -8,6 +8,7 @@ import torch
 from vllm_arc.device.base import Device, Kernel
 from vllm_arc.ops import gemm_geometry
 from vllm_arc.ops.activation import activation_code
+from vllm_arc.ops.choices import Choice
 from vllm_arc.ops.gemm_geometry import TiledGrid
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div
@@ -72,14 +73,22 @@ def plan(
     n: int,
     k: int,
     activation: str | None,
+    choice: Choice | None = None,
 ) -> Callable[..., None]:
     """Chooses the instance of `family` and the grid that should be fastest, and binds them."""
     manifest = device.manifest
+    if choice and choice.splits:
+        kernel = device.kernels[choice.kernel]
+        shape = rows, n, k, ceil_div(rows, kernel.constants["rows"]) + choice.more_blocks
+        grid = gemm_geometry.tiled_grid(
+            device.card, kernel.constants, manifest.tile_columns, *shape, choice.splits
+        )
+        return bind(device, kernel, grid, dtype, rows, n, k, activation)
     grids = {
         name: gemm_geometry.tiled_gemm(
             device.card, manifest.kernels[name].constants, manifest.tile_columns, rows, n, k
         )
-        for name in device.row_variants(family)
+        for name in ([choice.kernel] if choice else device.row_variants(family))
     }
     name = min(grids, key=lambda name: grids[name].cost)
     return bind(device, device.kernels[name], grids[name], dtype, rows, n, k, activation)

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from vllm_arc.device import current_device
+from vllm_arc.device.base import Kernel
 from vllm_arc.device.manifest import catalog_facts
-from vllm_arc.ops import deferred_norm, gemm_geometry
+from vllm_arc.ops import choices, deferred_norm, gemm_geometry
 from vllm_arc.ops.deferred_norm import NO_NORM, DeferredNorm, NormWeights
 from vllm_arc.ops.kernel_lookup import row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
@@ -55,6 +56,7 @@ def as_shared_experts(experts: Experts, gate_up: object, down: object) -> Shared
     return SharedExperts(gate_up, down, count) if fits else None
 
 
+@choices.tunable
 def expert_gemv(
     x: Tensor | DeferredNorm,  # [tokens, hidden]
     experts: Experts,
@@ -83,8 +85,15 @@ def expert_gemv(
     records, _spare = experts.locate(common["topk_ids"])
     common |= records
 
+    def plan(by: Projection) -> tuple[Kernel, int]:
+        """Returns the kernel, and the tuner's number of splits or else 0."""
+        op = "expert gate_up" if by is experts.gate_up else "expert down"
+        if choice := choices.look_up(device, op, by.family, tokens, by.n, by.k, slots):
+            return device.kernels[choice.kernel], choice.splits
+        return device.kernel_for_rows(by.family, 1), 0
+
     def launch(by: Projection, also: PackedWeight | None, out: Tensor, **own: Any) -> None:
-        kernel, gated = device.kernel_for_rows(by.family, 1), by is experts.gate_up
+        (kernel, splits), gated = plan(by), by is experts.gate_up
         grid = gemm_geometry.expert_gemv(
             device.card,
             kernel.constants,
@@ -95,6 +104,7 @@ def expert_gemv(
             1 if gated else slots,
             gated,
         )
+        grid = gemm_geometry.with_splits(device.card, kernel.constants, grid, splits, gated)
         own |= by.layout | {"out": out, "bias": by.bias, "n": by.n, "k": by.k}
         own["activation"] = facts.activations[experts.activation] if gated else facts.no_activation
         if also:
@@ -119,7 +129,7 @@ def expert_gemv(
     if shared_gate is not None:
         inputs["shared_gate"] = shared_gate.contiguous()
     if residual is not None and norm is not None:
-        tiles = device.kernel_for_rows(experts.down.family, 1).constants["tiles"]
+        tiles = plan(experts.down)[0].constants["tiles"]
         deferred, producing = deferred_norm.produce(out, residual, norm, tiles * columns)
         inputs |= producing
     launch(experts.down, folded.down if folded else None, out, **inputs)

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Device, Kernel
 from vllm_arc.device.manifest import catalog_facts
+from vllm_arc.ops import choices
 from vllm_arc.ops.gemm_geometry import tiled_columns
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div, group_threads
@@ -36,6 +37,10 @@ def grouped_mlp(
     # Routing is uneven, so plan for twice an expert's mean number of rows.
     expected = min(2 * ceil_div(pairs, experts.count), count)
     kernels = [_kernel_for_rows(device, one.tiled_family, expected) for one in projections]
+    family, sizes = experts.gate_up.tiled_family, (experts.gate_up.n, width, top_k, experts.count)
+    if choice := choices.look_up(device, "grouped experts", family, count, *sizes):
+        kernels[0] = device.kernels[choice.kernel]
+        kernels[1] = kernels[0] if experts.down.tiled_family == family else kernels[1]
     block_rows = min(kernel.constants["rows"] for kernel in kernels)
     row_blocks = pairs // block_rows + experts.count
     rows, tokens = topk_ids.new_empty(pairs), topk_ids.new_empty(pairs)

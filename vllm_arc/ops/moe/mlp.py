@@ -6,12 +6,14 @@ capture them.
 
 from torch import Tensor
 
+from vllm_arc.ops import choices
 from vllm_arc.ops.moe.expert_gemv import check_operands, expert_gemv, max_tokens
 from vllm_arc.ops.moe.experts import Experts
 from vllm_arc.ops.moe.grouped import grouped_mlp
 from vllm_arc.ops.tensors import packed_rows
 
 
+@choices.tunable
 def expert_mlp(
     x: Tensor,
     experts: Experts,
