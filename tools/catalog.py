@@ -416,11 +416,29 @@ def _alternatives(defaults: list[Instance], change: Alternative) -> Iterator[Ins
         yield replace(other, label=change.label)
 
 
+def _probes() -> Iterator[Instance]:
+    header, unrolled = "probes/probes.hpp", {"chains": 8, "repeats": 8}
+    for memory, words in (("global", 0), ("local", 1024)):
+        constants = {"local_words": words}
+        yield Instance("chase", header, "ChaseLoads", {}, constants, variant={"memory": memory})
+    yield Instance("stream_loads", header, "StreamLoads", constants={"blocks": 4})
+    yield Instance("vector_multiply_adds", header, "VectorMultiplyAdds", constants=unrolled)
+    for rows in (1, 8):
+        yield Instance(
+            "tile_multiply_adds",
+            header,
+            "TileMultiplyAdds",
+            constants={"chains": 4, "repeats": 8, "rows": rows},
+            uses_tile=True,
+            variant={"tile_rows": rows},
+        )
+
+
 def instances(target: Target) -> list[Instance]:
     """Returns every kernel instance that is built for `target`."""
     found = list(_repacking())
     for dtype in DTYPES:
         found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(target, dtype)]
         found += [*_tiled_gemms(target, dtype), *_moe(target, dtype), *_gated_delta(target, dtype)]
-    found += [*_moe_dispatch(), *_runner()]
+    found += [*_moe_dispatch(), *_runner(), *_probes()]
     return found + [one for change in target.alternatives for one in _alternatives(found, change)]

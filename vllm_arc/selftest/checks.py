@@ -15,7 +15,7 @@ from vllm_arc.ops.attention import KERNEL_HEAD_SIZES, MLA_HEAD_SIZE
 from vllm_arc.ops.kernel_lookup import instance_name, instances
 from vllm_arc.ops.tensors import suffix
 from vllm_arc.ops.weight_formats import INT4, WEIGHT_FORMATS
-from vllm_arc.selftest.problems import attention, fused, gdn, gemm, library, moe, runner
+from vllm_arc.selftest.problems import attention, fused, gdn, gemm, library, moe, probes, runner
 from vllm_arc.selftest.problems.operands import Pairs
 from vllm_arc.selftest.runner_examples import EXAMPLES
 
@@ -209,6 +209,12 @@ def _without_dtype(experts: bool) -> Iterator[Check]:
     yield check("chat sampling, f32", partial(runner.chat, torch.float32), names)
     names = [instance_name("top_logprobs", "f32")]
     yield check("logprobs, f32", partial(runner.logprobs, torch.float32), names)
+    for what, problem in (
+        ("chained loads", probes.chases),
+        ("streamed loads", probes.stream),
+        ("multiply-adds", probes.multiply_adds),
+    ):
+        yield Check("probes", f"the microbenchmarks of {what}", None, problem)
     for op, example in EXAMPLES.items():
         for kernel in instances(op):
             yield check(f"the {kernel.name} kernel", partial(example, kernel.name), [kernel.name])
