@@ -12,7 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tools.estimate import benchmark_cases, calibration, counts, models, report
+from tools.estimate import (
+    benchmark_cases,
+    calibration,
+    counts,
+    measured_rates,
+    models,
+    rates,
+    report,
+)
 from tools.estimate.device import EstimatingDevice, run_on
 from tools.estimate.rates import Range
 from tools.simulator.cards import CARDS
@@ -28,10 +36,17 @@ def _pattern(text: str) -> str:
     return text
 
 
+def _measured(text: str) -> tuple[str, dict[str, float]]:
+    try:
+        return measured_rates.read(Path(text))
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make estimate", description=__doc__)
     some: dict[str, Any] = {"nargs": "?", "const": "", "type": _pattern, "metavar": "PATTERN"}
-    parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
+    parser.add_argument("--cards", nargs="+", choices=CARDS)
     parser.add_argument("--cases", **some, help="the benchmark cases whose names match")
     parser.add_argument("--models", **some, help=f"those that match, of {', '.join(models.MODELS)}")
     parser.add_argument("--counts", action="store_true", help="the exact counts that CI holds")
@@ -54,8 +69,17 @@ def _arguments() -> argparse.Namespace:
         default=1,
         help="traces that many times more of a large launch",
     )
+    parser.add_argument(
+        "--rates",
+        type=_measured,
+        metavar="REPORT",
+        help="estimates the card of a `vllm-arc report`, with the rates that were measured on it",
+    )
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
+    if arguments.rates and (arguments.cards or arguments.record or arguments.check):
+        parser.error("--rates decides the card, so it excludes --cards, --record and --check")
+    arguments.cards = arguments.rates[:1] if arguments.rates else arguments.cards or list(CARDS)
     if arguments.cases is arguments.models is None and not (
         arguments.counts or arguments.record or arguments.check
     ):
@@ -92,7 +116,12 @@ def main() -> None:
     counted = counts.RECORDED_CARDS if arguments.record else cards if arguments.counts else ()
     driver = EstimatingDevice("b580").driver  # fetches the compiler before the processes need it
     run = partial(run_on, effort=arguments.effort, profiles=arguments.profile)
-    with ProcessPoolExecutor(_PROCESSES, context, max_tasks_per_child=1) as pool:
+    measured = cards[0], measured_rates.derive(*arguments.rates) if arguments.rates else {}
+    caveat = report.MEASURED_CAVEAT if arguments.rates else report.CAVEAT
+    rates.use_measured(*measured)
+    with ProcessPoolExecutor(
+        _PROCESSES, context, rates.use_measured, measured, max_tasks_per_child=1
+    ) as pool:
         cases = [
             pool.submit(run, card, benchmark_cases.estimate_cases, arguments.cases)
             for card in cards
@@ -115,10 +144,11 @@ def main() -> None:
     if arguments.record:
         counts.record(results["counts"], driver)
     if arguments.json:
-        about = {"version": 1, "caveat": report.CAVEAT, "compiler": driver, "rates": report.rates()}
+        used = report.rates(cards) if arguments.rates else report.rates()
+        about = {"version": 1, "caveat": caveat, "compiler": driver, "rates": used}
         print(json.dumps(_plain(about | results), indent=1))
         return
-    print(report.CAVEAT)
+    print(caveat)
     for name, result in results.items():
         if result:
             print(*getattr(report, name)(result), sep="\n")

@@ -5,7 +5,7 @@ published measurements of other code.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tools.simulator.cards import SimulatedCard
@@ -111,6 +111,13 @@ CARD = {
     ),
 }
 RATES = CORE | CARD
+
+
+def use_measured(card: str, values: Mapping[str, float]) -> None:
+    """Replaces rates by those measured on `card`, which is then the only one that they are for."""
+    for name, value in values.items():
+        rate = replace(RATES[name], value={card: value}, source="measured by `vllm-arc report`")
+        RATES[name] = (CORE if name in CORE else CARD)[name] = rate
 
 
 def local_allocation(card: SimulatedCard, size: int) -> int:

@@ -13,6 +13,10 @@ CAVEAT = (
     "Times and shares are estimates from a cycle model, from optimistic to pessimistic memory. "
     "Nothing ran on an Arc card."
 )
+MEASURED_CAVEAT = (
+    "Times and shares are estimates from a cycle model, with the rates of a report. None of them "
+    "was measured."
+)
 
 
 def _figure(value: float) -> str:
@@ -98,16 +102,13 @@ def calibration(comparisons: Sequence[Comparison]) -> Iterator[str]:
     )
 
 
-def rates() -> dict[str, dict[str, Any]]:
-    """Returns every parameter of the cycle model on every card, for the JSON report."""
+def rates(cards: Sequence[str] = tuple(CARDS)) -> dict[str, dict[str, Any]]:
+    """Returns every parameter of the cycle model on those cards, for the JSON report."""
     return {
         name: {
             "meaning": rate.meaning,
             "source": rate.source,
-            **{
-                card.name: Range(*(rate.of(card, one) for one in OUTLOOKS))
-                for card in CARDS.values()
-            },
+            **{card: Range(*(rate.of(CARDS[card], one) for one in OUTLOOKS)) for card in cards},
         }
         for name, rate in RATES.items()
     }

@@ -19,6 +19,7 @@ COMMANDS = {
     "doctor": "check the cards, the driver and the installation, and say how to fix them",
     "selftest": "run every kernel family against its reference on this device",
     "bench": "measure a model's latency, speed and memory",
+    "report": "write a file to share, of this card's checks and speeds",
 }
 
 

@@ -1,7 +1,9 @@
-"""Wall-clock timing of device work, for `vllm-arc bench` and the benchmarks."""
+"""Wall-clock timing of device work, for the `vllm-arc` command and the benchmarks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import torch
 
 from vllm_arc.device import current_device
 
@@ -18,3 +20,27 @@ def wall_seconds(action: Callable[[], object], wait: bool = True) -> float:
     if wait:
         device.synchronize()
     return time.perf_counter() - start
+
+
+def replay_timer(
+    calls: Sequence[Callable[[], object]], duration: float = 0.01
+) -> Callable[[], float]:
+    """Returns a function that replays `calls` for about `duration` seconds, and gives their mean.
+
+    A decode-sized kernel is shorter than its launch from Python, so it is timed in a graph.
+    """
+
+    def run_all() -> torch.Tensor:
+        for call in calls:
+            call()
+        return torch.empty(0)
+
+    with current_device().capturing() as new_graph:
+        run_all()  # loads the kernels, which cannot be done in a capture
+        (graph := new_graph(False)).capture(run_all)
+    graph.replay()
+    replays = range(max(round(duration / wall_seconds(graph.replay)), 1))
+    # The function refers to `calls`, which keeps their tensors alive for the graph.
+    return lambda: (
+        wall_seconds(lambda: [graph.replay() for _ in replays]) / len(replays) / len(calls)
+    )

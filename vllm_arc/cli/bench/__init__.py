@@ -10,7 +10,8 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+
+from vllm_arc.cli.arguments import writable_file
 
 _HEADINGS = {
     "input_tokens": "Input",
@@ -39,13 +40,6 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _writable(text: str) -> Path:
-    path = Path(text)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"{text} cannot be written")
-    return path
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face name or a directory")
     parser.add_argument(
@@ -63,7 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=3,
         help="the median of these is given, after one to warm up (default: 3)",
     )
-    parser.add_argument("--csv", type=_writable, metavar="FILE", help="also write the table there")
+    parser.add_argument(
+        "--csv", type=writable_file, metavar="FILE", help="also write the table there"
+    )
     parser.epilog = (
         "example: vllm-arc bench Qwen/Qwen3-8B --csv qwen.csv -- --quantization sym_int4"
     )

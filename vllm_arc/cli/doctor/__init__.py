@@ -5,6 +5,7 @@ The exit status is 1 if there is an error, and 0 if there are at most warnings."
 import argparse
 
 from vllm_arc import envs
+from vllm_arc.cli.arguments import seconds
 from vllm_arc.cli.doctor import (
     driver,
     hardware,
@@ -24,19 +25,10 @@ DEFAULT_TIMEOUT = 8.0
 _LOADING_SECONDS = 300.0
 
 
-def _seconds(text: str) -> float:
-    try:
-        if 0 < (seconds := float(text)) <= 3600:
-            return seconds
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds, up to 3600")
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=seconds,
         metavar="SECONDS",
         help=f"how long to wait for torch and the driver in all (default: {DEFAULT_TIMEOUT:g} for "
         f"each answer of the driver's, and {_LOADING_SECONDS:g} for loading files)",
