@@ -15,8 +15,9 @@ _LOGITS_DTYPES = (*DTYPES, "f32")
 
 # A top-k router is built for each of these numbers of experts, and serves any number up to it.
 ROUTER_SIZES = (128, 512)
-# The most tokens of one sequence that the gated delta step takes. More go through the chunked form.
-GDN_STEP_TOKENS = 8
+# The most tokens of one sequence that each instance of the gated delta step takes. Its SLM grows
+# with them. More go through the chunked form.
+GDN_STEP_TOKENS = (4, 16)
 # Quantized GEMVs of up to this many rows can defer an RMSNorm and compute a side projection. Every
 # work-group adds up each row's squares, so with more rows a launch of the norm is cheaper.
 _FUSED_GEMV_ROWS = 16
@@ -366,19 +367,21 @@ def _moe_dispatch() -> Iterator[Instance]:
 
 
 def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
-    yield _typed(
-        "delta_step",
-        "gdn/step.hpp",
-        "DeltaStep",
-        dtype,
-        {
-            "tokens": GDN_STEP_TOKENS,
-            "team_lanes": 8,
-            "passes": 2,
-            "sharing_threads": target.delta_step_threads,
-        },
-        large_registers=not target.xmx,
-    )
+    for tokens in GDN_STEP_TOKENS:
+        yield _typed(
+            "delta_step",
+            "gdn/step.hpp",
+            "DeltaStep",
+            dtype,
+            {
+                "tokens": tokens,
+                "team_lanes": 8,
+                "passes": 2,
+                "sharing_threads": target.delta_step_threads,
+            },
+            large_registers=not target.xmx,
+            tokens=tokens,
+        )
     for op, struct, constants in (
         ("prepare_chunks", "PrepareChunks", {}),
         ("scan_chunks", "ScanChunks", asdict(target.scan)),

@@ -141,6 +141,11 @@ def test_head_sizes(sizes):
     problem([(3, 7), (21, 25)], heads=(2, 4), sizes=sizes, short_tokens=3).check()
 
 
+@pytest.mark.parametrize("wide", [True, False], ids=["f32-state", "16-bit-state"])
+def test_fifteen_drafts(wide):
+    problem([(16, 25), (1, 4)], sizes=(128, 32), wide=wide, page_tokens=16, short_tokens=16).check()
+
+
 def test_a_sigmoid_gate_and_negative_eigenvalues():
     problem([(1, 4), (20, 25)], sigmoid_gate=True, beta_scale=2.0).check()
 

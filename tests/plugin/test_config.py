@@ -108,9 +108,9 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
         (
             {
                 "architecture": "Qwen3Next",
-                "speculative_config": {**NGRAM, "num_speculative_tokens": 8},
+                "speculative_config": {**NGRAM, "num_speculative_tokens": 16},
             },
-            "more than 7 drafts",
+            "more than 15 drafts",
         ),
     ],
 )

@@ -129,7 +129,7 @@ class CatalogFacts:
     gdn_head_size: int  # the largest key or value of a gated delta net
     gdn_chunk_size: int  # tokens
     gdn_conv_width: int
-    gdn_step_tokens: int  # the most tokens of a sequence that the step kernel takes
+    gdn_step_tokens: list[int]  # the most tokens of a sequence that each step kernel takes
 
 
 def _no_kernels(directory: Path) -> DeviceError:

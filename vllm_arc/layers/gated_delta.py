@@ -73,4 +73,5 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
 
     Rebinding.GATED_DELTA.install(layer, forward)
     Rebinding.GATED_DELTA_BACKEND.install(layer, lambda: GatedDeltaBackend)
-    return LayerBinding("gated delta net", kernel_names(dtype), op=op, repacked=True)
+    names = kernel_names(dtype, 1 + layer.vllm_config.num_speculative_tokens)
+    return LayerBinding("gated delta net", names, op=op, repacked=True)

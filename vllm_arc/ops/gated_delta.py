@@ -22,7 +22,8 @@ from vllm_arc.ops.tensors import dense_rows
 _CHUNK, _HEAD = catalog_facts().gdn_chunk_size, catalog_facts().gdn_head_size
 HEAD_SIZES = range(8, _HEAD + 1, 8)
 CONV_WIDTH = catalog_facts().gdn_conv_width
-MAX_SHORT_TOKENS = catalog_facts().gdn_step_tokens
+STEP_TOKENS = tuple(catalog_facts().gdn_step_tokens)  # of each instance of the step kernel
+MAX_SHORT_TOKENS = STEP_TOKENS[-1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,10 +105,12 @@ class StateBatch:
     has_long: bool = True
 
 
-def kernel_names(dtype: torch.dtype) -> list[str]:
+def kernel_names(dtype: torch.dtype, short_tokens: int = 1) -> list[str]:
     """Returns the step kernel and then the three kernels of the chunked form."""
-    stages = ("delta_step", "prepare_chunks", "scan_chunks", "gate_chunks")
-    return [instance_name(stage, dtype) for stage in stages]
+    tokens = next(most for most in STEP_TOKENS if most >= short_tokens)
+    stages = ("prepare_chunks", "scan_chunks", "gate_chunks")
+    step = instance_name("delta_step", dtype, tokens=tokens)
+    return [step, *(instance_name(stage, dtype) for stage in stages)]
 
 
 def chunk_scratch(out: Tensor, rule: GatedDeltaParams, sequences: int) -> dict[str, Tensor]:
@@ -187,7 +190,7 @@ def gated_delta(
     device, sequences = current_device(), batch.kv_lens.shape[0]
     lanes, ratio = device.manifest.subgroup_size, rule.value_heads // rule.key_heads
     projected, gate_inputs = dense_rows(projected), dense_rows(gate_inputs)
-    step, prepare, scan, gate = kernel_names(out.dtype)
+    step, prepare, scan, gate = kernel_names(out.dtype, batch.short_tokens)
     shape = {
         "cu_q_lens": batch.cu_q_lens,
         "short_tokens": batch.short_tokens,

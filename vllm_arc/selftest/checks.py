@@ -170,9 +170,13 @@ def _of_dtype(
     yield from _attention(dtype, served_head, cache)
     yield from _gemms(dtype)
     yield from _moe(dtype, experts)
-    step, *chunked = gated_delta.kernel_names(dtype)
-    for what, names in (("gated delta step", [step]), ("chunked gated delta rule", chunked)):
-        yield check("gdn", what, partial(gdn.delta_rule, chunked=names == chunked), names, hybrid)
+    for tokens in gated_delta.STEP_TOKENS:
+        problem = partial(gdn.delta_rule, chunked=False, short_tokens=tokens - 1)
+        step, *chunked = gated_delta.kernel_names(dtype, tokens)
+        plain = hybrid and tokens == gated_delta.STEP_TOKENS[0]
+        yield check("gdn", f"gated delta step of {tokens} tokens", problem, [step], plain)
+    problem = partial(gdn.delta_rule, chunked=True)
+    yield check("gdn", "chunked gated delta rule", problem, chunked, hybrid)
     for width, run in ((1160, 8), (77, 1)):
         problem = partial(fused.norms, width=width)
         names = [instance_name("rms_norm", dtype, run=run)]
