@@ -27,6 +27,7 @@ _PROMPTS = (64, 128, 129, 256, 257, 512, 513, 1024, 2048, 8192)
 _EDGES = (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 96, 128)
 
 _INT4 = {"quantization": "sym_int4"}
+_MTP = {**_INT4, "speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 _STOCK = {
     "attention_backend": "TRITON_ATTN",
     "compilation_config": {
@@ -42,7 +43,9 @@ ENGINES: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
     "inductor": (_STOCK, (1, 32)),
     "stock": (_STOCK, (1, 32)),
     "27b": (_INT4, (1, 8)),
+    "27b-mtp": (_MTP, (1, 8)),
     "35b-a3b": (_INT4, (1, 8)),
+    "35b-a3b-mtp": (_MTP, (1, 8)),
     "deepseek-v2-lite": (_INT4, (1,)),
     "bf16-again": ({}, ()),
     "sym_int4-launch-list": (_INT4, (1, 32)),
@@ -66,6 +69,8 @@ _PLANS = {
     "sym_int4": Plan(shapes.LLAMA_8B, samples=True, prompts=True, sweeps_streams=True),
     "27b": Plan(shapes.QWEN_27B, samples=True, prompts=True),
     "35b-a3b": Plan(shapes.QWEN_35B_A3B, samples=True, prompts=True),
+    "27b-mtp": Plan(shapes.QWEN_27B, samples=True),
+    "35b-a3b-mtp": Plan(shapes.QWEN_35B_A3B, samples=True),
     "deepseek-v2-lite": Plan(shapes.DEEPSEEK_V2_LITE, prompts=True),
 }
 
@@ -147,6 +152,7 @@ def measure(engine: Any, name: str) -> dict[str, Any]:
             for mode in workloads.SAMPLING
             if plan.samples and mode != "greedy"
         },
+        "chat_streams": {n: _decode(engine, n, "chat") for n in streams if plan.samples and n == 8},
         "first_token_ms": {n: 1e3 * workloads.first_token_seconds(engine, n) for n in prompts},
         "prompt_profiles": {
             n: workloads.profile(partial(workloads.answer_one_prompt, engine, n), repeats=1)

@@ -3,7 +3,9 @@
 It measures decode steps by streams and by sampling, launches a step, and the time to the first
 token by prompt length. Engines without a model's name have Llama-3.1-8B's shape. `stock` is vLLM's
 own layers and Triton attention with graphs, and `inductor` is that compiled by Inductor.
-`bf16-again` finds its trace cached. An engine that does not fit the card is skipped.
+`bf16-again` finds its trace cached. An engine that does not fit the card is skipped. Those that
+end in `-mtp` verify three drafts in each step. Random weights accept none, so they are compared
+with the plain engine by the time of a step.
 """
 
 import argparse
@@ -29,6 +31,15 @@ def _launches(row: dict[str, Any]) -> str:
     return f", {profile['launches']} launches, busy {profile['busy_ms']:.2f} ms" if profile else ""
 
 
+def _against_plain_steps(drafted: dict[str, Any], plain: dict[str, Any]) -> Iterator[str]:
+    labels = {"streams": "{} streams", "sampling": "{}", "chat_streams": "chat, {} streams"}
+    for part, label in labels.items():
+        for key, row in drafted[part].items():
+            theirs = plain.get(part, {}).get(key)
+            ratio = f", {row['step_ms'] / theirs['step_ms']:.2f}x a plain step" if theirs else ""
+            yield f"{label.format(key)}: {row['step_ms']:.2f} ms a step{ratio}{_launches(row)}"
+
+
 def _describe(name: str, results: dict[str, Any]) -> Iterator[str]:
     result = results[name]
     if "skipped" in result:
@@ -39,6 +50,9 @@ def _describe(name: str, results: dict[str, Any]) -> Iterator[str]:
         f"capture {result['capture_seconds']:.1f} s"
     )
     yield from result["problems"]
+    if name.endswith("-mtp"):
+        yield from _against_plain_steps(result, results.get(name.removesuffix("-mtp"), {}))
+        return
     peers = [peer for peer in PEERS if peer != name and plan_of(name).config is LLAMA_8B]
     for streams, row in result["streams"].items():
         ratios = "".join(

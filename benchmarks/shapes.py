@@ -27,6 +27,7 @@ QWEN_27B: dict[str, Any] = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 48,
     "vocab_size": 248320,
+    "mtp_num_hidden_layers": 1,
 }
 
 # Transformers' defaults for this type are that model's sizes.
@@ -34,6 +35,7 @@ QWEN_35B_A3B: dict[str, Any] = {
     "architectures": ["Qwen3_5MoeForCausalLM"],
     "model_type": "qwen3_5_moe_text",
     "num_hidden_layers": 40,
+    "mtp_num_hidden_layers": 1,
 }
 
 DEEPSEEK_V2_LITE: dict[str, Any] = {
