@@ -37,6 +37,14 @@ def quantize_lm_head(config: Any) -> bool:
     return wanted
 
 
+def quantize_draft(config: Any) -> bool:
+    """Returns whether a quantized model's drafter gets int4 weights, as it does by default."""
+    wanted = _given(config).get("quantize_draft", True)
+    if not isinstance(wanted, bool):
+        raise ValueError(f"quantize_draft must be true or false, not {wanted!r}.")
+    return wanted
+
+
 def int8_head_by_default(config: Any) -> bool:
     """Returns whether a load-time scheme makes the LM head of this `VllmConfig` int8 unasked.
 

@@ -90,7 +90,7 @@ def in_pieces(
     The device holds only a few of its rows in 16 bits at a time.
     """
     (n, k), device = weight.shape, current_device().torch_device
-    step = max(_VALUES_IN_A_PIECE // k, 1)
+    step = 64 * max(_VALUES_IN_A_PIECE // k // 64, 1)  # a packed weight is sliced at such rows
     piece = scheme(weight[:step].to(device, dtype))
     if n <= step:
         return piece

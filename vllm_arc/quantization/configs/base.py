@@ -127,14 +127,27 @@ class ArcQuantizationConfig(QuantizationConfig):
         """Returns the layer's layout, or None for an LM head that is stored in 16 bits."""
         return self._layout if isinstance(layer, LinearBase) or self._lm_head else None
 
+    def _layers_scheme(self) -> str | None:
+        """Returns the scheme for the layers being made, where they are stored in 16 bits.
+
+        A drafter that is built with the model's own config, as an MTP head is, gets four bits.
+        """
+        from vllm.compilation import backends
+
+        if backends.model_tag != "eagle_head":
+            return self._scheme
+        config = get_current_vllm_config()
+        is_int4 = self is config.quant_config and additional_config.quantize_draft(config)
+        return "sym_int4" if is_int4 else self._scheme
+
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if getattr(layer, "kv_cache_dtype", None) in ("fp8", "fp8_e4m3"):
             return BaseKVCacheMethod(self)  # it loads the cache's scales, if there are any
         if not isinstance(layer, LinearBase | ParallelLMHead):
             return None
-        layout, scheme = self.layout_of(layer, prefix), self._scheme
+        layout, scheme = self.layout_of(layer, prefix), self._layers_scheme()
         if isinstance(layer, ParallelLMHead) and layout is None:
-            scheme = _head_scheme(scheme)
+            scheme = _head_scheme(self._scheme)
             if scheme is None:
                 return None
         # Routers and a gated delta net's gates are tiny, and an error in them picks other experts
@@ -156,7 +169,8 @@ class ArcQuantizationConfig(QuantizationConfig):
     ) -> tuple[CheckpointLayout, Callable[[torch.Tensor], Any] | None]:
         """Returns the layout of the expert's projection named `prefix`, and the quantizer for it if
         it is to be quantized while loading."""
-        return self._layout, quantize.SCHEMES[self._scheme] if self._scheme else None
+        scheme = self._layers_scheme()
+        return self._layout, quantize.SCHEMES[scheme] if scheme else None
 
 
 def stores_small_head(settings: Settings) -> bool:

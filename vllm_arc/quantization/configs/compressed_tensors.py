@@ -70,8 +70,9 @@ class CompressedTensorsConfig(ArcQuantizationConfig):
             return None
         return self._layout_by_name(prefix)
 
-    def for_experts(self, prefix: str) -> tuple[CheckpointLayout, None]:
+    def for_experts(self, prefix: str) -> tuple[CheckpointLayout, Any]:
+        _, quantizer = super().for_experts(prefix)
         # Matching tens of thousands of names takes seconds, and 16-bit experts fit any layout.
         if len(self._layouts) == 1:
-            return replace(next(iter(self._layouts)), spare_scales=True), None
-        return self._layout_by_name(prefix) or CheckpointLayout(), None
+            return replace(next(iter(self._layouts)), spare_scales=True), quantizer
+        return self._layout_by_name(prefix) or CheckpointLayout(), quantizer
