@@ -106,19 +106,20 @@ struct SlotMappings {
   }
 };
 
-// Moves a batch in which every request decodes one token on to its next step. It does the work of
-// Positions, AxisPositions, DecodeInputs and SlotMappings, and leaves the padding rows as they are.
-// Each thread takes one request of one KV cache group.
+// Moves a batch in which every request decodes `width` tokens on to its next step: its last token,
+// and then its drafts. It does the work of Positions, AxisPositions, DecodeInputs and SlotMappings,
+// and leaves the padding rows as they are. Each thread takes one token of one KV cache group.
 template <class C>
 struct AdvanceDecode {
-  Out<i32> input_ids;       // [requests]
-  Out<i64> positions;       // [requests]
+  Out<i32> input_ids;       // [requests * width]
+  Out<i64> positions;       // [requests * width]
   Out<i64> axis_positions;  // [axes, capacity]; null with no axes
   Out<i32> seq_lens;        // [requests]
   Out<i64> slots;           // [groups, capacity]; the rows of disabled groups are not written
   In<i64> idx_mapping;      // [requests]
   In<i32> computed;         // [request slots]
   In<i64> last_sampled;     // [request slots]
+  In<i64> drafts;           // [request slots, width - 1]
   In<i32> shifts;           // [request slots]: of the M-RoPE positions; null with no axes
   In<u64> tables;           // [groups]
   In<i64> strides;          // [groups]
@@ -127,6 +128,7 @@ struct AdvanceDecode {
   i64 axes_stride;
   i64 slots_stride;
   i32 requests;
+  i32 width;
   i32 groups;
   i32 axes;
 
@@ -134,21 +136,22 @@ struct AdvanceDecode {
 
   XE_FN void run(Local<u8>) const {
     const u32 index = group_id() * thread_count() + thread_id();
-    const int group = index / requests, row = index - group * requests;
+    const u32 tokens = requests * width, group = index / tokens, token = index - group * tokens;
+    const u32 row = token / width, depth = token - row * width;
     if (group >= groups) return;
     const i64 request = idx_mapping[row];
-    const u32 position = computed[request], page_size = page_sizes[group];
+    const u32 position = computed[request] + depth, page_size = page_sizes[group];
     if (enabled[group]) {
       const In<i32> table = reinterpret_cast<In<i32>>(tables[group]) + request * strides[group];
-      slots[group * slots_stride + row] =
+      slots[group * slots_stride + token] =
           i64(table[position / page_size]) * page_size + position % page_size;
     }
     if (group > 0) return;
-    input_ids[row] = last_sampled[request];
-    positions[row] = position;
-    seq_lens[row] = position + 1;
+    input_ids[token] = depth ? drafts[request * (width - 1) + depth - 1] : last_sampled[request];
+    positions[token] = position;
+    if (depth == 0) seq_lens[row] = position + width;
     for (int axis = 0; axis < axes; ++axis) {
-      axis_positions[axis * axes_stride + row] = i64(position) + shifts[request];
+      axis_positions[axis * axes_stride + token] = i64(position) + shifts[request];
     }
   }
 };

@@ -63,6 +63,8 @@ template <class C>
 struct AcceptDrafts {
   Out<i64> tokens;    // [requests, most], padded with -1
   Out<i32> counts;    // [requests]
+  Out<i32> nans;      // [requests]: the most of any of its rows; or null
+  In<i32> row_nans;   // [rows of logits]: the NaNs in each
   In<i64> draws;      // [rows of logits]: the target model's samples
   In<i32> inputs;     // [rows of logits], from GatherDrafts
   In<i32> cu_logits;  // [requests + 1]
@@ -79,6 +81,10 @@ struct AcceptDrafts {
     while (first + count < end && draws[first + count - 1] == inputs[first + count]) ++count;
     for (int i = 0; i < most; ++i) tokens[row * most + i] = i < count ? draws[first + i] : -1;
     counts[row] = count;
+    if (!nans) return;
+    int worst = 0;
+    for (int i = first; i < end; ++i) worst = max(worst, row_nans[i]);
+    nans[row] = worst;
   }
 };
 
@@ -128,7 +134,7 @@ struct ShiftInputs {
   Out<i64> shifted_positions;  // [tokens]
   Out<i64> last_indices;       // [requests]: the token whose output gives the first draft
   Out<i64> draft_step;         // [1], reset to 0
-  In<i64> idx_mapping;         // [requests]
+  In<i64> idx_mapping;         // [requests]; negative for padding
   In<i32> cu_q_lens;           // [requests + 1]
   In<i32> input_ids;           // [tokens]
   In<i64> positions;           // [tokens]
@@ -142,7 +148,9 @@ struct ShiftInputs {
   XE_FN void run(Local<u8>) const {
     const int row = group_id(), end = cu_q_lens[row + 1], last = end - 1 - rejected[row];
     const i64 request = idx_mapping[row];
-    const int newest = sampled[row] > 0 ? last_sampled[request] : upcoming[request];
+    const int newest = request < 0        ? 0
+                       : sampled[row] > 0 ? last_sampled[request]
+                                          : upcoming[request];
     for (int i = cu_q_lens[row] + thread_id(); i < end; i += thread_count()) {
       shifted[i] = i < last ? input_ids[i + 1] : newest;
       shifted_positions[i] = positions[i];
@@ -157,30 +165,33 @@ struct ShiftInputs {
 // one row of the batch.
 template <class C>
 struct FeedDraft {
-  Out<i32> input_ids;  // [requests]
-  Out<i64> positions;  // [requests]
-  Out<i32> seq_lens;   // [requests]
-  Out<i32> cu_q_lens;  // [requests + 1]
-  Out<i64> drafts;     // [requests, steps], or null when the draft is already stored
-  In<i64> draft_step;  // [1]: the column of `drafts` to write
-  In<i64> newest;      // [requests]: the draft tokens
-  In<i32> known_lens;  // [requests]: the sequence lengths of the previous pass
-  In<i32> rejected;    // [requests] or null
-  In<i32> limit;       // [1]: the longest sequence, or null to use `longest`
+  Out<i32> input_ids;        // [requests]
+  Out<i64> positions;        // [requests]
+  Out<i32> seq_lens;         // [requests]
+  Out<i32> cu_q_lens;        // [requests + 1]
+  Out<i64> noise_positions;  // [requests]: the position that keys a sampled draft's noise
+  Out<i64> drafts;           // [requests, steps], or null when the draft is already stored
+  In<i64> draft_step;        // [1]: the column of `drafts` to write
+  In<i64> newest;            // [requests]: the draft tokens
+  In<i32> known_lens;        // [requests]: the sequence lengths of the previous pass
+  In<i32> rejected;          // [requests] or null
+  In<i32> limit;             // [1]: the longest sequence, or null to use `longest`
   i64 drafts_stride;
   i64 newest_stride;
   i32 requests;
   i32 longest;
+  i32 advance;  // 1, or 0 for a head that has no cache of its own and stays at one position
 
   static constexpr int kLocalBytes = 0;
 
   XE_FN void run(Local<u8>) const {
     const int row = group_id() * thread_count() + thread_id();
     if (row >= requests) return;
+    ++noise_positions[row];
     input_ids[row] = newest[row * newest_stride];
     if (drafts) drafts[row * drafts_stride + *draft_step] = input_ids[row];
-    seq_lens[row] =
-        min(known_lens[row] - (rejected ? rejected[row] : 0) + 1, limit ? *limit : longest);
+    const int length = known_lens[row] - (rejected ? rejected[row] : 0) + advance;
+    seq_lens[row] = min(max(length, 1), limit ? *limit : longest);  // padding has a length of 0
     positions[row] = seq_lens[row] - 1;
     cu_q_lens[row + 1] = row + 1;
     if (row == 0) cu_q_lens[0] = 0;

@@ -56,6 +56,7 @@ NOT_VLLMS = {
 OTHER_REBINDINGS = {
     ("vllm_arc.compilation.fusion", "module.forward"): (),  # made from a trace of the original
     ("vllm_arc.quantization.configs.base", "method.parts"): (),  # on an object of ours
+    ("vllm_arc.quantization.draft_head", "small.quant_method"): (),  # on a copy that is ours
     ("vllm_arc.quantization.linear_method", "layer.load_weights"): (
         f"{_LAYERS}.linear.MergedColumnParallelLinear.load_weights",
         f"{_LAYERS}.linear.QKVParallelLinear.load_weights",
@@ -95,6 +96,7 @@ SHORT_PATHS = {
         f"{_GPU}.model_states.default.DefaultModelState.prepare_inputs",
         f"{_GPU}.model_states.interface.ModelState.preprocess_state",
     ),
+    "vllm_arc.worker.graphs.draft_graphs": (f"{_GPU}.model_runner.GPUModelRunner.sample_tokens",),
 }
 
 

@@ -80,6 +80,17 @@ def test_what_the_patches_for_hybrids_drafts_and_images_replace():
     assert "self._clear_deepstack_input_embeds(inputs_embeds.size(0))" in vision
 
 
+def test_what_the_patches_for_verification_and_the_drafts_head_replace():
+    runner = " ".join(source("v1/worker/gpu/model_runner.py").split())
+    assert "self.rejection_sampler = RejectionSampler(" in runner
+    assert "head = quantized_lm_head_copy(target_lm_head, quantization)" in source(
+        "v1/worker/gpu/spec_decode/eagle/utils.py"
+    )
+    # DraftGraphs takes a real step's arguments by position, and a dummy step's by name.
+    assert "self.speculator.propose( input_batch, attn_metadata," in runner
+    assert "self.speculator.propose( input_batch=input_batch," in runner
+
+
 def test_what_the_sampler_replaces():
     assert "self.sampler = Sampler(**sampler_kwargs)" in source("v1/worker/gpu/model_runner.py")
     assert "[ logit_bias_state, self.penalties_state, bad_words_state, *custom" in " ".join(

@@ -1,6 +1,7 @@
 """Speculative decoding changes no result."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from tests.support.engines import (
 from tests.support.images import tiny_processor
 from tests.support.memory import place
 from tests.support.parity import FP16_ERROR, assert_parity
+from tests.support.steady_decode import assert_steady_decode_changes_nothing
+from vllm_arc.device.graphs import Graph
 from vllm_arc.ops import sampling
 
 pytestmark = pytest.mark.usefixtures("main_device")
@@ -90,7 +93,6 @@ def test_replies_are_those_without_drafts(speculating, name):
     llm, _, _, replies = speculating
     runner = model_runner(llm)
     assert runner.fusion_report.problem is None and runner.cudagraph_manager.problem is None
-    assert not runner.allows_steady_decode  # each step has other drafts
     outputs = mixed_requests(llm, **SETTINGS[name])
     assert_same_tokens(outputs, replies[name])
     metrics = {metric.name: metric for metric in llm.get_metrics()}
@@ -98,6 +100,21 @@ def test_replies_are_those_without_drafts(speculating, name):
     assert 0 < all_accepted < metrics["vllm:spec_decode_num_drafts"].value
     if name != "greedy" and runner.cache_config.enable_prefix_caching:
         assert all(output.num_cached_tokens for output in outputs)
+
+
+def test_steady_steps_change_nothing(speculating):
+    assert_steady_decode_changes_nothing(speculating[0])
+
+
+def test_fused_verification_draws_what_vllms_stages_do(speculating):
+    llm, replies = speculating[0], []
+    chat = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 0.2, "seed": 3}
+    for fuses in (True, False):
+        assert llm.reset_prefix_cache()
+        with mock.patch.object(model_runner(llm).sampler, "fuses", return_value=fuses):
+            outputs = generate(llm, random_prompts(5, 9, 7), max_tokens=16, **chat)
+        replies.append([output.outputs[0].token_ids for output in outputs])
+    assert replies[0] == replies[1]
 
 
 def test_a_seed_draws_what_it_would_without_drafts(speculating, main_device):
@@ -160,15 +177,18 @@ def test_drafts_are_what_the_method_defines(speculating, monkeypatch):
 
     def watched(batch, *args, **kwargs):
         drafts = propose(batch, *args, **kwargs)
-        known = int(runner.req_states.total_len.gpu[batch.idx_mapping[0]])
-        proposals.append((known, drafts[0].tolist()))
+        for slot, own in zip(batch.idx_mapping.tolist(), drafts.tolist(), strict=True):
+            known = int(runner.req_states.total_len.gpu[slot])
+            proposals.append((runner.req_states.all_token_ids.gpu[slot, :known].tolist(), own))
         return drafts
 
     monkeypatch.setattr(runner.speculator, "propose", watched)
-    (output,) = generate(llm, random_prompts(11, seed=3), max_tokens=50)
-    tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
-    for known, drafts in (p for p in proposals if p[0] <= len(tokens)):
-        history = tokens[:known]
+    with mock.patch.object(Graph, "replay", autospec=True, side_effect=Graph.replay) as replay:
+        generate(llm, random_prompts(11, 4, 7, seed=3), max_tokens=18)  # one row is padding
+    if runner.speculative_config.method == "mtp":
+        assert sum(call.args[0].has_host_work for call in replay.call_args_list) > 3
+    for history, drafts in proposals:
+        known = len(history)
         if runner.speculative_config.method == "mtp":
             for draft, logits in zip(drafts, head.draft(oracle, history, DRAFTS), strict=True):
                 assert logits.max() - logits[draft] <= FP16_ERROR
@@ -184,17 +204,3 @@ def test_drafts_are_what_the_method_defines(speculating, monkeypatch):
         following = history[max(matches)[1] :] if matches else []
         assert drafts == [*following, *history[-1:] * DRAFTS][:DRAFTS]
     assert len(proposals) > 5
-
-
-@pytest.mark.slow
-def test_an_mtp_draft_shares_the_int8_head(models):
-    directory, *_ = models("qwen3.5")
-    chosen = {"method": "mtp", "num_speculative_tokens": DRAFTS}
-    options = {"quantization": "sym_int8", "enforce_eager": True, **OPTIONS}
-    with engine(directory, speculative_config=chosen, **options) as llm:
-        runner = model_runner(llm)
-        assert runner.speculator.model.lm_head is runner.model.lm_head
-        assert [weight.label for weight in runner.model.lm_head.quant_method.weights] == ["int8"]
-        mixed_requests(llm, **SETTINGS["greedy"])
-        metrics = {metric.name: metric for metric in llm.get_metrics()}
-        assert metrics["vllm:spec_decode_num_accepted_tokens_per_pos"].values[-1] > 0

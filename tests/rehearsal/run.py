@@ -56,6 +56,7 @@ def stages():
                 "moe",
                 "hybrids",
                 "speculation",
+                "mtp",
                 "images",
                 "cache_formats",
                 "lora_and_pooling",

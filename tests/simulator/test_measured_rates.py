@@ -12,10 +12,18 @@ from vllm_arc.cli.report import markdown
 from vllm_arc.cli.report.microbenchmarks import MICROBENCHMARKS
 
 FIGURES = {
-    "local_latency": 20, "l1_latency": 35, "l2_latency": 130, "dram_latency": 390,
-    "l1_bandwidth": 7300, "l2_bandwidth": 1800, "dram_bandwidth": 228,
-    "vector_rate": 14.6, "tile_rate": 116, "row_tile_rate": 29,
-    "launch_time": 3000, "library_rate": 80,
+    "local_latency": 20,
+    "l1_latency": 35,
+    "l2_latency": 130,
+    "dram_latency": 390,
+    "l1_bandwidth": 7300,
+    "l2_bandwidth": 1800,
+    "dram_bandwidth": 228,
+    "vector_rate": 14.6,
+    "tile_rate": 116,
+    "row_tile_rate": 29,
+    "launch_time": 3000,
+    "library_rate": 80,
 }
 B60 = {"card": "Arc Pro B60", "kernels": "xe2", "cores": 20, "rated_bandwidth": 456}
 

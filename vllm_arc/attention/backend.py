@@ -31,6 +31,11 @@ class ArcAttentionMetadata:
 
 
 class ArcMetadataBuilder(AttentionMetadataBuilder):
+    supports_draft_decode_metadata_update = True
+
+    def update_draft_decode_metadata(self, metadata: ArcAttentionMetadata) -> None:
+        """Does nothing, since a decode's metadata only has views of the drafter's buffers."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._init_reorder_batch_threshold(1)

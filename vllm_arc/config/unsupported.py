@@ -53,17 +53,13 @@ def _hybrid_problems(config: VllmConfig) -> Iterator[Problem]:
         f"more than {max_drafts} drafts on a hybrid model",
         "Lower num_speculative_tokens.",
     )
-    yield (
-        config.num_speculative_tokens and cache.prefix_match_unit,
-        "--prefix-match-unit with speculative decoding on a hybrid model",
-        "Leave one of them out.",
-    )
 
 
 def _speculation_problems(config: VllmConfig) -> Iterator[Problem]:
     speculative = config.speculative_config
     if speculative is None:
         return
+    additional_config.quantize_draft(config)  # raises for a value that is not a bool
     drafter = (speculative.speculator_config.speculator_class or "").rpartition(".")[2]
     yield (
         drafter not in ("MTPSpeculator", "NgramGPUSpeculator"),
@@ -74,7 +70,6 @@ def _speculation_problems(config: VllmConfig) -> Iterator[Problem]:
         ("rejection_sample_method", "standard"),
         ("draft_sample_method", "greedy"),
         ("enable_adaptive_verification", False),
-        ("draft_lm_head_quantization", None),
         ("parallel_drafting", None),
         ("prefill_context_kv_only", False),
     ):
@@ -192,11 +187,6 @@ def _engine_problems(config: VllmConfig) -> Iterator[Problem]:
         and (config.model_config.is_moe or config.model_config.runner_type == "pooling"),
         "LoRA adapters on a mixture of experts, or on an embedding or reranking model",
         "Merge the adapter into the checkpoint.",
-    )
-    yield (
-        config.lora_config and config.speculative_config,
-        "LoRA adapters with speculative decoding",
-        "Leave one of them out.",
     )
     yield vllm_envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it."
 

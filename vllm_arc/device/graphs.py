@@ -19,6 +19,8 @@ class Graph(ABC):
     def __init__(self, piecewise: bool) -> None:
         self._piecewise = piecewise
         self._open = False
+        # Whether the captured code also computes on host tensors, with the same results each time.
+        self.has_host_work = False
         self.steps: list[Callable[[], object]] = []
 
     @abstractmethod

@@ -60,7 +60,11 @@ class Recorder(TorchDispatchMode):
     Without `alias`, the list keeps its tensors alive, and our launches do not run while they are
     recorded. With it, the list holds only what `alias` makes of each tensor, and our launches do
     run. A GPU needs that, because a torch operation there must not index by unwritten values.
+
+    With `has_host_work`, an operation on host tensors may return a Python value.
     """
+
+    has_host_work = False
 
     def __init__(
         self,
@@ -86,6 +90,13 @@ class Recorder(TorchDispatchMode):
             raise RuntimeError(f"{function} may depend on more than its arguments")
         result = function(*args, **(kwargs or {}))
         on_a_gpu = not all(tensor.is_cpu for tensor in _tensors(args))
+        if self.has_host_work and not on_a_gpu:
+            results = _tensors(result)
+            if function.overloadpacket in ALLOCATION_OPS and not self._alias:
+                result.zero_()  # a launch that is not run leaves this, and it may be an index
+            # On the CPU device, nothing tells the host's tensors from the device's.
+            if not results or (self._alias and all(tensor.is_cpu for tensor in results)):
+                return result
         for leaf in tree_leaves(result):
             if leaf is not None and (not torch.is_tensor(leaf) or (on_a_gpu and leaf.is_cpu)):
                 raise RuntimeError(f"{function} reads a value back to the host")
@@ -115,7 +126,9 @@ class LaunchList(Graph):
         """Returns the step that repeats this run of our launches."""
 
     def _begin(self) -> None:
-        self._recorder = self._new_recorder().__enter__()
+        self._recorder = self._new_recorder()
+        self._recorder.has_host_work = self.has_host_work
+        self._recorder.__enter__()
 
     def _end(self) -> None:
         self._recorder.__exit__(None, None, None)

@@ -40,13 +40,14 @@ def prepare_worker(device: Device) -> None:
     from vllm.utils.math_utils import next_power_of_2
     from vllm.v1.worker.gpu import buffer_utils, model_runner
     from vllm.v1.worker.gpu.model_states import mamba_hybrid
+    from vllm.v1.worker.gpu.spec_decode.eagle import utils as eagle
     from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 
     from vllm_arc.attention import gated_delta_backend, mla
     from vllm_arc.loading.loader import ArcModelLoader
     from vllm_arc.parallel import pipeline
     from vllm_arc.quantization import moe_method
-    from vllm_arc.worker import ngram_speculator, sampler, triton_overrides
+    from vllm_arc.worker import ngram_speculator, sampler, triton_overrides, verifier
     from vllm_arc.worker.mirrored_buffer import MirroredBuffer
 
     for owner, name, replacement in torch_replacements(device):
@@ -64,6 +65,9 @@ def prepare_worker(device: Device) -> None:
     ngram.NgramGPUSpeculator = ngram_speculator.NgramSpeculator
     model_runner.PPHandler = pipeline.SampledTokens
     model_runner.Sampler = sampler.ArcSampler
+    model_runner.RejectionSampler = verifier.ArcVerifier
+    # vLLM's copy needs CUDA kernels and a 16-bit head. Ours is made once the drafter has loaded.
+    eagle.quantized_lm_head_copy = lambda lm_head, quantization: lm_head
     set_experts_method(moe_method.method_for)
     set_default_loader(ArcModelLoader)
     mla.register()

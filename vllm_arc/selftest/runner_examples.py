@@ -79,7 +79,7 @@ def _batch() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
     yield "advance_decode", 1, {
         "computed": [15, 16], "last_sampled": [70, 80], "shifts": [0, -2],
         "tables": _Table([3, 1, 2, 5]), "strides": [2], "page_sizes": [16], "enabled": [True],
-        "axes_stride": 3, "slots_stride": 3, "groups": 1, "axes": 2, **_TWO_REQUESTS,
+        "axes_stride": 3, "slots_stride": 3, "width": 1, "groups": 1, "axes": 2, **_TWO_REQUESTS,
     }, {
         "input_ids": [80, 70, 0], "positions": [16, 15, 0], "seq_lens": [17, 16, 0],
         "axis_positions": [14, 15, 0, 14, 15, 0], "slots": [80, 63, 0],
@@ -113,8 +113,8 @@ def _drafts() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
     }, {"inputs": [5, 6, 8, -1], "input_positions": [7, 8, 2, 3]}
     yield "accept_drafts", 1, {
         "draws": [6, 9, 4, 2], "inputs": [5, 6, 7, 8], "cu_logits": [0, 3, 4], "requests": 2,
-        "most": 3,
-    }, {"tokens": [6, 9, -1, 2, -1, -1], "counts": [2, 1]}
+        "row_nans": [0, 7, 1, 0], "most": 3,
+    }, {"tokens": [6, 9, -1, 2, -1, -1], "counts": [2, 1], "nans": [7, 0]}
     yield "look_up_ngrams", 1, {
         "idx_mapping": [0], "history": [1, 2, 3, 4, 9, 2, 5, 1, 2], "history_lens": [9],
         "last_sampled": [2], "history_stride": 9, "shortest": 1, "longest": 3, "count": 2,
@@ -129,10 +129,11 @@ def _drafts() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
     }
     yield "feed_draft", 1, {
         "draft_step": [1], "newest": [11, 12], "known_lens": [9, 5], "rejected": [1, 0],
-        "drafts_stride": 2, "newest_stride": 1, "requests": 2, "longest": 8,
+        "drafts_stride": 2, "newest_stride": 1, "requests": 2, "longest": 8, "advance": 1,
+        "noise_positions": [8, 5],
     }, {
         "input_ids": [11, 12], "positions": [7, 5], "seq_lens": [8, 6], "cu_q_lens": [0, 1, 2],
-        "drafts": [0, 11, 0, 12],
+        "drafts": [0, 11, 0, 12], "noise_positions": [9, 6],
     }
 
 

@@ -18,11 +18,11 @@ from vllm_arc.layers import bind_kernels
 from vllm_arc.loading.damaged_files import naming_damaged_files
 from vllm_arc.loading.lora_manager import CheckingLoRAManager
 from vllm_arc.patches import on_demand
+from vllm_arc.quantization.draft_head import quantize_shared_head
 from vllm_arc.quantization.linear_method import Progress
 from vllm_arc.scheduler import ADAPTER_FAILED
 from vllm_arc.worker import kv_memory
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
-from vllm_arc.worker.logits_rows import nans_of_requests
 from vllm_arc.worker.request_failures import EmptyMaskDetector
 from vllm_arc.worker.steady_decode import SteadyDecode
 
@@ -45,6 +45,8 @@ class ArcModelRunner(GPUModelRunner):
             self._empty_masks = EmptyMaskDetector(self.sampler)
         model, draft = self.get_model(), getattr(self.speculator, "model", None)
         with watchdog.deadline("loading weights", watchdog.START_UP_STEPS):
+            if draft is not None:
+                quantize_shared_head(model, draft, self.vllm_config)
             self.kernel_report = bind_kernels(model, self.model_config.dtype, draft)
             current_device().synchronize()
 
@@ -124,19 +126,24 @@ class ArcModelRunner(GPUModelRunner):
         """Samples, and marks in `num_nans` the requests that must fail (request_failures.py)."""
         self._empty_masks.begin(input_batch, has_grammar=grammar_output is not None)
         if self._steady and grammar_output is None:
-            output = self.sampler(self._steady.logits(), input_batch)
+            output = (self.rejection_sampler or self.sampler)(self._steady.logits(), input_batch)
         else:
             output, *_ = super().sample(hidden_states, input_batch, grammar_output)
-        if input_batch.num_draft_tokens:
-            output.num_nans = nans_of_requests(
-                output.num_nans, input_batch.cu_num_logits, self.decode_query_len
-            )
         self._empty_masks.end(output, input_batch, self.decode_query_len)
         if self.lora_config and self.lora_manager.failed:
             adapters = self.lora_state.lora_ids[input_batch.idx_mapping_np].tolist()
             failed = [adapter in self.lora_manager.failed for adapter in adapters]
             output.num_nans.masked_fill_(torch.tensor(failed, device=self.device), ADAPTER_FAILED)
         return output, output.num_sampled, output.num_rejected
+
+    def _get_num_drafted_and_verified(self, input_batch: Any) -> tuple[Any, Any]:
+        """Leaves these counts to the scheduler, unless the end of a prompt may be padded.
+
+        Otherwise every draft that it scheduled is verified, and counting takes six launches.
+        """
+        if input_batch.has_prefill:
+            return super()._get_num_drafted_and_verified(input_batch)
+        return None, None
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:

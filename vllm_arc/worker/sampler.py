@@ -23,9 +23,9 @@ _TRUNCATION = _TOP_K | _TOP_P | _MIN_P
 class ArcSampler(Sampler):
     """Fuses penalties, temperature, min-p, top-k, top-p, the draw and the step's counts.
 
-    A step that needs the processed logits themselves, as the verification of drafts does, has them
-    made in one pass before the draw. One that needs any other stage goes through vLLM's stages one
-    by one. All three ways give the same tokens.
+    A step that needs the processed logits themselves has them made in one pass before the draw. One
+    that needs any other stage goes through vLLM's stages one by one. All three ways give the same
+    tokens.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -54,20 +54,41 @@ class ArcSampler(Sampler):
         }
         self._needs[req_idx] = sum(bit for bit, is_needed in needs.items() if is_needed)
 
+    def fuses(self, input_batch: InputBatch) -> bool:
+        """Returns whether draw() has every stage that the step needs."""
+        needs = self._needs_of(input_batch.idx_mapping_np)
+        reports_processed = needs & _LOGPROBS and self.logprobs_mode in PROCESSED_LOGPROBS_MODES
+        return not (needs & _EDITS or reports_processed or self.is_watched)
+
+    def draw(
+        self,
+        logits: torch.Tensor,  # [num_logits, vocab_size]
+        input_batch: InputBatch,
+        input_ids: torch.Tensor | None = None,  # [num_logits], if some of them are drafts
+        **extras: torch.Tensor,
+    ) -> torch.Tensor:
+        """Returns a token for each row of logits. `extras` are those of sampling.draw()."""
+        needs = self._needs_of(input_batch.idx_mapping_np)
+        depths = None if input_ids is None else input_batch.expanded_local_pos
+        return sampling.draw(
+            logits,
+            input_batch.expanded_idx_mapping,
+            self._noise(input_batch) if needs & _NOISE else sampling.Noise(),
+            self._penalties(input_ids, depths) if needs & _PENALTIES else None,
+            self._truncation(needs) if needs & _TRUNCATION else None,
+            divide=True,
+            **extras,
+        )
+
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
         slots = input_batch.idx_mapping_np
-        needs = self._needs_of(slots)
-        reports_processed = needs & _LOGPROBS and self.logprobs_mode in PROCESSED_LOGPROBS_MODES
-        if needs & _EDITS or reports_processed or self.is_watched or logits.shape[0] != len(slots):
+        if not self.fuses(input_batch) or logits.shape[0] != len(slots):
             return super().__call__(logits, input_batch)
 
         nans, sampled, rejected = (input_batch.seq_lens.new_empty(len(slots)) for _ in range(3))
-        tokens = sampling.draw(
+        tokens = self.draw(
             logits,
-            input_batch.idx_mapping,
-            self._noise(input_batch) if needs & _NOISE else sampling.Noise(),
-            self._penalties() if needs & _PENALTIES else None,
-            self._truncation(needs) if needs & _TRUNCATION else None,
+            input_batch,
             nans=nans,
             sampled=sampled,
             rejected=rejected,
@@ -77,7 +98,7 @@ class ArcSampler(Sampler):
         return SamplerOutput(
             sampled_token_ids=tokens.view(-1, 1),
             logprobs_tensors=self._logprobs(logits, tokens, input_batch)
-            if needs & _LOGPROBS
+            if self._needs_of(slots) & _LOGPROBS
             else None,
             num_nans=nans if self.compute_nans else None,
             num_sampled=sampled,

@@ -28,8 +28,14 @@ _STATELESS_BUILDERS = ArcMetadataBuilder, StateBatchBuilder
 _MODEL_STATES = DefaultModelState, HybridModelState
 
 
+def _drafts_in_full(runner: Any, step: SchedulerOutput) -> bool:
+    """Returns whether the step ends with as many drafts as a drafter's graph makes."""
+    drafts = runner.num_speculative_steps
+    return not drafts or (step.num_spec_tokens_to_schedule == drafts and not step.skip_drafts)
+
+
 class SteadyDecode:
-    """A batch in which each request decodes one token from a full graph, ready to run again.
+    """A batch in which each request decodes or verifies drafts in a full graph, ready to run again.
 
     It stands for `GPUModelRunner.execute_model`, and for the logits in `GPUModelRunner.sample`.
     """
@@ -43,7 +49,6 @@ class SteadyDecode:
             type(runner.model_state) in _MODEL_STATES
             and bool(builders)
             and all(type(builder) in _STATELESS_BUILDERS for builder in builders)
-            and runner.speculative_config is None
             and runner.lora_config is None
             and runner.masked_token_ids is None
             and not (runner.use_pp or runner.use_dcp or runner.dp_size > 1)
@@ -60,10 +65,10 @@ class SteadyDecode:
     @classmethod
     def after(cls, runner: Any, step: SchedulerOutput) -> "SteadyDecode | None":
         """Returns the batch that vLLM's runner has just run for `step`, if it can be repeated."""
-        requests = len(step.num_scheduled_tokens)
-        if not 0 < requests == step.total_num_scheduled_tokens:
+        requests, width = len(step.num_scheduled_tokens), runner.decode_query_len
+        if set(step.num_scheduled_tokens.values()) != {width} or not _drafts_in_full(runner, step):
             return None
-        bucket = runner.cudagraph_manager.dispatch(requests, requests, 1)
+        bucket = runner.cudagraph_manager.dispatch(requests, requests * width, width)
         state = runner.execute_model_state
         if bucket.cg_mode != CUDAGraphMode.FULL or state.input_batch.has_prefill:
             return None
@@ -74,8 +79,8 @@ class SteadyDecode:
     ) -> None:
         self._runner, self._bucket, self._batch = runner, bucket, state.input_batch
         self._state = state._replace(finished_req_ids=set())
-        self._scheduled = dict.fromkeys(self._batch.req_ids, 1)
-        self._hidden_states = state.hidden_states[: self._batch.num_reqs]
+        self._scheduled = dict.fromkeys(self._batch.req_ids, runner.decode_query_len)
+        self._hidden_states = state.hidden_states[: self._batch.num_tokens]
         self._host_seq_lens = self._batch.seq_lens_cpu_upper_bound.numpy()[: self._batch.num_reqs]
 
     def is_repeated_by(self, step: SchedulerOutput) -> bool:
@@ -87,15 +92,17 @@ class SteadyDecode:
             or step.scheduled_encoder_inputs
             or step.encoder_input_updates
             or step.free_encoder_mm_hashes
+            or not _drafts_in_full(self._runner, step)
         )
 
     def execute(self, step: SchedulerOutput) -> ExecuteModelState:
         """Queues the model's step, and returns what the runner's sample_tokens() goes on from."""
         runner, batch = self._runner, self._batch
         tables, requests = runner.block_tables, runner.req_states
+        runner.draft_tokens_handler.begin_step(step)
         runner.update_requests(step)
         batch.num_computed_tokens_np = requests.num_computed_tokens_np[batch.idx_mapping_np]
-        np.add(batch.num_computed_tokens_np, 1, out=self._host_seq_lens)
+        np.add(batch.num_computed_tokens_np, runner.decode_query_len, out=self._host_seq_lens)
         has_new_pages = any(step.scheduled_cached_reqs.new_block_ids)
         if has_new_pages:
             tables.apply_staged_writes()
@@ -106,13 +113,16 @@ class SteadyDecode:
                 num_computed_tokens=requests.num_computed_tokens.gpu,
             )
         self._advance()
+        runner.model_state.preprocess_state(
+            batch, (), runner.kv_cache_config, requests.num_computed_tokens.gpu
+        )
         if runner.uses_inputs_embeds:
             runner.model_state.prepare_inputs_embeds({}, batch, requests)
         runner.cudagraph_manager.run_fullgraph(self._bucket)
         return self._state
 
     def logits(self) -> Tensor:
-        """Returns the logits [num_reqs, vocab_size] of the step that was queued last."""
+        """Returns the logits [num_tokens, vocab_size] of the step that was queued last."""
         return self._runner.model_state.compute_sample_logits(self._hidden_states)
 
     def _advance(self) -> None:
@@ -120,7 +130,7 @@ class SteadyDecode:
         tables, rope = runner.block_tables, runner.model_state.rope_state
         threads = device.manifest.subgroup_size
         device.kernels["advance_decode"].launch(
-            ceil_div(tables.num_kv_cache_groups * batch.num_reqs, threads),
+            ceil_div(tables.num_kv_cache_groups * batch.num_tokens, threads),
             threads,
             input_ids=batch.input_ids,
             positions=batch.positions,
@@ -130,6 +140,7 @@ class SteadyDecode:
             idx_mapping=batch.idx_mapping,
             computed=runner.req_states.num_computed_tokens.gpu,
             last_sampled=runner.req_states.last_sampled_tokens,
+            drafts=runner.req_states.draft_tokens,
             shifts=rope and rope.prefill_delta.gpu,
             tables=tables.block_table_ptrs,
             strides=tables.block_table_strides,
@@ -138,6 +149,7 @@ class SteadyDecode:
             axes_stride=rope.positions.stride(0) if rope else 0,
             slots_stride=tables.slot_mappings.stride(0),
             requests=batch.num_reqs,
+            width=runner.decode_query_len,
             groups=tables.num_kv_cache_groups,
             axes=rope.num_dims if rope else 0,
         )

@@ -8,6 +8,7 @@ import gc
 import time
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -22,7 +23,8 @@ from vllm_arc.device import current_device
 from vllm_arc.device.graphs import KINDS, Graph
 from vllm_arc.ops.packed_gemm import SCRATCH_BYTES
 from vllm_arc.parallel.communicator import ArcCommunicator, first_problem
-from vllm_arc.worker.graphs.dummy_step import DummyStep
+from vllm_arc.worker.graphs.draft_graphs import DraftGraphs
+from vllm_arc.worker.graphs.dummy_step import DummyStep, output_tensors
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -49,11 +51,6 @@ def memory_estimate(config: VllmConfig, scratch_bytes: int) -> int:
     return scratch_bytes + 2 * SCRATCH_BYTES + max(sizes) * token_bytes + len(sizes) * (4 << 20)
 
 
-def _output_copy(output: Any) -> torch.Tensor:
-    """Returns a copy of the hidden states, or of a pipeline stage's intermediate tensors."""
-    return torch.cat(list(getattr(output, "tensors", {"": output}).values()), -1)
-
-
 def _max_row_error(replayed: torch.Tensor, eager: torch.Tensor) -> float:
     """Returns the largest relative L2 error of a row. A NaN on one side only makes it large."""
     replayed, eager = (x.cpu().float().nan_to_num(1e9, 1e9, -1e9) for x in (replayed, eager))
@@ -67,6 +64,7 @@ class StepGraphs:
         self._graphs: dict[tuple[CUDAGraphMode, int], tuple[Graph, torch.Tensor]] = {}
         self._sizes: dict[CUDAGraphMode, list[int]] = {FULL: [], PIECEWISE: []}
         self._decode_query_len = 1  # tokens of each request in a full graph
+        self.drafts: DraftGraphs | None = None  # those that follow the whole graphs
         self.kind: str | None = None  # the key of KINDS that is in use
         self.problem: str | None = None  # why steps run eagerly, if they do
         self.seconds = 0.0
@@ -90,14 +88,17 @@ class StepGraphs:
                 self.problem,
             )
             return
+        if self.drafts:
+            runner.speculator.propose = self.drafts.propose
         self._decode_query_len = runner.decode_query_len
         self._sizes, self.seconds = sizes, time.perf_counter() - start
         logger.info(
-            "Graphs captured and checked in %.1f s, as %s: whole for %s decoding requests, "
+            "Graphs captured and checked in %.1f s, as %s: whole for %s decoding requests%s, "
             "piecewise for %s tokens",
             self.seconds,
             KINDS[str(self.kind)],
             [size // self._decode_query_len for size in sizes[FULL]],
+            " and their drafts" if self.drafts else "",
             sizes[PIECEWISE],
         )
 
@@ -128,7 +129,7 @@ class StepGraphs:
     def _discard(self) -> None:
         """Drops the graphs and frees their memory."""
         self._graphs.clear()
-        self.kind = None
+        self.kind = self.drafts = None
         gc.collect()
         torch.accelerator.empty_cache()
 
@@ -136,6 +137,7 @@ class StepGraphs:
         self, runner: Any, wanted: list[tuple[CUDAGraphMode, int]], kind: str
     ) -> str | None:
         try:
+            self.drafts = DraftGraphs(runner) if DraftGraphs.suits(runner) else None
             with current_device().capturing(kind) as new_graph:
                 for bucket in tqdm(
                     wanted, "Capturing graphs", disable=not runner.load_config.use_tqdm_on_load
@@ -157,7 +159,9 @@ class StepGraphs:
             step.forward()  # builds kernels and oneDNN's plans, which cannot happen in a capture
         # A piecewise graph must not depend on the batch, so it gets no attention metadata.
         with step.context(with_attention=mode == FULL):
-            self._graphs[mode, size] = graph, graph.capture(step.forward)
+            self._graphs[mode, size] = graph, (output := graph.capture(step.forward))
+        if self.drafts and mode == FULL:
+            self.drafts.capture(new_graph(False), step, output)
 
     def _check(self, runner: Any, mode: CUDAGraphMode, size: int) -> None:
         """Raises if a replay on new inputs differs from an eager step."""
@@ -165,14 +169,17 @@ class StepGraphs:
         step.randomize()
         with step.context():
             step.clear_pages()
-            replayed = _output_copy(self._replay(mode, size))
+            replayed = torch.cat(output_tensors(self._replay(mode, size)), -1)
             step.clear_pages()
-            difference = _max_row_error(replayed, _output_copy(step.forward()))
+            difference = _max_row_error(replayed, torch.cat(output_tensors(step.forward()), -1))
         if difference > _TOLERANCE:
             kind = "whole" if mode == FULL else "piecewise"
             raise RuntimeError(
                 f"the {kind} replay of {size} tokens differs from an eager step by {difference:.0%}"
             )
+        if self.drafts and mode == FULL:
+            with step.context():
+                self.drafts.check(step, partial(self._replay, mode, size))
 
     def _replay(self, mode: CUDAGraphMode, size: int) -> torch.Tensor:
         graph, hidden_states = self._graphs[mode, size]

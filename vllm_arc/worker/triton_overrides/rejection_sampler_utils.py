@@ -29,16 +29,28 @@ def rejection_sample(
     draws = sampling.sample(
         target_logits, expanded_idx_mapping, temperature, seed, pos, divide=False
     )
-    tokens = draws.new_empty((idx_mapping.shape[0], num_speculative_steps + 1))
-    counts = cu_num_logits.new_empty(idx_mapping.shape[0])
+    return accept_drafts(draws, draft_sampled, cu_num_logits, num_speculative_steps + 1)
+
+
+def accept_drafts(
+    draws: Tensor,  # [num_logits]
+    inputs: Tensor,  # [num_logits]
+    cu_logits: Tensor,  # [num_reqs + 1]
+    most: int,
+    **nans: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Returns the accepted tokens [num_reqs, most] and their counts. See AcceptDrafts."""
+    requests = cu_logits.shape[0] - 1
+    tokens, counts = draws.new_empty((requests, most)), cu_logits.new_empty(requests)
     launch_per_request(
         "accept_drafts",
-        idx_mapping.shape[0],
+        requests,
         tokens=tokens,
         counts=counts,
         draws=draws,
-        inputs=draft_sampled,
-        cu_logits=cu_num_logits,
-        most=tokens.shape[1],
+        inputs=inputs,
+        cu_logits=cu_logits,
+        most=most,
+        **nans,
     )
     return tokens, counts

@@ -53,6 +53,7 @@ def _prepare_decode_inputs_kernel(
     seq_lens_ptr: Tensor,
     max_model_len: int,
     max_num_reqs: int,
+    ADVANCE_DRAFT_POSITIONS: bool,
     **_: object,
 ) -> None:
     """Makes each request's first draft the input of the head's second pass."""
@@ -63,12 +64,14 @@ def _prepare_decode_inputs_kernel(
         positions=positions_ptr,
         seq_lens=seq_lens_ptr,
         cu_q_lens=query_start_loc_ptr,
+        noise_positions=sample_src_positions_ptr,
         newest=draft_tokens_ptr,
         known_lens=target_seq_lens_ptr,
         rejected=num_rejected_ptr,
         drafts_stride=0,
         newest_stride=draft_tokens_stride,
         longest=max_model_len,
+        advance=ADVANCE_DRAFT_POSITIONS,
     )
 
 
@@ -94,6 +97,7 @@ def update_draft_inputs(
         positions=input_buffers.positions,
         seq_lens=input_buffers.seq_lens,
         cu_q_lens=input_buffers.query_start_loc,
+        noise_positions=sample_src_positions,
         drafts=output_draft_tokens,
         draft_step=current_draft_step,
         newest=draft_tokens,
@@ -102,4 +106,5 @@ def update_draft_inputs(
         drafts_stride=output_draft_tokens.stride(0),
         newest_stride=1,
         longest=0,
+        advance=advance_draft_positions,
     )
