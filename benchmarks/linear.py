@@ -9,7 +9,7 @@ import torch
 from benchmarks.cases import DTYPE, Case, Contender, randn
 from benchmarks.timing import Call, copies_for, full_size
 from vllm_arc.device import current_device
-from vllm_arc.ops import int8_linear, quantize, reference
+from vllm_arc.ops import gguf_blocks, int8_linear, quantize, reference
 from vllm_arc.ops.linear import linear
 from vllm_arc.ops.quantized_linear import pack, quantized_linear
 from vllm_arc.ops.weight_formats import QuantizedWeight
@@ -92,6 +92,23 @@ def quantized_case(scheme: str, rows: int, n: int, k: int) -> Case:
     return Case(f"{label} {rows}x{n}x{k}", *work, contender(_ours), others)
 
 
+def gguf_case(type_name: str, rows: int, n: int, k: int) -> Case:
+    """Returns a case whose bandwidth counts the bytes that the weight has in a GGUF file."""
+    block = gguf_blocks.TYPES[type_name]
+    row_bytes = k // block.values * block.bytes
+
+    def calls() -> list[Call]:
+        torch.manual_seed(0)
+        x, device = randn(rows, k), current_device().torch_device
+        # Without bit 6 in any byte, every scale is finite.
+        data = torch.randint(256, (n, row_bytes), dtype=torch.uint8, device=device) & 0xBF
+        weight = gguf_blocks.read(type_name, data)
+        return [_ours(x, weight) for _ in range(copies_for(n * row_bytes) if rows <= 64 else 2)]
+
+    work = ("GB/s", n * row_bytes) if rows <= 64 else ("TFLOP/s", 2 * rows * n * k)
+    return Case(f"{type_name.lower()} {rows}x{n}x{k}", *work, calls)
+
+
 def w8a8_case(rows: int, n: int, k: int) -> Case:
     """Returns a W8A8 case, whose time includes quantizing the activations."""
 
@@ -127,3 +144,6 @@ def cases() -> Iterator[Case]:
     yield quantized_case("sym_int8", 1, *SHAPES[0])
     yield quantized_case("fp8", 1, *SHAPES[0])
     yield w8a8_case(1, *SHAPES[0])
+    for type_name in ("Q4_K", "Q6_K", "Q8_0", "IQ4_XS"):
+        yield gguf_case(type_name, 1, *SHAPES[0])
+    yield gguf_case("Q4_K", 16, *SHAPES[0])

@@ -27,19 +27,49 @@ _FUSED_GEMV_ROWS = 16
 class FormatRow:
     """One weight format. The build asserts that `bits` and `integer` agree with the loader."""
 
-    loader: str  # the struct in csrc/gemm/formats.hpp that decodes it
+    loader: str  # the struct in csrc/gemm/formats.hpp or block_formats.hpp that decodes it
     bits: int  # per weight
     group_sizes: tuple[int, ...]  # weights per scale, ascending; kernels are built for each
     scale: str | None = None  # the C++ type of the scales; None for the activations' type
     integer: bool = False  # whether a code stands for (code - zero point) * scale
+    coding: str | None = None  # a block format's `ScaleCoding`, in csrc/gemm/block_scales.hpp
 
 
+# Formats that have the same loader and group sizes as an earlier one share its kernels.
 WEIGHT_FORMATS = {
     "int4": FormatRow("Int4", bits=4, group_sizes=(32, 64, 128), integer=True),
     "int8": FormatRow("Int8", bits=8, group_sizes=(32, 64, 128), integer=True),
     "fp8": FormatRow("Fp8", bits=8, group_sizes=(128,), scale="f32"),
     "mxfp4": FormatRow("Mxfp4", bits=4, group_sizes=(32,), scale="u8"),
+    "nvfp4": FormatRow("Nvfp4", 4, (16,), "u8", coding="kFloatBytes"),
+    "q3_k": FormatRow("Q3K", 3, (16,), "i8", integer=True, coding="kSignedSixBits"),
+    "q4_k": FormatRow("Q4K", 4, (32,), "i8", coding="kBytesAndMins"),
+    "q4_0": FormatRow("Q4K", 4, (32,), "f16", integer=True, coding="kHalves"),
+    "q4_1": FormatRow("Q4K", 4, (32,), "f16", coding="kHalvesAndMins"),
+    "q5_k": FormatRow("Q5K", 5, (32,), "i8", coding="kBytesAndMins"),
+    "q5_0": FormatRow("Q5K", 5, (32,), "f16", integer=True, coding="kHalves"),
+    "q5_1": FormatRow("Q5K", 5, (32,), "f16", coding="kHalvesAndMins"),
+    "q6_k": FormatRow("Q6K", 6, (16,), "i8", integer=True, coding="kSignedBytes"),
+    "q8_0": FormatRow("Int8", 8, (32,), "f16", integer=True),
+    "iq4_xs": FormatRow("Iq4", 4, (32,), "i8", coding="kBytesAndHalf"),
+    "iq4_nl": FormatRow("Iq4", 4, (32,), "f16", coding="kHalves"),
 }
+
+
+def kernel_format(name: str) -> str:
+    """Returns the format that a format's kernels are named after."""
+    own = WEIGHT_FORMATS[name]
+    return next(
+        other
+        for other, row in WEIGHT_FORMATS.items()
+        if (row.loader, row.group_sizes) == (own.loader, own.group_sizes)
+    )
+
+
+_KERNEL_FORMATS = {name: row for name, row in WEIGHT_FORMATS.items() if kernel_format(name) == name}
+_BLOCK_LOADERS = {row.loader for row in WEIGHT_FORMATS.values() if row.coding}
+# A block format has GEMVs of up to this many rows, and runs more rows as several blocks.
+_BLOCK_GEMV_ROWS = 16
 # The expert GEMM also reads 16-bit weights, as a format without scales.
 _UNQUANTIZED = FormatRow("Plain", bits=16, group_sizes=(128,))
 
@@ -124,6 +154,12 @@ class Instance:
         if "rows" not in self.variant or self.label:
             return None
         return _name(self.op, {key: value for key, value in self.variant.items() if key != "rows"})
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        """The headers that its translation unit includes."""
+        in_blocks = self.types.get("Format") in _BLOCK_LOADERS
+        return (self.header, "gemm/block_matrix.hpp") if in_blocks else (self.header,)
 
     @property
     def family(self) -> str:
@@ -244,7 +280,12 @@ def _row_variants(
 
 
 def _format_types(row: FormatRow, dtype: str) -> dict[str, str]:
-    return {"T": dtype, "Format": row.loader, "Scale": row.scale or dtype}
+    return {"T": dtype, "Format": row.loader, "Scale": "u32" if row.coding else row.scale or dtype}
+
+
+def _tiling_bits(target: Target, name: str, row: FormatRow) -> int:
+    """Returns the bits per weight whose tilings a format gets."""
+    return 8 if name in target.crowded_formats or row.bits in (3, 5, 6) else row.bits
 
 
 def _format_gemms(
@@ -284,9 +325,10 @@ def tiled_gemm(name: str, dtype: str, group: int, tiling: GemmTiling) -> Instanc
 def _tiled_gemms(target: Target, dtype: str) -> Iterator[Instance]:
     if target.tiled_rows:
         yield _typed("sum_splits", "gemm/epilogue.hpp", "SumSplits", dtype)
-    for name, row in {**WEIGHT_FORMATS, "plain": _UNQUANTIZED}.items():
+    for name, row in {**_KERNEL_FORMATS, "plain": _UNQUANTIZED}.items():
+        tilings = target.tiled_gemm[8 if row.coding else row.bits]
         for group in row.group_sizes:
-            yield from (tiled_gemm(name, dtype, group, one) for one in target.tiled_gemm[row.bits])
+            yield from (tiled_gemm(name, dtype, group, one) for one in tilings)
 
 
 def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
@@ -309,8 +351,9 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
     yield from _row_variants(
         "gemv_w8a8", int8, "Int8Gemv", {"T": dtype}, {"dtype": dtype}, tilings, bits=8
     )
-    for name, row in WEIGHT_FORMATS.items():
+    for name, row in _KERNEL_FORMATS.items():
         loader = f"{row.loader}<{dtype}>"
+        zero = f"{loader}::kZero" if row.coding else f"{loader}::kOffset"
         yield Instance(
             "dequantize",
             "gemm/repack.hpp",
@@ -319,10 +362,12 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
             variant={"format": name, "dtype": dtype},
             assertions=(
                 f"{loader}::kBits == {row.bits}",
-                f"{loader}::kOffset {'!=' if row.integer else '=='} 0",
+                f"{zero} {'!=' if row.integer else '=='} 0",
             ),
         )
-        tilings = target.quantized_gemv[8 if name in target.crowded_formats else row.bits]
+        tilings = target.quantized_gemv[_tiling_bits(target, name, row)]
+        if row.coding:
+            tilings = tuple(tiling for tiling in tilings if tiling.rows <= _BLOCK_GEMV_ROWS)
         tilings = tuple(tiling for tiling in tilings if tiling.rows not in target.tiled_rows)
         yield from _format_gemms(
             "gemv", "gemm/quantized_gemv.hpp", "QuantizedGemv", name, row, dtype, tilings
@@ -333,17 +378,19 @@ def _repacking() -> Iterator[Instance]:
     # The packed layout depends only on the bits, so formats of one width share a kernel.
     loaders: dict[int, str] = {}
     for row in WEIGHT_FORMATS.values():
-        loaders.setdefault(row.bits, row.loader)
+        if not row.coding:
+            loaders.setdefault(row.bits, row.loader)
     header = "gemm/repack.hpp"
     for bits, loader in loaders.items():
         yield Instance("pack", header, "PackWeights", {"Format": loader}, variant={"bits": bits})
     yield Instance("pack", header, "PackPlain", variant={"bits": _UNQUANTIZED.bits})
+    yield Instance("pack_blocks", "gemm/block_codes.hpp", "PackBlockCodes")
     yield Instance("repack_int8", "gemm/int8_gemv.hpp", "RepackInt8")
 
 
 def _moe(target: Target, dtype: str) -> Iterator[Instance]:
     yield _typed("combine_experts", "moe/dispatch.hpp", "CombineExperts", dtype)
-    for name, row in {**WEIGHT_FORMATS, "plain": _UNQUANTIZED}.items():
+    for name, row in {**_KERNEL_FORMATS, "plain": _UNQUANTIZED}.items():
         tilings = (row is _UNQUANTIZED and target.plain_experts) or target.experts
         yield from _format_gemms(
             "experts", "moe/expert_gemv.hpp", "ExpertGemv", name, row, dtype, tilings

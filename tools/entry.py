@@ -57,7 +57,8 @@ def _layout(instance: Instance) -> tuple[list[tuple[str, str, int, str | None]],
 def render(instance: Instance) -> Entry:
     """Returns the translation unit that compiles `instance`, and its entry in the manifest."""
     fields, size = _layout(instance)
-    lines = [f'#include "{instance.header}"', "namespace arc {", "struct Config {"]
+    lines = [f'#include "{header}"' for header in instance.headers]
+    lines += ["namespace arc {", "struct Config {"]
     lines += [
         f"  template <class W> using Format = {name}<W>;"
         if alias == "Format"

@@ -37,12 +37,14 @@ def _python_name(enumerator: str) -> str:
     return catalog.snake_case(enumerator.removeprefix("k"))
 
 
-def _weight_format(row: catalog.FormatRow) -> dict[str, Any]:
+def _weight_format(name: str, row: catalog.FormatRow) -> dict[str, Any]:
     return {
         "bits": row.bits,
         "group_sizes": row.group_sizes,
         "scale_dtype": TORCH_DTYPES[row.scale] if row.scale else None,
         "integer": row.integer,
+        "kernels": catalog.kernel_format(name),
+        "coding": row.coding and _python_name(row.coding),
     }
 
 
@@ -57,7 +59,11 @@ def collect() -> dict[str, Any]:
     codings = _enum("attention/packed_block.hpp", "Coding")
     return {
         "weight_formats": {
-            name: _weight_format(row) for name, row in catalog.WEIGHT_FORMATS.items()
+            name: _weight_format(name, row) for name, row in catalog.WEIGHT_FORMATS.items()
+        },
+        "scale_codings": {
+            _python_name(name): code
+            for name, code in _enum("gemm/block_scales.hpp", "ScaleCoding").items()
         },
         "k_tile_size": _constant("gemm/formats.hpp", "kKTileSize"),
         "no_activation": activations.pop("kNoActivation"),

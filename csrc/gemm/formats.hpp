@@ -160,4 +160,15 @@ struct KTile<Plain<W>> {
   }
 };
 
+// The block formats, whose scales are stored as words, are loaded by these structs instead. Only
+// their own kernels include the definitions, in block_matrix.hpp.
+template <class C>
+inline constexpr bool kInBlocks = kSame<typename C::Scale, u32>;
+template <class C>
+struct BlockMatrix;
+template <class C>
+struct BlockStage;
+template <class C>
+struct BlockKTile;
+
 }  // namespace arc

@@ -16,6 +16,7 @@ struct PackedMatrix {
   In<u32> packed;    // the padding has zero weights or zero scales
   In<Scale> scales;  // [n / kTileColumns, groups, kTileColumns]
   In<u8> zeros;      // as the scales, or null
+  int scale_coding;  // only BlockMatrix reads it
 
   using W = typename Choose<C::kBits == 16, T, WeightOperand<T>>::Type;
   using Format = typename C::template Format<W>;
@@ -102,5 +103,8 @@ struct PackedMatrix {
     }
   }
 };
+
+template <class C>
+using MatrixOf = typename Choose<kInBlocks<C>, BlockMatrix<C>, PackedMatrix<C>>::Type;
 
 }  // namespace arc

@@ -32,9 +32,10 @@ struct QuantizedGemv {
   In<T> side_weight;  // [side_n, k], contiguous
   i32 rows;
   i32 n;
-  i32 k;           // a multiple of 32
-  i32 row_blocks;  // work-groups that share the rows
-  i32 activation;  // see split_k.hpp
+  i32 k;             // a multiple of 32
+  i32 row_blocks;    // work-groups that share the rows
+  i32 activation;    // see split_k.hpp
+  i32 scale_coding;  // of a block format; see block_scales.hpp
   i32 side_n;
   i32 side_groups;
   i32 square_count;
@@ -44,7 +45,7 @@ struct QuantizedGemv {
   f32 norm_gain;  // of the deferred norm of x, like the next
   f32 epsilon;
 
-  using Matrix = PackedMatrix<C>;
+  using Matrix = MatrixOf<C>;
   using OutputBlock = SplitKTiles<C>;
   // One row's factor has SLM of its own, which saves the two barriers of scale_rows().
   static constexpr bool kOneFactor = C::kFused && C::kRows == 1;
@@ -73,7 +74,7 @@ struct QuantizedGemv {
         out_block.first_row,
         kLoadsEarly && thread_id() < OutputBlock::kOutputs ? out_block.own_output() : n);
     const int k_tiles = ceil_div(k, kKTileSize);
-    const Matrix matrix{packed, scales, zeros};
+    const Matrix matrix{packed, scales, zeros, scale_coding};
     typename Matrix::Tile acc[OutputBlock::kRowTiles][C::kTiles] = {};
     // With kAhead, the next K tile is prefetched. That doubles the weights' registers, but keeps
     // memory busy during the multiplications, and stops the compiler from delaying each load until

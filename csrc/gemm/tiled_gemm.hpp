@@ -34,6 +34,7 @@ struct TiledGemm {
   i32 scales_offset;
   i32 zeros_offset;  // negative for none
   i32 half_tiles;    // column tiles from the gate to the up projection
+  i32 scale_coding;  // of a block format; see block_scales.hpp
   i32 rows;
   i32 n;           // a multiple of 8 with `partials`
   i32 k;           // a multiple of 8
@@ -43,7 +44,7 @@ struct TiledGemm {
   i32 activation;    // see fused/activations.hpp
 
   using Rows = SlmRows<T, C::kRows, C::kDepth>;
-  using Weights = WeightStage<C>;
+  using Weights = typename Choose<kInBlocks<C>, BlockStage<C>, WeightStage<C>>::Type;
   using Accumulators = Accumulator<8>[C::kRows / 8][C::kTiles];
 
   static constexpr int kSubgroups = C::kSubgroups, kThreads = kSubgroups * kSubgroupSize;
@@ -80,13 +81,13 @@ struct TiledGemm {
   }
 
   XE_FN typename Weights::Source weights_of(const Block& block) const {
-    typename Weights::Source source{packed, scales, zeros};
+    typename Weights::Source source{packed, scales, zeros, scale_coding};
     if (blocks) {
       const In<u8> record = addresses ? reinterpret_cast<In<u8>>(addresses[block.expert])
                                       : records + block.expert * record_bytes;
       source = {reinterpret_cast<In<u32>>(record + words_offset),
                 reinterpret_cast<In<Scale>>(record + scales_offset),
-                zeros_offset < 0 ? In<u8>() : record + zeros_offset};
+                zeros_offset < 0 ? In<u8>() : record + zeros_offset, scale_coding};
     }
     const int half = gated() && subgroup_id() >= kSubgroups / 2;
     const int first = u32(block.first_output) / kTileColumns +

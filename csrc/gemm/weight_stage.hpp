@@ -69,7 +69,8 @@ struct WeightStage {
   struct Source {
     In<u32> packed;
     In<Scale> scales;
-    In<u8> zeros;  // or null
+    In<u8> zeros;      // or null
+    int scale_coding;  // only BlockStage reads it
     u32 first_stage[C::kTiles];
   };
 

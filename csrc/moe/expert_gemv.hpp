@@ -40,6 +40,7 @@ struct ExpertGemv {
   i32 scales_offset;
   i32 zeros_offset;  // negative for none
   i32 half_tiles;    // column tiles from an expert's gate to its up projection
+  i32 scale_coding;  // of a block format; see block_scales.hpp
   i32 n;
   i32 k;  // a multiple of 32
   i32 top_k;
@@ -53,7 +54,7 @@ struct ExpertGemv {
   f32 norm_gain;  // of the deferred norm of x, like the next
   f32 epsilon;
 
-  using Matrix = PackedMatrix<C>;
+  using Matrix = MatrixOf<C>;
   using OutputBlock = SplitKTiles<C>;
   static constexpr int kLocalBytes = OutputBlock::kLocalBytes + 4;
   static constexpr int kStep = 1 + C::kAhead;  // K tiles that a sub-group loads together
@@ -63,7 +64,7 @@ struct ExpertGemv {
         addresses ? reinterpret_cast<In<u8>>(addresses[expert]) : records + expert * record_bytes;
     return {reinterpret_cast<In<u32>>(record + words_offset),
             reinterpret_cast<In<Scale>>(record + scales_offset),
-            zeros_offset < 0 ? In<u8>() : record + zeros_offset};
+            zeros_offset < 0 ? In<u8>() : record + zeros_offset, scale_coding};
   }
 
   XE_FN f32 shared_weight(int token) const {
@@ -76,7 +77,7 @@ struct ExpertGemv {
                       int token, int slot, int& k_tile) const {
     const int k_tiles = ceil_div(k, kKTileSize), stride = kStep * out_block.split.count();
     const int part = slot - top_k, pair = token * top_k + slot;
-    Matrix matrix{shared_packed, shared_scales, shared_zeros};
+    Matrix matrix{shared_packed, shared_scales, shared_zeros, scale_coding};
     int tile = out_block.weight_tile, pitch = k_tiles, offset = 0;
     f32 factor = 1.f;
     if (part < 0) {

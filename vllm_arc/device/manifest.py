@@ -99,6 +99,8 @@ class WeightFormatFacts(TypedDict):
     group_sizes: Sequence[int]  # ascending
     scale_dtype: str | None  # torch's name; None for the activations' dtype
     integer: bool
+    kernels: str  # the format that its kernels are named after
+    coding: str | None  # how a block format stores its scales
 
 
 class KVCodingFacts(TypedDict):
@@ -130,6 +132,8 @@ class CatalogFacts:
     gdn_chunk_size: int  # tokens
     gdn_conv_width: int
     gdn_step_tokens: list[int]  # the most tokens of a sequence that each step kernel takes
+    # The kernels' `scale_coding` argument, by name.
+    scale_codings: Mapping[str, int] = field(default_factory=dict)
 
 
 def _no_kernels(directory: Path) -> DeviceError:

@@ -81,7 +81,7 @@ def fused_gemv(
         arguments = {"weight": weight, "weight_stride": weight.stride(0)}
     else:
         plan = packed_gemm.plan_gemv(device, family, rows, n, k, activation, choice)
-        arguments = {"packed": weight.words, "scales": weight.scales, "zeros": weight.zeros}
+        arguments = weight.operands
     if isinstance(x, DeferredNorm):
         arguments |= x.consumer_arguments(True, with_squares=isinstance(weight, PackedWeight))
     else:

@@ -36,7 +36,7 @@ class GemvLaunch:
     side_block: tuple[int, int]  # rows and output channels of a side projection's work-group
 
     def __call__(self, **tensors: object) -> None:
-        self.launch(self.groups, self.threads, **self.numbers, **tensors)
+        self.launch(self.groups, self.threads, **self.numbers | tensors)
 
 
 def check_operands(x: torch.Tensor, n: int, k: int, bias: torch.Tensor | None) -> None:

@@ -45,10 +45,13 @@ def tiles_of(outputs: slice) -> slice:
     return slice(outputs.start // columns, ceil_div(outputs.stop, columns))
 
 
-def launch_per_k_tile(name: str, words: torch.Tensor, /, **arguments: object) -> None:
-    """Launches a packing or unpacking kernel, with a sub-group for each K tile of `words`."""
-    device = current_device()
-    tiles, k_tiles, _ = words.shape
+def launch_per_k_tile(
+    name: str, words: torch.Tensor, tiles: int | None = None, /, **arguments: object
+) -> None:
+    """Launches a packing or unpacking kernel, with a sub-group for each K tile of `words`, or of
+    that many of its column `tiles`."""
+    device, k_tiles = current_device(), words.shape[1]
+    tiles = len(words) if tiles is None else tiles
     device.kernels[name].launch(
         ceil_div(tiles * k_tiles, _REPACK_SUBGROUPS),
         _REPACK_SUBGROUPS * device.manifest.subgroup_size,
@@ -103,7 +106,7 @@ def plan_gemv(
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
     constants, side_block = kernel.constants, (0, 0)
     if "fused" in constants:  # W8A8's kernel has none of these arguments
-        sizes |= UNFUSED | {"square_count": 0}
+        sizes |= UNFUSED | {"square_count": 0, "scale_coding": 0}
         side_block = constants["side_rows"], constants["side_outputs"]
     outputs = constants["tiles"] * columns
     return GemvLaunch(kernel.launch, grid.groups, threads, sizes, outputs, side_block)

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import pad
 
 from vllm_arc.device import current_device
-from vllm_arc.ops import choices, packed_gemm, tiled_gemm
+from vllm_arc.ops import block_scales, choices, packed_gemm, tiled_gemm
 from vllm_arc.ops.activation import gated_activation
 from vllm_arc.ops.choices import LIBRARY, Choice
 from vllm_arc.ops.kernel_lookup import instance_name, row_family
@@ -32,18 +32,33 @@ class PackedWeight:
     group_size: int
     family: str  # the GEMV kernels' row_family in the manifest
     words: torch.Tensor  # int32 [tiles, K tiles, words per K tile]
-    scales: torch.Tensor  # [tiles, groups, tile columns]
+    scales: torch.Tensor  # [tiles, groups or scale words, tile columns]
     zeros: torch.Tensor | None  # uint8 zero points, in the shape of the scales
 
     @property
+    def operands(self) -> dict[str, object]:
+        """The arguments with which a kernel reads it."""
+        coding = self.format.scale_coding
+        return {
+            "packed": self.words,
+            "scales": self.scales,
+            "zeros": self.zeros,
+            "scale_coding": coding,
+        }
+
+    @property
+    def dequantizer(self) -> str:
+        """The name of the kernel that dequantize() and look_up() launch."""
+        return instance_name("dequantize", self.dtype, format=self.format.kernels)
+
+    @property
     def tiled_family(self) -> str:
-        return row_family("tiled", self.dtype, format=self.format.name, group=self.group_size)
+        return row_family("tiled", self.dtype, format=self.format.kernels, group=self.group_size)
 
     def kernel_names(self) -> list[str]:
-        dequantizer = instance_name("dequantize", self.dtype, format=self.format.name)
         device = current_device()
         tiled = tiled_gemm.kernel_names(device, self.tiled_family, self.dtype)
-        return [*device.row_variants(self.family), *tiled, dequantizer]
+        return [*device.row_variants(self.family), *tiled, self.dequantizer]
 
 
 def pack(weight: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
@@ -53,11 +68,15 @@ def pack(weight: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
     codes = packed_gemm.padded(weight.codes, weight_format.zero_code)
     words = packed_gemm.empty_words(codes, weight_format.bits)
 
-    def tiled(per_group: torch.Tensor) -> torch.Tensor:
-        starts = torch.arange(ceil_div(k, size), device=codes.device) * size
-        repeated = per_group[:, starts // weight.group_size]
-        full = pad(repeated, (0, codes.shape[1] // size - len(starts), 0, len(codes) - n))
+    def tiled(per_channel: torch.Tensor) -> torch.Tensor:
+        full = pad(per_channel, (0, 0, 0, len(codes) - n))
         return full.reshape(len(words), -1, full.shape[1]).transpose(1, 2).contiguous()
+
+    def repeated(per_group: torch.Tensor) -> torch.Tensor:
+        starts = torch.arange(ceil_div(k, size), device=codes.device) * size
+        return pad(
+            per_group[:, starts // weight.group_size], (0, codes.shape[1] // size - len(starts))
+        )
 
     zeros = weight.zeros
     if zeros is not None and bool((zeros == weight_format.zero_code).all()):
@@ -65,38 +84,56 @@ def pack(weight: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
     if zeros is not None and k % size:
         # The rest of a short last group must hold the zero point, to count for nothing.
         codes[:n, k:] = zeros[:, -1:]
-    packed_gemm.launch_per_k_tile(
-        instance_name("pack", bits=weight_format.bits), words, codes=codes
-    )
+    if weight_format.coding:
+        packed_gemm.launch_per_k_tile("pack_blocks", words, codes=codes, bits=weight_format.bits)
+        scales = block_scales.words_of(weight)
+    else:
+        name = instance_name("pack", bits=weight_format.bits)
+        packed_gemm.launch_per_k_tile(name, words, codes=codes)
+        scales = repeated(weight.scales.to(weight_format.scale_dtype or dtype))
     return PackedWeight(
         weight_format,
         dtype,
         n,
         k,
         size,
-        row_family("gemv", dtype, format=weight_format.name, group=size),
+        row_family("gemv", dtype, format=weight_format.kernels, group=size),
         words,
-        tiled(weight.scales.to(weight_format.scale_dtype or dtype)),
-        None if zeros is None else tiled(zeros),
+        tiled(scales),
+        None if zeros is None else tiled(repeated(zeros)),
     )
+
+
+def _dequantize(weight: PackedWeight, tiles: slice, ids: torch.Tensor | None) -> torch.Tensor:
+    words, scales = weight.words[tiles], weight.scales[tiles]
+    rows = len(words) * scales.shape[2] if ids is None else len(ids)
+    out = words.new_empty((rows, words.shape[1] * K_TILE_SIZE), dtype=weight.dtype)
+    packed_gemm.launch_per_k_tile(
+        weight.dequantizer,
+        words,
+        None if ids is None else rows,
+        out=out,
+        scales=scales,
+        zeros=None if weight.zeros is None else weight.zeros[tiles],
+        ids=ids,
+        last_id=weight.n - 1,
+        group_shift=weight.group_size.bit_length() - 1,
+        scale_coding=weight.format.scale_coding,
+    )
+    return out[:, : weight.k]
 
 
 def dequantize(weight: PackedWeight, outputs: slice | None = None) -> torch.Tensor:
     """Returns the weight's rows `outputs` in 16 bits. They must start at a multiple of 64."""
     outputs = outputs or slice(0, weight.n)
-    tiles = packed_gemm.tiles_of(outputs)
-    words, scales = weight.words[tiles], weight.scales[tiles]
-    shape = (len(words) * scales.shape[2], words.shape[1] * K_TILE_SIZE)
-    out = words.new_empty(shape, dtype=weight.dtype)
-    packed_gemm.launch_per_k_tile(
-        instance_name("dequantize", weight.dtype, format=weight.format.name),
-        words,
-        out=out,
-        scales=scales,
-        zeros=None if weight.zeros is None else weight.zeros[tiles],
-        group_shift=weight.group_size.bit_length() - 1,
-    )
-    return out[: outputs.stop - outputs.start, : weight.k]
+    return _dequantize(weight, packed_gemm.tiles_of(outputs), None)[: outputs.stop - outputs.start]
+
+
+def look_up(ids: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    """Returns the weight's rows `ids` [...] as a contiguous [..., k], as an embedding does. An id
+    outside the weight gives its last row."""
+    rows = _dequantize(weight, slice(None), ids.reshape(-1).int().contiguous())
+    return rows.contiguous().view(*ids.shape, weight.k)
 
 
 @choices.tunable
@@ -146,12 +183,5 @@ def _multiply(
             if tiled
             else packed_gemm.plan_gemv(device, weight.family, *problem)
         )
-        launch(
-            out=out,
-            x=packed_rows(x),
-            packed=weight.words,
-            scales=weight.scales,
-            zeros=weight.zeros,
-            bias=bias,
-        )
+        launch(out=out, x=packed_rows(x), bias=bias, **weight.operands)
     return out

@@ -48,6 +48,7 @@ def bind(
         block_rows=grid.block_rows,
         row_blocks=ceil_div(rows, grid.block_rows),
         split_stages=grid.split_stages,
+        scale_coding=0,
         **_NO_RECORDS,
     )
     if grid.splits == 1:

@@ -22,7 +22,7 @@ from vllm_arc.ops.moe import experts
 from vllm_arc.ops.weight_formats import INT8, QuantizedWeight
 from vllm_arc.quantization import readers, shards, unpacked_layers, widening
 from vllm_arc.quantization.linear_method import TENSORS, Progress
-from vllm_arc.quantization.weights import check_scales
+from vllm_arc.quantization.weights import check_weight
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -204,7 +204,7 @@ class ExpertsMethod(FusedMoEMethodBase):
                 )
             part = shards.columns(part, *self._span)
         if isinstance(part, QuantizedWeight):
-            check_scales(part.scales, part.format.scale_dtype or self._dtype)
+            check_weight(part, self._dtype)
         return part
 
     def _pack_in_one_format(

@@ -62,15 +62,22 @@ def check_scales(scales: Tensor, dtype: torch.dtype) -> None:
         raise ValueError(f"its scales are not all finite in {dtype}")
 
 
+def check_weight(weight: QuantizedWeight, dtype: torch.dtype) -> None:
+    """Raises ValueError unless all that scales the codes is finite as the device stores it."""
+    for per_group in (weight.scales, weight.mins):
+        if per_group is not None:
+            check_scales(per_group, weight.format.scale_dtype or dtype)
+    if weight.block_scales is not None:
+        check_scales(weight.block_scales, torch.float32)
+
+
 def _pack(parts: list[Any], dtype: torch.dtype) -> Weight:
     first = parts[0]
     if isinstance(first, QuantizedWeight):
         if any(part.zeros is not None for part in parts):
             parts = list(map(_with_zeros, parts))
-        joined = replace(
-            first, **{name: _join(parts, name) for name in ("codes", "scales", "zeros")}
-        )
-        check_scales(joined.scales, joined.format.scale_dtype or dtype)
+        joined = replace(first, **{name: _join(parts, name) for name in parts[0].tensors})
+        check_weight(joined, dtype)
         packed = quantized_linear.pack(joined, dtype)
         gemm = quantized_linear.quantized_linear
         return Weight(first.format.name, packed.n, packed, gemm, packed.kernel_names())

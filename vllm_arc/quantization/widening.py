@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_arc.ops import reference
-from vllm_arc.ops.weight_formats import QuantizedWeight, WeightFormat
+from vllm_arc.ops.weight_formats import INT4, INT8, QuantizedWeight, WeightFormat
 
 # A format and the kernels' group size. None stands for 16 bits.
 Kind = tuple[WeightFormat, int] | None
@@ -19,10 +19,10 @@ def kind_of(weight: Tensor | QuantizedWeight) -> Kind:
 
 
 def common_kind(kinds: Collection[Kind]) -> Kind:
-    """Returns a kind that holds all of `kinds`. Integer formats keep their exact values in the
+    """Returns a kind that holds all of `kinds`. Int4 and int8 keep their exact values in the
     widest format and the smallest group size among them. Any other mix is rounded to 16 bits, as
     its GEMM would round it."""
-    integers = [kind for kind in kinds if kind and kind[0].is_integer]
+    integers = [kind for kind in kinds if kind and kind[0] in (INT4, INT8)]
     if len(integers) < len(kinds):
         return None
     widest = max(

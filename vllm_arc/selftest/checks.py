@@ -83,10 +83,10 @@ def _gemms(dtype: torch.dtype) -> Iterator[Check]:
     for rows, names in (*_variants("dense_gemv", dtype), (device.dense_gemv_rows + 1, ())):
         yield check(f"16-bit, {rows} rows", partial(gemm.dense, rows=rows), names, rows == 1)
     for weight_format, size in _FORMATS:
-        variants = _variants("gemv", dtype, format=weight_format.name, group=size)
+        variants = _variants("gemv", dtype, format=weight_format.kernels, group=size)
         dequantizing = (
             device.manifest.dequantized_rows,
-            (instance_name("dequantize", dtype, format=weight_format.name),),
+            (instance_name("dequantize", dtype, format=weight_format.kernels),),
         )
         for variant, (rows, names) in enumerate((*variants, dequantizing)):
             problem = partial(
@@ -96,7 +96,7 @@ def _gemms(dtype: torch.dtype) -> Iterator[Check]:
             yield check(
                 f"{weight_format.name} in groups of {size}, {rows} rows", problem, names, quick
             )
-        tiled = _variants("tiled", dtype, format=weight_format.name, group=size)
+        tiled = _variants("tiled", dtype, format=weight_format.kernels, group=size)
         for rows, names in tiled if device.manifest.tiled_rows else ():
             yield check(
                 f"{weight_format.name} in groups of {size}, tiles of {rows} rows",
@@ -118,10 +118,12 @@ def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
     """A problem of several tokens also sorts them by expert, and combines the results."""
     check = partial(_check, dtype, "moe")
     for weight_format, size in ((None, 128), *_FORMATS):
-        name = weight_format.name if weight_format else "plain"
-        gemvs = _variants("experts", dtype, format=name, group=size)
+        name, kernels = (
+            (weight_format.name, weight_format.kernels) if weight_format else ("plain", "plain")
+        )
+        gemvs = _variants("experts", dtype, format=kernels, group=size)
         # Linear layers launch the tiled GEMM too, so it is the GEMV that shows a model has experts.
-        grouped, names = _variants("tiled", dtype, format=name, group=size), gemvs[0][1]
+        grouped, names = _variants("tiled", dtype, format=kernels, group=size), gemvs[0][1]
         for variant, (rows, runs) in enumerate((*gemvs, *grouped)):
             problem = partial(
                 moe.routed_experts, weight_format=weight_format, group_size=size, tokens=rows

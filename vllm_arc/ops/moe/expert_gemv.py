@@ -42,12 +42,16 @@ def as_shared_experts(experts: Experts, gate_up: object, down: object) -> Shared
         return None
     hidden, width = experts.gate_up.k, experts.gate_up.n
     count = down.k // width
-    families = [
-        row_family("experts", one.dtype, format=one.format.name, group=one.group_size)
+    formats = [
+        (
+            row_family("experts", one.dtype, format=one.format.kernels, group=one.group_size),
+            one.format.scale_coding,
+        )
         for one in (gate_up, down)
     ]
     fits = (
-        families == [experts.gate_up.family, experts.down.family]
+        formats
+        == [(one.family, one.layout["scale_coding"]) for one in (experts.gate_up, experts.down)]
         and (gate_up.n, gate_up.k) == (2 * count * width, hidden)
         and (down.n, down.k) == (hidden, count * width)
         # Each part must start on a tile of the packed layout.

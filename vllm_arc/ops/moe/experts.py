@@ -34,13 +34,14 @@ class Matrix:
     zeros: Tensor | None = None
     zero_code: int = 0
     tiled_family: str = ""  # that of the grouped GEMM
+    scale_coding: int = 0
 
 
 def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
     """Packs one projection [n, k] of one expert, for activations of `dtype`."""
     if isinstance(weight, QuantizedWeight):
         packed, weight_format = quantized_linear.pack(weight, dtype), weight.format
-        family = row_family("experts", dtype, format=weight_format.name, group=packed.group_size)
+        family = row_family("experts", dtype, format=weight_format.kernels, group=packed.group_size)
         return Matrix(
             weight_format.name,
             family,
@@ -51,6 +52,7 @@ def pack(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Matrix:
             packed.zeros,
             weight_format.zero_code,
             packed.tiled_family,
+            weight_format.scale_coding,
         )
     plain = packed_gemm.padded(weight.to(dtype), 0)
     words = packed_gemm.empty_words(plain, 16)
@@ -132,8 +134,9 @@ def assemble(
     device.
     """
     gate, _, down = matrices[0]
-    kinds = {tuple((m.family, m.n, m.k) for m in expert) for expert in matrices}
-    if kinds != {(*[(gate.family, gate.n, gate.k)] * 2, (down.family, gate.k, gate.n))}:
+    kinds = {tuple((m.label, m.family, m.n, m.k) for m in expert) for expert in matrices}
+    into = gate.label, gate.family, gate.n, gate.k
+    if kinds != {(into, into, (down.label, down.family, gate.k, gate.n))}:
         raise ValueError("its experts, or their gate and up projections, differ in format or size")
     if gate.k % 32 or activation not in ACTIVATIONS:
         raise ValueError(
@@ -146,7 +149,7 @@ def assemble(
         with_zeros = any(m.zeros is not None for expert in matrices for m in expert[which])
         parts = [_parts(expert[which], with_zeros) for expert in matrices]
         first = matrices[0][which][0]
-        layout = {"half_tiles": len(first.words)}
+        layout = {"half_tiles": len(first.words), "scale_coding": first.scale_coding}
         for name, tensors in parts[0].items():
             layout[f"{name}_offset"] = offset if tensors else -1
             offset += sum(tensor.nbytes for tensor in tensors)  # each a multiple of 64

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
+from vllm_arc.ops.launch_geometry import K_TILE_SIZE
 from vllm_arc.ops.weight_formats import INT4, QuantizedWeight
 
 
@@ -17,26 +18,46 @@ def _e2m1(codes: torch.Tensor) -> torch.Tensor:
     return torch.cat([magnitudes, -magnitudes])[codes.long()]
 
 
-# For each format that is not an integer one: the float32 values of its codes, before scaling.
+def _e4m3(codes: torch.Tensor) -> torch.Tensor:
+    return codes.view(torch.float8_e4m3fn).float()
+
+
+def _iq4(codes: torch.Tensor) -> torch.Tensor:
+    table = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+    return codes.new_tensor(table, dtype=torch.float32)[codes.long()]
+
+
+# For each format whose codes are not plain numbers: their float32 values, before scaling.
 _CODE_VALUES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "fp8": lambda codes: codes.view(torch.float8_e4m3fn).float(),
+    "fp8": _e4m3,
     "mxfp4": _e2m1,
+    "nvfp4": _e2m1,
+    "iq4_nl": _iq4,
+    "iq4_xs": _iq4,
+}
+# The same for scales.
+_SCALE_VALUES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "mxfp4": lambda exponents: 2 ** (exponents.float() - 127),
+    "nvfp4": _e4m3,
 }
 
 
 def dequantize(weight: QuantizedWeight) -> torch.Tensor:
     """Returns the weight [n, k] in float32."""
+    name, k = weight.format.name, weight.codes.shape[1]
 
-    def per_weight(per_group: torch.Tensor) -> torch.Tensor:
-        return per_group.float().repeat_interleave(weight.group_size, 1)[:, : weight.codes.shape[1]]
+    def per_weight(shared: torch.Tensor, size: int = weight.group_size) -> torch.Tensor:
+        return shared.float().repeat_interleave(size, 1)[:, :k]
 
-    codes, scales = weight.codes, per_weight(weight.scales)
-    if weight.format.scale_dtype == torch.uint8:  # E8M0
-        scales = 2 ** (scales - 127)
-    if not weight.format.is_integer:
-        return _CODE_VALUES[weight.format.name](codes) * scales
+    def in_blocks(per_group: torch.Tensor, which: int) -> torch.Tensor:
+        if weight.block_scales is None:
+            return per_weight(per_group)
+        return per_weight(per_group) * per_weight(weight.block_scales[..., which], K_TILE_SIZE)
+
     zeros = weight.format.zero_code if weight.zeros is None else per_weight(weight.zeros)
-    return (codes.float() - zeros) * scales
+    values = _CODE_VALUES.get(name, torch.Tensor.float)(weight.codes) - zeros
+    values *= in_blocks(_SCALE_VALUES.get(name, torch.Tensor.float)(weight.scales), 0)
+    return values if weight.mins is None else values + in_blocks(weight.mins, 1)
 
 
 def round_to_int4(weight: torch.Tensor, group_size: int) -> QuantizedWeight:

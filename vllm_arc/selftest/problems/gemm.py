@@ -86,7 +86,7 @@ def tiled(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, name
         grid = gemm_geometry.tiled_grid(device.card, constants, columns, len(x), n, k, 1, splits)
         out = x.new_empty((len(x), linear.output_width(n, activation)))
         tiled_gemm.bind(device, kernel, grid, dtype, len(x), n, k, activation)(
-            out=out, x=x, packed=packed.words, scales=packed.scales, zeros=packed.zeros, bias=bias
+            out=out, x=x, bias=bias, **packed.operands
         )
         return out
 

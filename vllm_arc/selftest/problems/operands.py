@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from vllm_arc.device import current_device
-from vllm_arc.ops.weight_formats import FP8, QuantizedWeight, WeightFormat
+from vllm_arc.ops.launch_geometry import K_TILE_SIZE
+from vllm_arc.ops.weight_formats import FP8, NVFP4, QuantizedWeight, WeightFormat
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 
@@ -51,6 +52,8 @@ def random_weight(
         (n, k // group_size),
     )
     scales, zeros = (torch.rand(shape) + 0.5) / (8 << weight_format.bits), None
+    if weight_format.coding:
+        return _with_block_scales(weight_format, codes, scales)
     if weight_format == FP8:
         codes[codes & 0x7F == 0x7F] = 0  # NaN
     if weight_format.scale_dtype == torch.uint8:  # E8M0
@@ -59,4 +62,28 @@ def random_weight(
         zeros = torch.randint(1 << weight_format.bits, shape, dtype=torch.uint8)
     return QuantizedWeight(
         weight_format, codes, scales.to(weight_format.scale_dtype or dtype), group_size, zeros
+    )
+
+
+def _with_block_scales(
+    weight_format: WeightFormat, codes: Tensor, sizes: Tensor
+) -> QuantizedWeight:
+    """Returns a weight in a block format whose groups' scales are about `sizes` [n, groups]."""
+    coding, group_size = weight_format.coding, weight_format.group_sizes[0]
+    assert coding
+    if weight_format.kernels == "iq4_xs":  # its codes stand for up to 127
+        sizes = sizes / 16
+    middle = -(1 << weight_format.bits - 1)
+    if not coding.block_scales:
+        mins = (middle * sizes.flip(0)).half() if coding.has_mins else None
+        return QuantizedWeight(weight_format, codes, sizes.half(), group_size, mins=mins)
+    scales, mins = torch.randint(-32, 32, sizes.shape, dtype=torch.int8), None
+    blocks = sizes[:, :: K_TILE_SIZE // group_size, None] / 32
+    if coding.has_mins:
+        scales, mins = scales + 32, scales.flip(0) + 32
+        blocks = torch.cat([blocks, middle * blocks.flip(0)], -1)
+    if weight_format == NVFP4:
+        scales = scales.to(torch.float8_e4m3fn).view(torch.uint8)
+    return QuantizedWeight(
+        weight_format, codes, scales, group_size, None, mins, blocks.half().float()
     )

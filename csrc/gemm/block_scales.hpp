@@ -1,0 +1,121 @@
+// The scales of the block formats (see block_formats.hpp).
+//
+// They are stored as words [n / kTileColumns, k / 128, words, kTileColumns], which
+// vllm_arc/ops/block_scales.py writes. Words 0 and 1 belong to the two halves of the K tile. Most
+// codings have two levels: a group's small scale multiplies a block scale, which every K tile
+// repeats so that a weight can be cut between any two of them. Zero words mean zero weights.
+//
+// Each struct below holds one column's words for one half of a K tile. Its at() takes an offset
+// along K within that half, and gives `factor` times the map from a code's value to the weight.
+#pragma once
+
+#include "gemm/formats.hpp"
+
+namespace arc {
+
+// A struct that reads several of these takes the coding at run time, which saves kernel instances.
+enum ScaleCoding {
+  kHalves,         // two f16 scales
+  kHalvesAndMins,  // the same, and their f16 minimums in words 2 and 3
+  kBytesAndMins,   // two of (u8 scale, u8 minimum), and their two f16 block scales in word 2
+  kBytesAndHalf,   // two i8 scales and the f16 block scale
+  kSignedBytes,    // four i8 scales, and the f32 block scale in word 2
+  kFloatBytes,     // four E4M3 scales, and the f32 block scale in word 2
+  kSignedSixBits,  // four 6-bit scales, and in the top byte one byte of the f16 block scale
+};
+
+struct Affine {
+  f32 scale, bias;  // weight = scale * value + bias
+};
+
+// The scale words of one column in one K tile.
+struct ScaleWords {
+  In<u32> first;
+
+  XE_FN ScaleWords(In<u32> scales, u32 k_tile, u32 count, int c)
+      : first(scales + (k_tile * (count * kTileColumns) + column_of(0)) + c * kColumnStep) {}
+  XE_FN u32 operator[](u32 word) const { return first[word * kTileColumns]; }
+
+  static constexpr int kColumnStep = kTileColumns / kLaneColumns;
+};
+
+XE_FN f32 f16_at(u32 word, u32 index) { return low_of<f16>(word >> 16 * index); }
+
+// Groups of 32 in kHalves, kHalvesAndMins or kBytesAndMins. In the first, code kZero stands for 0.
+//
+// All three take the same instructions, with masks and factors that depend on the coding. A byte
+// is read as the subnormal f16 that has the same bits.
+template <int kZero>
+struct ScalesAndMins {
+  static constexpr int kGroup = 32;
+  static constexpr bool kHasBias = true;
+  u32 own, other;
+
+  XE_FN void load(In<u32> scales, u32 k_tile, u32 half, int c, int coding) {
+    const ScaleWords words(scales, k_tile, coding == kHalves ? 2 : 4 - (coding == kBytesAndMins),
+                           c);
+    own = words[half];
+    other = words[coding == kHalves ? half : coding == kBytesAndMins ? 2 : 2 + half];
+  }
+  XE_FN Affine at(u32 offset, int coding, f32 factor) const {
+    const bool bytes = coding == kBytesAndMins;
+    const u32 mask = bytes ? 0x00ff00ff : ~0u, mins = (bytes ? own >> 8 : other) & mask;
+    const u32 block = bytes ? other : 0x3c003c00;
+    const f32 unit = bytes ? factor * 0x1p24f : factor;
+    const f32 min_unit = coding == kHalves ? -kZero * factor : unit;
+    return {f16_at(own & mask, offset / 32) * (low_of<f16>(block) * unit),
+            f16_at(mins, offset / 32) * (high_of<f16>(block) * min_unit)};
+  }
+};
+
+// Groups of 32 in kHalves or kBytesAndHalf.
+struct TableScales {
+  static constexpr int kGroup = 32;
+  static constexpr bool kHasBias = false;
+  u32 own;
+
+  XE_FN void load(In<u32> scales, u32 k_tile, u32 half, int c, int) {
+    own = ScaleWords(scales, k_tile, 2, c)[half];
+  }
+  XE_FN Affine at(u32 offset, int coding, f32 factor) const {
+    const f32 two_levels = high_of<f16>(own) * i8(own >> offset / 32 * 8);
+    return {(coding == kHalves ? f16_at(own, offset / 32) : two_levels) * factor, 0.f};
+  }
+};
+
+// Groups of 16 in kSignedBytes or kFloatBytes, chosen at compile time.
+template <ScaleCoding kCoding>
+struct ByteScales {
+  static constexpr int kGroup = 16;
+  static constexpr bool kHasBias = false;
+  u32 own, block;
+
+  XE_FN void load(In<u32> scales, u32 k_tile, u32 half, int c, int) {
+    const ScaleWords words(scales, k_tile, 3, c);
+    own = words[half], block = words[2];
+  }
+  XE_FN Affine at(u32 offset, int, f32 factor) const {
+    const u32 byte = own >> offset / 16 * 8;
+    const f32 scale =
+        kCoding == kSignedBytes ? i8(byte) : low_of<f16>(Fp8<f16>::decode(byte, 0, 0));
+    return {scale * (bit_cast<f32>(block) * factor), 0.f};
+  }
+};
+
+// Groups of 16 in kSignedSixBits. A third word would add 7% to a weight of 3-bit codes.
+struct SixBitScales {
+  static constexpr int kGroup = 16;
+  static constexpr bool kHasBias = false;
+  u32 own, low, high;
+
+  XE_FN void load(In<u32> scales, u32 k_tile, u32 half, int c, int) {
+    const ScaleWords words(scales, k_tile, 2, c);
+    own = words[half], low = words[0], high = words[1];
+  }
+  XE_FN Affine at(u32 offset, int, f32 factor) const {
+    const f32 block = low_of<f16>(low >> 24 | high >> 24 << 8) * factor;
+    return {(i32(own << (26 - offset / 16 * 6)) >> 26) * block, 0.f};
+  }
+};
+
+}  // namespace arc
