@@ -12,7 +12,8 @@ namespace xe {
 inline constexpr bool kFusedEngines = kSubgroupSize == 8;
 
 // Returns x, which the compiler then takes to be the same in the whole grid. x must be the same in
-// the whole work-group, whose number of sub-groups must be even, and all lanes must call this.
+// sub-groups 2i and 2i + 1, the work-group must have an even number of sub-groups, and all lanes
+// must call this. The simulator checks that each pair stays together.
 XE_FN int group_uniform(int x) {
   // A broadcast of a value that differs between lanes counts as being as uniform as its index.
   if constexpr (kFusedEngines) return __spirv_GroupBroadcast(spirv::kSubgroup, x + lane(), 0u);

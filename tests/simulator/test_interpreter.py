@@ -8,7 +8,7 @@ import torch
 from tools.simulator import Fault, native, standalone
 from tools.simulator.binary import Binary
 
-SOURCE = """#include "xe/xe.hpp"
+SOURCE = """#include "xe/uniform.hpp"
 using namespace xe;
 struct Probe {{
   Out<i32> x;
@@ -178,3 +178,21 @@ def test_a_work_group_that_a_core_cannot_hold(simulated):
     binary = Binary.compile(simulated.manifest.kernels["prefill_bf16_64"], simulated.simulated)
     with pytest.raises(Fault, match=r"prefill_bf16_64.*up to 512"):
         standalone.launch(binary, 1, 1024)
+
+
+@pytest.mark.parametrize("simulated", ["simulated-a770"], indirect=True)
+def test_a_fused_pair_executes_each_dpas_together(probe):
+    body = """Accumulator<8> sums{{}};
+    FragmentA<f16, 8> a;
+    FragmentB<f16> b;
+    for (int r = 0; r < 8; ++r) a.element[r] = b.pair[r] = 0x3c003c00;
+    const int steps = {}(x[i - lane()]);
+    _Pragma("nounroll") for (int step = 0; step < steps; ++step) multiply_add(sums, a, b);
+    x[i] = sums.value[0][7];"""
+    steps = torch.tensor([1, 1, 3, 3]).int().repeat_interleave(8)
+    apart, fused = probe(body.format("")), probe(body.format("group_uniform"))
+    assert fused.fused and not apart.fused
+    assert torch.equal(run(fused, steps.clone()), 16 * steps)
+    assert torch.equal(run(apart, steps.roll(8)), 16 * steps.roll(8))
+    assert "dpas" in failing_line(fused, "only one thread of a fused pair", steps.roll(8))
+    assert "dpas" in failing_line(fused, "only one thread of a fused pair", steps, work_items=24)

@@ -192,6 +192,8 @@ def _instruction(text: str, line: int, labels: dict[str, int]) -> Any:
     elif family == "send":
         mnemonic, fields["message"] = family, _message(found["comment"] or "", operands[-1])
         operands = [operand.partition(":")[0] for operand in operands[:3]]
+    elif mnemonic.startswith("dpasw.8x"):
+        mnemonic, fields["function"], fields["wide"] = "dpas", int(function[2:]), True
     elif family == "bfn" or mnemonic.startswith("dpas.8x"):
         mnemonic, fields["function"] = family, int(function.removeprefix("8x"), 0)
     if operands:

@@ -43,6 +43,8 @@ class Binary:
         self.simd: int = environment["simd_size"]
         self.local_bytes: int = environment.get("slm_size", 0)
         self.uses_barrier = "barrier_count" in environment
+        # Whether the card runs this kernel's threads in pairs, which only Alchemist does.
+        self.fused = card.card.target == "xehpg" and "require_disable_eufusion" not in environment
         self.threads_per_core: int = environment["eu_thread_count"] * card.engines_per_core
         self.instructions = assembly.parse(listing, name)
         sizes = self.simd, card.register_bytes, environment["grf_count"]
@@ -109,6 +111,7 @@ class Binary:
         return native.Launch(
             grid=grid,
             threads=threads,
+            fused=self.fused,
             local_bytes=self.local_bytes,
             payload=list(
                 self._shared_payload(grid, work_items, arguments) + self._local_ids(threads)

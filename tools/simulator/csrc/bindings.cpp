@@ -66,7 +66,7 @@ void bind_program(nb::module_& module) {
     using Bound = Instruction;
     record<Bound>(module, "Instruction") FIELD(mnemonic) FIELD(line) FIELD(lanes) FIELD(first_lane)
         FIELD(no_mask) FIELD(predicate) FIELD(inverted) FIELD(condition) FIELD(condition_flag)
-        FIELD(writes_accumulator) FIELD(chained) FIELD(function) FIELD(jump) FIELD(rejoin)
+        FIELD(writes_accumulator) FIELD(chained) FIELD(wide) FIELD(function) FIELD(jump) FIELD(rejoin)
         FIELD(destination) FIELD(sources) FIELD(message) FIELD(marks);
   }
   nb::class_<Program>(module, "Program")
@@ -79,7 +79,7 @@ void bind_launches(nb::module_& module) {
     record<Bound>(module, "Tensor") FIELD(name) FIELD(begin) FIELD(end) FIELD(drops_stores);
   } {
     using Bound = Launch;
-    record<Bound>(module, "Launch") FIELD(grid) FIELD(threads) FIELD(local_bytes) FIELD(payload)
+    record<Bound>(module, "Launch") FIELD(grid) FIELD(threads) FIELD(fused) FIELD(local_bytes) FIELD(payload)
         FIELD(inline_bytes) FIELD(tensors);
   } {
     using Bound = Rates;

@@ -3,6 +3,8 @@
 // The sources are C, B and A, in that order. A register of C and of D is one of R rows, with a
 // column in each lane. A is row-major, eight dwords a row. B fills eight registers, and in register
 // d a lane holds the values of its column that meet dword d of a row of A.
+//
+// In a dpasw (DPASW.md), each thread of a fused pair supplies half of the rows of A.
 
 #include <immintrin.h>
 
@@ -38,11 +40,13 @@ template <class V, int kPacked, int kLanes>
 void execute(const Instruction& in, Thread& thread) {
   // The specifications leave the result undefined unless the whole sub-group takes part.
   if (thread.enabled(in) != low_bits(kLanes)) throw Fault("a dpas runs in only some lanes");
+  if (in.wide && !thread.launch->fused) throw Fault("a dpasw runs without EU fusion");
   const Operand &c = in.sources[0], &b = in.sources[1], &a = in.sources[2];
   const int rows = in.function;
   V left[kMaxRows][kDepth][kPacked], packed[kDepth][kLanes][kPacked],
       right[kDepth][kPacked][kLanes];
-  widen(left[0][0], thread.registers + a.offset, rows * kDepth * kPacked, a.type, thread);
+  const u8* const a_rows = in.wide ? thread.shared_rows : thread.registers + a.offset;
+  widen(left[0][0], a_rows, rows * kDepth * kPacked, a.type, thread);
   widen(packed[0][0], thread.registers + b.offset, kDepth * kLanes * kPacked, b.type, thread);
   for (int d = 0; d < kDepth; ++d) {
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -77,12 +81,25 @@ void execute(const Instruction& in, Thread& thread) {
 
 }  // namespace
 
+void execute_together(const Instruction& in, Thread& first, Thread& second) {
+  if (in.wide) {
+    constexpr int half = sizeof first.shared_rows / 2;
+    std::memcpy(first.shared_rows, first.registers + in.sources[2].offset, half);
+    std::memcpy(first.shared_rows + half, second.registers + in.sources[2].offset, half);
+    std::memcpy(second.shared_rows, first.shared_rows, 2 * half);
+  }
+  for (Thread* thread : {&first, &second}) {
+    apply_rounding_mode(*thread);
+    in.execute(in, *thread);
+  }
+}
+
 void link_dpas(Instruction& in, const Program& program) {
   const Type sums = in.destination.type, a = in.sources[2].type, b = in.sources[1].type;
   const bool halves = sums == Type::f && a == b && (a == Type::hf || a == Type::bf);
   const bool bytes = size_of(sums) == 4 && !is_float(sums) && size_of(a) == 1 && size_of(b) == 1;
   if (!(halves || bytes) || in.sources[0].type != sums || in.function > kMaxRows ||
-      4 * in.lanes != program.register_bytes) {
+      4 * in.lanes != program.register_bytes || (in.wide && in.function != kMaxRows)) {
     throw Fault("unknown instruction: this form of dpas");
   }
   if (in.chained && (&in == &program.instructions.back() || (&in)[1].mnemonic != "dpas")) {

@@ -1,7 +1,8 @@
 // Runs work-groups: the dispatch of threads, control flow and barriers.
 //
 // The threads of a work-group take turns, each as far as its next barrier. A missing barrier thus
-// shows, because the first thread reads local memory that the others have not yet written.
+// shows, because the first thread reads local memory that the others have not yet written. With
+// EU fusion, the two threads of a pair also wait for each other at each dpas.
 
 #include <algorithm>
 #include <atomic>
@@ -93,11 +94,31 @@ void resume(Thread& thread) {
     while (thread.status == Status::running) {
       if (thread.trace) thread.trace->instructions.push_back(thread.next);
       const Instruction& in = code.at(thread.next++);
-      if (in.execute) in.execute(in, thread);
+      if (in.opcode == Opcode::dpas && thread.launch->fused) thread.status = Status::at_dpas;
+      else if (in.execute) in.execute(in, thread);
       else branch(in, thread);
     }
   } catch (const Fault& problem) {
     throw thread.program->fault(last_executed(thread), problem.what());
+  }
+}
+
+// Runs a fused pair as far as its next barrier. The last of an odd number of threads has no
+// partner.
+void resume(Thread& first, Thread* second) {
+  for (;; first.status = second->status = Status::running) {
+    resume(first);
+    if (second) resume(*second);
+    const Thread* const waiting = first.status == Status::at_dpas ? &first : second;
+    if (!waiting || waiting->status != Status::at_dpas) return;
+    try {
+      if (!second || first.next != second->next) {
+        throw Fault("a dpas runs in only one thread of a fused pair");
+      }
+      execute_together(last_executed(first), first, *second);
+    } catch (const Fault& problem) {
+      throw first.program->fault(last_executed(*waiting), problem.what());
+    }
   }
 }
 
@@ -144,7 +165,9 @@ void run_groups(const Program& program, const Launch& launch, const std::vector<
         dispatch(thread, groups[i], t);
       }
       do {
-        for (Thread& thread : threads) resume(thread);
+        for (int t = 0; t < launch.threads; t += 2) {
+          resume(threads[t], t + 1 < launch.threads ? &threads[t + 1] : nullptr);
+        }
       } while (pass_barrier(threads));
     }
   };

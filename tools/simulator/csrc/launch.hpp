@@ -15,6 +15,7 @@ struct Tensor {
 struct Launch {
   std::array<int, 3> grid;  // in work-groups
   int threads;              // hardware threads, which are sub-groups, in each
+  bool fused;               // EU fusion: threads 2i and 2i + 1 execute each dpas together
   int local_bytes;
   // What the driver places in memory: the arguments, and then each thread's local ids.
   std::vector<u8> payload;

@@ -131,6 +131,7 @@ struct Instruction {
   int condition_flag = 0;
   bool writes_accumulator = false;  // {AccWrEn}
   bool chained = false;             // {Atomic}: the next dpas issues right behind this one
+  bool wide = false;                // a dpasw, whose A comes from both threads of a pair
   int function = 0;                 // bfn's truth table, or the rows of a dpas
   // Branches hold indices of instructions. Lanes that take a goto wait at `rejoin` (UIP), and a
   // thread with no lane left goes on at `jump` (JIP).

@@ -27,7 +27,7 @@ void store(void* to, T value) {
 
 inline u32 low_bits(int count) { return u32((u64(1) << count) - 1); }
 
-enum class Status { running, at_barrier, ended };
+enum class Status { running, at_dpas, at_barrier, ended };
 
 struct Thread {
   alignas(64) u8 registers[kRegisterFileBytes];
@@ -39,6 +39,7 @@ struct Thread {
   // The result of a chained dpas, which is still in the systolic array.
   u8 in_flight[8 * 64];
   int in_flight_bytes, in_flight_to;
+  u8 shared_rows[8 * 32];  // the A of a dpasw
 
   const Program* program;
   const Launch* launch;
@@ -72,6 +73,9 @@ struct Thread {
 void link_alu(Instruction& in);
 void link_dpas(Instruction& in, const Program& program);
 void link_send(Instruction& in);
+
+// Executes a dpas in both threads of a fused pair.
+void execute_together(const Instruction& in, Thread& first, Thread& second);
 
 // Makes the host round as the thread's control register says.
 void apply_rounding_mode(const Thread& thread);

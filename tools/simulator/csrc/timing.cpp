@@ -106,8 +106,9 @@ struct Player {
   Cursor at;
   Group* group;
   int engine;
-  double issued;     // its last instruction
-  int barriers = 0;  // that it has passed
+  double issued;                     // its last instruction
+  int barriers = 0;                  // that it has passed
+  double awaits_partner_since = -1;  // at a dpasw
   std::array<Token, 32> tokens{};
   std::array<double, 24> tracked{};  // when each flag and accumulator is ready
   // When the last instructions of each in-order pipe complete, as a ring.
@@ -209,6 +210,15 @@ class Replay {
                  [&](int i) { await(player.tokens[i].sources_read, player.tokens[i].cause); });
     waits_[cause] += time - earliest;
     waits_[kIssue] += earliest - player.issued;
+    if (in.wide) {  // it reads the registers of both threads of a pair, so both must be ready
+      std::vector<Player>& players = player.group->players;
+      Player& partner = players[(&player - players.data()) ^ 1];
+      const double since = std::exchange(partner.awaits_partner_since, -1);
+      if (since < 0) return void(player.awaits_partner_since = time);
+      waits_[kBarrier] += std::abs(time - since);
+      time = std::max(time, since);
+      ready_.push({time, &partner});
+    }
     ready_.push({time, &player});
   }
 
