@@ -8,6 +8,7 @@ from pathlib import Path
 DEVICES = ("auto", "xpu", "cpu")
 KERNELS = ("auto", "xe2", "xehpg", "generic")
 GRAPHS = ("auto", "native", "sycl", "list")
+TUNE = ("auto", "stored", "off", "short", "full", "again")
 _NO_LIMIT = 1e6  # seconds; the longest timeout, which also stands for none
 
 
@@ -42,6 +43,11 @@ def graphs() -> str:
 def selftest() -> bool:
     """Returns whether the kernels are checked when an engine starts."""
     return _choice("VLLM_ARC_SELFTEST", ("auto", "off")) == "auto"
+
+
+def tune() -> str:
+    """Returns what a start does about tuned plans: one of `TUNE`."""
+    return _choice("VLLM_ARC_TUNE", TUNE)
 
 
 def collectives() -> str:
@@ -87,6 +93,7 @@ VARIABLES: dict[str, Callable[[], object]] = {
     "VLLM_ARC_KERNEL_DIR": kernel_directory,
     "VLLM_ARC_GRAPHS": graphs,
     "VLLM_ARC_SELFTEST": selftest,
+    "VLLM_ARC_TUNE": tune,
     "VLLM_ARC_STEP_TIMEOUT": step_timeout,
     "VLLM_ARC_RANK_TIMEOUT": rank_timeout,
     "VLLM_ARC_COLLECTIVES": collectives,

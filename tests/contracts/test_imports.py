@@ -14,7 +14,7 @@ LEVELS = [
     ["ops"],
     ["config.additional_config", "patches.on_demand", "scheduler"],
     ["attention", "parallel", "quantization", "selftest"],
-    ["config", "layers", "loading"],
+    ["config", "layers", "loading", "tuning"],
     ["compilation"],
     ["worker"],
     ["patches"],

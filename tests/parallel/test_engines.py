@@ -17,6 +17,7 @@ from tests.parallel.conftest import MODELS, NEW_TOKENS
 from tests.support.engines import engine, generate, random_prompts
 from tests.support.marks import slow
 from tests.support.servers import ROOT, free_port, serving
+from vllm_arc import envs
 
 PROMPTS = random_prompts(3, 12, 90, 30)
 SPLITS = {
@@ -93,6 +94,22 @@ def test_one_machine(split, checkpoint, assert_as_one_process):
     replies, reports = replies_and_reports(checkpoint, **SPLITS[split])
     assert [report["mask"] for report in reports] == ["2", "3"]
     assert ("all-reduce x1: gloo" in reports[0]["kernels"]) == (split != "pp")
+    assert_as_one_process(replies)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("split", "checkpoint"), [("ep", "int4-hybrid-moe"), ("pp", "dense")], indirect=["checkpoint"]
+)
+def test_ranks_tune_side_by_side(split, checkpoint, assert_as_one_process, tmp_path, monkeypatch):
+    (cache := tmp_path / "cache" / "arc").mkdir(parents=True)
+    (compiled := envs.cache_directory() / "cpu-kernels").mkdir(parents=True, exist_ok=True)
+    (cache / compiled.name).symlink_to(compiled)
+    with monkeypatch.context() as patch:
+        patch.setenv("VLLM_CACHE_ROOT", str(cache.parent))
+        patch.setenv("VLLM_ARC_TUNE", "short")
+        replies, (first, second) = replies_and_reports(checkpoint, **SPLITS[split])
+    assert first["tuned"] and second["tuned"] and first["choices"] == second["choices"]
     assert_as_one_process(replies)
 
 

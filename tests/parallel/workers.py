@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from vllm_arc.device import current_device
 from vllm_arc.parallel import communicator, links
 from vllm_arc.worker.worker import ArcWorker
 
@@ -18,6 +19,8 @@ class Reporting(ArcWorker):
         return {
             "mask": MASK_AT_IMPORT,
             "problems": problems,
+            "choices": repr(current_device().choices),
+            "tuned": len(self.tuned_plans.entries),
             "kernels": "\n".join(runner.kernel_report.lines()),
         }
 

@@ -49,6 +49,7 @@ def stages():
             *("env", "VLLM_ARC_GRAPHS=list", *PYTEST, *PRINTED, "-k", "not triton"),
             *(f"tests/engine/test_{name}.py" for name in ("decode_step", "parity", "speculation")),
         ],
+        "tuning": [*PYTEST, "tests/tuning"],
         "first-start": [*PYTEST, "tests/engine/test_first_start.py"],
         **{
             name: [*PYTEST, f"tests/engine/test_{name}.py"]

@@ -25,7 +25,7 @@ class GuardedMemory(TorchDispatchMode):
         if function.overloadpacket not in _ALLOCATIONS or not result.is_contiguous():
             return result
         size = result.numel() * result.element_size()
-        if size > 1 << 28:  # sparse, to reach far addresses
+        if size > 1 << 28 or result.is_meta:  # so large a one is sparse, to reach far addresses
             return result
         buffer = torch.full(
             (size + 2 * _GUARD_BYTES,),

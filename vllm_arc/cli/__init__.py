@@ -20,6 +20,7 @@ COMMANDS = {
     "selftest": "run every kernel family against its reference on this device",
     "bench": "measure a model's latency, speed and memory",
     "report": "write a file to share, of this card's checks and speeds",
+    "tune": "find the fastest plans for a model on this card, and store them for serving",
 }
 
 

@@ -55,7 +55,8 @@ def key(config: VllmConfig, module: torch.nn.Module, arguments: Mapping[str, obj
             config.compile_factors(),
             config.model_config.hf_config.to_json_string(),
             config.compilation_config.splitting_ops,
-            vllm_envs.compile_factors(),
+            # The ops look their tuned plans up as they run, so a trace holds none.
+            vllm_envs.compile_factors() | {"VLLM_ARC_TUNE": None},
             {name: _describe(value) for name, value in arguments.items()},
             {name: _describe(value) for name, value in module_tensors(module).items()},
             # Dynamo bakes numbers into the graph, and a checkpoint may have supplied them.

@@ -43,6 +43,7 @@ class Check:
     allowance: float = 0.0  # added to the tolerance, for the operation's own quantization error
     kernels: tuple[str, ...] = ()  # a model that launches any of these needs this check
     also_runs: tuple[str, ...] = ()  # other kernels whose alternative tilings it must be run on
+    alternative: str = ""  # the alternative tiling that it is run on, if any
 
     @property
     def name(self) -> str:
@@ -246,6 +247,7 @@ def _of_alternatives(check: Check) -> Iterator[Check]:
                 problem=partial(_with_alternative, name, check.problem),
                 quick=False,
                 kernels=(name,) if check.kernels else (),
+                alternative=name,
             )
 
 

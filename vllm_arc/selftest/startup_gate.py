@@ -52,7 +52,8 @@ def admit(
         for check in checks.checks((dtype,), head_size, experts, hybrid, cache):
             needs_quantization = any(map(_is_for_quantized_weights, check.kernels))
             due = check.name in failed or (check.quick and (quantized or not needs_quantization))
-            if due and check.family != "graphs":  # those are checked at every start
+            # Graphs are checked at every start, and an alternative tiling when it is chosen.
+            if due and check.family != "graphs" and not check.alternative:
                 yield check
 
     _pass_or_fall_back(chosen, dtype)
@@ -70,6 +71,19 @@ def admit_kernels(names: Set[str], dtype: torch.dtype, cache: str = "auto") -> b
         lambda: checks.for_kernels(names, dtype, cache) if current_device() is device else [], dtype
     )
     return current_device() is device
+
+
+def admit_alternative(name: str, dtype: torch.dtype, cache: str = "auto") -> bool:
+    """Checks an alternative tiling, and returns whether it passed. If not, its default serves."""
+    failures = _failures(lambda: checks.for_kernels({name}, dtype, cache))
+    if failures:
+        logger.warning(
+            "The tiling %s FAILED its self-test (%s), and is not used. Please report the output of "
+            "`vllm-arc selftest`.",
+            name,
+            _listed(failures),
+        )
+    return not failures
 
 
 def _pass_or_fall_back(chosen: Callable[[], Iterable[Check]], dtype: torch.dtype) -> None:

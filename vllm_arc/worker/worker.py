@@ -27,6 +27,7 @@ from vllm_arc.selftest import startup_gate
 from vllm_arc.worker.graphs import step_graphs
 from vllm_arc.worker.model_runner import ArcModelRunner
 from vllm_arc.worker.required_kernels import required_kernels
+from vllm_arc.worker.tuned_plans import TunedPlans
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -184,7 +185,10 @@ class ArcWorker(Worker):
         return budget
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        """Captures the graphs, and runs warm-up steps on a GPU."""
+        """Settles the plans, captures the graphs, and runs warm-up steps on a GPU."""
+        kernels = required_kernels(self.model_runner.kernel_report, self.vllm_config)
+        self.tuned_plans = TunedPlans(self.model_runner, kernels)
+        self.tuned_plans.prepare()
         with watchdog.deadline("its warm-up", watchdog.START_UP_STEPS):
             self.model_runner.capture_graphs()
             # These are real steps through the scheduler's interface, so the first request finds the
@@ -196,6 +200,10 @@ class ArcWorker(Worker):
         freeze_gc_heap()
         _running.add(self)
         return CompilationTimes(language_model=self.model_runner.fusion_report.seconds, encoder=0.0)
+
+    def tuning_results(self) -> dict[str, Any]:
+        """Returns what `vllm-arc tune` prints of this rank."""
+        return self.tuned_plans.results()
 
     def execute_model(self, scheduler_output: Any) -> Any:
         with watchdog.deadline("a step"):

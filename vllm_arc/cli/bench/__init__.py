@@ -3,15 +3,15 @@ its share of the memory's bandwidth. Options after `--` go to the engine, as for
 exit status is 1 if the model cannot be served, and 2 if an option is wrong."""
 
 import argparse
-import contextlib
 import csv
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from vllm_arc.cli.arguments import writable_file
+from vllm_arc.cli.output import output_to_stderr
 
 _HEADINGS = {
     "input_tokens": "Input",
@@ -66,20 +66,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(takes_options=True)
 
 
-@contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """Sends the standard output to stderr, since vLLM logs there and the results need it."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
 def _table(rows: Sequence[Mapping[str, float]]) -> str:
     cells = [list(_HEADINGS.values()), *([f"{row[key]:g}" for key in _HEADINGS] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -88,7 +74,7 @@ def _table(rows: Sequence[Mapping[str, float]]) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        with _output_to_stderr():
+        with output_to_stderr():
             from vllm_arc.cli.bench.engine_timing import measure
 
             result = measure(

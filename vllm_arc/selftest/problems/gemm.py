@@ -55,15 +55,16 @@ def _fused(packed: Any, weight: Tensor, x: Tensor) -> Pairs:
     yield side_out, reference.linear(normed, side)
 
 
-def dense(dtype: torch.dtype, rows: int) -> Pairs:
-    x, weight = randn(dtype, rows, 1096), randn(dtype, 68, 1096) / 32
+def dense(dtype: torch.dtype, rows: int, k: int = 1096) -> Pairs:
+    x, weight = randn(dtype, rows, k), randn(dtype, 68, k) / 32
     yield from _gemm(linear.linear, to_device(weight), weight, x, x)
     square = randn(dtype, 264, 264) / 16
     yield from _fused(to_device(square), square, randn(dtype, rows, 264))
 
 
-def quantized(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, rows: int) -> Pairs:
-    k = 384
+def quantized(
+    dtype: torch.dtype, weight_format: WeightFormat, group_size: int, rows: int, k: int = 384
+) -> Pairs:
     weight = random_weight(dtype, weight_format, group_size, 128, k)
     packed, x = quantized_linear.pack(to_device(weight), dtype), randn(dtype, rows, k)
     yield from _gemm(quantized_linear.quantized_linear, packed, reference.dequantize(weight), x, x)
@@ -95,11 +96,11 @@ def tiled(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, name
         yield from _gemm(partial(multiply, 1 + index % 2), packed, values, x, x)
 
 
-def w8a8(dtype: torch.dtype, rows: int) -> Pairs:
-    values, scales = torch.randint(-128, 128, (128, 392), dtype=torch.int8), torch.rand(128) / 1e3
+def w8a8(dtype: torch.dtype, rows: int, k: int = 392) -> Pairs:
+    values, scales = torch.randint(-128, 128, (128, k), dtype=torch.int8), torch.rand(128) / 1e3
     packed, x = (
         int8_linear.pack(to_device(values), to_device(scales), None, dtype),
-        randn(dtype, rows, 392),
+        randn(dtype, rows, k),
     )
     x[:, 0] = 127 / 16  # an exact scale, so that both sides round alike
     yield from _gemm(
