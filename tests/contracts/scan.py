@@ -34,6 +34,7 @@ OWNERS = {
         "vllm.model_executor.models.qwen3_vl.Qwen3VLForConditionalGeneration"
     ),
     "_coord_store_port": "vllm.config.ParallelConfig",
+    "_dummy_run": "vllm.v1.worker.gpu.model_runner.GPUModelRunner",
     "_forward_method": "vllm.model_executor.custom_op.CustomOp",
     "_k_scale_float": f"{_LAYERS}.attention.attention.set_default_quant_scales",
     "_layer": f"{_LAYERS}.fused_moe.runner.shared_experts.SharedExperts",

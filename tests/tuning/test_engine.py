@@ -8,8 +8,11 @@ import time
 
 import pytest
 
+from tests.support.drafts import add_head, predictable_model
 from tests.support.engines import (
+    assert_same_tokens,
     engine,
+    generate,
     model_runner,
     quantized_like_the_engine,
     random_prompts,
@@ -80,6 +83,24 @@ def test_a_first_start_tunes_and_the_next_repeats_its_results(
     with launches() as names, engine(directory, **OPTIONS) as llm:
         assert ask(llm, PROMPTS, 4) == first
     assert not timed and main_device.choices == chosen and NARROW in names
+
+
+@pytest.mark.slow
+def test_a_hybrid_with_drafts_and_a_quantized_cache(timed, logged, tmp_path, monkeypatch):
+    oracle = predictable_model("qwen3.5", tmp_path, mtp_num_hidden_layers=1)
+    add_head(oracle, tmp_path)
+    options = OPTIONS | {"quantization": None, "kv_cache_dtype": "fp8"}
+    options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
+    replies = []
+    for mode in ("off", "full"):
+        monkeypatch.setenv("VLLM_ARC_TUNE", mode)
+        with engine(tmp_path, **options) as llm:
+            assert model_runner(llm).cudagraph_manager.problem is None
+            replies.append(generate(llm, PROMPTS, max_tokens=12, logprobs=2))
+    assert_same_tokens(*replies)
+    decodes = [problem for problem in store.Store().read() if problem.op == "decode"]
+    assert {(one.variant, one.sizes[-1]) for one in decodes} == {("fp8", 1), ("fp8", 3)}
+    assert not logged
 
 
 class TestOnOneEngine:

@@ -13,7 +13,8 @@ from vllm_arc.device.base import Device
 
 LIBRARY = "library"  # stands for a kernel in a Choice of torch's matrix product
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 # It is given an op and the op's arguments, and returns a context for the call.
 Observer = Callable[[Callable[..., Any], Any, Any], contextlib.AbstractContextManager[None]]
 _observer: Observer | None = None

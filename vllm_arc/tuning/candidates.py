@@ -55,7 +55,8 @@ def _tiled_gemms(device: Device, gemv: KernelInfo, rows: int, n: int, k: int) ->
     manifest, card = device.manifest, device.card
     keys = {key: value for key, value in gemv.variant.items() if key != "rows"}
     for kernel in _tilings(device, *(one.name for one in manifest.instances("tiled", **keys))):
-        fewest, grids = ceil_div(rows, kernel.constants["rows"]), {}
+        fewest = ceil_div(rows, kernel.constants["rows"])
+        grids: dict[gemm_geometry.TiledGrid, Choice] = {}
         for more_blocks in (0, 1):
             for splits in _TILED_SPLITS if n % 16 == 0 else (1,):
                 shape = rows, n, k, fewest + more_blocks, splits

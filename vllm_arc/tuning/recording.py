@@ -32,7 +32,8 @@ class Call:
 def map_tensors(change: Callable[[str, Tensor], Tensor], name: str, value: Any) -> Any:
     """Changes an argument that is a tensor, or each tensor of a deferred norm."""
     if isinstance(value, DeferredNorm):
-        parts = {key: change(key, getattr(value, key)) for key in ("hidden", "scaled", "squares")}
+        keys = "hidden", "scaled", "squares"
+        parts: Any = {key: change(key, getattr(value, key)) for key in keys}
         return replace(value, **parts)
     return change(name, value) if isinstance(value, Tensor) and name not in _WEIGHTS else value
 

@@ -36,7 +36,7 @@ def _narrow_problem(device: Device, problem: Problem) -> tuple[torch.dtype, Call
     if kernel.op == "narrow_prefill":
         return dtype, attention.latent_attention
     if kernel.family == "attention":
-        phase = {"decode": problem.op == "decode", "stored_as": problem.variant or None}
+        phase: Any = {"decode": problem.op == "decode", "stored_as": problem.variant or None}
         return dtype, partial(attention.paged_attention, head_size=keys["head"], **phase)
     stored = {
         "weight_format": WEIGHT_FORMATS.get(keys.get("format")),
@@ -45,7 +45,7 @@ def _narrow_problem(device: Device, problem: Problem) -> tuple[torch.dtype, Call
     if "expert" in problem.op:
         tokens = _MOST_ROWS if kernel.op == "tiled" else 1
         return dtype, partial(moe.routed_experts, tokens=tokens, **stored)
-    shape = {"rows": rows, "k": problem.sizes[1] + -problem.sizes[1] % 256}
+    shape: Any = {"rows": rows, "k": problem.sizes[1] + -problem.sizes[1] % 256}
     if kernel.op == "gemv":
         return dtype, partial(gemm.quantized, **stored, **shape)
     return dtype, partial(gemm.dense if kernel.op == "dense_gemv" else gemm.w8a8, **shape)

@@ -5,7 +5,6 @@ exit status is 1 if the model cannot be served, and 2 if an option is wrong."""
 import argparse
 import csv
 import json
-import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
