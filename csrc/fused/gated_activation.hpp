@@ -5,15 +5,16 @@
 
 namespace arc {
 
-// Computes activation(gate) * up, where each row of x is the gate followed by the up projection.
+// Computes activation(gate) * up, where x holds the gate and, `up_offset` later, the up projection.
 // `groups_per_row` work-groups share a row, and each thread takes kRun consecutive values.
 template <class C>
 struct GatedActivation {
   using T = typename C::T;
 
   Out<T> out;  // [rows, width], contiguous
-  In<T> x;     // [rows, 2 * width]
+  In<T> x;     // [rows, width] twice
   i64 row_stride;
+  i64 up_offset;
   i32 width;
   i32 groups_per_row;
   i32 activation;  // see activations.hpp
@@ -27,7 +28,7 @@ struct GatedActivation {
     if (i >= width) return;
     f32 gate[kRun], up[kRun];
     load_floats(gate, x + row * row_stride + i);
-    load_floats(up, x + row * row_stride + width + i);
+    load_floats(up, x + row * row_stride + up_offset + i);
     XE_UNROLL for (int j = 0; j < kRun; ++j) up[j] *= activate(gate[j], activation);
     store_floats(out + i64(row) * width + i, up);
   }

@@ -16,7 +16,7 @@ struct QuantizedGemv {
   using T = typename C::T;
   using Scale = typename C::Scale;
 
-  Out<T> out;        // [rows, n], contiguous
+  Out<T> out;        // [rows, n], with rows that are n + out_gap apart
   In<T> x;           // [rows, k], contiguous and 64-byte aligned
   In<u32> packed;    // [n / kTileColumns, k / 128, K tile]; see formats.hpp
   In<Scale> scales;  // [n / kTileColumns, groups, kTileColumns]
@@ -32,6 +32,7 @@ struct QuantizedGemv {
   In<T> side_weight;  // [side_n, k], contiguous
   i32 rows;
   i32 n;
+  i32 out_gap;       // 0 with a residual
   i32 k;             // a multiple of 32
   i32 row_blocks;    // work-groups that share the rows
   i32 activation;    // see split_k.hpp
@@ -107,10 +108,10 @@ struct QuantizedGemv {
       }
       if constexpr (C::kFused) {
         const bool is_early = kLoadsEarly && output == out_block.own_output();
-        producer.store(live, row, output, value,
+        producer.store(live, row, output + row * out_gap, value,
                        is_early ? early : producer.load(row, live ? output : n));
       } else if (live) {
-        out[i64(row) * n + output] = from_float<T>(value);
+        out[i64(row) * (n + out_gap) + output] = from_float<T>(value);
       }
     });
   }

@@ -11,7 +11,7 @@ from vllm_arc.layers.linear import LinearOp
 from vllm_arc.layers.moe import MoEOp
 from vllm_arc.layers.norm import RMSNormOp
 from vllm_arc.ops.moe.routing import Routing
-from vllm_arc.ops.weight_formats import INT4
+from vllm_arc.ops.weight_formats import INT4, INT8
 from vllm_arc.quantization.weights import dense_weight, pack_parts
 
 F16 = torch.float16
@@ -28,10 +28,12 @@ def int4(n, k=128):
 
 @pytest.fixture
 def check(check_fusion):
+    two_formats = [random_quantized(F16, form, 64, 128, 128) for form in (INT4, INT8)]
     members = {
         "first": int4(128),
         "gate_up": int4(128),
         "down": int4(128, 64),
+        "mixed": LinearOp(pack_parts(two_formats, F16), random(128, dtype=F16)),
         "small": dense(8),
         "router": dense(6),
         "gate": dense(1),
@@ -56,6 +58,18 @@ def test_a_norm_between_gemvs_takes_no_launch(check):
     fired, launches = check(function)
     assert (fired["deferred RMSNorm"], fired["side projection"]) == (1, 1)
     assert launches == [GEMV, GEMV]
+
+
+def test_a_layer_in_two_formats_takes_a_norm_but_gives_none(check):
+    def function(m, x, y):
+        normed, total = m.norm(m.first(x), y)
+        side = m.small(normed)
+        normed, total = m.norm(m.mixed(normed), total)
+        return m.first(normed), side, total
+
+    fired, launches = check(function)
+    assert (fired["deferred RMSNorm"], fired["side projection"]) == (1, 1)
+    assert launches == [GEMV, GEMV, "gemv_int8_f16_g128_1", "rms_norm_f16_8", GEMV]
 
 
 @pytest.mark.parametrize("same_format", [True, False])

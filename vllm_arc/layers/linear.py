@@ -20,10 +20,10 @@ from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops import fused_gemv, linear
-from vllm_arc.ops.deferred_norm import DeferredNorm
+from vllm_arc.ops.deferred_norm import DeferredNorm, values_of
 from vllm_arc.ops.quantized_linear import quantized_linear
 from vllm_arc.quantization.linear_method import QuantizedLinearMethod
-from vllm_arc.quantization.weights import Weight, dense_weight, multiply
+from vllm_arc.quantization.weights import Weight, dense_weight, multiply, side_by_side
 
 
 @dataclass(eq=False)
@@ -43,13 +43,29 @@ class LinearOp(LayerOp):
 
     @property
     def max_fused_rows(self) -> int:
-        """The most rows at which the layer can run on fused_gemv()."""
+        """The most rows at which the layer can take run_fused()."""
+        if len(self.weights) > 1 and all(w.multiply is quantized_linear for w in self.weights):
+            return min(fused_gemv.max_rows(weight.stored) for weight in self.weights)
         return fused_gemv.max_rows(self.gemv_weight, self.activation)
+
+    def run_fused(
+        self, x: torch.Tensor | DeferredNorm, side_weight: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns the layer's result and the side projection's, with a launch for each weight."""
+        if len(self.weights) == 1:
+            weight = self.weights[0].stored
+            return fused_gemv.fused_gemv(x, weight, self.bias, self.activation, side_weight)[:2]
+        out, parts = side_by_side(values_of(x), self.weights, self.bias)
+        sides = [
+            fused_gemv.fused_gemv(x, weight, bias, None, None if i else side_weight, out=own).side
+            for i, (weight, bias, own) in enumerate(parts)
+        ]
+        return out, sides[0]
 
     def run(self, x: torch.Tensor | DeferredNorm) -> torch.Tensor:
         """Maps x [..., k] to [..., n], or to [..., n / 2] with an activation."""
         if isinstance(x, DeferredNorm):
-            return fused_gemv.fused_gemv(x, self.gemv_weight, self.bias, self.activation).out
+            return self.run_fused(x)[0]
         if self.activation is None:
             return multiply(x, self.weights, self.bias)
         (weight,) = self.weights

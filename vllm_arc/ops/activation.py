@@ -36,14 +36,34 @@ def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
     code, width = activation_code(activation, x.shape[-1]), x.shape[-1] // 2
     out = x.new_empty((*x.shape[:-1], width))
     x = dense_rows(x.reshape(-1, 2 * width))
-    run = 1 if (width | x.stride(0)) % 8 or x.data_ptr() % 16 else 8
+    return _launch(out, x, x.stride(0), width, code)
+
+
+def gated_activation_of_halves(halves: torch.Tensor, activation: str) -> torch.Tensor:
+    """Returns activation(gate) * up [rows, n] for the two as one contiguous [2, rows, n]."""
+    _, rows, width = halves.shape
+    return _launch(
+        halves.new_empty((rows, width)),
+        halves,
+        width,
+        rows * width,
+        activation_code(activation, 2 * width),
+    )
+
+
+def _launch(
+    out: torch.Tensor, x: torch.Tensor, row_stride: int, up_offset: int, code: int
+) -> torch.Tensor:
+    width = out.shape[-1]
+    run = 1 if (width | row_stride) % 8 or x.data_ptr() % 16 else 8
     groups_per_row = ceil_div(width, run * _THREADS)
     current_device().kernels[_kernel_name(x.dtype, run)].launch(
-        x.shape[0] * groups_per_row,
+        out.numel() // width * groups_per_row,
         _THREADS,
         out=out,
         x=x,
-        row_stride=x.stride(0),
+        row_stride=row_stride,
+        up_offset=up_offset,
         width=width,
         groups_per_row=groups_per_row,
         activation=code,

@@ -65,6 +65,7 @@ def fused_gemv(
     side_weight: Tensor | None = None,  # [side n, k]
     residual: Tensor | None = None,  # [..., n], given with `norm`
     norm: NormWeights | None = None,
+    out: Tensor | None = None,  # as for quantized_linear(); only for a packed weight and no `norm`
 ) -> FusedResult:
     """Returns x @ weight.T + bias + residual, x @ side_weight.T, and the `norm` of the first."""
     device, values = current_device(), deferred_norm.values_of(x)
@@ -86,7 +87,10 @@ def fused_gemv(
         arguments |= x.consumer_arguments(True, with_squares=isinstance(weight, PackedWeight))
     else:
         arguments["x"] = packed_rows(x)
-    out = values.new_empty((*values.shape[:-1], linear.output_width(n, activation)))
+    if out is None:
+        out = values.new_empty((*values.shape[:-1], linear.output_width(n, activation)))
+    else:
+        arguments["out_gap"] = packed_gemm.row_gap(out)
     side_out, deferred, side_groups = None, None, 0
     if side_weight is not None:
         if not suits_side(side_weight) or side_weight.shape[1] != k:

@@ -62,6 +62,12 @@ def launch_per_k_tile(
     )
 
 
+def row_gap(out: torch.Tensor) -> int:
+    """Returns the values between the rows of a range [..., n] of a contiguous tensor."""
+    n = out.shape[-1]
+    return out.view(-1, n).stride(0) - n if out.numel() > n else 0
+
+
 def output_ranges(n: int, bytes_per_output: int) -> Iterator[slice]:
     """Divides n outputs into even ranges, each of which needs at most SCRATCH_BYTES."""
     # Library kernels work in tiles of 256 outputs, so whole ones waste nothing.
@@ -106,7 +112,7 @@ def plan_gemv(
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
     constants, side_block = kernel.constants, (0, 0)
     if "fused" in constants:  # W8A8's kernel has none of these arguments
-        sizes |= UNFUSED | {"square_count": 0, "scale_coding": 0}
+        sizes |= UNFUSED | {"square_count": 0, "scale_coding": 0, "out_gap": 0}
         side_block = constants["side_rows"], constants["side_outputs"]
     outputs = constants["tiles"] * columns
     return GemvLaunch(kernel.launch, grid.groups, threads, sizes, outputs, side_block)

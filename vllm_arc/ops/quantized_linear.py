@@ -142,13 +142,17 @@ def quantized_linear(
     weight: PackedWeight,
     bias: torch.Tensor | None = None,
     activation: str | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Returns x @ weight.T + bias for x [..., k]."""
+    """Returns x @ weight.T + bias for x [..., k].
+
+    Without an activation it can write to `out`, which is some columns of a contiguous tensor.
+    """
     n, k = weight.n, weight.k
     check_operands(x, n, k, bias)
     problem = "linear", weight.family, x.numel() // k, n, k
     choice = choices.look_up(current_device(), *problem, variant=activation)
-    return _multiply(x, weight, bias, activation, choice)
+    return _multiply(x, weight, bias, activation, choice, out)
 
 
 def _multiply(
@@ -157,6 +161,7 @@ def _multiply(
     bias: torch.Tensor | None,
     activation: str | None,
     choice: Choice | None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     device, n, k = current_device(), weight.n, weight.k
     rows = x.numel() // k
@@ -167,7 +172,12 @@ def _multiply(
         on_library or not (n % 32 == 0 if tiled else packed_gemm.has_epilogue(device, rows, n))
     ):
         return gated_activation(_multiply(x, weight, bias, None, choice), activation)
-    out = x.new_empty((*x.shape[:-1], output_width(n, activation)))
+    if out is None:
+        out, gap = x.new_empty((*x.shape[:-1], output_width(n, activation))), {}
+    elif tiled:  # which writes only whole rows
+        return out.copy_(_multiply(x, weight, bias, None, choice))
+    else:
+        gap = {"out_gap": packed_gemm.row_gap(out)}
     if on_library:
         x, flat = x.reshape(rows, k), out.view(rows, n)
         for part in packed_gemm.output_ranges(n, 2 * k):
@@ -183,5 +193,5 @@ def _multiply(
             if tiled
             else packed_gemm.plan_gemv(device, weight.family, *problem)
         )
-        launch(out=out, x=packed_rows(x), bias=bias, **weight.operands)
+        launch(out=out, x=packed_rows(x), bias=bias, **weight.operands, **gap)
     return out

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 
 from vllm_arc.config import additional_config
 from vllm_arc.device import current_device
+from vllm_arc.ops import activation
 from vllm_arc.ops.moe import experts
 from vllm_arc.ops.weight_formats import INT8, QuantizedWeight
 from vllm_arc.quantization import readers, shards, unpacked_layers, widening
@@ -211,11 +212,14 @@ class ExpertsMethod(FusedMoEMethodBase):
         self, keys: list[tuple[int, int]]
     ) -> dict[tuple[int, int], experts.Matrix]:
         """Packs projections that one launch serves, widening them if their formats differ."""
-        matrices, kinds = {}, set()
+        matrices, found = {}, set()
         for key in keys:
-            kinds.add(widening.kind_of(part := self._read(*key)))
+            found.add((key[1], widening.kind_of(part := self._read(*key))))
             matrices[key] = experts.pack(part, self._dtype)
-        if len(kinds) == 1:
+        kinds = {kind for _, kind in found}
+        # Rather than take 16 bits, the gate and up projections each get a launch.
+        apart = len(found) == len(dict(found)) and self._activation in activation.ACTIVATIONS
+        if len(kinds) == 1 or (apart and widening.common_kind(kinds) is None):
             return matrices
         common = widening.common_kind(kinds)
         for key in keys:

@@ -1,6 +1,6 @@
 """A linear layer's weight on the device, behind one interface for every format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from typing import Any
@@ -110,8 +110,28 @@ def multiply(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tenso
     """Multiplies x [..., k] by each weight, and concatenates the outputs."""
     if len(weights) == 1:
         return weights[0].multiply(x, weights[0].stored, bias)
-    biases = [None] * len(weights) if bias is None else bias.split([w.n for w in weights])
-    return torch.cat([w.multiply(x, w.stored, b) for w, b in zip(weights, biases, strict=True)], -1)
+    tiled = x.numel() // x.shape[-1] in current_device().manifest.tiled_rows
+    if tiled or any(weight.multiply is not quantized_linear.quantized_linear for weight in weights):
+        parts = zip(weights, _split(bias, weights), strict=True)
+        return torch.cat([weight.multiply(x, weight.stored, own) for weight, own in parts], -1)
+    out, parts_of_out = side_by_side(x, weights, bias)
+    for packed, own_bias, own_out in parts_of_out:
+        quantized_linear.quantized_linear(x, packed, own_bias, out=own_out)
+    return out
+
+
+def _split(whole: Tensor | None, weights: Sequence[Weight]) -> Sequence[Tensor | None]:
+    return [None] * len(weights) if whole is None else whole.split([w.n for w in weights], -1)
+
+
+def side_by_side(
+    x: Tensor, weights: Sequence[Weight], bias: Tensor | None
+) -> tuple[Tensor, Iterator[tuple[Any, Tensor | None, Tensor | None]]]:
+    """Allocates the outputs of several weights for x [..., k] as one tensor. Returns it, and each
+    stored weight with its parts of the bias and of that tensor."""
+    out = x.new_empty((*x.shape[:-1], sum(weight.n for weight in weights)))
+    stored = (weight.stored for weight in weights)
+    return out, zip(stored, _split(bias, weights), _split(out, weights), strict=True)
 
 
 def pack_parts(parts: Sequence[Plain], dtype: torch.dtype) -> list[Weight]:

@@ -80,6 +80,12 @@ def _max_rows(node: object) -> int:
     return 0
 
 
+def _max_producing_rows(node: object) -> int:
+    """Returns the same for giving a deferred norm, which takes one launch over the whole row."""
+    in_parts = is_op(node, LinearOp) and len(op_of(node).weights) > 1  # type: ignore[arg-type]
+    return 0 if in_parts else _max_rows(node)
+
+
 def defer_norm(node: fx.Node) -> bool:
     """Fuses norm(layer(...) + residual) into that layer and the layers that take the norm.
 
@@ -90,11 +96,11 @@ def defer_norm(node: fx.Node) -> bool:
     norm, (producer, residual) = op_of(node), inputs_of(node)
     if not alike(producer, residual) or any(result_of(user)[0] is None for user in node.users):
         return False
-    if not _max_rows(producer):
+    if not _max_producing_rows(producer):
         producer, residual = residual, producer
     if producer is residual or len(producer.users) != 1 or not undisturbed(producer, node):
         return False
-    max_rows = _max_rows(producer)
+    max_rows = _max_producing_rows(producer)
     for normed in (user for user in node.users if result_of(user)[1] != 1):
         for consumer in normed.users:
             if not _max_rows(consumer) or normed in consumer.args[1:]:

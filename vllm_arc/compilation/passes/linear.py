@@ -19,7 +19,7 @@ from vllm_arc.layers.activation import GatedActivationOp
 from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.layers.linear import LinearOp
 from vllm_arc.ops.deferred_norm import DeferredNorm
-from vllm_arc.ops.fused_gemv import fused_gemv, suits_side
+from vllm_arc.ops.fused_gemv import suits_side
 
 
 def _has_free_epilogue(node: fx.Node) -> bool:
@@ -67,7 +67,7 @@ class LinearPairOp(LayerOp):
         main, side = self.main, self.side
         if isinstance(x, Tensor) and not 0 < x.numel() <= self.max_fused_rows * x.shape[-1]:
             return main.run(x), side.run(x)
-        return fused_gemv(x, main.gemv_weight, main.bias, main.activation, side.gemv_weight)[:2]
+        return main.run_fused(x, side.gemv_weight)
 
 
 def fold_side_projection(node: fx.Node) -> bool:

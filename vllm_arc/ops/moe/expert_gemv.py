@@ -1,4 +1,7 @@
-"""The experts' MLP in decode: a GEMV for each token-expert pair, in two launches."""
+"""The experts' MLP in decode: a GEMV for each token-expert pair, in two launches.
+
+Gate and up projections of different formats take two more.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +12,7 @@ from vllm_arc.device import current_device
 from vllm_arc.device.base import Kernel
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import choices, deferred_norm, gemm_geometry
+from vllm_arc.ops.activation import gated_activation_of_halves
 from vllm_arc.ops.deferred_norm import NO_NORM, DeferredNorm, NormWeights
 from vllm_arc.ops.kernel_lookup import row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
@@ -38,7 +42,7 @@ def max_tokens(experts: Experts, top_k: int) -> int:
 
 def as_shared_experts(experts: Experts, gate_up: object, down: object) -> SharedExperts | None:
     """Returns None unless the two weights are whole experts in the routed ones' format."""
-    if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight):
+    if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight) or experts.up:
         return None
     hidden, width = experts.gate_up.k, experts.gate_up.n
     count = down.k // width
@@ -91,13 +95,13 @@ def expert_gemv(
 
     def plan(by: Projection) -> tuple[Kernel, int]:
         """Returns the kernel, and the tuner's number of splits or else 0."""
-        op = "expert gate_up" if by is experts.gate_up else "expert down"
+        op = "expert down" if by is experts.down else "expert gate_up"
         if choice := choices.look_up(device, op, by.family, tokens, by.n, by.k, slots):
             return device.kernels[choice.kernel], choice.splits
         return device.kernel_for_rows(by.family, 1), 0
 
     def launch(by: Projection, also: PackedWeight | None, out: Tensor, **own: Any) -> None:
-        (kernel, splits), gated = plan(by), by is experts.gate_up
+        (kernel, splits), gated = plan(by), by is experts.gate_up and not experts.up
         grid = gemm_geometry.expert_gemv(
             device.card,
             kernel.constants,
@@ -105,7 +109,7 @@ def expert_gemv(
             len(out),
             by.n,
             by.k,
-            1 if gated else slots,
+            slots if by is experts.down else 1,
             gated,
         )
         grid = gemm_geometry.with_splits(device.card, kernel.constants, grid, splits, gated)
@@ -123,8 +127,14 @@ def expert_gemv(
         inputs = x.consumer_arguments(with_hidden=False, with_squares=True)
     else:
         inputs = {"x": packed_rows(x)}
-    activated = values.new_empty((tokens * slots, experts.gate_up.n))
-    launch(experts.gate_up, folded.gate_up if folded else None, activated, **inputs)
+    if experts.up:
+        halves = values.new_empty((2, tokens * slots, experts.up.n))
+        for half, by in zip(halves, (experts.gate_up, experts.up), strict=True):
+            launch(by, None, half, **inputs)
+        activated = gated_activation_of_halves(halves, experts.activation)
+    else:
+        activated = values.new_empty((tokens * slots, experts.gate_up.n))
+        launch(experts.gate_up, folded.gate_up if folded else None, activated, **inputs)
 
     out, deferred = values.new_empty(values.shape), None
     inputs = {"x": activated, "weights": weights.contiguous()}

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import packed_gemm, quantized_linear
+from vllm_arc.ops.activation import ACTIVATIONS as PLAIN_ACTIVATIONS
 from vllm_arc.ops.kernel_lookup import instance_name, row_family
 from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.weight_formats import QuantizedWeight
@@ -87,6 +88,7 @@ class Experts:
     gate_up: Projection
     down: Projection
     activation: str
+    up: Projection | None = None  # if it has another format; `gate_up` is then the gate alone
 
     def locate(self, topk_ids: Tensor) -> tuple[dict[str, Tensor], Tensor | None]:
         """Returns the kernels' argument that finds these experts, and memory that the caller must
@@ -97,8 +99,9 @@ class Experts:
         return {"records": self.records}, None
 
     def kernel_names(self) -> list[str]:
+        projections = filter(None, (self.gate_up, self.up, self.down))
         families = dict.fromkeys(
-            family for one in (self.gate_up, self.down) for family in (one.family, one.tiled_family)
+            family for one in projections for family in (one.family, one.tiled_family)
         )
         return [name for family in families for name in current_device().row_variants(family)]
 
@@ -133,11 +136,14 @@ def assemble(
     With `resident`, the experts are kept in host memory, and only that many have room on the
     device.
     """
-    gate, _, down = matrices[0]
+    gate, up, down = matrices[0]
     kinds = {tuple((m.label, m.family, m.n, m.k) for m in expert) for expert in matrices}
-    into = gate.label, gate.family, gate.n, gate.k
-    if kinds != {(into, into, (down.label, down.family, gate.k, gate.n))}:
+    sizes = (gate.n, gate.k), (gate.n, gate.k), (gate.k, gate.n)
+    if len(kinds) > 1 or tuple((m.n, m.k) for m in matrices[0]) != sizes:
         raise ValueError("its experts, or their gate and up projections, differ in format or size")
+    apart = (gate.label, gate.family) != (up.label, up.family)
+    if apart and activation not in PLAIN_ACTIVATIONS:
+        raise ValueError(f"with {activation}, its gate and up projections cannot differ in format")
     if gate.k % 32 or activation not in ACTIVATIONS:
         raise ValueError(
             f"experts need a hidden size that is a multiple of 32 and one of {ACTIVATIONS}, "
@@ -145,7 +151,7 @@ def assemble(
         )
     pieces: list[list[Tensor]] = [[] for _ in matrices]
     projections, offset = [], 0
-    for which in (slice(0, 2), slice(2, 3)):
+    for which in (slice(0, 2 - apart), slice(2, 3), *[slice(1, 2)] * apart):
         with_zeros = any(m.zeros is not None for expert in matrices for m in expert[which])
         parts = [_parts(expert[which], with_zeros) for expert in matrices]
         first = matrices[0][which][0]
@@ -170,7 +176,14 @@ def assemble(
             torch.cat(own, out=record)
     else:
         records = OffloadedExperts(map(torch.cat, pieces), len(matrices), offset, resident)
-    label = " + ".join(dict.fromkeys((gate.label, down.label)))
+    label = " + ".join(dict.fromkeys((gate.label, up.label, down.label)))
     return Experts(
-        label, len(matrices), offset, records, projections[0], projections[1], activation
+        label,
+        len(matrices),
+        offset,
+        records,
+        projections[0],
+        projections[1],
+        activation,
+        *projections[2:],
     )

@@ -9,6 +9,7 @@ from vllm_arc.device import current_device
 from vllm_arc.device.base import Device, Kernel
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import choices
+from vllm_arc.ops.activation import gated_activation_of_halves
 from vllm_arc.ops.gemm_geometry import tiled_columns
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div, group_threads
@@ -31,7 +32,10 @@ def grouped_mlp(
     addend: Mapping[str, object],  # the kernel's `addend` and `addend_scale`
 ) -> Tensor:
     """Returns what expert_mlp() does, for contiguous operands."""
-    device, projections = current_device(), (experts.gate_up, experts.down)
+    device, projections = (
+        current_device(),
+        [experts.gate_up, experts.down, *filter(None, [experts.up])],
+    )
     (count, top_k), pairs, width = topk_ids.shape, topk_ids.numel(), x.shape[1]
     lanes = device.manifest.subgroup_size
     # Routing is uneven, so plan for twice an expert's mean number of rows.
@@ -56,8 +60,10 @@ def grouped_mlp(
         top_k=top_k,
         block_rows=block_rows,
     )
-    for projection, kernel in zip(projections, kernels, strict=True):
-        gated, out = projection is experts.gate_up, x.new_empty((pairs, projection.n))
+
+    def project(which: int, x: Tensor, out: Tensor) -> Tensor:
+        projection, kernel = projections[which], kernels[which]
+        gated = projection is experts.gate_up and not experts.up
         columns = tiled_columns(kernel.constants, device.manifest.tile_columns)
         kernel.launch(
             row_blocks * ceil_div(projection.n << gated, columns),
@@ -66,7 +72,7 @@ def grouped_mlp(
             x=x,
             bias=projection.bias,
             blocks=blocks,
-            tokens=tokens if gated else None,
+            tokens=None if projection is experts.down else tokens,
             record_bytes=experts.record_bytes,
             rows=pairs,
             n=projection.n,
@@ -78,7 +84,16 @@ def grouped_mlp(
             **records,
             **projection.layout,
         )
-        x = out
+        return out
+
+    if experts.up:
+        halves = x.new_empty((2, pairs, experts.up.n))
+        project(0, x, halves[0])
+        project(2, x, halves[1])
+        x = gated_activation_of_halves(halves, experts.activation)
+    else:
+        x = project(0, x, x.new_empty((pairs, experts.gate_up.n)))
+    x = project(1, x, x.new_empty((pairs, experts.down.n)))
     out = x.new_empty((count, width))
     device.kernels[instance_name("combine_experts", x.dtype)].launch(
         count,
