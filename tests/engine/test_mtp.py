@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.engine.test_lora_and_pooling import adapter
+from tests.engine.test_moe import PeakMemory
 from tests.support.checkpoints import vllm_packed, with_separate_experts
 from tests.support.drafts import add_head, predictable_model
 from tests.support.engines import (
@@ -16,6 +17,7 @@ from tests.support.engines import (
 )
 from tests.support.marks import slow
 from tests.support.memory import place
+from vllm_arc.config.memory_footprint import footprint
 from vllm_arc.ops import quantize, reference
 
 pytestmark = pytest.mark.usefixtures("main_device")
@@ -66,6 +68,18 @@ def test_formats_of_the_heads_and_of_the_drafts_layer(options, tied, labels, tmp
             expected = x.float() @ stored.float().T
             error = head.compute_logits(x).float() - expected
             assert expected.shape == (2, VOCABULARY) and error.norm() < 0.005 * expected.norm()
+
+
+def test_the_draft_never_has_an_embedding_or_a_16_bit_head_of_its_own(tmp_path):
+    model = predictable_model("qwen3.5", tmp_path, mtp_num_hidden_layers=1, vocab_size=1 << 14)
+    add_head(model, tmp_path)
+    peaks, counted = [], []
+    for options in ({}, mtp()):
+        with PeakMemory(least=0) as memory, loaded(tmp_path, **options) as runner:
+            peaks.append(memory.peak)
+            counted.append(footprint(runner.vllm_config).weight_bytes)
+    head_bytes = 2 * model.lm_head.weight.numel()
+    assert 0 < counted[1] - counted[0] <= peaks[1] - peaks[0] < head_bytes
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", slow("qwen3.5-moe")])

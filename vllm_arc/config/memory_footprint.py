@@ -11,7 +11,7 @@ from vllm.logger import init_logger
 
 from vllm_arc.config import additional_config
 from vllm_arc.ops.kv_cache_formats import FORMATS, slot_bytes
-from vllm_arc.quantization import configs
+from vllm_arc.quantization import configs, draft_head
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -39,6 +39,7 @@ class Footprint:
     offloaded: float = 0.0  # the share of the MoE layers whose experts are in host memory
     resident: int = 0  # how many experts of each of those layers are on the card too
     default_head_bits: float = 16  # per weight of the LM head, if a load-time scheme decides
+    draft_bytes: int = 0  # of an MTP layer and its copy of the LM head
 
     def with_scheme(self, name: str) -> "Footprint":
         """Returns the footprint of this 16-bit model with `--quantization name`."""
@@ -53,6 +54,7 @@ class Footprint:
     def weight_bytes(self) -> int:
         """Returns the card's memory that the weights take."""
         whole = (self.linear * self.bits + self.head * self.head_bits) / 8 + 2 * self.other
+        whole += self.draft_bytes
         return int(whole - self.host_bytes * (1 - self.resident / max(self.expert_count, 1)))
 
     def kv_bytes(self, tokens: int) -> int:
@@ -95,6 +97,7 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
             state = (
                 text.linear_num_value_heads * text.linear_value_head_dim * text.linear_key_head_dim
             )
+            state *= 1 + config.num_speculative_tokens  # one is kept for each draft
             yield state * (4 if config.cache_config.mamba_ssm_cache_dtype == "float32" else 2), 1
         elif model.use_mla:
             yield 2 * shape.head_size, window
@@ -102,6 +105,19 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
             yield shape.total_num_kv_heads * slot_bytes(kv_dtype, shape.head_size), window
         else:
             yield 4 * shape.total_num_kv_heads * shape.head_size, window
+
+
+def _draft_bytes(config: VllmConfig, linear: int, bits: float, head_bits: float) -> int:
+    """Returns the bytes that an MTP head adds to a model with `linear` parameters in its layers."""
+    model, speculative = config.model_config, config.speculative_config
+    if speculative is None or speculative.method != "mtp":
+        return 0
+    if model.quantization and additional_config.quantize_draft(config):
+        bits = min(bits, SCHEME_BITS["sym_int4"])
+    total = linear / model.hf_text_config.num_hidden_layers * bits
+    if (scheme := draft_head.scheme_for(config)) and SCHEME_BITS[scheme] < head_bits:
+        total += model.get_vocab_size() * model.get_hidden_size() * SCHEME_BITS[scheme]
+    return int(total / 8)
 
 
 def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
@@ -142,6 +158,7 @@ def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
     needs = Footprint(
         linear, head, other, bits, head_bits, tuple(_caches(config)), default_head_bits=by_default
     )
+    needs = replace(needs, draft_bytes=_draft_bytes(config, linear, bits, head_bits))
 
     # Transformers keeps each projection of a layer's experts in one tensor.
     stacks = {
@@ -177,5 +194,6 @@ def footprint(config: VllmConfig) -> Footprint | None:
         experts=experts,
         head=whole.head // ranks,
         other=whole.other // ranks,
+        draft_bytes=whole.draft_bytes // ranks,
         caches=tuple((size // ranks, window) for size, window in whole.caches),
     )

@@ -48,6 +48,27 @@ def kv_cache_made_by(materialize: Callable[[Any], Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def embeddings_without_memory(applies: Callable[[], bool]) -> Iterator[None]:
+    """Puts the 16-bit embeddings and LM heads that are made while `applies()` on the meta device.
+
+    vLLM loads an MTP head's own pair beside the model's, only to replace them with those.
+    """
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    original = UnquantizedEmbeddingMethod.create_weights
+
+    def create_weights(*args: Any, **kwargs: Any) -> None:
+        with torch.device("meta") if applies() else contextlib.nullcontext():
+            original(*args, **kwargs)
+
+    UnquantizedEmbeddingMethod.create_weights = create_weights
+    try:
+        yield
+    finally:
+        UnquantizedEmbeddingMethod.create_weights = original
+
+
+@contextlib.contextmanager
 def noting_dropped_weights(note: Callable[[torch.Tensor], None]) -> Iterator[None]:
     """Calls `note` with each checkpoint tensor that a model's `WeightsMapper` drops.
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -69,6 +69,17 @@ def _quantized_copy(head: Any, scheme: str, dtype: torch.dtype) -> Any:
         weight.nbytes / 2**30,
     )
     return small
+
+
+def is_making_a_sharing_draft() -> bool:
+    """Returns whether the layers being made are those of a drafter that is sure to take the model's
+    embedding and head. That is known of the hybrids' MTP heads; others decide after loading."""
+    from vllm.compilation import backends
+
+    if backends.model_tag != "eagle_head":
+        return False
+    config = get_current_vllm_config()
+    return config.speculative_config.method == "mtp" and config.model_config.is_hybrid
 
 
 def scheme_for(config: VllmConfig) -> str | None:

@@ -18,7 +18,7 @@ from vllm_arc.layers import bind_kernels
 from vllm_arc.loading.damaged_files import naming_damaged_files
 from vllm_arc.loading.lora_manager import CheckingLoRAManager
 from vllm_arc.patches import on_demand
-from vllm_arc.quantization.draft_head import quantize_shared_head
+from vllm_arc.quantization import draft_head
 from vllm_arc.quantization.linear_method import Progress
 from vllm_arc.scheduler import ADAPTER_FAILED
 from vllm_arc.worker import kv_memory
@@ -38,7 +38,11 @@ class ArcModelRunner(GPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Loads the weights, and binds our kernels to the layers of the model and of its draft."""
         Progress.reset()
-        with naming_damaged_files(self.vllm_config), self._refusing_what_needs_cuda():
+        with (
+            naming_damaged_files(self.vllm_config),
+            self._refusing_what_needs_cuda(),
+            on_demand.embeddings_without_memory(draft_head.is_making_a_sharing_draft),
+        ):
             super().load_model(*args, **kwargs)
         if self.sampler is not None:
             self.sampler.compute_nans = True  # the scheduler fails a request by this count
@@ -46,7 +50,7 @@ class ArcModelRunner(GPUModelRunner):
         model, draft = self.get_model(), getattr(self.speculator, "model", None)
         with watchdog.deadline("loading weights", watchdog.START_UP_STEPS):
             if draft is not None:
-                quantize_shared_head(model, draft, self.vllm_config)
+                draft_head.quantize_shared_head(model, draft, self.vllm_config)
             self.kernel_report = bind_kernels(model, self.model_config.dtype, draft)
             current_device().synchronize()
 

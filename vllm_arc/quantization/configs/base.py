@@ -13,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_arc.config import additional_config
 from vllm_arc.ops import quantize
+from vllm_arc.quantization import draft_head
 from vllm_arc.quantization.linear_method import QuantizedLinearMethod
 from vllm_arc.quantization.readers import CheckpointLayout
 
@@ -58,6 +59,8 @@ def _head_scheme(scheme: str | None) -> str | None:
     """
     from vllm.compilation import backends
 
+    if draft_head.is_making_a_sharing_draft():
+        return None
     # Four bits hurt the head most, so it gets them only when the user asks for both.
     if lm_head_wanted():
         return scheme or "sym_int8"
