@@ -345,6 +345,7 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
     quantize, int8 = "gemm/quantize.hpp", "gemm/int8_gemv.hpp"
     yield _typed("search_int4", quantize, "SearchInt4", dtype, {"candidates": 16})
     yield _typed("lora", "gemm/lora.hpp", "Lora", dtype, {"rank": 512, "outputs": 1024})
+    yield _typed("gather_columns", "gemm/gather_columns.hpp", "GatherColumns", dtype)
     yield _typed("quantize_rows", quantize, "QuantizeRows", dtype)
     yield _typed("rescale_int32", int8, "RescaleInt32", dtype)
     tilings = target.quantized_gemv[8]

@@ -1,6 +1,7 @@
 """Mixture-of-experts (MoE) models and MLA, against Transformers in float32."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 from tests.engine.test_decode_step import decode_step_launches
 from tests.engine.test_quantization import ct, gptq
-from tests.support.checkpoints import block_fp8, editing, gpt_oss_mxfp4, with_separate_experts
+from tests.support.checkpoints import (
+    block_fp8,
+    editing,
+    gpt_oss_mxfp4,
+    modelopt,
+    quark,
+    with_separate_experts,
+)
 from tests.support.engines import (
     MOE_MODELS,
     engine,
@@ -100,11 +108,13 @@ FORMATS = {
         "int4 + 16-bit",
     ),
     "fp8-block": (block_fp8, "fp8"),
+    "modelopt-nvfp4": (partial(modelopt, algorithm="NVFP4"), "nvfp4"),
+    "quark-mxfp4": (partial(quark, dtype="fp4"), "mxfp4"),
     "sym_int4": (None, "int4"),
 }
 
 
-@pytest.mark.parametrize("name", cases(FORMATS, slow_ones=["awq", "ct-w8a16"]))
+@pytest.mark.parametrize("name", cases(FORMATS, slow_ones=["awq", "ct-w8a16", "quark-mxfp4"]))
 def test_quantized_experts_and_quantized_mla(name, tmp_path, mla_plans):
     write, label = FORMATS[name]
     family, sizes = "qwen3-moe", {"hidden_size": 256, "num_attention_heads": 4}

@@ -6,9 +6,18 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support import checkpoints
-from tests.support.checkpoints import auto_round, block_fp8, compressed, editing, vllm_packed
+from tests.support.checkpoints import (
+    auto_round,
+    block_fp8,
+    compressed,
+    editing,
+    modelopt,
+    quark,
+    vllm_packed,
+)
 from tests.support.engines import (
     engine,
     generate,
@@ -92,6 +101,16 @@ FORMATS = {
     "ct-fp8-block": (ct("FP8_BLOCK"), {"fp8", "16-bit"}),
     "fp8-block": (block_fp8, {"fp8", "16-bit"}),
     "ct-mxfp4": (ct("MXFP4A16"), {"mxfp4", "16-bit"}),
+    "gptq-act-order": (gptq(4, 64, False, act_order=True), {"int4 act-order", "16-bit"}),
+    "ct-act-order": (checkpoints.compressed_in_act_order, {"int4 act-order", "16-bit"}),
+    "ct-nvfp4": (ct("NVFP4"), {"nvfp4", "16-bit"}),
+    "ct-w4a8": (ct("W4A8"), {"int4", "16-bit"}),
+    "ct-w4afp8": (ct("W4AFP8"), {"int4", "16-bit"}),
+    "modelopt-nvfp4": (partial(modelopt, algorithm="NVFP4", side_file=True), {"nvfp4", "16-bit"}),
+    "modelopt-fp8-block": (partial(modelopt, algorithm="FP8_PB_WO"), {"fp8", "16-bit"}),
+    "modelopt-mixed": (partial(modelopt, algorithm="MIXED_PRECISION"), {"nvfp4", "fp8", "16-bit"}),
+    "quark-fp8": (partial(quark, dtype="fp8_e4m3"), {"fp8", "16-bit"}),
+    "quark-mxfp4": (partial(quark, dtype="fp4"), {"mxfp4", "16-bit"}),
 }
 
 
@@ -107,6 +126,7 @@ END_TO_END = (
     "ct-mixed-parts",
     "fp8-block",
     "ct-mxfp4",
+    "gptq-act-order",
 )
 
 
@@ -251,7 +271,7 @@ DAMAGE = {
     "down_proj: its qweight .* does not hold 448 values": replaced("qweight", lambda t: t[:-3]),
     "down_proj: its scales is": replaced("scales", lambda t: t[:, 1:]),
     "down_proj: its scales are not all finite": replaced("scales", lambda t: t / 0),
-    "down_proj: grouped act-order": replaced("g_idx", lambda t: t.flip(0)),
+    "down_proj: its g_idx does not put": replaced("g_idx", lambda t: t.flip(0) + 1),
 }
 
 
@@ -260,6 +280,37 @@ def test_a_damaged_checkpoint_is_named(message, tmp_path):
     gptq(4, 64, True)(tiny_model("qwen3", tmp_path), tmp_path)
     DAMAGE[message](tmp_path)
     with pytest.raises(ValueError, match=message), loaded(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("gptq-act-order", "g_idx"),
+        ("ct-act-order", "weight_g_idx"),
+        ("modelopt-nvfp4", "weight_scale_2"),
+    ],
+)
+def test_a_tensor_that_only_one_format_needs_is_missed(name, tensor, tmp_path):
+    write_format(name, tmp_path)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    save_file({key: t.clone() for key, t in weights.items() if key != f"{DOWN}.{tensor}"}, path)
+    with pytest.raises(ValueError, match=f"down_proj: .* lacks its {tensor}"), loaded(tmp_path):
+        pass
+
+
+def test_quarks_scales_for_the_kv_cache(tmp_path):
+    write_format("quark-fp8", tmp_path)
+    with loaded(tmp_path, kv_cache_dtype="fp8") as runner:
+        layers = runner.vllm_config.compilation_config.static_forward_context.values()
+        assert {(one._k_scale_float, one._v_scale_float) for one in layers} == {(0.25, 0.5)}
+
+
+def test_experts_in_act_order_are_refused_before_their_weights_load(tmp_path):
+    tiny_model("qwen3-moe", tmp_path)
+    with editing(tmp_path, quant_method="gptq", bits=4, group_size=32, desc_act=True) as tensors:
+        tensors.clear()
+    with pytest.raises(ValueError, match=r"act-order .* in experts\. Use a"), loaded(tmp_path):
         pass
 
 
@@ -272,13 +323,23 @@ def scheme(weights, inputs=None):
 INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
 TOKENS = {**INT8, "strategy": "token", "dynamic": True}
 REFUSED = {
-    "act-order": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True},
     "3-bit weights": {"quant_method": "gptq", "bits": 3, "group_size": 128},
     "gemv format": {"quant_method": "awq", "bits": 4, "version": "gemv"},
     "bitsandbytes": {"quant_method": "bitsandbytes", "load_in_4bit": True},
-    "grouped act-order": scheme({**INT8, "strategy": "group", "actorder": "group"}),
-    "NVFP4": scheme({"num_bits": 4, "type": "float", "strategy": "tensor_group"}),
-    "W4A8": scheme({**INT8, "num_bits": 4}, TOKENS),
+    "ModelOpt's W4A8_AWQ": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"},
+    "ModelOpt's MXFP8": {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}},
+    },
+    "Quark's uint4": {
+        "quant_method": "quark",
+        "global_quant_config": {"weight": {"dtype": "uint4"}},
+    },
+    "online rotations": {
+        "quant_method": "quark",
+        "algo_config": [{"name": "rotation", "r4": True}],
+    },
     "W8A8 with zero points": scheme(INT8, {**TOKENS, "symmetric": False}),
 }
 

@@ -5,8 +5,9 @@ import torch
 
 from tests.support.memory import place, random
 from vllm_arc.ops import reference
+from vllm_arc.ops.gather_columns import gather_columns
 from vllm_arc.ops.weight_formats import FP8, INT4, INT8, QuantizedWeight
-from vllm_arc.quantization import shards
+from vllm_arc.quantization import act_order, shards
 from vllm_arc.quantization.weights import after_zeros, multiply, pack_parts
 
 F16 = torch.float16
@@ -38,3 +39,30 @@ def test_a_boundary_inside_a_group(width, ranks, form, group, main_device):
         assert (
             sum(partial_sum(*span) for span in spans) - expected
         ).norm() < 2e-3 * expected.norm()
+
+
+@pytest.mark.parametrize(("width", "ranks", "group"), [(768, 1, 128), (768, 4, 128), (704, 2, 32)])
+def test_a_rank_has_an_uneven_part_of_each_group_in_act_order(width, ranks, group, dtype):
+    groups = torch.randperm(width) // group
+    codes, zeros = (torch.randint(16, (48, n), dtype=torch.uint8) for n in (width, width // group))
+    scales = (torch.rand(48, width // group) / 8).to(dtype)
+    weight = QuantizedWeight(INT4, place(codes), place(scales), group, place(zeros))
+    x = random(3, width, dtype=dtype)
+    expected = x.float().cpu() @ ((codes.float() - zeros[:, groups]) * scales[:, groups]).T
+
+    total = 0
+    for start in range(0, width, share := width // ranks):
+        part = act_order.sort_columns(weight, place(groups), start, start + share)
+        assert ranks > 1 or (part.weight.group_size, len(part.order)) == (group, width)
+        total += multiply(x[:, start : start + share], act_order.pack([part], dtype), None).float()
+    assert (total.cpu() - expected).norm() < 2 * torch.finfo(dtype).eps * expected.norm()
+
+
+@pytest.mark.parametrize("shape", [(1, 32), (2, 3, 1000), (0, 64)])
+def test_gathering_columns(shape, dtype):
+    """Padding reads as zero even beside a NaN, and the rows need not be contiguous."""
+    x = random(*shape[:-1], shape[-1] + 8, dtype=dtype)[..., 8:]
+    x[..., 0] = torch.nan
+    order = torch.randint(1, shape[-1], (shape[-1] + 34,))
+    order = place(order.masked_fill(torch.rand(len(order)) < 0.2, -1), torch.int32)
+    assert torch.equal(gather_columns(x, order).float(), reference.gather_columns(x, order))

@@ -27,3 +27,13 @@ def test_symmetric_gptq_with_either_stored_zero():
     for stored in (0x77777777, 0x88888888 - 2**32):
         tensors = {"qweight": words, "scales": scales, "qzeros": torch.tensor([[stored]]).int()}
         assert (read(tensors, CheckpointLayout("gptq"), 8, 128).zeros == 8).all()
+
+
+@pytest.mark.parametrize("group", [16, 32])
+def test_nvfp4_in_either_group_size(group):
+    scales = torch.rand(2, 64 // group).to(torch.float8_e4m3fn)
+    tensors = {"weight": torch.full((2, 32), 0xF1, dtype=torch.uint8), "weight_scale": scales}
+    plain = read(tensors | {"weight_scale_2": torch.tensor(0.5)}, CheckpointLayout(), 2, 64)
+    values = torch.tensor([0.5, -6.0]).repeat(32)  # the codes 1 and 15
+    expected = values * scales.float().repeat_interleave(group, 1) * 0.5
+    assert torch.equal(reference.dequantize(plain), expected)

@@ -7,7 +7,9 @@ model holding the weights that the tool says the checkpoint stands for.
 import contextlib
 import copy
 import json
+import re
 import shutil
+import zlib
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -32,7 +34,15 @@ def editing(directory, **settings):
     (directory / "config.json").write_text(json.dumps(config))
 
 
-def vllm_packed(model, directory, layout, bits, group_size, symmetric, keep=("lm_head",)):
+def input_order(name, k):
+    """A random order of a layer's columns. As in GPTQ, layers with one input have one order."""
+    shared = re.sub("[qkv]_proj|gate_proj|up_proj", "", name)
+    return torch.randperm(k, generator=torch.Generator().manual_seed(zlib.crc32(shared.encode())))
+
+
+def vllm_packed(
+    model, directory, layout, bits, group_size, symmetric, keep=("lm_head",), act_order=False
+):
     """GPTQ or AWQ, by vLLM's packing utilities."""
     from vllm.model_executor.layers.quantization.utils import quant_utils
     from vllm.scalar_type import ScalarType
@@ -44,13 +54,15 @@ def vllm_packed(model, directory, layout, bits, group_size, symmetric, keep=("lm
         settings |= {"quant_method": "awq", "zero_point": True, "version": "GEMM"}
     else:
         settings |= {"quant_method": "gptq", "checkpoint_format": layout, "sym": symmetric}
-        settings |= {"desc_act": False}
+        settings |= {"desc_act": act_order}
     with editing(directory, **settings) as tensors:
         for name, layer in linear_layers(model, keep):
             n, k = layer.weight.shape
+            order = input_order(name, k) if act_order else torch.arange(k)
             restored, codes, scales, zeros = quant_utils.quantize_weights(
-                layer.weight.data.T.half(), kind, group_size, zero_points=not symmetric
+                layer.weight.data.T[order].half(), kind, group_size, zero_points=not symmetric
             )
+            restored, codes = restored[order.argsort()], codes[order.argsort()]
             layer.weight.data = restored.T.float()
             zeros = torch.full(scales.shape, middle) if symmetric else zeros
             if layout == "awq":
@@ -60,7 +72,7 @@ def vllm_packed(model, directory, layout, bits, group_size, symmetric, keep=("lm
                 words = quant_utils.gptq_pack(codes, bits, k, n)
                 zeros = (zeros - int(layout == "gptq")) % (2 * middle)
                 zeros = quant_utils.pack_cols(zeros, bits, len(zeros), n)
-                tensors[f"{name}.g_idx"] = torch.arange(k).int() // (k // len(scales))
+                tensors[f"{name}.g_idx"] = order.argsort().int() // (k // len(scales))
             del tensors[f"{name}.weight"]
             tensors |= {f"{name}.qweight": words, f"{name}.qzeros": zeros, f"{name}.scales": scales}
 
@@ -72,6 +84,7 @@ def _ranges(weight, arguments):
         "tensor": (n, k),
         "channel": (1, k),
         "group": (1, arguments.group_size),
+        "tensor_group": (1, arguments.group_size),
         "block": arguments.block_structure,
     }[arguments.strategy]
     padded = torch.nn.functional.pad(weight, (0, -k % width, 0, -n % height))
@@ -86,7 +99,7 @@ def compressed(
     the layers that match a pattern another preset, and perhaps a group size."""
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = quantization.preset_name_to_scheme(preset, ["Linear", "re:.*lm_head"])
     for name, changes in (("weights", weights), ("input_activations", inputs)):
@@ -105,7 +118,10 @@ def compressed(
         if not hasattr(layer, "weight_scale"):
             continue
         scheme = layer.quantization_scheme
-        scale, zero = calculate_qparams(*_ranges(layer.weight.data, scheme.weights), scheme.weights)
+        ranges, whole = _ranges(layer.weight.data, scheme.weights), None
+        if hasattr(layer, "weight_global_scale"):
+            whole = layer.weight_global_scale.data = generate_gparam(*layer.weight.data.aminmax())
+        scale, zero = calculate_qparams(*ranges, scheme.weights, whole)
         layer.weight_scale.data = scale.reshape(layer.weight_scale.shape)
         if hasattr(layer, "weight_zero_point"):
             layer.weight_zero_point.data = zero.reshape(layer.weight_zero_point.shape)
@@ -116,6 +132,7 @@ def compressed(
             layer.weight_scale.data,
             getattr(layer, "weight_zero_point", None),
             scheme.weights,
+            global_scale=whole,
         )
     compressor = ModelCompressor.from_pretrained_model(copied)
     compressor.compress_model(copied)
@@ -124,6 +141,87 @@ def compressed(
         directory / "model.safetensors",
     )
     compressor.update_config(str(directory))
+
+
+def compressed_in_act_order(model, directory):
+    """As compressed-tensors wrote `actorder: group` before it dropped that: the weight's columns
+    are in their own order, and weight_g_idx gives their groups."""
+    from compressed_tensors.compressors import pack_to_int32, unpack_from_int32
+
+    compressed(model, directory, "W4A16")
+    groups = json.loads((directory / "config.json").read_text())["quantization_config"]
+    for group in (groups := groups["config_groups"]).values():
+        group["weights"]["actorder"] = "group"
+    with editing(directory, config_groups=groups) as tensors:
+        for name, layer in linear_layers(model):
+            order, packed = input_order(name, layer.weight.shape[1]), f"{name}.weight_packed"
+            codes = unpack_from_int32(tensors[packed], 4, layer.weight.shape)
+            tensors[packed] = pack_to_int32(codes[:, order], 4)
+            tensors[f"{name}.weight_g_idx"] = order.int() // 128
+            layer.weight.data = layer.weight.data[:, order]
+
+
+def _repackaged(directory, settings, change, side_file=None):
+    """Turns a compressed-tensors checkpoint into another tool's. `change` takes a tensor's name
+    within its layer and the tensor, and gives both anew."""
+    with editing(directory) as tensors:
+        for name in [name for name in tensors if "_proj." in name]:
+            layer, _, own = name.rpartition(".")
+            own, tensor = change(own, tensors.pop(name))
+            tensors[f"{layer}.{own}"] = tensor
+    config = json.loads((directory / "config.json").read_text())
+    del config["quantization_config"]
+    if side_file:
+        (directory / side_file).write_text(json.dumps(settings))
+    else:
+        config["quantization_config"] = settings
+    (directory / "config.json").write_text(json.dumps(config))
+
+
+def modelopt(model, directory, algorithm, side_file=False):
+    """ModelOpt's names, shapes and config, on compressed-tensors' rounding. Its older releases
+    keep the config in a side file. Mixed precision has attention in FP8 and the rest in NVFP4."""
+    presets = {"FP8": "FP8", "FP8_PB_WO": "FP8_BLOCK", "NVFP4": "NVFP4", "MIXED_PRECISION": "NVFP4"}
+    mixed = algorithm == "MIXED_PRECISION"
+    others = {"[qkvo]_proj": ("FP8",)} if mixed else None
+    compressed(model, directory, presets[algorithm], others=others)
+
+    def change(name, tensor):
+        if name == "weight_global_scale":
+            return "weight_scale_2", 1 / tensor.reshape(())
+        if name == "weight_scale" and algorithm == "FP8_PB_WO":
+            return name, tensor[:, None, :, None]
+        renamed = {"weight_packed": "weight", "input_global_scale": "input_scale"}
+        return renamed.get(name, name), tensor.reshape(()) if tensor.numel() == 1 else tensor
+
+    settings = {"quant_algo": algorithm, "exclude_modules" if side_file else "ignore": ["lm_head"]}
+    if mixed:
+        settings["quantized_layers"] = {
+            name: {"quant_algo": "FP8" if "self_attn" in name else "NVFP4"}
+            for name, _ in linear_layers(model)
+        }
+    settings = {"quantization": settings} if side_file else {"quant_method": "modelopt", **settings}
+    settings["producer"] = {"name": "modelopt"}
+    _repackaged(directory, settings, change, side_file and "hf_quant_config.json")
+
+
+def quark(model, directory, dtype):
+    """Quark's names, shapes and config, on compressed-tensors' rounding, with the scales that it
+    stores for an fp8 KV cache."""
+    compressed(model, directory, {"fp4": "MXFP4A16", "fp8_e4m3": "FP8_DYNAMIC"}[dtype])
+    weight = {"dtype": dtype, "qscheme": "per_channel"}
+    if dtype == "fp4":
+        weight |= {"qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+    settings = {"quant_method": "quark", "global_quant_config": {"weight": weight}}
+    _repackaged(
+        directory,
+        settings | {"exclude": ["lm_head"], "export": {"kv_cache_group": ["*k_proj", "*v_proj"]}},
+        lambda name, tensor: (name.removesuffix("_packed"), tensor.squeeze(-1)),
+    )
+    with editing(directory) as tensors:
+        for name, _ in linear_layers(model):
+            if name.endswith(("k_proj", "v_proj")):
+                tensors[f"{name}.output_scale"] = torch.tensor(0.25 if "k_proj" in name else 0.5)
 
 
 def block_fp8(model, directory):

@@ -17,6 +17,7 @@ _SPARE = re.compile(
     r"inv_freq$|(cos|sin)_cached$|position_ids$|masked_bias$|_extra_state$|num_batches_tracked$"
     # These serve only an fp8 cache, or attention that computes in fp8.
     r"|\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
+    r"|\.([qkv]_proj\.|prob_)output_scale$"
 )
 # The config keys that count the multi-token prediction (MTP) layers after the model's own.
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")

@@ -19,15 +19,16 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm_arc.device import current_device
 from vllm_arc.ops import quantize
 from vllm_arc.ops.weight_formats import QuantizedWeight
-from vllm_arc.quantization import readers, shards, unpacked_layers
-from vllm_arc.quantization.weights import Plain, Weight, after_zeros, multiply, pack_parts
+from vllm_arc.quantization import act_order, readers, shards, unpacked_layers
+from vllm_arc.quantization.weights import Plain, Weight, after_zeros, multiply
 
 # What a linear layer may have in a checkpoint, and which dimension runs over its outputs.
 TENSORS = {
     **dict.fromkeys(("weight", "weight_packed", "weight_zero_point"), 0),
     **dict.fromkeys(("weight_scale", "weight_scale_inv"), 0),
     **dict.fromkeys(("qweight", "qzeros", "scales"), 1),
-    **dict.fromkeys(("g_idx", "weight_g_idx", "weight_shape", "input_scale"), None),
+    **dict.fromkeys(("g_idx", "weight_g_idx", "weight_global_scale", "weight_scale_2"), None),
+    **dict.fromkeys(readers.SPARE, None),
 }
 _LAYERS_WITH_PLAIN_SHARDS = (
     "ReplicatedLinear",
@@ -172,8 +173,10 @@ class QuantizedLinearMethod(LinearMethodBase):
         with self._naming_the_layer():
             if name not in TENSORS:
                 raise ValueError(f"it has a tensor '{name}', of a format that is not served")
-            if name.endswith("g_idx"):
-                return readers.check_group_order(tensor)
+            if name.endswith("g_idx") and not (
+                self._part(held)[1].act_order or readers.is_reordered(tensor)
+            ):
+                return
             if self.weights or name in (tensors := self._tensors.setdefault(held, {})):
                 raise ValueError(f"its {name} comes twice, or apart from the rest of its block")
             tensors[name] = tensor.detach()
@@ -209,7 +212,7 @@ class QuantizedLinearMethod(LinearMethodBase):
                 raise ValueError("the checkpoint has it both fused and in parts")
             parts = [self._convert(held) for held in sorted(self._tensors)]
             self.weights = [
-                after_zeros(weight, self._lead) for weight in pack_parts(parts, self._dtype)
+                after_zeros(weight, self._lead) for weight in act_order.pack(parts, self._dtype)
             ]
         Progress.advance(self._load_config.use_tqdm_on_load)
 
@@ -224,7 +227,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         ]
         return shards.rows(part, torch.cat(spans).to(device))
 
-    def _convert(self, held: tuple[int, ...]) -> Plain:
+    def _convert(self, held: tuple[int, ...]) -> Plain | act_order.Reordered:
         """Returns this rank's part of the shards `held`, in plain form and on the device."""
         device, n = current_device().torch_device, sum(self._sizes[i] for i in held)
         tensors = self._tensors.pop(held)
@@ -232,7 +235,10 @@ class QuantizedLinearMethod(LinearMethodBase):
         in_pieces = self._is_head and self._quantizer and tensors.keys() == {"weight"}
         home = tensors["weight"].device if in_pieces else device
         tensors = {name: tensor.to(home) for name, tensor in tensors.items()}
+        groups = tensors.pop("g_idx", tensors.pop("weight_g_idx", None))
         part = self._own_rows(readers.read(tensors, self._part(held)[1], n, self._k), held, home)
+        if groups is not None and readers.is_reordered(groups):
+            return act_order.sort_columns(part, groups, *self._columns)
         if isinstance(part, Tensor) and self._quantizer and in_pieces:
             part = quantize.in_pieces(self._quantizer, part, self._dtype)
         elif isinstance(part, Tensor):

@@ -271,7 +271,10 @@ def method_for(layer: Any, prefix: str, quant_config: Any, moe: Any) -> ExpertsM
     if quant_config is None:
         return ExpertsMethod(moe, prefix, readers.CheckpointLayout(), None)
     names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
-    method = ExpertsMethod(moe, prefix, *quant_config.for_experts(f"{prefix}.0.{names[0]}"))
+    layout, quantizer = quant_config.for_experts(f"{prefix}.0.{names[0]}")
+    if layout.act_order:  # each expert would need its input in another order
+        raise ValueError(f"vllm-arc cannot load {prefix}: {readers.ACT_ORDER}.")
+    method = ExpertsMethod(moe, prefix, layout, quantizer)
     method.layout_for = cache(
         lambda expert, which: quant_config.for_experts(f"{prefix}.{expert}.{names[which]}")[0]
     )

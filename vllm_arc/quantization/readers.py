@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from vllm_arc.ops.launch_geometry import ceil_div
-from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4, QuantizedWeight
+from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
+from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4, NVFP4, QuantizedWeight
 
 Tensors = Mapping[str, Tensor]
 
@@ -23,9 +23,11 @@ _BLOCK = 128  # the side of a block that shares a scale, in block-quantized FP8
 _AWQ_FIELDS = {4: [0, 4, 1, 5, 2, 6, 3, 7], 8: [0, 2, 1, 3]}
 
 ACT_ORDER = (
-    "grouped act-order (desc_act) is not served. Use a checkpoint quantized without it, or with "
-    "static groups"
+    "grouped act-order (desc_act) is not served in experts. Use a checkpoint quantized without it, "
+    "or with static groups"
 )
+# Activations stay in 16 bits unless the scheme is W8A8, and the shapes are known.
+SPARE = ("input_scale", "input_global_scale", "input_zero_point", "weight_shape")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class CheckpointLayout:
     int8_inputs: Literal["dynamic", "static"] | None = None  # how W8A8 scales its activations
     # compressed-tensors may keep the scales of a weight that it has rounded and stored in 16 bits.
     spare_scales: bool = False
+    act_order: bool = False  # whether it needs a g_idx, to give each column its group
+    int8_holds_int4: bool = False  # W4A8 stores each 4-bit weight in a byte
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,24 @@ class W8A8:
     input_scale: float | None
 
 
+def _fp4_words(tensors: Tensors) -> Tensor | None:
+    """Returns the weight [n, k / 2] if it holds two 4-bit floats in each byte."""
+    words = tensors.get("weight_packed", tensors.get("weight"))
+    return words if words is not None and words.dtype == torch.uint8 else None
+
+
+def _global_scale_name(tensors: Tensors) -> str | None:
+    """Returns the name of an NVFP4 weight's global scale, and None for any other weight."""
+    scales = tensors.get("weight_scale")
+    if _fp4_words(tensors) is None or scales is None or scales.dtype != torch.float8_e4m3fn:
+        return None
+    return "weight_global_scale" if "weight_packed" in tensors else "weight_scale_2"
+
+
 def missing(tensors: Tensors, layout: CheckpointLayout) -> list[str]:
     """Returns the names of the tensors that a layer still lacks, given those that it has."""
     if "qweight" in tensors or "qzeros" in tensors or "scales" in tensors:
-        needed = ["qweight", "qzeros", "scales"]
+        needed = ["qweight", "qzeros", "scales", *["g_idx"] * layout.act_order]
     elif "weight" in tensors and tensors["weight"].dtype in _UNQUANTIZED:
         needed = []
     else:
@@ -60,12 +78,13 @@ def missing(tensors: Tensors, layout: CheckpointLayout) -> list[str]:
         needed += [] if "weight_scale_inv" in tensors or not tensors else ["weight_scale"]
         needed += [] if layout.symmetric or layout.words else ["weight_zero_point"]
         needed += ["input_scale"] if layout.int8_inputs == "static" else []
+        needed += ["weight_g_idx"] if layout.act_order and not layout.words else []
+        needed += filter(None, [_global_scale_name(tensors)])
     return [name for name in needed if name not in tensors]
 
 
 def _check_all_are_used(tensors: Tensors, layout: CheckpointLayout) -> None:
-    # Activations stay in 16 bits unless the scheme is W8A8, and the shapes are known.
-    known = {"input_scale", "weight_shape"}
+    known = {*SPARE, _global_scale_name(tensors)}
     if "qweight" in tensors:
         known |= {"qweight", "qzeros", "scales"}
     elif "weight_packed" in tensors:
@@ -75,7 +94,7 @@ def _check_all_are_used(tensors: Tensors, layout: CheckpointLayout) -> None:
         known |= {"weight", scale, "weight_zero_point"}
     else:
         known |= {"weight"}
-    if extra := sorted(tensors.keys() - known):
+    if extra := sorted(name for name in tensors if name not in known):
         raise ValueError(f"its {', '.join(extra)} does not belong to the format of its weight")
 
 
@@ -84,9 +103,14 @@ def _check_no_zero_points(tensors: Tensors, what: str) -> None:
         raise ValueError(f"{what} weights with zero points are not served")
 
 
+def is_reordered(group_of_column: Tensor) -> bool:
+    """Returns whether g_idx [k] shows that the columns were grouped in act-order."""
+    return bool((group_of_column.diff() < 0).any())
+
+
 def check_group_order(group_of_column: Tensor) -> None:
-    """Raises ValueError if g_idx [k] shows that the columns were reordered (act-order)."""
-    if (group_of_column.diff() < 0).any():
+    """Raises ValueError if an expert's g_idx [k] is in act-order."""
+    if is_reordered(group_of_column):
         raise ValueError(ACT_ORDER)
 
 
@@ -128,8 +152,9 @@ def _row_scales(scales: Tensor, n: int, k: int) -> Tensor:
     """Returns scales [n, groups] from per-tensor, per-channel, per-group or per-block scales."""
     if scales.numel() == 1:
         return scales.reshape(1, 1).expand(n, 1)
-    if scales.shape == (ceil_div(n, _BLOCK), ceil_div(k, _BLOCK)):
-        return scales.repeat_interleave(_BLOCK, dim=0)[:n]
+    high, wide = ceil_div(n, _BLOCK), ceil_div(k, _BLOCK)
+    if scales.shape in ((high, wide), (high, 1, wide, 1)):
+        return scales.reshape(high, wide).repeat_interleave(_BLOCK, dim=0)[:n]
     if scales.shape in ((n,), (1, n)):
         return scales.reshape(n, 1)
     return _expect("scale", scales, n, scales.shape[-1])
@@ -179,16 +204,29 @@ def _zero_points(tensors: Tensors, bits: int, n: int) -> Tensor | None:
     return (zeros.int() + (1 << (bits - 1))).byte().reshape(-1, groups).expand(n, -1)
 
 
+def _read_fp4(tensors: Tensors, words: Tensor, n: int, k: int) -> QuantizedWeight:
+    scales = tensors["weight_scale" if "weight_scale" in tensors else "weight_scale_inv"]
+    name = _global_scale_name(tensors)
+    if scales.dtype != torch.uint8 and not name:
+        raise ValueError(f"4-bit floats with {scales.dtype} scales are neither MXFP4 nor NVFP4")
+    _check_no_zero_points(tensors, "FP4")
+    codes = _unpack_bits(_expect("weight", words, n, k // 2), 4)
+    if not name:
+        return QuantizedWeight(MXFP4, codes, scales, MXFP4.group_sizes[0])
+    # ModelOpt multiplies by its global scale, and compressed-tensors divides by its own.
+    stored = _expect(name, tensors[name].flatten(), 1).float()
+    whole = stored if name == "weight_scale_2" else 1 / stored
+    size, scales = NVFP4.group_sizes[0], scales.view(torch.uint8)
+    if scales.shape == (n, k // (2 * size)):  # ModelOpt's W4A8 has groups of twice that size
+        scales = scales.repeat_interleave(2, dim=1)
+    per_tile = whole.repeat(n, ceil_div(k, K_TILE_SIZE), 1)
+    return QuantizedWeight(NVFP4, codes, scales, size, block_scales=per_tile)
+
+
 def _read_weight_packed(
     tensors: Tensors, layout: CheckpointLayout, n: int, k: int
 ) -> QuantizedWeight:
     words, scales = tensors["weight_packed"], tensors["weight_scale"]
-    if words.dtype == torch.uint8:
-        if scales.dtype != torch.uint8:
-            raise ValueError("NVFP4 is not served. Use an MXFP4, int4 or FP8 checkpoint")
-        _check_no_zero_points(tensors, "MXFP4")
-        codes = _unpack_bits(_expect("weight_packed", words, n, k // 2), 4)
-        return QuantizedWeight(MXFP4, codes, scales, MXFP4.group_sizes[0])
     bits = _bits("weight_packed", words, 1, k)
     codes = _expect("unpacked weight", _unpack_bits(words, bits)[:, :k], n, k)
     return _integer_weight(bits, codes, _row_scales(scales, n, k), _zero_points(tensors, bits, n))
@@ -205,6 +243,10 @@ def _read_8_bit(
     if weight.dtype != torch.int8:
         _check_no_zero_points(tensors, "FP8")
         return QuantizedWeight(FP8, codes, scales, _group_size(scales, k))
+    if layout.int8_holds_int4:
+        if ((codes := codes + 8) > 15).any():
+            raise ValueError("its weight has values beyond the 4 bits that its config gives it")
+        return _integer_weight(4, codes, scales, _zero_points(tensors, 4, n))
     if layout.int8_inputs is None:
         return _integer_weight(8, codes ^ 128, scales, _zero_points(tensors, 8, n))
     _check_no_zero_points(tensors, "W8A8")
@@ -220,6 +262,8 @@ def read(
     _check_all_are_used(tensors, layout)
     if "qweight" in tensors:
         return _read_gptq_or_awq(tensors, layout, n, k)
+    if (words := _fp4_words(tensors)) is not None:
+        return _read_fp4(tensors, words, n, k)
     if "weight_packed" in tensors:
         return _read_weight_packed(tensors, layout, n, k)
     if tensors["weight"].dtype in _UNQUANTIZED:

@@ -111,6 +111,7 @@ def _gemms(dtype: torch.dtype) -> Iterator[Check]:
     )
     for rows, names in (*_variants("gemv_w8a8", dtype), (library_rows, library_kernels)):
         yield check(f"W8A8, {rows} rows", partial(gemm.w8a8, rows=rows), names, rows == 1)
+    yield check("act-order", gemm.act_order, [instance_name("gather_columns", dtype)])
     yield check("LoRA adapters", gemm.lora, [instance_name("lora", dtype)])
     yield check("int4 scale search", gemm.int4_search, [instance_name("search_int4", dtype)])
 

@@ -20,7 +20,14 @@ from vllm_arc.ops.reference.fused import (
     rotary_heads_first,
 )
 from vllm_arc.ops.reference.gdn import gated_delta
-from vllm_arc.ops.reference.gemm import add_lora, dequantize, linear, quantize_rows, round_to_int4
+from vllm_arc.ops.reference.gemm import (
+    add_lora,
+    dequantize,
+    gather_columns,
+    linear,
+    quantize_rows,
+    round_to_int4,
+)
 from vllm_arc.ops.reference.moe import expert_mlp, route
 from vllm_arc.ops.reference.sampling import (
     draw,
@@ -39,6 +46,7 @@ __all__ = [
     "expert_mlp",
     "gated_activation",
     "gated_delta",
+    "gather_columns",
     "gumbel_noise",
     "hadamard",
     "latent_attention",

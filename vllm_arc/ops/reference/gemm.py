@@ -71,6 +71,10 @@ def round_to_int4(weight: torch.Tensor, group_size: int) -> QuantizedWeight:
     return QuantizedWeight(INT4, codes.byte().view(n, -1)[:, :k], scales, group_size)
 
 
+def gather_columns(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    return torch.where(order >= 0, x[..., order.long()], 0).float()
+
+
 def quantize_rows(x: torch.Tensor, fixed_scale: float | None) -> torch.Tensor:
     """Returns x quantized to int8 and dequantized again. W8A8 is linear() of the result."""
     x = x.float()

@@ -21,6 +21,7 @@ from vllm_arc.quantization.configs.compressed_tensors import CompressedTensorsCo
 from vllm_arc.quantization.configs.floats import Fp8Config, Mxfp4Config
 from vllm_arc.quantization.configs.gptq_awq import AutoRoundConfig, AwqConfig, GptqConfig
 from vllm_arc.quantization.configs.online import SymInt4Config, SymInt8Config
+from vllm_arc.quantization.configs.vendors import ModelOptConfig, QuarkConfig
 
 __all__ = [
     "SERVED",
@@ -31,7 +32,9 @@ __all__ = [
     "CompressedTensorsConfig",
     "Fp8Config",
     "GptqConfig",
+    "ModelOptConfig",
     "Mxfp4Config",
+    "QuarkConfig",
     "Settings",
     "SymInt4Config",
     "SymInt8Config",

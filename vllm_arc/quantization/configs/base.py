@@ -33,7 +33,7 @@ def refuse(what: str) -> ValueError:
 
 def refuse_method(name: str) -> ValueError:
     """Returns the error for a value of --quantization that no config accepted."""
-    if any(name in config.also_asked_as for config in SERVED.values()):
+    if name in SERVED or any(name in config.also_asked_as for config in SERVED.values()):
         return ValueError(
             f"--quantization {name} is for a checkpoint that its tool has quantized, and this one "
             "is not such. Leave it out, or quantize a 16-bit model with --quantization sym_int4."
@@ -181,6 +181,12 @@ def stores_small_head(settings: Settings) -> bool:
     if settings.get("quant_method") == "compressed-tensors":
         ignored = any("lm_head" in name for name in settings.get("ignore") or ())
         return not ignored
+    if str(settings.get("quant_method")).startswith(("modelopt", "quark")):
+        own = settings.get("quantization", settings)
+        if layers := own.get("quantized_layers"):
+            return any("lm_head" in name for name in layers)
+        kept = own.get("ignore") or own.get("exclude_modules") or own.get("exclude") or ()
+        return not any("lm_head" in name for name in kept)
     layers = settings.get("extra_config") or {}
     return bool(settings.get("lm_head")) or any(
         "lm_head" in name and own.get("bits", 4) < 16 for name, own in layers.items()

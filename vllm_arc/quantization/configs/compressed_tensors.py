@@ -1,5 +1,6 @@
 """The config for compressed-tensors checkpoints."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_arc.quantization.configs.base import ArcQuantizationConfig, Settings, check_bits, refuse
-from vllm_arc.quantization.readers import ACT_ORDER, CheckpointLayout
+from vllm_arc.quantization.readers import CheckpointLayout
 
 _LINEAR = torch.nn.Linear(1, 1, device="meta")
 
@@ -32,23 +33,31 @@ class CompressedTensorsConfig(ArcQuantizationConfig):
 
         if config.get("transform_config"):
             raise refuse("compressed-tensors checkpoints with transforms")
+        config, reordered = copy.deepcopy(config), []
         for group in config.get("config_groups", {}).values():
             weights = group.get("weights") or {"num_bits": 8}
             check_bits(weights, "num_bits")
+            # The parser refuses this setting, which compressed-tensors no longer writes.
             if weights.get("actorder") in ("group", "dynamic", True):
-                raise ValueError(f"vllm-arc cannot load this checkpoint: {ACT_ORDER}.")
-            if weights.get("strategy") == "tensor_group":
-                raise refuse("NVFP4")
-        return cls(compressed_tensors.CompressedTensorsConfig.from_config(config))
+                weights["actorder"] = None
+                reordered += group["targets"]
+        parsed = compressed_tensors.CompressedTensorsConfig.from_config(config)
+        for target in reordered:
+            parsed.target_scheme_map[target]["act_order"] = True
+        return cls(parsed)
 
     @staticmethod
     def _layout_from(scheme: Settings) -> CheckpointLayout:
         weights, inputs = scheme["weights"], scheme.get("input_activations")
-        # Arc has no FP8 or FP4 matrix unit, so those activations stay in 16 bits.
-        if weights is None or inputs is None or inputs.type != "int":
-            return CheckpointLayout(symmetric=weights is None or weights.symmetric)
-        if (weights.num_bits, inputs.num_bits) != (8, 8):
-            raise refuse(f"W{weights.num_bits}A{inputs.num_bits}")
+        if weights is None:
+            return CheckpointLayout()
+        # Only W8A8 has a kernel that quantizes its activations. All others keep them in 16 bits.
+        if inputs is None or (inputs.type, inputs.num_bits, weights.num_bits) != ("int", 8, 8):
+            return CheckpointLayout(
+                symmetric=weights.symmetric,
+                act_order=scheme.get("act_order", False),
+                int8_holds_int4=weights.num_bits == 4,
+            )
         if not (weights.symmetric and inputs.symmetric) or weights.strategy == "group":
             raise refuse("W8A8 with zero points or grouped scales")
         return CheckpointLayout(int8_inputs="dynamic" if inputs.dynamic else "static")

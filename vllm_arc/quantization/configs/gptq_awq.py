@@ -9,7 +9,7 @@ from vllm_arc.quantization.configs.base import (
     refuse,
     stores_small_head,
 )
-from vllm_arc.quantization.readers import ACT_ORDER, CheckpointLayout
+from vllm_arc.quantization.readers import CheckpointLayout
 
 
 class GptqConfig(ArcQuantizationConfig):
@@ -20,16 +20,15 @@ class GptqConfig(ArcQuantizationConfig):
     @classmethod
     def from_config(cls, config: Settings) -> ArcQuantizationConfig:
         check_bits(config, "bits")
-        if (
-            config.get("desc_act")
-            and config.get("group_size") != -1
-            and not config.get("static_groups")
-        ):
-            raise ValueError(f"vllm-arc cannot load this checkpoint: {ACT_ORDER}.")
+        grouped = config.get("group_size") != -1 and not config.get("static_groups")
         layout: Any = config.get("checkpoint_format") or config.get("format") or "gptq"
         if layout not in ("gptq", "gptq_v2"):
             raise refuse(f"GPTQ checkpoints in the {layout} format")
-        return cls(CheckpointLayout(layout, config.get("sym", True)), bool(config.get("lm_head")))
+        act_order = bool(config.get("desc_act")) and grouped
+        return cls(
+            CheckpointLayout(layout, config.get("sym", True), act_order=act_order),
+            bool(config.get("lm_head")),
+        )
 
 
 class AwqConfig(ArcQuantizationConfig):

@@ -19,9 +19,10 @@ from vllm_arc.ops import (
 )
 from vllm_arc.ops.deferred_norm import NormWeights
 from vllm_arc.ops.fused_gemv import fused_gemv, max_rows
+from vllm_arc.ops.gather_columns import gather_columns
 from vllm_arc.ops.lora import add_lora
 from vllm_arc.ops.weight_formats import WeightFormat
-from vllm_arc.selftest.problems.operands import Pairs, randn, random_weight, to_device
+from vllm_arc.selftest.problems.operands import Pairs, compare, randn, random_weight, to_device
 
 
 def _gemm(ours: Any, packed: object, weight: Tensor, x: Tensor, effective_x: Tensor) -> Pairs:
@@ -122,6 +123,11 @@ def int4_search(dtype: torch.dtype) -> Pairs:
         reference.dequantize(replace(found, codes=found.codes.cpu(), scales=found.scales.cpu())),
         weight.float(),
     )
+
+
+def act_order(dtype: torch.dtype) -> Pairs:
+    order = torch.randint(-1, 40, (290,), dtype=torch.int32)
+    yield from compare(gather_columns, reference.gather_columns, randn(dtype, 3, 40), order)
 
 
 def lora(dtype: torch.dtype) -> Pairs:
