@@ -101,7 +101,7 @@ def test_failures_and_an_interruption_keep_the_rest(home, monkeypatch):
     text = path.read_text()
     assert r"| error | card | \<name\> may not |  |" in text and r"\<path\> crashed" in text
     assert "was skipped" in text and "stopped before this section" in text
-    assert cli.main(["report", "--skip", "rates", "kernels", "model"]) == 1
+    assert cli.main(["report", "--skip", "rates", "kernels", "model", "tuning"]) == 1
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ SECTIONS: dict[str, tuple[str, Callable[[Any], list[str]]]] = {
     "rates": ("Microbenchmarks", _rates),
     "kernels": ("Kernel speeds", lambda rows: [_table(rows)]),
     "model": ("Model speed", _model),
+    "tuning": ("Tuning", lambda rows: [_table(rows) if rows else "Nothing has been tuned."]),
 }
 
 

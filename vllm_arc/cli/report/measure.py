@@ -4,10 +4,15 @@ import contextlib
 import json
 import sys
 
+from vllm_arc import tuning
 from vllm_arc.cli.report import kernel_speeds, microbenchmarks
 from vllm_arc.device import current_device
 
-_MEASUREMENTS = {"kernels": kernel_speeds.measure, "rates": microbenchmarks.measure}
+_MEASUREMENTS = {
+    "kernels": kernel_speeds.measure,
+    "rates": microbenchmarks.measure,
+    "tuning": tuning.summary,
+}
 
 if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
