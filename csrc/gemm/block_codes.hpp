@@ -77,8 +77,14 @@ struct BlockCodes {
   XE_FN u32 quad(int index) const {
     return high.insert_quad(quad_of(index), kLowBits, low.insert_quad(quad_of(index), 0, 0));
   }
-  XE_FN f32 code(int index, int second) const {
-    return float_of_byte(quad(index), byte_in_quad(index, second));
+  // Returns 2^kPower * (1 + code / 2^kBits) for one code of a pair, by making it the top of a
+  // mantissa. Arc would take three moves to convert a byte.
+  template <int kPower>
+  XE_FN f32 as_mantissa(int index, int second) const {
+    const u32 word = kBits == 4 ? low.words[index / 4] : quad(index);
+    const int from = kBits == 4 ? index % 4 * 4 + 16 * second : 8 * byte_in_quad(index, second);
+    return bit_cast<f32>(and_or(move_bits(word, from, 23 - kBits),
+                                ((1 << kBits) - 1) << (23 - kBits), (127 + kPower) << 23));
   }
 };
 

@@ -4,7 +4,7 @@
 // A block format joins a kind of code with a struct of block_scales.hpp. A kind of code decodes the
 // lane's pair `index` of some BlockCodes in two ways:
 //
-//   value(codes, index, second)  one of its two values, in fp32
+//   value(codes, index, second)  one of its two values in fp32, plus kValueOffset
 //   pair(codes, index)           both in the 16-bit type W, as (kOffset + value) * kUnit
 //
 // A weight is scale * (value - kZero) + bias.
@@ -17,13 +17,13 @@ namespace arc {
 
 template <class W, int kWidth, int kZeroCode>
 struct IntegerCodes {
-  static constexpr int kBits = kWidth, kZero = kZeroCode;
+  static constexpr int kBits = kWidth, kZero = kZeroCode, kValueOffset = 1 << kBits;
   static constexpr int kOffset = kBits == 4 ? Int4<W>::kOffset : kSame<W, f16> ? 1024 : 128;
   static constexpr f32 kUnit = 1.f;
 
   template <class Codes>
   static XE_FN f32 value(const Codes& codes, int index, int second) {
-    return codes.code(index, second);
+    return codes.template as_mantissa<kBits>(index, second);
   }
   template <class Codes>
   static XE_FN u32 pair(const Codes& codes, int index) {
@@ -35,12 +35,14 @@ struct IntegerCodes {
 
 template <class W>
 struct E2m1Codes {
-  static constexpr int kBits = 4, kZero = 0, kOffset = 0;
+  static constexpr int kBits = 4, kZero = 0, kValueOffset = 0, kOffset = 0;
   static constexpr f32 kUnit = 1.f;
 
   template <class Codes>
   static XE_FN f32 value(const Codes& codes, int index, int second) {
-    return f16_at(E2m1Codes<f16>::pair(codes, index), second);
+    // The signed shift leaves the sign in place, and brings the rest to that of a tiny float.
+    const i32 at_top = codes.low.words[index / 4] << (28 - index % 4 * 4 - 16 * second);
+    return bit_cast<f32>(at_top >> 6 & 0x81c00000) * 0x1p126f;
   }
   template <class Codes>
   static XE_FN u32 pair(const Codes& codes, int index) {
@@ -56,7 +58,7 @@ struct E2m1Codes {
 // so rounds to it. No cubic comes closer than 0.69.
 template <class W>
 struct TableCodes {
-  static constexpr int kBits = 4, kZero = 0, kOffset = kPermutesBytes ? 128 : 0;
+  static constexpr int kBits = 4, kZero = 0, kValueOffset = 0, kOffset = kPermutesBytes ? 128 : 0;
   static constexpr f32 kUnit = !kPermutesBytes ? 1.f : kSame<W, f16> ? 0x1p-9f : 0x1p-6f;
 
   // Returns 128 plus the entry for each of the low four nibbles. No magnitude has its top bit set,
@@ -73,9 +75,9 @@ struct TableCodes {
       return float_of_byte(entries(word >> shift, (word ^ 0x88888888) >> shift), index % 4) - 128;
     } else {
       constexpr f32 kRounding = 0x1.8p23f;  // a sum this large has no fraction
-      const f32 q = codes.code(index, second);
-      const f32 quadratic = xe::fma(xe::fma(0.00144801846f, q, 0.0362732496f), q, -1.43856375f);
-      return xe::fma(xe::fma(quadratic, q, 24.5005993f), q, kRounding - 127) - kRounding;
+      const f32 t = codes.template as_mantissa<0>(index, second);
+      const f32 quadratic = xe::fma(xe::fma(103.934158f, t, -288.386047f), t, -109.676605f);
+      return xe::fma(xe::fma(quadratic, t, 1055.56104f), t, kRounding - 888) - kRounding;
     }
   }
   template <class Codes>
@@ -142,18 +144,24 @@ struct BlockRun {
   }
 
   // Returns the weights of a step, each rounded once to T.
-  template <class T>
+  //
+  // The codes' offset is taken out of the bias, which saves an instruction for each weight. That is
+  // exact, unless a block's two scales are more than 2^6 apart. Then the bias is rounded to fp32,
+  // which kExact avoids.
+  template <class T, bool kExact = false>
   XE_FN PackedB weights(int step, int coding) const {
+    constexpr bool kHasBias = Format::Scales::kHasBias;
+    constexpr int kEarly = kExact && kHasBias ? Format::kValueOffset : 0;
+    constexpr int kLate = Format::kValueOffset - kEarly + Format::kZero;
     PackedB pairs;
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       const u32 half = Format::Scales::kGroup == 16 ? u32(chunk_pair_of(step % 2, 0)) / 8 : 0;
       const Affine map = affine(step / 2 * 32, 16 * half, c, coding);
-      const f32 bias = Format::Scales::kHasBias ? map.bias : -Format::kZero * map.scale;
+      const f32 bias = kHasBias ? xe::fma(-kLate, map.scale, map.bias) : -kLate * map.scale;
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
         const auto weight = [&](int second) {
-          const f32 value = Format::value(codes, pair_number(step, c, r), second);
-          return Format::Scales::kHasBias || Format::kZero ? xe::fma(value, map.scale, bias)
-                                                           : value * map.scale;
+          const f32 value = Format::value(codes, pair_number(step, c, r), second) - kEarly;
+          return kHasBias || kLate ? xe::fma(value, map.scale, bias) : value * map.scale;
         };
         pairs.pair[c][r] = pack_pair<T>(weight(0), weight(1));
       }

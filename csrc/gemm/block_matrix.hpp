@@ -127,7 +127,9 @@ struct BlockKTile {
     run.load_codes(from.packed, index);
     run.load_scales(from.scales, index, scale_coding);
   }
-  XE_FN PackedB weights(int step) const { return run.template weights<T>(step, scale_coding); }
+  XE_FN PackedB weights(int step) const {
+    return run.template weights<T, true>(step, scale_coding);
+  }
 };
 
 }  // namespace arc

@@ -43,28 +43,29 @@ XE_FN f32 f16_at(u32 word, u32 index) { return low_of<f16>(word >> 16 * index); 
 
 // Groups of 32 in kHalves, kHalvesAndMins or kBytesAndMins. In the first, code kZero stands for 0.
 //
-// All three take the same instructions, with masks and factors that depend on the coding. A byte
-// is read as the subnormal f16 that has the same bits.
+// All three take the same instructions, with masks and factors that follow from the bits of the
+// coding, since Arc's compiler would turn conditions into branches. A byte is read as the subnormal
+// f16 that has the same bits.
 template <int kZero>
 struct ScalesAndMins {
   static constexpr int kGroup = 32;
   static constexpr bool kHasBias = true;
+  static_assert(kHalves == 0 && kHalvesAndMins == 1 && kBytesAndMins == 2);
   u32 own, other;
 
   XE_FN void load(In<u32> scales, u32 k_tile, u32 half, int c, int coding) {
-    const ScaleWords words(scales, k_tile, coding == kHalves ? 2 : 4 - (coding == kBytesAndMins),
-                           c);
-    own = words[half];
-    other = words[coding == kHalves ? half : coding == kBytesAndMins ? 2 : 2 + half];
+    const u32 bytes = coding >> 1, mins = coding & 1;
+    const ScaleWords words(scales, k_tile, 2 + bytes + 2 * mins, c);
+    own = words[half], other = words[2 * (bytes + mins) + half * (1 - bytes)];
   }
   XE_FN Affine at(u32 offset, int coding, f32 factor) const {
-    const bool bytes = coding == kBytesAndMins;
-    const u32 mask = bytes ? 0x00ff00ff : ~0u, mins = (bytes ? own >> 8 : other) & mask;
-    const u32 block = bytes ? other : 0x3c003c00;
-    const f32 unit = bytes ? factor * 0x1p24f : factor;
-    const f32 min_unit = coding == kHalves ? -kZero * factor : unit;
-    return {f16_at(own & mask, offset / 32) * (low_of<f16>(block) * unit),
-            f16_at(mins, offset / 32) * (high_of<f16>(block) * min_unit)};
+    const u32 bytes = -(coding >> 1), mask = ~(bytes & 0xff00ff00);
+    const u32 mins = and_or(own >> 8, bytes & mask, other & ~bytes);
+    const u32 block = and_or(other, bytes, 0x3c003c00 & ~bytes);
+    const f32 unit = bit_cast<f32>((127 + (24 & bytes)) << 23);
+    const f32 min_unit = coding == kHalves ? -kZero : unit;
+    return {f16_at(own & mask, offset / 32) * (low_of<f16>(block) * (unit * factor)),
+            f16_at(mins, offset / 32) * (high_of<f16>(block) * (min_unit * factor))};
   }
 };
 
