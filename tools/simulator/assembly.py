@@ -5,6 +5,7 @@ predicate     lanes   condition destination sources        scoreboard marks
 """
 
 import functools
+import operator
 import re
 import struct
 from pathlib import Path
@@ -26,6 +27,7 @@ _REGISTER = re.compile(
 _FILES = {"null": "null", "r": "general", "acc": "accumulator", "f": "flag", "cr": "control"}
 # For each float type: its struct code, and the bits of its quiet NaN and of its sign.
 _FLOATS = {"f": ("f", 0x7FC00000, 1 << 31), "hf": ("e", 0x7E00, 1 << 15)}
+_LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _PIPES = {"F": 0, "I": 1, "M": 2, "A": 3, "": 4}  # see Pipe in program.hpp
 
 # The assembler decodes a message's descriptor into the comment, as in load.ugm.d16u32.a64.
@@ -196,6 +198,11 @@ def _instruction(text: str, line: int, labels: dict[str, int]) -> Any:
         mnemonic, fields["function"], fields["wide"] = "dpas", int(function[2:]), True
     elif family == "bfn" or mnemonic.startswith("dpas.8x"):
         mnemonic, fields["function"] = family, int(function.removeprefix("8x"), 0)
+    elif mnemonic in _LOGIC and "~" in found["operands"]:
+        # The same operation as a bfn, whose truth table takes in the inverted sources.
+        a, b = (0xAA ^ -("~" in operands[1]), 0xCC ^ -("~" in operands[2]))
+        mnemonic, fields["function"] = "bfn", _LOGIC[mnemonic](a, b) & 0xFF
+        operands = [operand.removeprefix("~") for operand in (*operands, operands[2])]
     if operands:
         destination, *sources = map(_operand, operands)
         fields |= {"destination": destination, "sources": sources}
