@@ -354,7 +354,6 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
     )
     for name, row in _KERNEL_FORMATS.items():
         loader = f"{row.loader}<{dtype}>"
-        zero = f"{loader}::kZero" if row.coding else f"{loader}::kOffset"
         yield Instance(
             "dequantize",
             "gemm/repack.hpp",
@@ -363,7 +362,7 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
             variant={"format": name, "dtype": dtype},
             assertions=(
                 f"{loader}::kBits == {row.bits}",
-                f"{zero} {'!=' if row.integer else '=='} 0",
+                *[f"{loader}::kOffset {'!=' if row.integer else '=='} 0"] * (not row.coding),
             ),
         )
         tilings = target.quantized_gemv[_tiling_bits(target, name, row)]

@@ -10,7 +10,8 @@
 
 namespace arc {
 
-inline constexpr int kKTileQuads = kKTileSize / 16 * kLanePairs / 2;  // of one lane
+inline constexpr int kKTileQuads = kKTileSize / 16 * kLanePairs / 2;      // of one lane
+inline constexpr int kWordsPerCodeBit = kKTileQuads / 8 * kSubgroupSize;  // in a K tile
 
 XE_FN constexpr int low_slice_bits(int bits) { return bits < 4 ? 2 : 4; }
 
@@ -63,28 +64,21 @@ struct CodeSlice<0, kDepth> {
 template <int kBits, int kDepth>
 struct BlockCodes {
   static constexpr int kLowBits = low_slice_bits(kBits);
-  static constexpr int kWordsPerBit = kKTileQuads / 8 * kSubgroupSize;  // in a K tile
   CodeSlice<kLowBits, kDepth> low;
   CodeSlice<kBits - kLowBits, kDepth> high;
 
   XE_FN void load(In<u32> packed, u32 k_tile, u32 part) {
-    const In<u32> from = packed + u64(k_tile) * (kBits * kWordsPerBit);
+    const In<u32> from = packed + u64(k_tile) * (kBits * kWordsPerCodeBit);
     low.load(from, part);
-    high.load(from + kLowBits * kWordsPerBit, part);
+    high.load(from + kLowBits * kWordsPerCodeBit, part);
   }
+
+  // Returns what holds the quads of a step, which for TableCodes is another struct.
+  XE_FN const BlockCodes& of_step(int) const { return *this; }
 
   // Returns the quad that holds pair `index`, with one code in each byte.
   XE_FN u32 quad(int index) const {
     return high.insert_quad(quad_of(index), kLowBits, low.insert_quad(quad_of(index), 0, 0));
-  }
-  // Returns 2^kPower * (1 + code / 2^kBits) for one code of a pair, by making it the top of a
-  // mantissa. Arc would take three moves to convert a byte.
-  template <int kPower>
-  XE_FN f32 as_mantissa(int index, int second) const {
-    const u32 word = kBits == 4 ? low.words[index / 4] : quad(index);
-    const int from = kBits == 4 ? index % 4 * 4 + 16 * second : 8 * byte_in_quad(index, second);
-    return bit_cast<f32>(and_or(move_bits(word, from, 23 - kBits),
-                                ((1 << kBits) - 1) << (23 - kBits), (127 + kPower) << 23));
   }
 };
 
@@ -96,6 +90,7 @@ struct PackBlockCodes {
   i32 k_tiles;        // k / 128
   i32 total_k_tiles;  // of all column tiles
   i32 bits;
+  i32 as_planes;  // for table_codes.hpp
 
   static constexpr int kLocalBytes = 0;
 
@@ -116,6 +111,16 @@ struct PackBlockCodes {
     }
   }
 
+  static XE_FN void store_planes(Out<u32> to, const u32 (&quads)[kKTileQuads]) {
+    XE_UNROLL for (int run = 0; run < kKTileQuads / 8; ++run) {
+      Words planes = {};
+      XE_UNROLL for (int i = 0; i < 32; ++i) {
+        planes.word[i % 4] |= (quads[8 * run + i / 4] >> i % 4 & 0x01010101) << i / 4;
+      }
+      store_block(to + run * kBlockWords, planes);
+    }
+  }
+
   XE_FN void run(Local<u8>) const {
     const u32 index = group_id() * subgroup_count() + subgroup_id(), tile = index / k_tiles;
     if (index >= total_k_tiles) return;
@@ -130,11 +135,11 @@ struct PackBlockCodes {
                                 << 8 * byte_in_quad(pair, 0);
       }
     }
-    constexpr int kWordsPerBit = kKTileQuads / 8 * kSubgroupSize;
     const int low_bits = low_slice_bits(bits);
-    const Out<u32> low = packed + u64(index) * bits * kWordsPerBit;
-    const Out<u32> high = low + low_bits * kWordsPerBit;
-    if (low_bits == 4) store_slice<4>(low, quads, 0);
+    const Out<u32> low = packed + u64(index) * bits * kWordsPerCodeBit;
+    const Out<u32> high = low + low_bits * kWordsPerCodeBit;
+    if (as_planes) store_planes(low, quads);
+    else if (low_bits == 4) store_slice<4>(low, quads, 0);
     else store_slice<2>(low, quads, 0);
     if (bits - low_bits == 2) store_slice<2>(high, quads, low_bits);
     if (bits - low_bits == 1) store_slice<1>(high, quads, low_bits);

@@ -21,8 +21,9 @@ struct BlockMatrix {
   using Format = typename C::template Format<W>;
   using OutputBlock = SplitKTiles<C>;
   using Tile = Accumulator<OutputBlock::kTileRows>;
-  static constexpr int kRowTiles = OutputBlock::kRowTiles;
-  static constexpr int kOffset = Format::kOffset + Format::kZero;
+  using Rows = FragmentA<T, OutputBlock::kTileRows>;
+  static constexpr int kRowTiles = OutputBlock::kRowTiles, kChunkGroups = 32 / C::kGroup;
+  static constexpr f32 kOffset = f32(Format::kOffset + Format::kZero) / Format::kDivisor;
   static constexpr bool kSumsX = kOffset != 0 || Format::Scales::kHasBias;
 
   struct LoadedKTile {
@@ -46,43 +47,58 @@ struct BlockMatrix {
     return to_fragment_b<W>(pairs);
   }
 
-  // Each group is accumulated apart and then scaled, so no weight is rounded.
+  // Recurs over the K tile's chunks of 32, since the compiler will not unroll so large a loop.
+  template <int kChunk = 0>
   XE_FN void multiply(Tile (&acc)[kRowTiles][C::kTiles], const LoadedKTile& weights,
                       const OutputBlock& out_block, In<T> x, int k, int k_tile,
                       f32 factor = 1.f) const {
-    FragmentA<T, OutputBlock::kTileRows> a[kRowTiles][2];
-    XE_UNROLL for (int first = 0; first < kKTileSize; first += C::kGroup) {
-      // Past the end of K the weights are zero, so the load is clamped instead of masked.
-      if (first % 32 == 0) out_block.load(a, x, k, min(k_tile * kKTileSize + first, k - 32));
-      Tile sums[kRowTiles][C::kTiles] = {}, x_sums[kRowTiles] = {};
-      XE_UNROLL for (int s = 0; s < 2; ++s) {
-        const int half = first / 16 % 2;
-        if (C::kGroup == 16 && !kStepsMixHalves && s != half) continue;
-        const auto rows = [&](int m) {
-          return C::kGroup == 16 ? only_half(a[m][s], half) : a[m][s];
-        };
-        XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-          const auto b = to_fragment_b<W>(weights.tiles[t].unscaled(first / 32 * 2 + s));
-          XE_UNROLL for (int m = 0; m < kRowTiles; ++m) multiply_add(sums[m][t], rows(m), b);
-        }
-        XE_UNROLL for (int m = 0; m < (kSumsX ? kRowTiles : 0); ++m) {
-          multiply_add(x_sums[m], rows(m), ones());
-        }
+    // Past the end of K the weights are zero, so the load is clamped instead of masked.
+    Rows a[kRowTiles][2];
+    out_block.load(a, x, k, min(k_tile * kKTileSize + 32 * kChunk, k - 32));
+    Tile x_sums[kChunkGroups][kRowTiles] = {};
+    if constexpr (kSumsX) add_products(x_sums, a, 0, ones()), add_products(x_sums, a, 1, ones());
+    XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+      const auto& run = weights.tiles[t];
+      const auto& codes = run.codes.of_step(2 * kChunk);
+      Tile sums[kChunkGroups][kRowTiles] = {};
+      XE_UNROLL for (int i = 0; i < 2 * Format::kPlanes; ++i) {
+        const int step = i / Format::kPlanes, plane = i % Format::kPlanes;
+        add_products(sums, a, step,
+                     to_fragment_b<W>(unscaled<Format>(codes, 2 * kChunk + step, plane)));
       }
-      XE_UNROLL for (int i = 0; i < C::kTiles * kLaneColumns; ++i) {
-        const int t = i / kLaneColumns, c = i % kLaneColumns;
+      XE_UNROLL for (int i = 0; i < kChunkGroups * kLaneColumns; ++i) {
+        const int g = i / kLaneColumns, c = i % kLaneColumns;
         const Affine map =
-            weights.tiles[t].affine(first, 0, c, scale_coding, factor / Format::kUnit);
-        const f32 offset = kOffset * Format::kUnit, per_x = map.bias - offset * map.scale;
+            run.affine(32 * kChunk + 16 * g, 0, c, scale_coding, factor * Format::kDivisor);
         XE_UNROLL for (int j = 0; j < kRowTiles * Tile::kCount; ++j) {
           const int m = j / Tile::kCount, r = j % Tile::kCount;
-          const f32 sum = sums[m][t].value[c][r], x_sum = x_sums[m].value[c][r];
-          f32& total = acc[m][t].value[c][r];
-          if (Format::Scales::kHasBias)
-            total = xe::fma(per_x, x_sum, xe::fma(map.scale, sum, total));
-          else total = xe::fma(map.scale, kSumsX ? xe::fma(-offset, x_sum, sum) : sum, total);
+          add_scaled(acc[m][t].value[c][r], map, sums[g][m].value[c][r], x_sums[g][m].value[c][r]);
         }
       }
+    }
+    if constexpr (32 * (kChunk + 1) < kKTileSize) {
+      multiply<kChunk + 1>(acc, weights, out_block, x, k, k_tile, factor);
+    }
+  }
+
+  // Multiplies one step of a chunk. Each group has sums of its own, so that no weight is rounded.
+  static XE_FN void add_products(Tile (&sums)[kChunkGroups][kRowTiles],
+                                 const Rows (&a)[kRowTiles][2], int step, const FragmentB<W>& b) {
+    XE_UNROLL for (int i = 0; i < kChunkGroups * kRowTiles; ++i) {
+      const int g = i / kRowTiles, m = i % kRowTiles;
+      if (kChunkGroups == 1) multiply_add(sums[g][m], a[m][step], b);
+      else if (kStepsMixHalves || g == step) multiply_add(sums[g][m], only_half(a[m][step], g), b);
+    }
+  }
+
+  // Adds a group's share, given its sums of x times the decoded codes and of x alone.
+  static XE_FN void add_scaled(f32& total, Affine map, f32 sum, f32 x_sum) {
+    if constexpr (Format::Scales::kHasBias) {
+      static_assert(Format::kDivisor == 1);
+      total =
+          xe::fma(xe::fma(-kOffset, map.scale, map.bias), x_sum, xe::fma(map.scale, sum, total));
+    } else {
+      total = xe::fma(map.scale, kSumsX ? xe::fma(-kOffset, x_sum, sum) : sum, total);
     }
   }
 };

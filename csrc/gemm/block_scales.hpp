@@ -79,8 +79,10 @@ struct TableScales {
     own = ScaleWords(scales, k_tile, 2, c)[half];
   }
   XE_FN Affine at(u32 offset, int coding, f32 factor) const {
-    const f32 two_levels = high_of<f16>(own) * i8(own >> offset / 32 * 8);
-    return {(coding == kHalves ? f16_at(own, offset / 32) : two_levels) * factor, 0.f};
+    // In kHalves, a group's scale stands in for the block scale, and 1 for the byte.
+    static_assert(kHalves == 0 && kBytesAndHalf == 3);
+    const u32 bytes = coding >> 1, g = offset / 32;
+    return {f16_at(own, g | bytes) * i8(and_or(own >> 8 * g, -bytes, 1 - bytes)) * factor, 0.f};
   }
 };
 

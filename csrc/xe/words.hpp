@@ -1,4 +1,4 @@
-// Loads of fewer words than a block has, and the byte permutation that some targets offer.
+// Loads of fewer words than a block has, and operations on the bits of a word.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -20,10 +20,36 @@ XE_FN void stream_words(u32 (&to)[kCount], In<u32> from) {
   }
 }
 
-// Whether the target defines permute_bytes(). Byte i of its result is the one among the eight of
-// `low` and `high` that nibble i of `selector` names, or that byte's sign bit eight times if the
-// nibble's top bit is set.
-inline constexpr bool kPermutesBytes = false;
-XE_BUILTIN u32 permute_bytes(u32 low, u32 high, u32 selector);
+XE_FN u32 rotate_left(u32 word, int count) { return word << (count & 31) | word >> (-count & 31); }
+
+// These take the bits of `if_set` where `mask` has ones, and the others from `if_clear`. The mask
+// of the second is a constant.
+#ifdef XE_XMX_INSTRUCTIONS
+// The compiler would make two or three instructions of the C++ expression. Unless they are
+// marked as not convergent, it does not merge equal statements.
+XE_FN u32 select_bits(u32 mask, u32 if_set, u32 if_clear) {
+  u32 result;
+  [[clang::noconvergent]] asm(
+      "bfn.xd8 (M1,%4) %0(0,0)<1> %1(0,0)<1;1,0> %2(0,0)<1;1,0> %3(0,0)<1;1,0>" : "=rw"(
+          result) : "rw"(mask),
+      "rw"(if_set), "rw"(if_clear), "P"(kSubgroupSize));
+  return result;
+}
+XE_FN u32 select_fixed_bits(u32 mask, u32 if_set, u32 if_clear) {
+  u32 result;
+  [[clang::noconvergent]] asm(
+      "bfn.xd8 (M1,%4) %0(0,0)<1> %1(0,0)<0;1,0> %2(0,0)<1;1,0> %3(0,0)<1;1,0>" : "=rw"(
+          result) : "rw.u"(mask),
+      "rw"(if_set), "rw"(if_clear), "P"(kSubgroupSize));
+  return result;
+}
+#else
+XE_FN u32 select_bits(u32 mask, u32 if_set, u32 if_clear) {
+  return (mask & if_set) | (~mask & if_clear);
+}
+XE_FN u32 select_fixed_bits(u32 mask, u32 if_set, u32 if_clear) {
+  return select_bits(mask, if_set, if_clear);
+}
+#endif
 
 }  // namespace xe

@@ -143,10 +143,10 @@ def test_a_ranks_columns(kind):
 
 @pytest.mark.parametrize(("rows",), cases((1, 3, 40, 600), on_the_cpu=[(1,), (3,), (600,)]))
 def test_the_parts_of_a_fused_layer_may_differ_in_type(rows, each_device):
-    sizes = ("Q4_K", 40), ("Q4_K", 9), ("Q4_0", 23), ("Q4_1", 16)
+    sizes = ("Q4_K", 40), ("Q4_K", 8), ("Q4_0", 24), ("Q4_1", 16)
     parts, values = zip(*(weight_and_values(kind, n, 256) for kind, n in sizes), strict=True)
     packed, values = weights.pack_parts(parts, BF16), torch.cat(values)
-    assert [(one.label, one.n) for one in packed] == [("q4_k", 49), ("q4_0", 23), ("q4_1", 16)]
+    assert [(one.label, one.n) for one in packed] == [("q4_k", 48), ("q4_0", 24), ("q4_1", 16)]
     x, bias = random(rows, 1, 256, dtype=BF16), random(88, dtype=BF16)
     values = values.to(BF16) if rounds_weights(each_device, rows) else values
     assert_matches(weights.multiply(x, packed, bias), reference.linear(x, values, bias))

@@ -14,10 +14,14 @@ XE_FN void stream_words(u32 (&to)[kCount], In<u32> from) {
   }
 }
 
-inline constexpr bool kPermutesBytes = true;
-XE_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
-  return low;
+XE_FN u32 rotate_left(u32 word, int count) { return word << (count & 31) | word >> (-count & 31); }
+
+XE_FN u32 select_bits(u32 mask, u32 if_set, u32 if_clear) {
+  return (mask & if_set) | (~mask & if_clear);
+}
+XE_FN u32 select_fixed_bits(u32 mask, u32 if_set, u32 if_clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(if_set) : "r"(if_clear), "r"(mask));
+  return if_set;
 }
 
 }  // namespace xe
