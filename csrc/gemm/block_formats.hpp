@@ -88,9 +88,9 @@ struct TableCode {
   }
   template <class Loaded>
   static XE_FN u32 pair(const Loaded& codes, int index, int plane) {
-    const u32 bytes = codes.quad(index) >> 8 * byte_in_quad(index, 0);
-    if (kAsSubnormals) return scale_pair<W>(bytes & 0x00ff00ff, 0x1p127f);
-    return Int8<W>::decode(bytes, 0, plane);
+    const u32 quad = codes.quad(index), first = byte_in_quad(index, 0);
+    if (kAsSubnormals) return scale_pair<W>(byte_pair(quad, first), 0x1p127f);
+    return Int8<W>::decode(quad, first, plane);
   }
 };
 

@@ -20,6 +20,9 @@ XE_FN void stream_words(u32 (&to)[kCount], In<u32> from) {
   }
 }
 
+// Returns bytes `first` and `first` + 2 of a word as two 16-bit integers.
+XE_FN u32 byte_pair(u32 word, int first) { return word >> 8 * first & 0x00ff00ff; }
+
 XE_FN u32 rotate_left(u32 word, int count) { return word << (count & 31) | word >> (-count & 31); }
 
 // These take the bits of `if_set` where `mask` has ones, and the others from `if_clear`. The mask

@@ -110,7 +110,7 @@ def test_a_look_up_stays_inside_the_weight():
         TYPES,
         (1, 3, 13, 40),
         DTYPES,
-        anywhere=[("Q4_K", 1, BF16), ("Q6_K", 1, BF16), ("Q5_K", 40, BF16)],
+        anywhere=[("Q4_K", 1, BF16), ("IQ4_XS", 1, BF16), ("Q6_K", 40, BF16)],
         on_the_cpu=product(TYPES, [1], [BF16]),
     ),
 )

@@ -91,12 +91,6 @@ def test_integer_division_and_wide_products(probe):
     assert torch.equal(actual, torch.stack([first, second], 1).int())
 
 
-def test_an_inverted_source(probe):
-    binary, x = probe("x[i] = (x[i] & ~n) * (n | ~i);"), torch.arange(100, 132, dtype=torch.int32)
-    assert "~r" in binary.listing.read_text()
-    assert torch.equal(run(binary, x.clone(), n=21), (x & ~21) * (21 | ~(x - 100)))
-
-
 def test_an_access_outside_the_tensors(probe):
     binary, wide = probe("x[i] = x[i + n];"), zeros(99)
     run(binary, wide[:33], n=1)

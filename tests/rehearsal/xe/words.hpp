@@ -14,6 +14,11 @@ XE_FN void stream_words(u32 (&to)[kCount], In<u32> from) {
   }
 }
 
+XE_FN u32 byte_pair(u32 word, int first) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(0x4240 + 0x0101 * first));
+  return word;
+}
+
 XE_FN u32 rotate_left(u32 word, int count) { return word << (count & 31) | word >> (-count & 31); }
 
 XE_FN u32 select_bits(u32 mask, u32 if_set, u32 if_clear) {
