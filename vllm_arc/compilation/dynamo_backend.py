@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves, tree_map
 from vllm.sequence import IntermediateTensors
 
 from vllm_arc.compilation.trace_format import Trace, UntraceableError, record
@@ -42,9 +43,15 @@ def trace_call(
     args: Sequence[object],
     kwargs: Mapping[str, object],
     tokens: int,
+    kept: list[Tensor] | None = None,
 ) -> Trace:
-    """Traces module(*args, **kwargs), a step of `tokens` tokens."""
+    """Traces module(*args, **kwargs), a step of `tokens` tokens.
+
+    The module may append tensors to `kept`. Those become a second argument of the trace's output.
+    """
     traces: list[Trace] = []
+    kept = [] if kept is None else kept
+    earlier = len(kept)
     inputs = tensor_inputs(args, kwargs)
     token = _receiver.set(
         lambda graph, examples: traces.append(record(graph, examples, module, inputs, tokens))
@@ -54,16 +61,18 @@ def trace_call(
             returned = on_demand.call_through_dynamo(module, args, kwargs)
     finally:
         _receiver.reset(token)
+        appended, kept[earlier:] = kept[earlier:], []
     names = list(returned.tensors) if isinstance(returned, IntermediateTensors) else None
     returned = tuple(returned.tensors.values()) if names else returned
-    results = returned if type(returned) is tuple else (returned,)
+    results = tree_leaves((returned, appended))  # the hidden states for a drafter come in a list
     if len(traces) != 1 or not all(isinstance(r, Tensor) and r.dim() == 0 for r in results):
         raise UntraceableError("it does not return just tensors, from one graph")
     output = traces[0][-1]
     computed = output["args"][0]["tuple"]
     if {int(position) for position in results} != set(range(len(computed))):
         raise UntraceableError("it keeps results elsewhere than in its return value")
-    ordered = [computed[int(position)] for position in results]
-    output["args"] = [{"tuple": ordered} if type(returned) is tuple else ordered[0]]
+    ordered, appended = tree_map(lambda position: computed[int(position)], (returned, appended))
+    output["args"] = [{"tuple": list(ordered)} if type(returned) is tuple else ordered]
+    output["args"] += [appended] if appended else []
     output["names"] = names  # the keys of a pipeline stage's IntermediateTensors
     return traces[0]

@@ -1,5 +1,6 @@
 """Replaces the forward pass of a loaded model with its fused program."""
 
+import inspect
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -34,8 +35,11 @@ class FusionReport:
     seconds: float = 0.0
 
 
-def as_forward(graph: fx.Graph) -> Callable[..., Any]:
-    """Returns a function that runs `graph`, and is called like the traced module's forward."""
+def as_forward(graph: fx.Graph, kept: list[torch.Tensor] | None = None) -> Callable[..., Any]:
+    """Returns a function that runs `graph`, and is called like the traced module's forward.
+
+    It appends to `kept` what the module did when it was traced.
+    """
     tokens, *_ = graph.nodes
     inputs = [node for node in graph.nodes if "input" in node.meta]
     program = Program(graph.nodes, [tokens, *inputs], graph.output_node().args)
@@ -45,7 +49,9 @@ def as_forward(graph: fx.Graph) -> Callable[..., Any]:
 
     def forward(*args: object, **kwargs: object) -> Any:
         given = tensor_inputs(args, kwargs)
-        result = program(given[name].shape[dim], *map(given.__getitem__, names))[0]
+        result, *appended = program(given[name].shape[dim], *map(given.__getitem__, names))
+        if appended and kept is not None:
+            kept.extend(appended[0])
         return (
             IntermediateTensors(dict(zip(handed_on, result, strict=True))) if handed_on else result
         )
@@ -74,6 +80,7 @@ def fuse(
     longest = config.model_config.max_model_len
     scheduler = config.scheduler_config
     tokens = min(_TRACED_TOKENS, scheduler.max_num_batched_tokens, scheduler.max_num_seqs * longest)
+    kept = on_demand.hidden_states_for_drafter(model)
 
     def first_call(module: Any, *args: object, **kwargs: object) -> Any:
         del module.forward
@@ -84,11 +91,14 @@ def fuse(
             trace = trace_cache.load(entry)
             report.cached = trace is not None
             if trace is None:
-                trace = trace_call(module, ops, args, kwargs, tokens)
+                # A drafter of blocks has its own number of tokens.
+                named = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+                count = named["positions"].shape[-1] if "positions" in named else tokens
+                trace = trace_call(module, ops, args, kwargs, count, kept)
                 trace_cache.store(entry, trace, config.compilation_config.traced_files)
             graph = to_graph(trace, module, ops)
             fused = passes.run(graph, longest)
-            module.forward = as_forward(graph)
+            module.forward = as_forward(graph, kept)
             report.fused += fused
         except Exception as error:  # Dynamo raises many types; _log() reports the fallback
             logger.debug("Tracing failed", exc_info=True)

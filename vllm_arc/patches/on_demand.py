@@ -133,6 +133,12 @@ def take_compiled_modules(model: torch.nn.Module) -> list[Any]:
     return found
 
 
+def hidden_states_for_drafter(model: torch.nn.Module) -> list[torch.Tensor] | None:
+    """Returns the list in which the Transformers backend's hooks leave layers' outputs, if any."""
+    lists = (getattr(layer, "_aux_hidden_states", None) for layer in model.modules())
+    return next((found for found in lists if found is not None), None)
+
+
 def call_through_dynamo(module: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Calls a module from `take_compiled_modules` once through Dynamo, as vLLM would.
 
