@@ -105,6 +105,7 @@ _RUNNER = {
         "FeedDraft",
         "LocateStates",
     ),
+    "drafters": ("ExtendInputs", "BlockInputs", "WalkCandidates"),
     "sampling": ("DrawToken",),
     "penalties": ("CountTokens",),
     "constraints": ("BadWords", "ThinkingBudget"),
@@ -239,6 +240,8 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
 
 def _fused(target: Target, dtype: str) -> Iterator[Instance]:
     yield _typed("rotary", "fused/rotary.hpp", "Rotary", dtype)
+    for struct in ("BlockConvolution", "ScoreEdges"):
+        yield _typed(snake_case(struct), "fused/dflash.hpp", struct, dtype)
     for packed, op in enumerate(("qk_norm_rope_kv_write", "packed_qk_norm_rope_kv_write")):
         constants = {"packed": packed, "batch": min(64 // target.subgroup_size, 4)}
         yield _typed(op, "fused/qk_norm_rope.hpp", "QkNormRopeKvWrite", dtype, constants)

@@ -66,7 +66,7 @@ SERVED = {
         speculative_config spec_method spec_model spec_tokens
         SpeculativeConfig: num_speculative_tokens method subfolder draft_tensor_parallel_size
         SpeculativeConfig: prompt_lookup_max prompt_lookup_min draft_load_config
-        SpeculativeConfig: draft_lm_head_quantization
+        SpeculativeConfig: draft_lm_head_quantization draft_sample_method
         SpeculativeConfig: use_local_argmax_reduction num_speculative_tokens_per_batch_size
     """,
     "several cards": """
@@ -116,7 +116,7 @@ REFUSED = {
     "config/model_config.py": "quantization_config",
     "config/unsupported.py": """
         cpu_offload_gb offload_group_size
-        SpeculativeConfig: rejection_sample_method draft_sample_method enable_adaptive_verification
+        SpeculativeConfig: rejection_sample_method enable_adaptive_verification
         SpeculativeConfig: parallel_drafting prefill_context_kv_only
     """,
     "attention/selector.py": "AttentionConfig: backend_per_kind",

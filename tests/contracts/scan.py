@@ -30,12 +30,16 @@ _LAYERS = "vllm.model_executor.layers"
 # defines it or the function that assigns it.
 OWNERS = {
     "_allow_aot_compile": "vllm.compilation.wrapper.TorchCompileWithNoGuardsWrapper",
+    "_aux_hidden_states": "vllm.model_executor.models.transformers.base.Base",
     "_clear_deepstack_input_embeds": (
         "vllm.model_executor.models.qwen3_vl.Qwen3VLForConditionalGeneration"
     ),
+    "_convolve": "vllm.model_executor.models.qwen3_dflash2.DFlashGroupedConv",
     "_coord_store_port": "vllm.config.ParallelConfig",
     "_dummy_run": "vllm.v1.worker.gpu.model_runner.GPUModelRunner",
     "_forward_method": "vllm.model_executor.custom_op.CustomOp",
+    "_fused_kv_bias": "vllm.model_executor.models.qwen3_dflash.DFlashQwen3Model",
+    "_fused_kv_weight": "vllm.model_executor.models.qwen3_dflash.DFlashQwen3Model",
     "_k_scale_float": f"{_LAYERS}.attention.attention.set_default_quant_scales",
     "_layer": f"{_LAYERS}.fused_moe.runner.shared_experts.SharedExperts",
     "_lora_adapters": "vllm.v1.engine.llm_engine.LLMEngine",

@@ -71,6 +71,10 @@ def test_what_the_patches_for_hybrids_drafts_and_images_replace():
     assert "ngram.speculator.NgramGPUSpeculator" in source(
         "v1/worker/gpu/spec_decode/ngram/config.py"
     )
+    assert "self.draft_logits = DraftLogitsCache(" in source(
+        "v1/worker/gpu/spec_decode/speculator.py"
+    )
+    assert "self._aux_hidden_states.clear()" in source("model_executor/models/transformers/base.py")
     assert "GDN prefill kernel" in source("model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py")
     vision = source("model_executor/models/qwen3_vl.py")
     assert (

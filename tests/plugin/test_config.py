@@ -101,8 +101,8 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
         ({"use_fp64_gumbel": True}, "--use-fp64-gumbel"),
         ({"additional_config": {"offload_expert_layers": "all"}}, "without experts"),
         (
-            {"speculative_config": {**NGRAM, "draft_sample_method": "probabilistic"}},
-            "draft_sample_method",
+            {"speculative_config": {**NGRAM, "rejection_sample_method": "block"}},
+            "rejection_sample_method",
         ),
         ({"architecture": "Mamba"}, "recurrent and hybrid models other than"),
         ({"architecture": "Qwen3Next", "mamba_cache_dtype": "float32"}, "--mamba-cache-dtype"),
@@ -118,6 +118,44 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
 def test_refusals(configure, options, named):
     with pytest.raises(ValueError, match=f"vllm-arc does not serve .*{named}"):
         configure(**options)
+
+
+def drafter(directory, kind, method="draft_model", **settings):
+    config = getattr(transformers, f"{kind}Config")(num_hidden_layers=4, vocab_size=151936)
+    config.architectures = [f"{kind}ForCausalLM"]
+    config.save_pretrained(directory := directory / "drafter")
+    return {"method": method, "model": str(directory), "num_speculative_tokens": 2, **settings}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "named"),
+    [
+        ("Qwen3Next", {}, "hybrid model as the draft model"),
+        ("Llama", {"method": "eagle"}, "by eagle .*eagle3"),
+        ("Qwen3", {"quantization": "modelopt"}, "a drafter with modelopt quantization"),
+        ("Qwen3", {"kv_cache_dtype": "fp8_inc"}, "a drafter's KV cache in fp8_inc"),
+    ],
+)
+def test_refused_drafters(configure, tmp_path, kind, settings, named):
+    with pytest.raises(ValueError, match=f"vllm-arc does not serve .*{named}"):
+        configure(speculative_config=drafter(tmp_path, kind, **settings))
+
+
+def test_a_windowed_drafter_is_matched_by_whole_pages(configure, tmp_path):
+    with pytest.raises(ValueError, match="prefix-match-unit with a drafter that has sliding"):
+        configure("Qwen3Next", speculative_config=drafter(tmp_path, "Gemma2"), prefix_match_unit=16)
+
+
+def test_a_drafter_counts_towards_the_memory_and_uses_our_kernels(configure, tmp_path):
+    from vllm_arc.config.memory_footprint import footprint
+
+    config = configure(
+        speculative_config=drafter(tmp_path, "Qwen3", attention_backend="FLASH_ATTN")
+    )
+    assert config.speculative_config.attention_backend is None
+    alone, both = footprint(configure()), footprint(config)  # the drafter is a copy of the model
+    assert both.kv_bytes(100) == 2 * alone.kv_bytes(100)
+    assert both.weight_bytes == alone.weight_bytes + 2 * alone.linear
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ def stages():
                 "hybrids",
                 "speculation",
                 "mtp",
+                "drafters",
                 "images",
                 "cache_formats",
                 "lora_and_pooling",

@@ -302,6 +302,58 @@ def rows_of_drafts():
     return [owners, depths, *gather(tokens, positions, indices, owners, depths, b.prefill)]
 
 
+def verified_step():
+    """batch() as a drafter sees it, with one draft rejected, and the drafter's own buffers."""
+    b = batch()
+    q_lens, buffers = b.starts.diff().cpu(), SimpleNamespace()
+    firsts = b.computed.cpu()[ROWS]
+    positions = torch.cat(
+        [first + torch.arange(n) for first, n in zip(firsts, q_lens, strict=True)]
+    )
+    step = SimpleNamespace(
+        num_reqs=4,
+        num_tokens=b.tokens,
+        idx_mapping=b.rows,
+        query_start_loc=b.starts,
+        query_start_loc_np=b.starts.cpu().numpy(),
+        num_scheduled_tokens=q_lens.numpy(),
+        seq_lens=b.seq_lens,
+        input_ids=randint(0, VOCABULARY, b.tokens),
+        positions=on_device(positions),
+    )
+    buffers.input_ids, buffers.positions = randint(1, 9, 1200), randint(1, 9, 1200).long()
+    buffers.query_start_loc, buffers.seq_lens = randint(1, 9, SLOTS + 1), randint(1, 9, SLOTS)
+    buffers.is_padding = randint(0, 2, 1200).bool()
+    return step, ints([0, 1, 0, 0]), randint(0, VOCABULARY, SLOTS, 1).long(), buffers
+
+
+@case
+def inputs_of_a_draft_model():
+    step, rejected, last, buffers = verified_step()
+    indices, longest = randint(1, 9, SLOTS).long(), int(step.seq_lens.max())
+    runner("spec_decode.standalone_ar.speculator").prepare_prefill_inputs(
+        buffers, step, last, rejected, buffers.input_ids, buffers.positions, indices, SLOTS, longest
+    )
+    return [*vars(buffers).values(), indices]
+
+
+@case
+def inputs_of_dflash():
+    results = []
+    for from_anchor in (False, True):
+        step, rejected, last, buffers = verified_step()
+        written = [randint(1, 9, n).long() for n in (1200, 1200, 1200, *[SLOTS * 5] * 3)]
+        written += [floats([9]), randint(1, 9, SLOTS).long()]
+        given = ints([1, 2, 1, 0]), rejected, last, randint(0, VOCABULARY, 1, SLOTS)
+        given += floats([0, 0.5, 2]), randint(0, 999, SLOTS).long(), randint(0, 9, SLOTS, 44)
+        sizes = 32, 48, 0, 1, 1, 77, 6 - from_anchor, 5, SLOTS, 1200, LONGEST
+        runner("spec_decode.dflash.speculator").prepare_dflash_inputs(
+            buffers, *written, step, *given, *sizes, from_anchor
+        )
+        results += [*vars(buffers).values(), *written]
+    return results
+
+
 def turboquant_problem():
     """Queries, keys, values, slots, the page table and the length."""
     torch.manual_seed(0)

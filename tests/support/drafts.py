@@ -22,11 +22,11 @@ class Head(torch.nn.Module):
         self.fc.weight.data = torch.cat([4 * torch.eye(size), torch.eye(size).roll(1, 0)], 1)
 
     @torch.no_grad()
-    def draft(self, model, tokens, count):
-        """The logits of each draft after `tokens`."""
+    def draft(self, model, tokens, count, drafts=None):
+        """The logits of each draft after `tokens`. Given `drafts`, it follows those."""
         body, tokens, logits = model.model, list(tokens), []
         hidden = body(torch.tensor([tokens[:-1]])).last_hidden_state
-        for _ in range(count):
+        for step in range(count):
             embedded = body.embed_tokens(torch.tensor([tokens[1:]]))
             x = self.fc(
                 torch.cat(
@@ -38,7 +38,7 @@ class Head(torch.nn.Module):
             mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
             last = self.norm(self.layers[0](x, cos_sin, attention_mask=mask))[:, -1:]
             logits.append(model.lm_head(last)[0, 0])
-            tokens.append(int(logits[-1].argmax()))
+            tokens.append(drafts[step] if drafts else int(logits[-1].argmax()))
             hidden = torch.cat([hidden, last], 1)
         return logits
 

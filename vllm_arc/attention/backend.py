@@ -39,6 +39,10 @@ class ArcMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._init_reorder_batch_threshold(1)
+        # The most tokens of a request that decodes. A separate draft model's pass has one more.
+        drafts = self.vllm_config.speculative_config
+        extra = drafts.max_num_new_slots_for_drafting if drafts else 0
+        self._decode_tokens = 1 + self.vllm_config.num_speculative_tokens + extra
 
     def build(
         self,
@@ -51,7 +55,7 @@ class ArcMetadataBuilder(AttentionMetadataBuilder):
             raise ValueError("vllm-arc's attention cannot mix causal and non-causal requests.")
         # vLLM puts the requests that decode or verify drafts first.
         decodes = requests = step.num_reqs
-        tokens, most = step.max_query_len, 1 + self.vllm_config.num_speculative_tokens
+        tokens, most = step.max_query_len, self._decode_tokens
         if tokens > most:
             lengths = step.query_start_loc_cpu[: requests + 1].diff().tolist()
             leading = list(takewhile(lambda length: length <= most, lengths))

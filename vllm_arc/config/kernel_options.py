@@ -23,6 +23,13 @@ def _is_ours_or_usable(attention_backend: str) -> bool:
     return attention_backend == "CUSTOM" or (attention_backend == "TRITON_ATTN" and has_triton)
 
 
+def _choice_to_drop(option: str, value: object) -> str | None:
+    """Returns the name of the kernels that `value` chooses, unless that choice can stand."""
+    name = getattr(value, "name", str(value))
+    is_usable = option == "attention_backend" and _is_ours_or_usable(name.upper())
+    return None if value in (None, "auto") or is_usable else name
+
+
 def drop_kernel_choices(arguments: EngineArgs) -> None:
     """Resets `KERNEL_OPTIONS`, and logs in one line which of them were set.
 
@@ -35,12 +42,13 @@ def drop_kernel_choices(arguments: EngineArgs) -> None:
     dropped = []
     for owner, field, option in places:
         value = getattr(owner, field)
-        name = getattr(value, "name", str(value))
-        if value in (None, "auto") or (
-            option == "attention_backend" and _is_ours_or_usable(name.upper())
-        ):
-            continue
-        setattr(owner, field, KERNEL_OPTIONS[option])
-        dropped.append(f"--{option.replace('_', '-')} {name}")
+        if name := _choice_to_drop(option, value):
+            setattr(owner, field, KERNEL_OPTIONS[option])
+            dropped.append(f"--{option.replace('_', '-')} {name}")
+    for option in KERNEL_OPTIONS:
+        drafter = arguments.speculative_config or {}
+        if name := _choice_to_drop(option, drafter.get(option)):
+            arguments.speculative_config = drafter | {option: None}
+            dropped.append(f"the drafter's {option} {name}")
     if dropped:
         logger.info("vllm-arc uses its own kernels, so it ignores %s.", ", ".join(dropped))

@@ -178,6 +178,26 @@ def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
     )
 
 
+def _with_drafter(needs: Footprint, config: VllmConfig) -> Footprint:
+    """Adds the layers and the KV cache of a drafter that has both of its own."""
+    speculative = config.speculative_config
+    if getattr(speculative, "method", None) not in ("dflash", "draft_model", "eagle3"):
+        return needs
+    own = copy.copy(config)
+    draft = own.model_config = speculative.draft_model_config
+    if speculative.kv_cache_dtype:
+        own.cache_config = copy.copy(config.cache_config)
+        own.cache_config.cache_dtype = speculative.kv_cache_dtype
+    text = draft.hf_text_config
+    heads = text.num_attention_heads + draft.get_total_num_kv_heads()
+    columns = 2 * heads * draft.get_head_size() + 3 * getattr(text, "intermediate_size", 0)
+    weights = text.num_hidden_layers * text.hidden_size * columns
+    bits = SCHEME_BITS.get(draft.quantization, 4) if draft.quantization else 16
+    return replace(
+        needs, other=needs.other + int(weights * bits / 16), caches=(*needs.caches, *_caches(own))
+    )
+
+
 def footprint(config: VllmConfig) -> Footprint | None:
     """Returns one rank's footprint, or None for an encoder or a model unknown to Transformers."""
     parallel = config.parallel_config
@@ -186,6 +206,7 @@ def footprint(config: VllmConfig) -> Footprint | None:
         or (whole := _unsharded_footprint(config)) is None
     ):
         return None
+    whole = _with_drafter(whole, config)
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     experts = whole.experts // ranks // parallel.data_parallel_size
     return replace(

@@ -33,7 +33,7 @@ def batch_defaults(memory: int) -> tuple[int, int]:
 def fit_defaults(config: VllmConfig, total: int) -> None:
     """Shortens the context and shrinks images to fit `total` bytes, unless the user set them."""
     model, cache = config.model_config, config.cache_config
-    if model is None or cache.kv_cache_memory_bytes:
+    if model is None or model.runner_type == "draft" or cache.kv_cache_memory_bytes:
         return
     media = model.multimodal_config if model.supports_multimodal_inputs else None
     default_images = media is not None and not media.mm_processor_kwargs

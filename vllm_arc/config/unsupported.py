@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from itertools import chain
 
 from vllm import envs as vllm_envs
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_arc.config import additional_config, cuda_only_models
 from vllm_arc.ops import gated_delta, kv_cache_formats
+from vllm_arc.quantization import configs
 
 # Whether the problem applies (by its truth value), what is not served, and what to do instead.
 # The checks yield these lazily, so each may assume that no earlier one applied.
@@ -23,6 +24,22 @@ Problem = tuple[object, str, str]
 # These are values of a Transformers config's model_type.
 _HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _WITH_VISION = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
+_SPECULATORS = (
+    "DFlash2Speculator",
+    "DFlashSpeculator",
+    "EagleSpeculator",
+    "Gemma4Speculator",
+    "MTPSpeculator",
+    "NgramGPUSpeculator",
+    "StandaloneARSpeculator",
+)
+# vLLM's other DFlash drafters change how the context is stored, which layers/drafters.py replaces.
+_DFLASH_DRAFTERS = ("DFlashDraftModel", "DFlash2DraftModel")
+
+
+def _is_recurrent(model: ModelConfig) -> bool:
+    layer_types = getattr(model.hf_text_config, "layer_types", None) or ()
+    return model.is_hybrid or model.is_attention_free or "linear_attention" in layer_types
 
 
 def _hybrid_problems(config: VllmConfig) -> Iterator[Problem]:
@@ -62,19 +79,58 @@ def _speculation_problems(config: VllmConfig) -> Iterator[Problem]:
     additional_config.quantize_draft(config)  # raises for a value that is not a bool
     drafter = (speculative.speculator_config.speculator_class or "").rpartition(".")[2]
     yield (
-        drafter not in ("MTPSpeculator", "NgramGPUSpeculator"),
+        drafter not in _SPECULATORS or speculative.method == "eagle",
         f"speculative decoding by {speculative.method} ({drafter})",
-        "Use the method mtp, on a model with one MTP layer, or ngram.",
+        "Use the method mtp, with one MTP layer or Gemma 4's assistant, or dflash, eagle3, "
+        "draft_model or ngram.",
     )
     for option, default in (
         ("rejection_sample_method", "standard"),
-        ("draft_sample_method", "greedy"),
         ("enable_adaptive_verification", False),
-        ("parallel_drafting", None),
+        ("parallel_drafting", speculative.speculator_config.parallel_drafting),
         ("prefill_context_kv_only", False),
     ):
         value = getattr(speculative, option)
         yield value and value != default, f"the speculative {option} {value}", "Leave it out."
+    if speculative.draft_model_config is not config.model_config:
+        yield from _drafter_problems(config)
+
+
+def _drafter_problems(config: VllmConfig) -> Iterator[Problem]:
+    speculative = config.speculative_config
+    draft, is_separate = speculative.draft_model_config, speculative.method == "draft_model"
+    yield (
+        speculative.method == "dflash" and draft.architecture not in _DFLASH_DRAFTERS,
+        f"the DFlash drafter {draft.architecture}",
+        f"It takes {', '.join(_DFLASH_DRAFTERS)}.",
+    )
+    layer_types = getattr(draft.hf_text_config, "layer_types", None) or ()
+    yield (
+        config.model_config.is_hybrid
+        and config.cache_config.enable_prefix_caching
+        and config.cache_config.prefix_match_unit
+        and "sliding_attention" in layer_types,
+        "--prefix-match-unit with a drafter that has sliding windows, which vLLM matches by pages",
+        "Leave it out.",
+    )
+    # A recurrent state cannot be taken back to the last accepted draft.
+    yield (
+        is_separate and _is_recurrent(draft),
+        "a recurrent or hybrid model as the draft model",
+        "Use a draft model with attention only, or the method mtp or dflash.",
+    )
+    yield (
+        is_separate and draft.architecture in cuda_only_models.NEED_CUDA,
+        f"{draft.architecture} as the draft model, because vLLM's code for it needs CUDA",
+        "Use another draft model.",
+    )
+    yield (
+        draft.quantization not in (None, *configs.SERVED),
+        f"a drafter with {draft.quantization} quantization",
+        'Use its 16-bit checkpoint, with "quantization": "sym_int4" in --speculative-config.',
+    )
+    name = speculative.kv_cache_dtype or config.cache_config.cache_dtype
+    yield from _format_problems(draft, name, f"a drafter's KV cache in {name}")
 
 
 def _cache_problems(config: VllmConfig) -> Iterator[Problem]:
@@ -90,9 +146,12 @@ def _cache_problems(config: VllmConfig) -> Iterator[Problem]:
         "turboquant_boundary_layers on a hybrid model",
         "Name the layers by --kv-cache-dtype-skip-layers.",
     )
+    yield from _format_problems(model, name, f"--kv-cache-dtype {name}")
+
+
+def _format_problems(model: ModelConfig, name: str, option: str) -> Iterator[Problem]:
     if name == "auto" or f"torch.{name}" == str(model.dtype):
         return
-    option = f"--kv-cache-dtype {name}"
     yield (
         name not in kv_cache_formats.FORMATS,
         option,
@@ -111,7 +170,6 @@ def _cache_problems(config: VllmConfig) -> Iterator[Problem]:
 
 def _model_problems(config: VllmConfig) -> Iterator[Problem]:
     model = config.model_config
-    layer_types = getattr(model.hf_text_config, "layer_types", None) or ()
     use_a_decoder = "Use a decoder model such as Llama, Qwen3, Gemma, gpt-oss or DeepSeek-V2."
     for name in model.architectures:
         needs = cuda_only_models.NEED_CUDA.get(name)
@@ -125,7 +183,7 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
             f"{name}, because it is an encoder that fills in masked tokens",
             f"For its embeddings, add --hf-overrides {shlex.quote(json.dumps(encoder))}.",
         )
-    if model.is_hybrid or model.is_attention_free or "linear_attention" in layer_types:
+    if _is_recurrent(model):
         yield from _hybrid_problems(config)
     yield (
         model.use_mla and getattr(config.attention_config.backend, "name", "") == "TRITON_ATTN",
@@ -193,7 +251,8 @@ def _engine_problems(config: VllmConfig) -> Iterator[Problem]:
 
 def refuse_unsupported(config: VllmConfig) -> None:
     """Raises ValueError for the first part of `config` that is not served, with a way out."""
-    if config.model_config is None:
+    # vLLM copies the config for a drafter, which has been checked along with its model.
+    if config.model_config is None or config.model_config.runner_type == "draft":
         return
     current_platform.check_if_supports_dtype(config.model_config.dtype)
     checks = (

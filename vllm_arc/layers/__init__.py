@@ -11,6 +11,7 @@ from vllm_arc.layers import (
     activation,
     attention,
     collectives,
+    drafters,
     embedding,
     gated_delta,
     linear,
@@ -41,6 +42,7 @@ def bind_kernels(
         norm.bind,
         activation.bind,
         rotary.bind,
+        drafters.bind,
     )
     for name, layer in model.named_modules():
         if served := next(filter(None, (bind(layer, dtype) for bind in binders)), None):

@@ -62,6 +62,13 @@ class Rebinding(Enum):
         f"{_ROPE}.mrope.MRotaryEmbedding.forward_native",
     )
 
+    DFLASH_CONTEXT = (
+        "precompute_and_store_context_kv",
+        f"{_MODELS}.qwen3_dflash.DFlashQwen3Model.precompute_and_store_context_kv",
+    )
+    DFLASH_CONVOLUTION = "_convolve", f"{_MODELS}.qwen3_dflash2.DFlashGroupedConv._convolve"
+    DFLASH_SELECTOR = "forward", f"{_MODELS}.qwen3_dflash2.CandidateSelector.forward"
+
     # Set on the tensor parallel group.
     ALL_REDUCE = "all_reduce", "vllm.distributed.parallel_state.GroupCoordinator.all_reduce"
     ALL_GATHER = "all_gather", "vllm.distributed.parallel_state.GroupCoordinator.all_gather"

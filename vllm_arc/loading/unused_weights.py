@@ -18,6 +18,8 @@ _SPARE = re.compile(
     # These serve only an fp8 cache, or attention that computes in fp8.
     r"|\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
     r"|\.([qkv]_proj\.|prob_)output_scale$"
+    # A drafter's map from the model's vocabulary to its own, which only its training needs.
+    r"|^t2d$"
 )
 # The config keys that count the multi-token prediction (MTP) layers after the model's own.
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")

@@ -40,6 +40,8 @@ def prepare_worker(device: Device) -> None:
     from vllm.utils.math_utils import next_power_of_2
     from vllm.v1.worker.gpu import buffer_utils, model_runner
     from vllm.v1.worker.gpu.model_states import mamba_hybrid
+    from vllm.v1.worker.gpu.spec_decode import speculator
+    from vllm.v1.worker.gpu.spec_decode.dflash2 import speculator as dflash2
     from vllm.v1.worker.gpu.spec_decode.eagle import utils as eagle
     from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 
@@ -47,7 +49,13 @@ def prepare_worker(device: Device) -> None:
     from vllm_arc.loading.loader import ArcModelLoader
     from vllm_arc.parallel import pipeline
     from vllm_arc.quantization import moe_method
-    from vllm_arc.worker import ngram_speculator, sampler, triton_overrides, verifier
+    from vllm_arc.worker import (
+        ngram_speculator,
+        sampled_drafts,
+        sampler,
+        triton_overrides,
+        verifier,
+    )
     from vllm_arc.worker.mirrored_buffer import MirroredBuffer
 
     for owner, name, replacement in torch_replacements(device):
@@ -63,6 +71,8 @@ def prepare_worker(device: Device) -> None:
     # These classes are looked up by name when an engine starts, and no platform hook chooses them.
     mamba_hybrid.MambaHybridModelState = gated_delta_backend.HybridModelState
     ngram.NgramGPUSpeculator = ngram_speculator.NgramSpeculator
+    speculator.DraftLogitsCache = sampled_drafts.NoDraftLogits
+    dflash2.CandidateSampler._cache_draft_logits = lambda *_: None
     model_runner.PPHandler = pipeline.SampledTokens
     model_runner.Sampler = sampler.ArcSampler
     model_runner.RejectionSampler = verifier.ArcVerifier

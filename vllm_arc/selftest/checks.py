@@ -192,6 +192,8 @@ def _of_dtype(
     yield check("fused", "RMSNorm to int8", fused.norm_to_int8, names, allowance=0.015)
     names = [instance_name(op, dtype) for op in ("rotary", "qk_norm_rope_kv_write", "write_cache")]
     yield check("fused", "rotary and cache write", fused.rope, names, True)
+    names = [instance_name(op, dtype) for op in ("block_convolution", "score_edges")]
+    yield check("fused", "DFlash2's layers", fused.dflash_layers, names)
     yield check(
         "runner", "greedy sampling", runner.sampler, [instance_name("count_nans", dtype)], True
     )

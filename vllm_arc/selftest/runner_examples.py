@@ -137,6 +137,33 @@ def _drafts() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
     }
 
 
+def _drafters() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
+    step = {
+        "cu_q_lens": [0, 3, 5], "positions": [14, 15, 16, 0, 1], "rejected": [1, 0],
+        "last_sampled": [30, 40], "capacity": 3, "longest": 18, **_TWO_REQUESTS,
+    }
+    yield "extend_inputs", 3, {"seq_lens": [17, 2], "input_ids": [5, 6, 7, 8, 9], **step}, {
+        "extended": [5, 6, 40, 0, 8, 9, 30], "extended_positions": [14, 15, 16, 17, 0, 1, 2],
+        "extended_cu_q_lens": [0, 4, 7, 7], "extended_lens": [18, 3, 0], "last_indices": [2, 6, 0],
+    }
+    yield "block_inputs", 3, {
+        "sampled": [2, 0], "upcoming": [20, 0], "temperatures": [0.5, 2], "seeds": [3, 4],
+        "page_table": [2, 5, 1, 0], "table_stride": 2, "page_size": 16, "page_stride": 16,
+        "mask_token": 99, "block": 3, "drafts": 2, "tokens": 5, "token_capacity": 7, **step,
+    }, {
+        "context_positions": [14, 15, 0, 0, 1], "context_slots": [46, 47, -1, 16, 17],
+        "block_ids": [40, 99, 99, 20, 99, 99, 0], "block_positions": [16, 17, 17, 2, 3, 4, 0],
+        "block_slots": [80, 81, -1, 18, 19, 20, -1], "is_padding": [0, 0, 0, 0, 0, 0, 1],
+        "block_cu_q_lens": [0, 3, 6, 6], "block_lens": [18, 5, 0],
+        "draft_queries": [1, 2, 4, 5, 0, 0], "draft_positions": [17, 18, 3, 4, 0, 0],
+        "draft_owners": [1, 1, 0, 0, -1, -1], "own_temperatures": [0.5, 2], "own_seeds": [3, 4],
+    }
+    yield "walk_candidates", 1, {
+        "scores": [1, 2, 1, 2, 0, 9, 4, 3], "candidates": [10, 11, 12, 13], "seeds": [0],
+        "draft_positions": [5, 6], "draft_owners": [0, 0], "drafts": 2, "width": 2,
+    }, {"tokens": [11, 12]}
+
+
 def _sampler() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
     row = {"vocabulary": 4, **_ONE_ROW}
     yield "count_tokens", 1, {
@@ -167,6 +194,7 @@ def _sampler() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
 
 # By the op. Each takes the name of the instance to launch.
 EXAMPLES: dict[str, Callable[[str], Pairs]] = {
-    one[0]: partial(_example, *one[1:]) for one in (*_batch(), *_drafts(), *_sampler())
+    one[0]: partial(_example, *one[1:])
+    for one in (*_batch(), *_drafts(), *_drafters(), *_sampler())
 }
-DRAFT_KERNELS = tuple(one[0] for one in _drafts())
+DRAFT_KERNELS = tuple(one[0] for one in (*_drafts(), *_drafters()))

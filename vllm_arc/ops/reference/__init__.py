@@ -13,11 +13,13 @@ from vllm_arc.ops.reference.attention import (
 )
 from vllm_arc.ops.reference.fused import (
     add_rms_norm,
+    block_convolution,
     gated_activation,
     qk_norm_rope_kv_write,
     rms_norm,
     rotary,
     rotary_heads_first,
+    score_edges,
 )
 from vllm_arc.ops.reference.gdn import gated_delta
 from vllm_arc.ops.reference.gemm import (
@@ -41,6 +43,7 @@ __all__ = [
     "add_lora",
     "add_rms_norm",
     "as_cached",
+    "block_convolution",
     "dequantize",
     "draw",
     "expert_mlp",
@@ -60,6 +63,7 @@ __all__ = [
     "rotary_heads_first",
     "round_to_int4",
     "route",
+    "score_edges",
     "top_k_top_p",
     "top_logprobs",
     "write_cache",

@@ -85,3 +85,27 @@ def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
     if activation == "silu":
         return functional.silu(gate) * up
     return functional.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
+
+
+def block_convolution(
+    x: torch.Tensor, weights: torch.Tensor, terms: torch.Tensor, block: int
+) -> torch.Tensor:
+    rows, channels = x.shape
+    taps = weights.float() + terms.float().repeat_interleave(channels // terms.shape[2], 2)
+    offsets = torch.arange(rows, device=x.device)[:, None] % block
+    earlier = [x.float().roll(tap, 0).where(offsets >= tap, 0) for tap in range(len(weights))]
+    return (taps * torch.stack(earlier, 1)).sum(1)
+
+
+def score_edges(
+    before: torch.Tensor,
+    after: torch.Tensor,
+    candidates: torch.Tensor,
+    logits: torch.Tensor,
+    hidden: torch.Tensor,
+    anchors: torch.Tensor,
+) -> torch.Tensor:
+    earlier = candidates.roll(1, 1)
+    earlier[:, 0] = anchors[:, None].clamp(0, len(before) - 1)
+    weighted = before[earlier].float() * hidden[:, :, None].float()
+    return logits[:, :, None] + weighted @ after[candidates].float().mT

@@ -2,9 +2,9 @@
 
 import torch
 
-from vllm_arc.ops import activation, attention, norm, reference, rotary
+from vllm_arc.ops import activation, attention, dflash, norm, reference, rotary
 from vllm_arc.ops.qk_norm_rope import QKNorm, RopeTables, qk_norm_rope_kv_write
-from vllm_arc.selftest.problems.operands import Pairs, compare, randn, to_device
+from vllm_arc.selftest.problems.operands import Pairs, compare, ints, randn, to_device
 
 
 def norms(dtype: torch.dtype, width: int) -> Pairs:
@@ -27,6 +27,14 @@ def activations(dtype: torch.dtype, width: int) -> Pairs:
             randn(dtype, 3, 2 * width),
             name,
         )
+
+
+def dflash_layers(dtype: torch.dtype) -> Pairs:
+    x, weights, terms = randn(dtype, 10, 288), randn(dtype, 3, 288), randn(dtype, 10, 3, 18)
+    yield from compare(dflash.block_convolution, reference.block_convolution, x, weights, terms, 5)
+    candidates, hidden = torch.randint(50, (2, 3, 5)), randn(dtype, 2, 3, 40)
+    operands = *randn(dtype, 2, 50, 40), candidates, torch.randn(2, 3, 5), hidden, ints(7, 9)
+    yield from compare(dflash.score_edges, reference.score_edges, *operands)
 
 
 def rope(dtype: torch.dtype) -> Pairs:

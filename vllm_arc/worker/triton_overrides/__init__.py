@@ -16,6 +16,8 @@ from vllm_arc.worker.triton_overrides import (
     bad_words,
     block_table,
     buffer_utils,
+    dflash,
+    draft_model,
     greedy_argmax,
     gumbel,
     input_batch,
@@ -51,6 +53,7 @@ class WithGrid:
 
 # By the vLLM module that defines the originals.
 OVERRIDES: dict[str, list[Callable[..., Any]]] = {
+    "vllm.model_executor.layers.logits_processor": [dflash._topk],
     "vllm.v1.sample.ops.topk_topp_sampler": [topk_topp_sampler.apply_top_k_top_p],
     "vllm.v1.worker.gpu.block_table": [
         WithGrid(block_table._gather_block_tables_kernel),
@@ -82,6 +85,10 @@ OVERRIDES: dict[str, list[Callable[..., Any]]] = {
     "vllm.v1.worker.gpu.sample.penalties": [penalties.bincount, penalties.apply_penalties],
     "vllm.v1.worker.gpu.sample.prompt_logprob": [prompt_logprob.get_prompt_logprobs_token_ids],
     "vllm.v1.worker.gpu.sample.thinking_budget": [thinking_budget.apply_thinking_budget],
+    "vllm.v1.worker.gpu.spec_decode.dflash.speculator": [dflash.prepare_dflash_inputs],
+    "vllm.v1.worker.gpu.spec_decode.dflash2.speculator": [
+        WithGrid(dflash._selector_walk_kernel),
+    ],
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler": [
         rejection_sampler.gather_draft_sampled,
         rejection_sampler._flatten_sampled_kernel,
@@ -89,6 +96,7 @@ OVERRIDES: dict[str, list[Callable[..., Any]]] = {
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils": [
         rejection_sampler_utils.rejection_sample
     ],
+    "vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator": [draft_model.prepare_prefill_inputs],
     "vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator": [
         speculator.prepare_prefill_inputs,
         speculator._prepare_decode_inputs_kernel,

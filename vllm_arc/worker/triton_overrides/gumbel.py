@@ -15,9 +15,13 @@ def gumbel_sample(
     is_drafting: bool,
     **options: object,
 ) -> Tensor:
-    """Returns one token for each row of logits. vLLM's further `options` must all be off."""
-    if is_drafting or any(value is not None and value is not False for value in options.values()):
-        raise NotImplementedError("vllm-arc does not serve draft or float64 sampling.")
+    """Returns one token for each row of logits.
+
+    A draft gets the same noise as the target model's token, and its logits are not kept (see
+    sampled_drafts.py).
+    """
+    if options.get("use_fp64") or options.get("bias") is not None:
+        raise NotImplementedError("vllm-arc does not serve float64 or biased sampling.")
     return sampling.sample(logits, expanded_idx_mapping, temperature, seed, pos, apply_temperature)
 
 
