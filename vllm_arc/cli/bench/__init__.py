@@ -1,6 +1,7 @@
 """Measures a model's first-token and next-token latency, its tokens a second, its peak memory and
-its share of the memory's bandwidth. Options after `--` go to the engine, as for `vllm serve`. The
-exit status is 1 if the model cannot be served, and 2 if an option is wrong."""
+its share of the memory's bandwidth. Options after `--` go to the engine, as for `vllm serve`. With
+a --speculative-config among them, it also measures the acceptance and the speed of drafts on real
+text. The exit status is 1 if the model cannot be served, and 2 if an option is wrong."""
 
 import argparse
 import csv
@@ -8,6 +9,7 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from vllm_arc.cli.arguments import writable_file
 from vllm_arc.cli.output import output_to_stderr
@@ -21,6 +23,15 @@ _HEADINGS = {
     "tokens_per_second": "Tokens/s",
     "peak_memory_gib": "Peak memory, GiB",
     "bandwidth_percent": "Bandwidth, %",
+}
+_DRAFT_HEADINGS = {
+    "text": "Text",
+    "drafts": "Drafts",
+    "tokens_per_second": "Tokens/s",
+    "speedup": "Speed-up",
+    "tokens_per_step": "Tokens/step",
+    "accepted_percent": "Accepted, %",
+    "accepted_percent_by_draft": "By draft, %",
 }
 
 
@@ -37,6 +48,12 @@ def _count(text: str) -> int:
     if not re.fullmatch(r"0*[1-9][0-9]*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _temperature(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or float(text) > 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a temperature from 0 to 2")
+    return float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +74,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the median of these is given, after one to warm up (default: 3)",
     )
     parser.add_argument(
+        "--drafts",
+        type=_count,
+        nargs="+",
+        default=[],
+        metavar="N",
+        help="also try these numbers of drafts on real text, each on a new engine",
+    )
+    parser.add_argument(
+        "--temperature", type=_temperature, default=0.0, help="of the real text (default: 0)"
+    )
+    parser.add_argument(
         "--csv", type=writable_file, metavar="FILE", help="also write the table there"
     )
     parser.epilog = (
@@ -65,8 +93,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(takes_options=True)
 
 
-def _table(rows: Sequence[Mapping[str, float]]) -> str:
-    cells = [list(_HEADINGS.values()), *([f"{row[key]:g}" for key in _HEADINGS] for row in rows)]
+def _cell(value: str | float | list[float] | None) -> str:
+    if isinstance(value, list):
+        return " ".join(f"{number:.0f}" for number in value)
+    return f"{value:g}" if isinstance(value, int | float) else value or ""
+
+
+def _table(rows: Sequence[Mapping[str, Any]], headings: Mapping[str, str] = _HEADINGS) -> str:
+    cells = [list(headings.values()), *([_cell(row[key]) for key in headings] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
 
@@ -82,6 +116,8 @@ def run(arguments: argparse.Namespace) -> int:
                 arguments.pairs,
                 arguments.batch,
                 arguments.rounds,
+                arguments.drafts,
+                arguments.temperature,
             )
     except (ValueError, OSError) as error:
         print(f"vllm-arc: {error}", file=sys.stderr)
@@ -91,6 +127,9 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"{result['model']} on {result['card']}, with {result['bandwidth']}")
         print(_table(result["rows"]))
+        if result["drafts"]:
+            print(f"\nOn real text, at a temperature of {arguments.temperature:g}")
+            print(_table(result["drafts"], _DRAFT_HEADINGS))
     if arguments.csv:
         with arguments.csv.open("w", newline="") as file:
             writer = csv.DictWriter(file, ["model", "card", *_HEADINGS])

@@ -1,15 +1,15 @@
 """Times the requests of `vllm-arc bench` on an engine in this process."""
 
-import os
 import random
 import statistics
-import time
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from vllm_arc.cli.bench import drafts, prompts
+from vllm_arc.cli.bench.engine import generate, parse, running, speculates, with_drafts
+from vllm_arc.config import sizing
 from vllm_arc.device import current_device
 from vllm_arc.device.timing import wall_seconds
 
@@ -22,76 +22,47 @@ def _copy_bandwidth() -> float:
     return 2 * source.nbytes / fastest / 1e9
 
 
-def _start(model: str, options: Sequence[str], max_model_len: int, batch: int) -> Any:
-    """Returns an engine with just enough KV cache, and the model's memory footprint."""
-    from vllm import EngineArgs, LLMEngine
-    from vllm.usage.usage_lib import UsageContext
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    from vllm_arc.config import sizing
-
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-arc bench MODEL --"))
-    parser.set_defaults(
-        model=model,
-        max_model_len=max_model_len,
-        max_num_seqs=batch,
-        enable_prefix_caching=False,
-        disable_log_stats=True,
-    )
-    settings = EngineArgs.from_cli_args(parser.parse_args(list(options)))
-    config = settings.create_engine_config(UsageContext.LLM_CLASS)
-    if (
-        config.model_config.max_model_len < max_model_len
-        or config.scheduler_config.max_num_seqs < batch
-    ):
-        raise ValueError(
-            f"This needs --max-model-len {max_model_len} and --max-num-seqs {batch}, or more."
-        )
-    # A cache that fills the card would make every model's peak the same.
-    footprint, cache = sizing.footprint(config), config.cache_config
-    if footprint and not cache.kv_cache_memory_bytes:
-        tokens = (
-            config.model_config.max_model_len + 2 * cache.block_size
-        ) * batch + cache.block_size
-        # A hybrid's request holds two recurrent states, and its pages are as large as one.
-        state = sum(size for size, window in footprint.caches if window == 1)
-        min_bytes = tokens * (footprint.kv_bytes(1) - state) + 4 * (batch + 1) * state
-        cache.kv_cache_memory_bytes = int(1.25 * min_bytes)
-    return LLMEngine.from_vllm_config(config, disable_log_stats=True), footprint
-
-
 def _round(engine: Any, inputs: int, outputs: int, batch: int) -> tuple[float, float]:
     """Returns the mean seconds to a request's first token, and between its later tokens."""
-    from vllm import SamplingParams
-
-    settings = SamplingParams(temperature=0, max_tokens=outputs, ignore_eos=True, detokenize=False)
     tokens = range(engine.model_config.get_vocab_size())
-    prompts = [random.Random(seed).choices(tokens, k=inputs) for seed in range(batch)]
-    first: dict[str, float] = {}
-    last: dict[str, float] = {}
-    start = time.perf_counter()
-    for prompt in prompts:
-        engine.add_request(
-            uuid.uuid4().hex, {"type": "token", "prompt_token_ids": prompt}, settings
-        )
-    while engine.has_unfinished_requests():
-        for output in engine.step():
-            if output.outputs[0].finish_reason == "error":
-                raise ValueError("A request failed; the cause is in the log above.")
-            last[output.request_id] = time.perf_counter() - start
-            first.setdefault(output.request_id, last[output.request_id])
-    to_first = statistics.mean(first.values())
-    return to_first, (statistics.mean(last.values()) - to_first) / (outputs - 1)
+    drawn = [random.Random(seed).choices(tokens, k=inputs) for seed in range(batch)]
+    replies = generate(engine, drawn, temperature=0, max_tokens=outputs, ignore_eos=True)
+    to_first = statistics.mean(reply.first for reply in replies)
+    return to_first, (statistics.mean(reply.last for reply in replies) - to_first) / (outputs - 1)
 
 
 def measure(
-    model: str, options: Sequence[str], pairs: Sequence[tuple[int, int]], batch: int, rounds: int
+    model: str,
+    options: Sequence[str],
+    pairs: Sequence[tuple[int, int]],
+    batch: int,
+    rounds: int,
+    draft_counts: Sequence[int] = (),
+    temperature: float = 0.0,
 ) -> dict[str, Any]:
-    """Returns the result that `--json` prints, with a row for each (input, output) token count."""
-    device = current_device()
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    engine, footprint = _start(model, options, max(map(sum, pairs)), batch)
-    try:
+    """Returns the result that `--json` prints, with a row for each (input, output) token count.
+
+    If the engine drafts, real text is measured too: with its own number of drafts, with none, and
+    with each of `draft_counts`.
+    """
+    device, needed = current_device(), max(map(sum, pairs))
+    reply = max(outputs for _, outputs in pairs)
+    for_text = prompts.MAX_TOKENS + reply
+    settings = parse(model, options, max(needed, for_text), batch)
+    reads_text = (
+        speculates(settings)
+        and not settings.skip_tokenizer_init
+        and not 0 < settings.max_model_len < for_text
+    )
+    if draft_counts and not reads_text:
+        raise ValueError(
+            f"--drafts needs a --speculative-config after --, a tokenizer, and --max-model-len "
+            f"{for_text} or more."
+        )
+    settings = settings if reads_text else parse(model, options, needed, batch)
+    with running(settings, needed, batch) as engine:
+        footprint = sizing.footprint(engine.vllm_config)
+        own_count = engine.vllm_config.num_speculative_tokens
         (weight_bytes,) = engine.collective_rpc(
             lambda worker: worker.model_runner.kernel_report.weight_bytes
         )
@@ -100,8 +71,11 @@ def measure(
             _, *times = (_round(engine, inputs, outputs, batch) for _ in range(rounds + 1))
             first, between = map(statistics.median, zip(*times, strict=True))
             measured.append((inputs, outputs, first, between, device.peak_memory()))
-    finally:
-        engine.engine_core.shutdown()
+        on_text = list(drafts.measure(engine, reply, batch, temperature)) if reads_text else []
+    for count in sorted({0, *draft_counts} - {own_count}) if reads_text else ():
+        settings = with_drafts(parse(model, options, for_text, batch), count)
+        with running(settings, for_text, batch) as engine:
+            on_text += drafts.measure(engine, reply, batch, temperature)
     bandwidth = device.card.bandwidth or _copy_bandwidth()
     rows = []
     for inputs, outputs, first, between, peak in measured:
@@ -126,4 +100,5 @@ def measure(
         "card": device.card.name,
         "bandwidth": f"{bandwidth:.0f} GB/s {how}",
         "rows": rows,
+        "drafts": drafts.compare(on_text),
     }
