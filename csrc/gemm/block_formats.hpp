@@ -29,18 +29,17 @@ XE_FN f32 above_power_of_two(u32 word, int from) {
 template <class W, int kWidth, int kZeroCode>
 struct IntegerCode {
   static constexpr int kBits = kWidth, kPlanes = 1, kZero = kZeroCode, kValueOffset = 1 << kBits;
-  static constexpr int kOffset = kBits == 4      ? Int4<W>::kOffset
-                                 : kSame<W, f16> ? 1024
-                                                 : 128,
-                       kDivisor = 1;
+  static constexpr int kByteOffset = kSame<W, f16> ? 1024 : 128;  // where W's values are 1 apart
+  static constexpr int kOffset = kBits == 4 ? Int4<W>::kOffset : kByteOffset, kDivisor = 1;
   template <int kDepth>
   using Codes = BlockCodes<kBits, kDepth>;
 
   template <class Loaded>
   static XE_FN f32 value(const Loaded& codes, int index, int second) {
-    if (kBits != 4)
-      return above_power_of_two<kBits>(codes.quad(index), 8 * byte_in_quad(index, second));
-    return above_power_of_two<4>(codes.low.words[index / 4], index % 4 * 4 + 16 * second);
+    if (kBits == 4) {
+      return above_power_of_two<4>(codes.low.words[index / 4], index % 4 * 4 + 16 * second);
+    }
+    return above_power_of_two<kBits>(codes.quad(index), 8 * byte_in_quad(index, second));
   }
   template <class Loaded>
   static XE_FN u32 pair(const Loaded& codes, int index, int) {
@@ -77,8 +76,8 @@ struct TableCode {
   static constexpr bool kAsSubnormals = kPairArithmetic && kSame<W, bf16>;
   static constexpr int kBits = 4, kZero = 128, kValueOffset = 256;
   static constexpr int kPlanes = kAsSubnormals ? 1 : Int8<W>::kPlanes;
-  static constexpr int kOffset = kAsSubnormals ? 0 : Int8<W>::kOffset,
-                       kDivisor = kAsSubnormals ? 64 : 1;
+  static constexpr int kOffset = kAsSubnormals ? 0 : Int8<W>::kOffset;
+  static constexpr int kDivisor = kAsSubnormals ? 64 : 1;
   template <int kDepth>
   using Codes = TableCodes<kDepth>;
 

@@ -69,6 +69,9 @@ def quantized(
     weight = random_weight(dtype, weight_format, group_size, 128, k)
     packed, x = quantized_linear.pack(to_device(weight), dtype), randn(dtype, rows, k)
     yield from _gemm(quantized_linear.quantized_linear, packed, reference.dequantize(weight), x, x)
+    if rows >= current_device().manifest.dequantized_rows:  # that kernel serves embeddings too
+        ids = torch.tensor([127, 0, 21])
+        yield quantized_linear.look_up(to_device(ids), packed), reference.dequantize(weight)[ids]
     square = random_weight(dtype, weight_format, group_size, 128, 128)
     packed = quantized_linear.pack(to_device(square), dtype)
     yield from _fused(packed, reference.dequantize(square), randn(dtype, rows, 128))
