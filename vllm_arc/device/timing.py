@@ -39,8 +39,11 @@ def replay_timer(
         run_all()  # loads the kernels, which cannot be done in a capture
         (graph := new_graph(False)).capture(run_all)
     graph.replay()
-    replays = range(max(round(duration / wall_seconds(graph.replay)), 1))
+    replays = max(round(duration / wall_seconds(graph.replay)), 1)
+
+    def replay() -> None:
+        for _ in range(replays):
+            graph.replay()
+
     # The function refers to `calls`, which keeps their tensors alive for the graph.
-    return lambda: (
-        wall_seconds(lambda: [graph.replay() for _ in replays]) / len(replays) / len(calls)
-    )
+    return lambda: wall_seconds(replay) / (replays * len(calls))

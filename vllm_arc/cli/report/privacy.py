@@ -33,7 +33,8 @@ def _flags_and_values(options: Sequence[str]) -> list[tuple[str, str]]:
 
 def _options(options: Sequence[str]) -> tuple[list[str], list[str]]:
     """Returns the options as a report may show them, and the values that it may not."""
-    shown, hidden, public = [], [], False
+    shown: list[str] = []
+    hidden, public = [], False
     for flag, value in _flags_and_values(options):
         public = flag.replace("_", "-") in _PUBLIC_OPTIONS if flag else public
         shown += filter(None, (flag, value if public or not value else "<value>"))

@@ -43,6 +43,6 @@ def multiply_adds() -> Pairs:
         probe = probes.tile_multiply_adds(to_device(x))
         probe.run(_STEPS)
         chains = manifest.kernels[f"tile_multiply_adds_{rows}"].constants["chains"]
-        start = sum(range(chains)) * rows * manifest.tile_columns
+        initial = sum(range(chains)) * rows * manifest.tile_columns
         added = _STEPS * probe.work // (2 * len(probe.result)) * x.double().mean()
-        yield probe.result, (start + added).expand(len(probe.result))
+        yield probe.result, (initial + added).expand(len(probe.result))
