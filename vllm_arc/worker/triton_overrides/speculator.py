@@ -53,7 +53,7 @@ def _prepare_decode_inputs_kernel(
     seq_lens_ptr: Tensor,
     max_model_len: int,
     max_num_reqs: int,
-    ADVANCE_DRAFT_POSITIONS: bool,
+    ADVANCE_DRAFT_POSITIONS: bool = True,
     **_: object,
 ) -> None:
     """Makes each request's first draft the input of the head's second pass."""
