@@ -111,7 +111,7 @@ def test_candidates_run_and_are_right(name, each_device):
     ("rows_of_the_fault", "verdict"), [(128, "the reference"), (256, "the default plan")]
 )
 def test_a_wrong_plan_is_noticed(rows_of_the_fault, verdict, each_device, monkeypatch):
-    """The kernel is wrong only with the chosen splits, and only for a weight of that height."""
+    """The kernel leaves outputs unwritten, but only with three splits and that many outputs."""
     weight = quantized_linear.pack(int4(256, K), F16)
     ((problem, calls),) = record(
         lambda: quantized_linear.quantized_linear(x_of(1, K), weight)
@@ -120,12 +120,13 @@ def test_a_wrong_plan_is_noticed(rows_of_the_fault, verdict, each_device, monkey
     kernel = each_device.kernels[name]
 
     def launch(groups, threads, **arguments):
+        before = arguments["out"][:, -16:].clone()
         kernel.launch(groups, threads, **arguments)
         if (
             threads == 3 * each_device.manifest.subgroup_size
             and arguments["n"] == rows_of_the_fault
         ):
-            arguments["out"][:, -16:] = 0
+            arguments["out"][:, -16:] = before
 
     monkeypatch.setitem(each_device.kernels, name, replace(kernel, launch=launch))
     verification._against_reference.cache_clear()

@@ -66,6 +66,10 @@ class Tuner:
     def is_out_of_time(self) -> bool:
         return time.monotonic() > self._deadline
 
+    def _check_time(self) -> None:
+        if self.is_out_of_time():
+            raise _OutOfTimeError
+
     def tune(self, recorded: Mapping[Problem, Sequence[Call]]) -> Iterator[Entry]:
         """Yields the entry of each problem of a step, first those that take most of its time."""
         device = current_device()
@@ -89,9 +93,7 @@ class Tuner:
             yield entry
 
     def _timer(self, problem: Problem, replays: Replays, choice: Choice | None) -> Timer | None:
-        # A kernel's first use builds it, which can take the driver seconds.
-        if self.is_out_of_time():
-            raise _OutOfTimeError
+        self._check_time()  # a kernel's first use builds it, which can take the driver seconds
         if choice and choice.kernel != LIBRARY:
             if choice.kernel in self._broken:
                 return None
@@ -102,11 +104,16 @@ class Tuner:
                 self._broken.add(choice.kernel)
                 return None
         with choosing({problem: choice}.get):
-            return replays.capture()
+            timer = replays.capture()
+
+        def sample() -> float:
+            self._check_time()
+            return timer()
+
+        return sample
 
     def _time(self, problem: Problem, calls: Sequence[Call]) -> Entry:
-        if self.is_out_of_time():
-            raise _OutOfTimeError
+        self._check_time()
         device, cases = current_device(), workloads(problem, calls)
         with choosing(lambda _: None), device.capturing(self._kind) as new_graph:
             replays = [Replays(case, new_graph, self._flush) for case in cases]
@@ -118,8 +125,7 @@ class Tuner:
             )
         chosen, share = None, 1.0
         for winner in winners:
-            if self.is_out_of_time():
-                raise _OutOfTimeError
+            self._check_time()
             if not self._passes(winner.choice.kernel):
                 continue
             if not (fault := verification.fault(problem, winner.choice, cases[0].calls[0])):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
@@ -80,9 +81,10 @@ def fault(problem: Problem, choice: Choice, call: Callable[[], Any]) -> str | No
     if found := _against_reference(current_device(), problem, choice):
         return f"against the reference, {found}"
     results = []
-    # The choice runs first, so that memory it leaves unwritten does not hold the right answer.
     for plan in (choice, None):
         with choosing({problem: plan}.get):
+            # The next call gets the same memory, where an earlier answer would hide a gap.
+            tree_leaves(call())[0].fill_(torch.nan)
             results.append(list(_sampled(call())))
     dtype = results[0][0].dtype
     # Each of the two plans has its own rounding error.

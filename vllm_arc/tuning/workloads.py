@@ -121,9 +121,9 @@ def _random_cache(call: Call, pages: int) -> Tensor:
     return distinct.repeat(ceil_div(pages, len(distinct)), 1, 1, 1)
 
 
-def _attend(op: Callable[..., None], out: Tensor, **arguments: Any) -> Tensor:
-    op(out=(out := torch.empty_like(out)), **arguments)
-    return out
+def _attend(op: Callable[..., None], **arguments: Any) -> Tensor:
+    op(**arguments)
+    return arguments["out"]
 
 
 def _attention(problem: Problem, calls: Sequence[Call]) -> Iterator[Workload]:

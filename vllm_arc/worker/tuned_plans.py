@@ -114,6 +114,8 @@ class TunedPlans:
             self.problem = self._tune(mode, steps_of(self._runner), start)
             self.seconds = time.monotonic() - start
             self._log(mode)
+            if device.is_gpu:
+                torch.accelerator.empty_cache()  # a capture cannot free memory when it needs some
         self._use_stored()
 
     def _tune(self, mode: str, steps: Sequence[Step], start: float) -> str | None:
