@@ -13,7 +13,7 @@ from vllm_arc.ops.fused_gemv import fused_gemv
 from vllm_arc.ops.kv_cache_formats import KVCacheFormat, slot_bytes
 from vllm_arc.ops.moe import experts
 from vllm_arc.ops.moe.mlp import expert_mlp
-from vllm_arc.ops.weight_formats import INT4
+from vllm_arc.ops.weight_formats import INT4, WEIGHT_FORMATS
 from vllm_arc.selftest.problems.operands import ints, randn, random_weight, to_device
 from vllm_arc.tuning import verification
 from vllm_arc.tuning.candidates import candidates
@@ -34,6 +34,13 @@ def int4(n, k):
 def quantized(rows):
     weight = quantized_linear.pack(int4(128, K), F16)
     quantized_linear.quantized_linear(x_of(rows, K), weight, x_of(128), "silu")
+
+
+def block_format(rows):
+    """Its kernels are named after another format, and it fills some columns of a wider result."""
+    weight = to_device(random_weight(F16, WEIGHT_FORMATS["q4_0"], 32, 128, K))
+    out = x_of(rows, 192)[:, 64:]
+    quantized_linear.quantized_linear(x_of(rows, K), quantized_linear.pack(weight, F16), out=out)
 
 
 def dense(rows):
@@ -73,6 +80,7 @@ def attend(stored_as):
 STEPS = {
     "int4 GEMV": (quantized, 1, {"linear"}),
     "int4 GEMM": (quantized, 40, {"linear"}),
+    "block format": (block_format, 24, {"linear"}),
     "16-bit": (dense, 6, {"linear"}),
     "W8A8": (w8a8, 40, {"linear"}),
     "deferred norm": (deferred, 1, {"fused linear"}),
