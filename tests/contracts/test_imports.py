@@ -11,7 +11,7 @@ from tests.contracts import source
 LEVELS = [
     ["aliases", "envs", "utils"],
     ["device"],
-    ["ops"],
+    ["gguf", "ops"],
     ["config.additional_config", "patches.on_demand", "scheduler"],
     ["attention", "parallel", "quantization", "selftest"],
     ["config", "layers", "loading", "tuning"],
