@@ -355,11 +355,3 @@ def test_other_formats_are_refused_before_loading(named, tmp_path):
     )
     with pytest.raises(ValueError, match=f"vllm-arc .*{named}.* Use a"):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
-
-
-def test_gguf_is_refused(tmp_path):
-    from vllm import EngineArgs
-
-    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
-    with pytest.raises(ValueError, match=r"does not serve GGUF.*sym_int4"):
-        EngineArgs(str(tmp_path / "model-Q4_K_M.gguf")).create_engine_config()

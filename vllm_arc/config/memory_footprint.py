@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ class Footprint:
     resident: int = 0  # how many experts of each of those layers are on the card too
     default_head_bits: float = 16  # per weight of the LM head, if a load-time scheme decides
     draft_bytes: int = 0  # of an MTP layer and its copy of the LM head
+    note: str = ""  # why the weights take more than their file does
 
     def with_scheme(self, name: str) -> "Footprint":
         """Returns the footprint of this 16-bit model with `--quantization name`."""
@@ -198,6 +200,18 @@ def _with_drafter(needs: Footprint, config: VllmConfig) -> Footprint:
     )
 
 
+def _with_gguf_sizes(needs: Footprint, path: Path) -> Footprint:
+    """Takes the sizes from the file, whose types differ from tensor to tensor. `bits` becomes that
+    of the experts if there are any, and `other` counts all the rest in units of 16 bits."""
+    from vllm_arc.gguf import dialects
+    from vllm_arc.quantization.gguf_sizes import sizes_of
+
+    sizes = sizes_of(dialects.read(path))
+    bits = 8 * sizes.experts / needs.experts if needs.experts else 0
+    other = int(sizes.on_card - sizes.experts) // 2
+    return replace(needs, linear=needs.experts, bits=bits, head=0, other=other, note=sizes.cost())
+
+
 def footprint(config: VllmConfig) -> Footprint | None:
     """Returns one rank's footprint, or None for an encoder or a model unknown to Transformers."""
     parallel = config.parallel_config
@@ -206,6 +220,8 @@ def footprint(config: VllmConfig) -> Footprint | None:
         or (whole := _unsharded_footprint(config)) is None
     ):
         return None
+    if config.model_config.quantization == "gguf":
+        whole = _with_gguf_sizes(whole, Path(config.model_config.hf_config.gguf_path))
     whole = _with_drafter(whole, config)
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     experts = whole.experts // ranks // parallel.data_parallel_size

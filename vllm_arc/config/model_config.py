@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 
 from vllm import AsyncEngineArgs, EngineArgs
 from vllm import envs as vllm_envs
@@ -12,6 +11,7 @@ from vllm.config import ModelConfig
 from vllm_arc.config import cuda_only_models, hf_config
 from vllm_arc.config.kernel_options import drop_kernel_choices
 from vllm_arc.config.unsupported_options import refuse_options
+from vllm_arc.gguf import locate
 from vllm_arc.parallel import affinity
 from vllm_arc.quantization import configs
 
@@ -46,8 +46,8 @@ def check_and_create_model_config(
     except (ValueError, OSError) as error:
         if unknown := re.search(r"Unknown quantization method: ([\w-]+)", str(error)):
             raise configs.refuse_method(unknown[1]) from None
-        if "gguf" in Path(arguments.model).name.lower():
-            raise configs.refuse("GGUF") from error
+        if advice := locate.advice_for(arguments.model, arguments.revision, arguments.hf_token):
+            raise ValueError(advice) from error
         raise
     if model.quantization not in (None, *configs.SERVED):
         raise configs.refuse_method(model.quantization)

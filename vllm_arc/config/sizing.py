@@ -9,6 +9,7 @@ from vllm.logger import init_logger
 
 from vllm_arc.config.memory_footprint import SCHEME_BITS, Footprint, footprint
 from vllm_arc.device import host_memory
+from vllm_arc.gguf.paths import file_of
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -46,9 +47,10 @@ def fit_defaults(config: VllmConfig, total: int) -> None:
         if longest < model.max_model_len:
             logger.warning(
                 "The model's context of %d tokens does not fit, so it is at most %d. For more, try "
-                "--kv-cache-dtype fp8 or --quantization sym_int4.",
+                "--kv-cache-dtype fp8%s.",
                 model.max_model_len,
                 longest,
+                " or --quantization sym_int4" * (model.quantization != "gguf"),
             )
         # The runner sizes its buffers by this bound. The -1 makes the length automatic, so that
         # vLLM lowers it further to what fits after loading.
@@ -137,9 +139,10 @@ def check_fit(config: VllmConfig, card: str, total: int, free: int) -> None:
     if free < total * share and needs.longest_within(total * share, length) == length:
         ways.insert(0, "closing the other programs that use its memory")
     advice = f"It should fit with: {'; or '.join(ways)}." if ways else "Use a smaller model."
+    advice = f"{needs.note} {advice}".strip()
     cache_for = "" if cache.kv_cache_memory_bytes else f" for {length} tokens"
     raise ValueError(
-        f"{model.model} does not fit on {card}: it needs at least "
+        f"{file_of(model.hf_config) or model.model} does not fit on {card}: it needs at least "
         f"{needs.weight_bytes / GIB:.1f} GiB for weights and {kv_bytes / GIB:.1f} GiB for the KV "
         f"cache{cache_for}, and may use {memory / GIB:.1f} of {total / GIB:.1f} GiB. {advice}"
     )

@@ -37,6 +37,7 @@ def bind_kernels(
         vision.bind,
         lora.bind,
         moe.bind,
+        embedding.bind_table,
         linear.bind,
         embedding.bind,
         norm.bind,

@@ -29,6 +29,11 @@ class Rebinding(Enum):
     MOE = "forward", f"{_LAYERS}.fused_moe.runner.moe_runner.MoERunner.forward"
     TRANSFORMERS_MOE = "forward", f"{_MODELS}.transformers.moe.TransformersMoERunner.forward"
     EMBEDDING = "forward", f"{_LAYERS}.vocab_parallel_embedding.VocabParallelEmbedding.forward"
+    # Set on the quant_method of an embedding that keeps vLLM's forward.
+    EMBEDDING_METHOD = (
+        "embedding",
+        f"{_LAYERS}.vocab_parallel_embedding.UnquantizedEmbeddingMethod.embedding",
+    )
     LINEAR = (
         "forward",
         f"{_LAYERS}.linear.ReplicatedLinear.forward",

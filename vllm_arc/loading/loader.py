@@ -1,20 +1,23 @@
 """vLLM's default model loader, extended to refuse a checkpoint that does not match the model."""
 
 import contextlib
+import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import torch
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
 from vllm_arc.device import DeviceError, watchdog
+from vllm_arc.gguf.paths import file_of
 from vllm_arc.loading import missing_weights, tensor_order, unused_weights
 from vllm_arc.loading.tensor_order import NamedTensor
 from vllm_arc.patches import on_demand
 from vllm_arc.quantization import unpacked_layers
+from vllm_arc.quantization.configs import GgufConfig
 
 _NAMES_SHOWN = 8
 _DOWNLOAD_AGAIN = "Download it again, or check that its config.json belongs to these weights."
@@ -66,6 +69,25 @@ class ArcModelLoader(DefaultModelLoader):
             source.prefix + name for path in self._files for name in tensor_order.tensor_names(path)
         ]
         blocks = tensor_order.whole_blocks(tensors, names)
+        return self._open.enter_context(contextlib.closing(self._hand_over(blocks)))
+
+    def create_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+    ) -> torch.nn.Module:
+        with contextlib.ExitStack() as stack:
+            if model_config.quantization == GgufConfig.get_name():
+                stack.enter_context(on_demand.quantizing_every_embedding(GgufConfig()))
+            return super().create_model(vllm_config, model_config, prefix)
+
+    def get_all_weights(
+        self, model_config: ModelConfig, model: torch.nn.Module
+    ) -> Iterator[NamedTensor]:
+        if not (path := file_of(model_config.hf_config)):
+            return super().get_all_weights(model_config, model)
+        from vllm_arc.loading import gguf_weights
+
+        self.counter_before_loading_weights = time.perf_counter()
+        blocks = gguf_weights.by_block(path, model, model_config)
         return self._open.enter_context(contextlib.closing(self._hand_over(blocks)))
 
     def _hand_over(self, blocks: Iterable[list[NamedTensor]]) -> Generator[NamedTensor, None, None]:

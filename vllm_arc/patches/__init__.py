@@ -35,8 +35,9 @@ def _on_another_platform() -> None:
 
 
 def _before_an_engine() -> None:
-    from vllm_arc.config import additional_config, model_config, sizing
+    from vllm_arc.config import additional_config, gguf_arguments, model_config, sizing
     from vllm_arc.device import current_device
+    from vllm_arc.gguf.locate import names_gguf
     from vllm_arc.patches import engine_args, logs, parallel, requests, server
     from vllm_arc.quantization import configs
 
@@ -45,6 +46,7 @@ def _before_an_engine() -> None:
     engine_args.default_to_absolute_positions()
     engine_args.set_batch_defaults(lambda: sizing.batch_defaults(current_device().total_memory()))
     engine_args.set_turboquant_boundary(additional_config.boundary_layers)
+    engine_args.translate_model_names(names_gguf, gguf_arguments.translate)
     logs.silence_our_scheduler()
     logs.silence_replaced_kernels()
     parallel.apply()

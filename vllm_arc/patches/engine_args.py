@@ -39,12 +39,35 @@ def add_device_flag_to(platform: Any) -> None:
 def around_model_config(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
     """Makes `EngineArgs.create_model_config` call `wrapper(engine_args, original_step)`.
 
-    vLLM rejects GGUF and bitsandbytes in that step, and its errors do not say what to use instead.
+    vLLM rejects bitsandbytes in that step, and its errors do not say what to use instead.
     """
     from vllm import EngineArgs
 
     original = EngineArgs.create_model_config
     EngineArgs.create_model_config = lambda self: wrapper(self, lambda: original(self))
+
+
+def translate_model_names(is_ours: Callable[[str], bool], translate: Callable[[Any], None]) -> None:
+    """Lets `translate(engine_args)` replace a model's name before vLLM looks it up.
+
+    vLLM has hooks for a config's format and for a loader, but it also lists and reads a model's
+    files in many other places. In offline mode it looks the name up even as `EngineArgs` is made,
+    which is skipped where `is_ours(name)`.
+    """
+    from vllm.engine import arg_utils
+
+    def after_translating(step: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(step)
+        def translated(engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+            translate(engine_args)
+            return step(engine_args, *args, **kwargs)
+
+        return translated
+
+    owner, look_up = arg_utils.EngineArgs, arg_utils.get_model_path
+    owner.create_engine_config = after_translating(owner.create_engine_config)
+    owner.create_model_config = after_translating(owner.create_model_config)
+    arg_utils.get_model_path = lambda name, *rest: name if is_ours(name) else look_up(name, *rest)
 
 
 def default_to_absolute_positions() -> None:

@@ -5,6 +5,7 @@ This module imports nothing else of vllm-arc, so any package may use it.
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
@@ -89,6 +90,29 @@ def noting_dropped_weights(note: Callable[[torch.Tensor], None]) -> Iterator[Non
         yield
     finally:
         WeightsMapper.apply = original
+
+
+@contextlib.contextmanager
+def quantizing_every_embedding(quant_config: Any) -> Iterator[None]:
+    """Gives `quant_config` to the embeddings and LM heads that are made within this context.
+
+    Some models, such as Qwen3.5 and gpt-oss, pass none to theirs, which would then take 16 bits.
+    """
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    original = VocabParallelEmbedding.__init__
+    signature = inspect.signature(original)
+
+    def with_the_config(*args: Any, **kwargs: Any) -> None:
+        given = signature.bind(*args, **kwargs)
+        given.arguments["quant_config"] = quant_config
+        original(*given.args, **given.kwargs)
+
+    VocabParallelEmbedding.__init__ = with_the_config
+    try:
+        yield
+    finally:
+        VocabParallelEmbedding.__init__ = original
 
 
 def interpolate_patch_positions_in_torch() -> None:

@@ -29,6 +29,7 @@ TENSORS = {
     **dict.fromkeys(("qweight", "qzeros", "scales"), 1),
     **dict.fromkeys(("g_idx", "weight_g_idx", "weight_global_scale", "weight_scale_2"), None),
     **dict.fromkeys(readers.SPARE, None),
+    **dict.fromkeys(("weight_type", "weight_column_order"), None),  # beside a GGUF file's blocks
 }
 _LAYERS_WITH_PLAIN_SHARDS = (
     "ReplicatedLinear",
@@ -210,11 +211,12 @@ class QuantizedLinearMethod(LinearMethodBase):
         with self._naming_the_layer():
             if sum(map(len, self._tensors)) != len(self._sizes):
                 raise ValueError("the checkpoint has it both fused and in parts")
-            parts = [self._convert(held) for held in sorted(self._tensors)]
-            self.weights = [
-                after_zeros(weight, self._lead) for weight in act_order.pack(parts, self._dtype)
-            ]
+            self.weights = self._packed()
         Progress.advance(self._load_config.use_tqdm_on_load)
+
+    def _packed(self) -> list[Weight]:
+        parts = [self._convert(held) for held in sorted(self._tensors)]
+        return [after_zeros(weight, self._lead) for weight in act_order.pack(parts, self._dtype)]
 
     def _own_rows(self, part: Plain, held: tuple[int, ...], device: torch.device) -> Plain:
         if all(self._rows[i] == (0, self._sizes[i]) for i in held):
@@ -239,6 +241,8 @@ class QuantizedLinearMethod(LinearMethodBase):
         part = self._own_rows(readers.read(tensors, self._part(held)[1], n, self._k), held, home)
         if groups is not None and readers.is_reordered(groups):
             return act_order.sort_columns(part, groups, *self._columns)
+        if "weight_column_order" in tensors and isinstance(part, QuantizedWeight):
+            part = shards.gather_columns(part, tensors["weight_column_order"])
         if isinstance(part, Tensor) and self._quantizer and in_pieces:
             part = quantize.in_pieces(self._quantizer, part, self._dtype)
         elif isinstance(part, Tensor):

@@ -5,7 +5,7 @@ joined. So loading peaks at the final weights plus one layer.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import product
 from typing import Any
@@ -148,6 +148,11 @@ class ExpertsMethod(FusedMoEMethodBase):
                 own = {2: tensor} if part == "w2" else {0: tensor[::2], 1: tensor[1::2]}
                 for projection, rows in own.items():
                     self._receive(expert, projection, name, rows)
+
+    def load_projection(self, projection: int, name: str, tensors: Sequence[Tensor]) -> None:
+        """Takes the tensor `name` of one projection of every expert, each of them whole."""
+        for expert, tensor in enumerate(tensors):
+            self._load("", name, None, tensor, shard_id=_SHARDS[projection], expert_id=expert)
 
     def _receive(self, expert: int, projection: int, name: str, tensor: Tensor) -> None:
         key = expert, projection

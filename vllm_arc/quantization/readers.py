@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
 from vllm_arc.ops.weight_formats import FP8, INT4, INT8, MXFP4, NVFP4, QuantizedWeight
+from vllm_arc.quantization import ggml_types
 
 Tensors = Mapping[str, Tensor]
 
@@ -71,6 +72,8 @@ def missing(tensors: Tensors, layout: CheckpointLayout) -> list[str]:
     """Returns the names of the tensors that a layer still lacks, given those that it has."""
     if "qweight" in tensors or "qzeros" in tensors or "scales" in tensors:
         needed = ["qweight", "qzeros", "scales", *["g_idx"] * layout.act_order]
+    elif "weight_type" in tensors:
+        needed = ["weight"]
     elif "weight" in tensors and tensors["weight"].dtype in _UNQUANTIZED:
         needed = []
     else:
@@ -254,11 +257,20 @@ def _read_8_bit(
     return W8A8(weight, _expect("scale", scales, n, 1)[:, 0], fixed)
 
 
+def _read_ggml_blocks(tensors: Tensors, n: int, k: int) -> QuantizedWeight:
+    type_name = ggml_types.name_in(tensors["weight_type"])
+    weight = ggml_types.read(type_name, tensors["weight"], tensors.get("weight_scale"))
+    _expect("weight", weight.codes, n, k)
+    return weight
+
+
 def read(
     tensors: Tensors, layout: CheckpointLayout, n: int, k: int
 ) -> Tensor | QuantizedWeight | W8A8:
     """Returns the weight [n, k], once nothing is missing. Raises ValueError if a tensor does not
     fit."""
+    if "weight_type" in tensors:
+        return _read_ggml_blocks(tensors, n, k)
     _check_all_are_used(tensors, layout)
     if "qweight" in tensors:
         return _read_gptq_or_awq(tensors, layout, n, k)

@@ -57,7 +57,7 @@ def _temperature(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a Hugging Face name or a directory")
+    parser.add_argument("model", help="a Hugging Face name, a directory or a GGUF file")
     parser.add_argument(
         "--pairs",
         type=_pair,

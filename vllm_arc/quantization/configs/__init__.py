@@ -19,6 +19,7 @@ from vllm_arc.quantization.configs.base import (
 )
 from vllm_arc.quantization.configs.compressed_tensors import CompressedTensorsConfig
 from vllm_arc.quantization.configs.floats import Fp8Config, Mxfp4Config
+from vllm_arc.quantization.configs.gguf import GgufConfig
 from vllm_arc.quantization.configs.gptq_awq import AutoRoundConfig, AwqConfig, GptqConfig
 from vllm_arc.quantization.configs.online import SymInt4Config, SymInt8Config
 from vllm_arc.quantization.configs.vendors import ModelOptConfig, QuarkConfig
@@ -31,6 +32,7 @@ __all__ = [
     "AwqConfig",
     "CompressedTensorsConfig",
     "Fp8Config",
+    "GgufConfig",
     "GptqConfig",
     "ModelOptConfig",
     "Mxfp4Config",

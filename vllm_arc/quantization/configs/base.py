@@ -19,8 +19,8 @@ from vllm_arc.quantization.readers import CheckpointLayout
 
 Settings = dict[str, Any]
 WAY_OUT = (
-    "Use a GPTQ, AWQ, AutoRound, compressed-tensors or FP8 checkpoint, or the 16-bit one with "
-    "--quantization sym_int4."
+    "Use a GGUF, GPTQ, AWQ, AutoRound, compressed-tensors or FP8 checkpoint, or the 16-bit one "
+    "with --quantization sym_int4."
 )
 # By each name that --quantization takes. A subclass adds itself when it is defined.
 SERVED: dict[str, type["ArcQuantizationConfig"]] = {}
