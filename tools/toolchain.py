@@ -12,6 +12,7 @@ from pathlib import Path
 
 # csrc/xe/spirv.hpp names built-ins that differ between releases, so an icpx on PATH is not used.
 DPCPP_VERSION = "2025.3.2"
+LLAMA_CPP_BUILD = 9222
 CHECKERS = {"docker-compose": "5.5.1", "shellcheck": "0.11.0"}
 
 
@@ -65,6 +66,12 @@ def checker(name: str) -> Path:
     """Returns the path of one of CHECKERS, the programs that check the deployment files."""
     version = CHECKERS[name]
     return _fetched(f"{name}-{version}", f"{name}=={version}", name) / "bin" / name
+
+
+def llama_cpp(program: str) -> Path:
+    """Returns the path of one of llama.cpp's programs, which make and check the tests' files."""
+    spec = f'llama.cpp[version="=={LLAMA_CPP_BUILD}",build="cpu*"]'
+    return _fetched(f"llama.cpp-{LLAMA_CPP_BUILD}", spec, "llama.cpp") / "bin" / program
 
 
 def ocloc() -> Path:

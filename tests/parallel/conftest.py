@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.support import gguf_files
 from tests.support.checkpoints import block_fp8, gpt_oss_mxfp4, vllm_packed, with_separate_experts
 from tests.support.engines import engine, generate, tiny_model
 from tests.support.images import tiny_processor
@@ -33,12 +34,22 @@ MODELS = {
     ),
     "mxfp4": ("gpt-oss", {"num_local_experts": 2}, gpt_oss_mxfp4),
 }
+# Two ranks share a block of 256 columns. The first has a tied head and the second reordered heads.
+GGUF_FILES = {
+    "gguf-dense": ("qwen2", {"intermediate_size": 768}),
+    "gguf-hybrid-moe": ("qwen3.5-moe", {}),
+}
 
 
 @pytest.fixture
 def checkpoint(request, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ARC_SELFTEST", "off")
     monkeypatch.setenv("ZE_AFFINITY_MASK", "2,3")
+    if request.param in GGUF_FILES:
+        family, changes = GGUF_FILES[request.param]
+        model = gguf_files.tiny_family(family, tmp_path, **changes)
+        path = gguf_files.write(tmp_path / "model.gguf", *gguf_files.contents(model))
+        return gguf_files.quantized(path, "Q4_K_M")
     family, changes, quantization = MODELS[request.param]
     model = tiny_model(family, tmp_path, **changes)
     if callable(quantization):

@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from tests.parallel.conftest import MODELS, NEW_TOKENS
+from tests.parallel.conftest import GGUF_FILES, MODELS, NEW_TOKENS
 from tests.support.engines import engine, generate, random_prompts
 from tests.support.marks import slow
 from tests.support.servers import ROOT, free_port, serving
@@ -87,6 +87,8 @@ def first_of_two_machines():
         slow("ep", "moe"),
         ("ep", "int4-hybrid-moe"),
         slow("ep", "mxfp4"),
+        *(slow(split, model) for split in ("tp", "pp") for model in GGUF_FILES),
+        slow("ep", "gguf-hybrid-moe"),
     ],
     indirect=["checkpoint"],
 )
