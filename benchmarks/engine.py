@@ -40,6 +40,7 @@ _STOCK = {
 ENGINES: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
     "bf16": ({}, (1, 32)),
     "sym_int4": (_INT4, (1, 4, 8, 32)),
+    "q4_k_m": ({"load_format": "auto"}, (1, 4, 8, 32)),
     "inductor": (_STOCK, (1, 32)),
     "stock": (_STOCK, (1, 32)),
     "27b": (_INT4, (1, 8)),
@@ -67,6 +68,7 @@ class Plan:
 _PLANS = {
     "bf16": Plan(shapes.LLAMA_8B, prompts=True),
     "sym_int4": Plan(shapes.LLAMA_8B, samples=True, prompts=True, sweeps_streams=True),
+    "q4_k_m": Plan(shapes.LLAMA_8B, prompts=True),
     "27b": Plan(shapes.QWEN_27B, samples=True, prompts=True),
     "35b-a3b": Plan(shapes.QWEN_35B_A3B, samples=True, prompts=True),
     "27b-mtp": Plan(shapes.QWEN_27B, samples=True),
@@ -184,9 +186,14 @@ def main() -> None:
 
     if name in PEERS:
         _become_a_peer(with_inductor=name == "inductor")
+    model = arguments.model
+    if name == "q4_k_m":
+        from benchmarks.gguf_model import write_q4_k_m
+
+        model = arguments.result.with_suffix(".gguf")
+        write_q4_k_m(json.loads(Path(arguments.model, "config.json").read_text()), model)
     settings = EngineArgs(
-        arguments.model,
-        load_format="dummy",
+        str(model),
         dtype="bfloat16",
         skip_tokenizer_init=True,
         max_model_len=_PROMPTS[-1] + 256 if plan.prompts else 1024,
@@ -196,7 +203,7 @@ def main() -> None:
         kv_cache_memory_bytes=arguments.kv_cache_gib and arguments.kv_cache_gib << 30,
         enable_prefix_caching=False,
         disable_log_stats=True,
-        **ENGINES[name][0],
+        **{"load_format": "dummy", **ENGINES[name][0]},
     )
     settings.create_model_config()
     sys.stdin.readline()

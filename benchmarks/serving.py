@@ -5,7 +5,7 @@ token by prompt length. Engines without a model's name have Llama-3.1-8B's shape
 own layers and Triton attention with graphs, and `inductor` is that compiled by Inductor.
 `bf16-again` finds its trace cached. An engine that does not fit the card is skipped. Those that
 end in `-mtp` verify three drafts in each step. Random weights accept none, so they are compared
-with the plain engine by the time of a step.
+with the plain engine by the time of a step. `q4_k_m` writes a GGUF file of 5 GB and loads it.
 """
 
 import argparse
