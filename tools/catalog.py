@@ -194,14 +194,30 @@ def _typed(
     )
 
 
+def _decode(target: Target, dtype: str) -> Iterator[Instance]:
+    for packed, op in enumerate(("decode", "packed_decode")):
+        for head, tiling in getattr(target, op).items():
+            constants = {name: int(value) for name, value in asdict(tiling).items()}
+            large_registers = bool(constants.pop("large_registers"))
+            yield _typed(
+                op,
+                "attention/decode.hpp",
+                "Decode",
+                dtype,
+                {**constants, "packed": packed, "mla": int(head == MLA_HEAD_SIZE), "head": head},
+                large_registers=large_registers,
+                uses_tile=True,
+                head=head,
+            )
+
+
 def _attention(target: Target, dtype: str) -> Iterator[Instance]:
     coding_sizes = tuple(
         f"bits_of({coding}) == {bits} && scale_bytes({coding}) == {scale_bytes}"
         for coding, (bits, scale_bytes) in KV_CODING_SIZES.items()
     )
-    ops = {
-        op: getattr(target, op) for op in ("prefill", "decode", "packed_prefill", "packed_decode")
-    }
+    yield from _decode(target, dtype)
+    ops = {op: getattr(target, op) for op in ("prefill", "packed_prefill")}
     ops["narrow_prefill"] = {
         NARROW_SIZES[0]: target.narrow_prefill or target.prefill[NARROW_SIZES[0]]
     }

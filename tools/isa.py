@@ -58,7 +58,7 @@ def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tupl
 def _attention_faults(code: MachineCode, kernel: KernelInfo, chip: Chip) -> list[str]:
     c = kernel.constants
     qk = c["tiles"] * c["slice"] // 16 * c["keys"] // 8
-    both = qk + qk * c["value_head"] // c["head"]
+    both = qk + qk * c.get("value_head", c["head"]) // c["head"]
     found = []
     if code.dpas < both:
         found.append(f"{code.dpas} dpas, but QK and PV take {both}")

@@ -30,6 +30,22 @@ class AttentionTiling:
 
 
 @dataclass(frozen=True)
+class DecodeTiling:
+    """How a work-group of csrc/attention/decode.hpp divides its work among sub-groups."""
+
+    subgroups: int
+    slice: int  # head dimensions per sub-group; the slices must cover the head
+    keys: int  # keys per step of the loop over the sequence
+    resident: int  # work-groups that a launch plans to keep on a core at once
+    tiles: int = 1  # of queries
+    stages: int = 1  # without XMX: steps whose keys and values are in SLM at once
+    large_registers: bool = False
+    ahead: bool = False  # quantized cache: hold the next step's codes instead of prefetching them
+    # Rescale the accumulators at every step. Under a branch, Intel's compiler can keep two copies.
+    always_rescale: bool = False
+
+
+@dataclass(frozen=True)
 class GemvTiling:
     """The part of a GEMV or a skinny GEMM that one work-group computes."""
 
@@ -88,9 +104,9 @@ class Target:
     tile_columns: int  # N of one matrix multiply instruction
     xmx: bool
     prefill: Mapping[int, AttentionTiling]  # by head size, as are the next three
-    decode: Mapping[int, AttentionTiling]
+    decode: Mapping[int, DecodeTiling]
     packed_prefill: Mapping[int, AttentionTiling]
-    packed_decode: Mapping[int, AttentionTiling]
+    packed_decode: Mapping[int, DecodeTiling]
     dense_gemv: tuple[GemvTiling, ...]
     quantized_gemv: Mapping[int, tuple[GemvTiling, ...]]  # by the bits per weight
     experts: tuple[GemvTiling, ...]  # the one-row GEMV; a grouped GEMM is the tiled one
@@ -109,22 +125,18 @@ def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
     return AttentionTiling(dims, keys, teams, large_registers=True)
 
 
-def _xmx_decode(large_registers: bool) -> dict[int, AttentionTiling]:
-    # SLM, not the register file, bounds how many of these work-groups a core holds.
-    return {
-        size: AttentionTiling(
-            slice=32,
-            keys=32 if size <= 128 else 16,
-            resident=4 if size <= 256 else 2,
-            large_registers=large_registers,
-        )
-        for size in (*HEAD_SIZES, MLA_HEAD_SIZE)
-    }
+def _xe2_decode(size: int) -> DecodeTiling:
+    # With large registers, a core holds 32 sub-groups.
+    subgroups = -(-size // 64)
+    return DecodeTiling(subgroups, 64, 16, resident=32 // subgroups, large_registers=True)
 
 
-def _xmx_packed_decode(ahead: bool) -> dict[int, AttentionTiling]:
-    plain = _xmx_decode(large_registers=True)
-    return {size: replace(plain[size], ahead=ahead) for size in PACKED_HEAD_SIZES}
+def _xehpg_decode(size: int) -> DecodeTiling:
+    # EU fusion needs an even number of sub-groups. A core holds 64, and wider slices spill.
+    subgroups = 2 * -(-size // 64)
+    return DecodeTiling(
+        subgroups, 32, 16, 64 // subgroups, large_registers=True, always_rescale=True
+    )
 
 
 _XMX_DENSE_GEMV = (GemvTiling(1, 4, 16), GemvTiling(4, 4, 16))
@@ -166,14 +178,14 @@ XE2 = Target(
         512: _xmx_prefill(128, 16, 4),
         MLA_HEAD_SIZE: _xmx_prefill(96, 16, 4),
     },
-    decode=_xmx_decode(large_registers=False),
+    decode={size: _xe2_decode(size) for size in (*HEAD_SIZES, MLA_HEAD_SIZE)},
     packed_prefill={
         64: _xmx_prefill(64, 64, 8),
         128: _xmx_prefill(64, 32, 8),
         256: _xmx_prefill(64, 32, 4),
         512: _xmx_prefill(64, 16, 4),
     },
-    packed_decode=_xmx_packed_decode(ahead=True),
+    packed_decode={size: _xe2_decode(size) for size in PACKED_HEAD_SIZES},
     narrow_prefill=_xmx_prefill(96, 32, 8),
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1)},
@@ -206,14 +218,14 @@ XEHPG = Target(
         512: _xmx_prefill(64, 16, 4),
         MLA_HEAD_SIZE: _xmx_prefill(64, 16, 4),
     },
-    decode=_xmx_decode(large_registers=True),
+    decode={size: _xehpg_decode(size) for size in (*HEAD_SIZES, MLA_HEAD_SIZE)},
     packed_prefill={
         64: _xmx_prefill(64, 32, 16),
         128: _xmx_prefill(64, 32, 8),
         256: _xmx_prefill(64, 16, 8),
         512: _xmx_prefill(64, 16, 4),
     },
-    packed_decode=_xmx_packed_decode(ahead=False),
+    packed_decode={size: _xehpg_decode(size) for size in PACKED_HEAD_SIZES},
     narrow_prefill=_xmx_prefill(96, 16, 8),  # with 32 keys, it spills in fp16
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2, max_rows=24), 8: _xmx_quantized_gemv(1, max_rows=24)},
@@ -236,6 +248,11 @@ _GENERIC_PACKED = {
     for size in PACKED_HEAD_SIZES
 }
 
+
+def _generic_decode(size: int, dims: int) -> DecodeTiling:
+    return DecodeTiling(size // dims, dims, keys=16, resident=4, large_registers=True)
+
+
 GENERIC = Target(
     name="generic",
     header="xe/targets/generic.hpp",
@@ -243,9 +260,11 @@ GENERIC = Target(
     tile_columns=16,
     xmx=False,
     prefill=_GENERIC_ATTENTION,
-    decode=_GENERIC_ATTENTION,
+    decode={size: _generic_decode(size, 32) for size in (*HEAD_SIZES, MLA_HEAD_SIZE)},
     packed_prefill=_GENERIC_PACKED,
-    packed_decode=_GENERIC_PACKED,
+    packed_decode={
+        size: _generic_decode(size, 16 if size < 512 else 32) for size in PACKED_HEAD_SIZES
+    },
     narrow_prefill=replace(_GENERIC_ATTENTION[192], slice=48),
     dense_gemv=(GemvTiling(1, 4, 16), GemvTiling(4, 4, 16, large_registers=True)),
     quantized_gemv={

@@ -18,7 +18,7 @@ struct MergeSplits {
   In<i32> kv_lens;    // [sequences]
   In<i32> cu_q_lens;  // [sequences + 1]
   In<f32> sinks;      // [heads] or null
-  In<T> gates;        // as for Attention
+  In<T> gates;        // as for Decode
   i64 out_token_stride;
   i64 gate_token_stride;
   i64 gate_head_stride;
@@ -31,7 +31,8 @@ struct MergeSplits {
   i32 decode_tokens;
   i32 splits;
   i32 wanted_splits;
-  i32 step_keys;  // the kKeys of the Attention kernel
+  i32 shortest_bits;
+  i32 step_keys;  // the kKeys of the Decode kernel
 
   static constexpr int kBatch = C::kBatch, kWidth = 4 * kSubgroupSize;
   static constexpr int kLocalBytes = C::kSubgroups * (kWidth + 4) * 4;
@@ -45,9 +46,9 @@ struct MergeSplits {
               q_len = cu_q_lens[sequence + 1] - cu_q_lens[sequence];
     const int kv_len = kv_lens[sequence];
     if (t >= q_len || kv_len < q_len) return;
-    const int count =
-        Splits(kv_len - first_key(kv_len - q_len, window), wanted_splits, splits, step_keys).count;
-    if (count == 1) return;  // Attention stored the output itself
+    const int keys = kv_len - first_key(kv_len - q_len, window);
+    const int count = Splits(keys, wanted_splits, splits, step_keys, shortest_bits).count;
+    if (count == 1) return;  // Decode stored the output itself
 
     T gate[4] = {};
     if (subgroup_id() == 0 && dim < head_size) load_gates(gate, *this, token, head, dim);

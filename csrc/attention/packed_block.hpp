@@ -60,13 +60,19 @@ struct PackedStrip {
 
   // Every coding uses aligned 16-byte loads. The 12 bytes of a 3-bit strip lie within two of them.
   // The second load of the last slot is still inside the block, since the scales follow.
+  //
+  // Intel's compiler awaits a load under a branch at once. With kBranchFree, a load that the coding
+  // does not need reads the start of the block instead.
+  template <bool kBranchFree>
   XE_FN void load(In<u8> block, const PackedPart& part, int slot, int strip) {
     const int bits = bits_of(part.coding), bytes = scale_bytes(part.coding);
-    const In<u8> from = block + u32(part.word_at(slot, strip, 0) & ~15);
-    const Words low = load_words(from),
-                high = bits == 4 ? Words{} : load_words(from + (bits == 8 ? 256 : 16));
+    const u32 first = part.word_at(slot, strip, 0) & ~15;
+    const u32 second = kBranchFree && bits == 4 ? 0 : first + (bits == 8 ? 256 : 16);
+    const Words low = load_words(block + first),
+                high = kBranchFree || bits != 4 ? load_words(block + second) : Words{};
     XE_UNROLL for (int i = 0; i < 4; ++i) word[i] = low.word[i], word[4 + i] = high.word[i];
-    scale = bytes ? *reinterpret_cast<In<u32>>(block + u32(part.scales + (slot * bytes & ~3))) : 0;
+    const u32 third = kBranchFree && !bytes ? 0 : part.scales + (slot * bytes & ~3);
+    scale = kBranchFree || bytes ? *reinterpret_cast<In<u32>>(block + third) : 0;
   }
 
   // Moves a slot's 12 bytes to the front. It uses bit masks because the compiler would turn a
@@ -136,9 +142,12 @@ template <class T, bool kValues>
 struct PackedUnit {
   PackedStrip strips[kPutRows];
 
+  template <bool kBranchFree = false>
   XE_FN void load(In<u8> block, const PackedPart& part, int column, int head_size) {
     const int strip = u32(min(column + put_column(), head_size - 1)) / kStrip;
-    XE_UNROLL for (int i = 0; i < kPutRows; ++i) strips[i].load(block, part, put_row(i), strip);
+    XE_UNROLL for (int i = 0; i < kPutRows; ++i) {
+      strips[i].template load<kBranchFree>(block, part, put_row(i), strip);
+    }
   }
 
   // Dequantizes the strips into the SLM tile. The recursion over kCoding turns the run-time

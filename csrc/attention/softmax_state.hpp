@@ -19,7 +19,7 @@ struct SoftmaxState {
 
   // Replaces the scores with their exponentials, and rescales the state if the maximum has grown.
   // `to_exponent` is the softmax scale times log2(e), and must be positive.
-  template <int kKeyTiles>
+  template <bool kAlwaysRescale = false, int kKeyTiles>
   XE_FN void update(Accumulator<8> (&scores)[kKeyTiles], f32 to_exponent) {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       f32 new_max = -kInfinity;
@@ -30,7 +30,7 @@ struct SoftmaxState {
       }
       new_max = xe::fmax(column_max(new_max) * to_exponent, max_score[c]);
       // After the first few steps a new maximum is rare, and rescaling is the costliest part.
-      if (subgroup_any(new_max > max_score[c])) {
+      if (kAlwaysRescale || subgroup_any(new_max > max_score[c])) {
         const f32 rescale = fast_exp2(max_score[c] - new_max);
         max_score[c] = new_max;
         exp_sum[c] *= rescale;

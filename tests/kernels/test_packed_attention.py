@@ -150,6 +150,15 @@ def test_long_work_is_split_into_launches(name, monkeypatch, each_device):
     assert_matches(actual[:-2], expected[:-2].float(), roundings=5)
 
 
+@pytest.mark.parametrize("merges_itself", [None, False])
+def test_splits_that_even_out_the_waves_leave_short_sequences_whole(merges_itself, monkeypatch):
+    monkeypatch.setattr(attention_geometry, "_wave", lambda *_: 2)
+    whole = problem([(1, 512), (1, 513), (1, 1100)], kv_heads=1).pack(kv_format("fp8"))
+    with launches() as names:
+        whole.check(merges_itself=merges_itself)
+    assert any("merge_splits" in name for name in names) == (merges_itself is False)
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"turboquant_4bit_nc with heads of 96.*powers of two"):
         KVCacheFormat("turboquant_4bit_nc", 96)

@@ -33,11 +33,32 @@ def test_gemv_occupies_every_hardware_thread(card, manifest, n, k):
 
 
 @pytest.mark.parametrize(("kv_heads", "keys"), [(8, 4096), (8, 32768), (2, 65536)])
-def test_decode_gives_every_core_four_work_groups(card, manifest, kv_heads, keys):
+def test_decode_gives_every_core_32_threads_or_more(card, manifest, kv_heads, keys):
     constants = manifest.kernels["decode_f16_128"].constants
     splits = attention_geometry.decode_splits(card, constants, kv_heads, keys)
     assert splits.available >= splits.wanted
-    assert splits.wanted * kv_heads == 4 * card.cores
+    threads = splits.wanted * kv_heads * constants["subgroups"]
+    assert 32 * card.cores <= threads <= card.threads // 2  # the kernel has large registers
+
+
+def test_decode_plans_no_more_threads_than_large_registers_leave(card, manifest):
+    for kernel in manifest.kernels.values():
+        if kernel.op in ("decode", "packed_decode"):
+            threads = kernel.constants["resident"] * kernel.constants["subgroups"]
+            assert threads <= card.threads_per_core >> kernel.large_registers
+
+
+def test_decode_over_a_quantized_cache_evens_out_its_waves(card, manifest):
+    constants = manifest.kernels["packed_decode_f16_128"].constants
+    wave = constants["resident"] * card.cores
+
+    def plan(units):
+        wanted = attention_geometry.decode_splits(card, constants, units, 8192).wanted
+        return wanted, attention_geometry.shortest_split(card, constants, units, wanted)
+
+    assert plan(wave // 2) == (2, 64)
+    assert plan(wave) == plan(2 * wave) == plan(10 * wave + 1) == (1, 64)
+    assert plan(wave * 3 // 2) == (2, 512)
 
 
 def test_work_groups_fit_their_card():
@@ -56,7 +77,9 @@ def test_no_attention_launch_nears_the_job_timeout_at_256k():
         for target in {card.target, "generic"}:
             manifest = Manifest.read(SHIPPED_KERNELS / target)
             for c in (k.constants for k in manifest.kernels.values() if "head" in k.constants):
-                operations = 4 * c["teams"] * c["tiles"] * manifest.tile_columns * c["head"] << 18
+                operations = (
+                    4 * c.get("teams", 1) * c["tiles"] * manifest.tile_columns * c["head"] << 18
+                )
                 groups = attention_geometry.groups_per_launch(card, target, operations)
                 assert groups >= card.cores
                 assert (

@@ -33,6 +33,10 @@ def cases() -> Iterator[Case]:
     for rows in (8, 32, 128, 129, 512):
         yield linear.quantized_case("sym_int4", rows, *linear.SHAPES[0])
     yield attention.attention_case("decode 1x32768, heads of 256", [(1, 32768)], WIDE_HEADS)
+    yield attention.attention_case("decode 32x2048, heads of 256", [(1, 2048)] * 32, WIDE_HEADS)
+    yield attention.attention_case("decode 1x512", [(1, 512)])
+    for name in packed_attention.ERRORS:
+        yield packed_attention.packed_case(name, 1, 32768, WIDE_HEADS)
     yield attention.attention_case("prefill 4096, heads of 256", [(4096, 4096)], WIDE_HEADS)
 
 

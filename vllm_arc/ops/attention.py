@@ -256,7 +256,6 @@ def ragged_paged_attention(
                 min(groups - first, max_groups),
                 attention_geometry.attention_subgroups(kernel.constants) * lanes,
                 first_group=first,
-                all_groups=groups,
                 queries=queries,
                 page_table=batch.page_table,
                 alibi_slopes=scoring.alibi_slopes,
@@ -265,7 +264,6 @@ def ragged_paged_attention(
                 page_stride=cache.stride(0),
                 kv_head_stride=cache.stride(1),
                 table_stride=batch.page_table.stride(0),
-                table_columns=batch.page_table.shape[1],
                 by_kv_heads=divider(kv_heads),
                 by_group=divider(group),
                 slot_stride=cache.stride(2),
@@ -273,7 +271,6 @@ def ragged_paged_attention(
                 page_reciprocal=ceil_div(1 << 31, page_size // 16),
                 kv_heads=kv_heads,
                 group=group,
-                value_size=out.shape[2],
                 causal=scoring.causal,
                 scale=scoring.scale * (kv_format.key_scale if kv_format else 1),
                 soft_cap=scoring.soft_cap or 0.0,
@@ -285,15 +282,19 @@ def ragged_paged_attention(
     def tiling(name: str) -> tuple[Mapping[str, int], int]:
         """Returns the kernel's constants, and the (token, head) queries that a work-group takes."""
         c = device.kernels[name].constants
-        return c, c["teams"] * c["tiles"] * device.manifest.tile_columns
+        return c, c.get("teams", 1) * c["tiles"] * device.manifest.tile_columns
 
     keys = batch.page_table.shape[1] * page_size
     if decodes < sequences:
         _, columns = tiling(prefill)
+        blocks = tokens * group // columns + sequences - decodes
         launch(
             prefill,
-            tokens * group // columns + sequences - decodes,
+            blocks,
             min(batch.longest or keys, 2 * (scoring.window or keys) + columns),
+            all_groups=blocks * kv_heads,
+            value_size=out.shape[2],
+            table_columns=0,
             first_sequence=decodes,
             end_sequence=sequences,
             splits=1,
@@ -308,22 +309,25 @@ def ragged_paged_attention(
     blocks, slots = decodes * sequence_blocks, decodes * batch.decode_tokens
     if scoring.window:
         keys = min(keys, scoring.window + 15 + batch.decode_tokens)
+    units = blocks * kv_heads
     splits, wanted = attention_geometry.decode_splits(
-        device.card, constants, blocks * kv_heads, keys, chosen_splits
+        device.card, constants, units, keys, chosen_splits
     )
+    shortest = attention_geometry.shortest_split(device.card, constants, units, wanted)
     partials = None
     if splits > 1:
         partials = out.new_empty((slots, heads, splits, head_size + 4), dtype=torch.float32)
     if merges_itself is None:
-        merges_itself = attention_geometry.decode_merges_itself(wanted)
-    merges_itself = merges_itself and blocks * kv_heads <= MAX_COUNTERS
+        merges_itself = attention_geometry.decode_merges_itself(wanted, shortest)
+    merges_itself = merges_itself and units <= MAX_COUNTERS
     split = {"partials": partials, "splits": splits, "wanted_splits": wanted}
+    split["shortest_bits"] = shortest.bit_length() - 1
     launch(
         decode,
         blocks * splits,
         ceil_div(keys, splits),
-        first_sequence=0,
-        end_sequence=decodes,
+        table_columns=batch.page_table.shape[1],
+        sequences=decodes,
         by_blocks=divider(sequence_blocks),
         by_sequences=divider(decodes),
         arrivals=arrival_counters(device) if merges_itself else None,
