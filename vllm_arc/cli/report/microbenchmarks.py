@@ -49,10 +49,11 @@ def _stream(size: int) -> Probe:
     """The data is random, as some cards compress memory."""
     device = current_device()
     data = torch.randint(1 << 31, (size // 4,), dtype=torch.int32, device=device.torch_device)
-    # Memory is read in order. A cache is read in strides after which a core takes longest to come
-    # back to the same lines, so that L1 does not serve what is meant for L2.
-    scattered = int(len(data) // probes.run_words() * _GOLDEN_SECTION) | 1
-    return probes.stream(data, device.card.threads if size == _DRAM_BYTES else scattered)
+    if size == _DRAM_BYTES:
+        # No two sub-groups then read the same run, which one might find in L2 after the other.
+        return probes.stream(data, 1 << (device.card.threads - 1).bit_length())
+    # After this stride a core takes longest to come back to a line, so L1 does not serve for L2.
+    return probes.stream(data, int(len(data) // probes.run_words() * _GOLDEN_SECTION) | 1)
 
 
 def _l2_stream() -> Probe:
