@@ -196,6 +196,8 @@ def test_the_command(model, timed, capfd, monkeypatch):
     assert cli.main(["tune", str(model[0]), "--json", "--", *options]) == 0
     (rank,) = json.loads(capfd.readouterr().out)["ranks"]
     assert len(rank["changes"]) == len(timed) == count and rank["changes"][0]["Speed-up"] == 2
+    (step,) = rank["steps"]
+    assert (step["Step"], step["Tokens"], step["Speed-up"]) == ("decode", 1, pytest.approx(2, 0.01))
 
 
 def test_the_command_refuses_an_unwritable_cache_at_once(cache, capsys):

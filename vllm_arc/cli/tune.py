@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
     for rank, result in enumerate(() if arguments.json else ranks):
         where = f"rank {rank}, " * (len(ranks) > 1) + result["card"]
         print(f"{arguments.model} on {where}, tuned in {result['seconds']:.0f} s\n")
-        for rows in filter(None, (result["changes"], result["ops"])):
+        for rows in filter(None, (result["changes"], result["ops"], result["steps"])):
             print(_table(rows), end="\n\n")
         print(f"Serving takes these plans from {result['file']}")
     if problem := ranks[0]["problem"]:

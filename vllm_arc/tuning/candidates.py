@@ -106,8 +106,9 @@ def _decode(device: Device, problem: Problem) -> Iterator[Choice]:
     most = ceil_div(keys, catalog_facts().shortest_split)
     for kernel in _tilings(device, problem.kernels):
         yield Choice(kernel.name)
-        for per_core in _DECODE_GROUPS_PER_CORE:
-            splits = int(per_core * device.card.cores) // (problem.rows * kv_heads)
+        groups = (int(per_core * device.card.cores) for per_core in _DECODE_GROUPS_PER_CORE)
+        # A large batch fills the card unsplit, but a few splits may even out its last wave.
+        for splits in (1, 2, 3, *(count // (problem.rows * kv_heads) for count in groups)):
             yield Choice(kernel.name, max(min(splits, most), 1))
 
 

@@ -28,6 +28,10 @@ class Call:
     op: Callable[..., Any]
     arguments: Mapping[str, Any]
 
+    @property
+    def is_attention(self) -> bool:
+        return "cache" in self.arguments
+
 
 def map_tensors(change: Callable[[str, Tensor], Tensor], name: str, value: Any) -> Any:
     """Changes an argument that is a tensor, or each tensor of a deferred norm."""

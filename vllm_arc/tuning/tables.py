@@ -1,9 +1,10 @@
 """Describes the tuner's results as the rows of tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import geometric_mean
 
-from vllm_arc.ops.choices import LIBRARY, Choice
+from vllm_arc.ops.choices import LIBRARY, Choice, Problem
+from vllm_arc.tuning.recording import Call
 from vllm_arc.tuning.store import Entry
 
 Row = dict[str, str | float]
@@ -35,6 +36,23 @@ def changes(entries: Iterable[Entry]) -> list[Row]:
         for entry in sorted(entries, key=lambda e: (e.problem.op, e.problem.sizes, e.problem.rows))
         if entry.choice
     ]
+
+
+def of_step(recorded: Mapping[Problem, Sequence[Call]], entries: Mapping[Problem, Entry]) -> Row:
+    """Returns what a step's GEMMs take together. Attention's time depends on the requests."""
+    default: dict[int, float] = {}
+    saved = 0.0
+    for problem, calls in recorded.items():
+        if (entry := entries.get(problem)) and not calls[0].is_attention:
+            # The experts' two problems are timed on the same calls, which count once.
+            default |= dict.fromkeys(map(id, calls), entry.default_us)
+            saved += len(calls) * (entry.default_us - entry.chosen_us)
+    total = sum(default.values())
+    return {
+        "Default GEMMs, ms": round(total / 1e3, 3),
+        "Tuned GEMMs, ms": round((total - saved) / 1e3, 3),
+        "Speed-up": round(total / (total - saved), 3) if total > saved else 1.0,
+    }
 
 
 def by_op(entries: Iterable[Entry]) -> list[Row]:

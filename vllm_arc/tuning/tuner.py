@@ -61,7 +61,7 @@ class Tuner:
         self._broken: set[str] = set()  # kernels that the driver cannot build
         stored = {} if again else store.read()
         self._done = {key: one for key, one in stored.items() if one.form in ("full", form)}
-        self.entries: dict[Problem, Entry] = {}  # of the problems that have been asked for
+        self._seen: set[Problem] = set()
 
     def is_out_of_time(self) -> bool:
         return time.monotonic() > self._deadline
@@ -71,11 +71,12 @@ class Tuner:
             raise _OutOfTimeError
 
     def tune(self, recorded: Mapping[Problem, Sequence[Call]]) -> Iterator[Entry]:
-        """Yields the entry of each problem of a step, first those that take most of its time."""
+        """Yields the entry of each new problem of a step, those that take longest first."""
         device = current_device()
         for problem in sorted(recorded, key=lambda one: -step_bytes(one, recorded[one])):
-            if problem in self.entries or not candidates(device, problem):
+            if problem in self._seen or not candidates(device, problem):
                 continue
+            self._seen.add(problem)
             if not (entry := self._done.get(problem)):
                 try:
                     with watchdog.deadline("the tuning of a plan", watchdog.START_UP_STEPS):
@@ -89,7 +90,6 @@ class Tuner:
                     if device.is_gpu:
                         torch.accelerator.empty_cache()
                 self._store.add(entry)
-            self.entries[problem] = entry
             yield entry
 
     def _timer(self, problem: Problem, replays: Replays, choice: Choice | None) -> Timer | None:

@@ -61,7 +61,7 @@ def _token_bytes(call: Call) -> int:
 
 def step_bytes(problem: Problem, calls: Sequence[Call]) -> int:
     """Returns about what a step reads for a problem, which ranks it among the step's others."""
-    if "cache" in calls[0].arguments:
+    if calls[0].is_attention:
         return len(calls) * problem.rows * _CONTEXTS[0] * _token_bytes(calls[0])
     return len(calls) * _weight_bytes(calls[0], problem.rows)
 
@@ -72,7 +72,7 @@ class _Operands:
     def __init__(self, call: Call, rows: int) -> None:
         self._rows, self._where = rows, current_device().torch_device
         self._experts = call.arguments.get("experts")
-        self._row_dimensions = 1 if "cache" in call.arguments else _first_input(call).dim() - 1
+        self._row_dimensions = 1 if call.is_attention else _first_input(call).dim() - 1
         self._made: dict[object, Tensor] = {}
 
     def _random(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -164,4 +164,4 @@ def _attention(problem: Problem, calls: Sequence[Call]) -> Iterator[Workload]:
 
 def workloads(problem: Problem, calls: Sequence[Call]) -> list[Workload]:
     """Returns the cases in which a plan must be no slower than the default, the usual one first."""
-    return list((_attention if "cache" in calls[0].arguments else _gemms)(problem, calls))
+    return list((_attention if calls[0].is_attention else _gemms)(problem, calls))

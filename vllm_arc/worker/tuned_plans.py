@@ -7,7 +7,7 @@ to run, since those may communicate.
 import functools
 import hashlib
 import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -88,7 +88,8 @@ class TunedPlans:
     def __init__(self, runner: Any, kernels: Set[str]) -> None:
         self._runner, self._kernels, self._store = runner, kernels, Store()
         self._passes = functools.cache(self._self_test)
-        self.entries: Mapping[Problem, Entry] = {}  # of the problems that this start has tuned
+        self.entries: dict[Problem, Entry] = {}  # of the problems that this start has tuned
+        self._steps: list[tables.Row] = []
         self.problem: str | None = None  # why it stopped early, if it did
         self.seconds = 0.0
 
@@ -119,36 +120,43 @@ class TunedPlans:
         self._use_stored()
 
     def _tune(self, mode: str, steps: Sequence[Step], start: float) -> str | None:
-        runner, is_short = self._runner, mode == "short"
-        recorded: dict[Problem, list[Call]] = {}
-        if problem := _attempt(lambda: recorded.update(record_step(runner, steps[0]))):
+        runner = self._runner
+        first: dict[Problem, list[Call]] = {}
+        if problem := _attempt(lambda: first.update(record_step(runner, steps[0]))):
             return problem
-        model = hashlib.sha256(repr(sorted(recorded)).encode()).hexdigest()[:16]
-        if is_short and not first_problem(None if self._store.has_started(model) else "new"):
+        # Models whose first steps have the same problems are alike to the tuner.
+        model = hashlib.sha256(repr(sorted(first)).encode()).hexdigest()[:16]
+        if mode == "short" and not first_problem(None if self._store.has_started(model) else "new"):
             return None
-
-        @functools.cache
-        def tuner() -> Tuner:
-            # This is noted first, so that a short form that hangs the card is not tried again.
-            self._store.note_start(model)
-            # Whoever turns graphs off may have a driver that fails on them.
-            has_graphs = any(step_graphs.buckets(runner.vllm_config).values())
-            kinds = current_device().graphs_to_try() if has_graphs else ("list",)
-            kind = working_graphs(kinds, runner.model_config.dtype)
-            if is_short:
-                return Tuner(self._store, "short", kind, self._passes, start + SHORT_SECONDS)
-            return Tuner(self._store, "full", kind, self._passes, again=mode == "again")
+        made = functools.cache(lambda: self._new_tuner(mode, model, start))
 
         def tune_step(step: Step) -> str | None:
-            for _ in tuner().tune(recorded if step == steps[0] else record_step(runner, step)):
-                self.entries = tuner().entries
-                progress.set_postfix_str(f"{step[0]} tokens, {self._counts()}")
-            return _OUT_OF_TIME if tuner().is_out_of_time() else None
+            tuner, (tokens, decode) = made(), step
+            recorded = first if step == steps[0] else record_step(runner, step)
+            for entry in tuner.tune(recorded):
+                self.entries[entry.problem] = entry
+                # A server's log would get a line for each refresh.
+                progress.set_postfix_str(f"{tokens} tokens, {self._counts()}", mode != "short")
+            kind: tables.Row = {"Step": "decode" if decode else "mixed", "Tokens": tokens}
+            self._steps.append(kind | tables.of_step(recorded, self.entries))
+            return _OUT_OF_TIME if tuner.is_out_of_time() else None
 
         is_quiet = not runner.load_config.use_tqdm_on_load or runner.parallel_config.rank > 0
         with tqdm(steps, "Tuning", unit="step", disable=is_quiet) as progress:
             problems = (_attempt(functools.partial(tune_step, step)) for step in progress)
             return next(filter(None, problems), None)
+
+    def _new_tuner(self, mode: str, model: str, start: float) -> Tuner:
+        # This is noted first, so that a short form that hangs the card is not tried again.
+        self._store.note_start(model)
+        config = self._runner.vllm_config
+        # Whoever turns graphs off may have a driver that fails on them.
+        has_graphs = any(step_graphs.buckets(config).values())
+        kinds = current_device().graphs_to_try() if has_graphs else ("list",)
+        kind = working_graphs(kinds, config.model_config.dtype)
+        if mode == "short":
+            return Tuner(self._store, "short", kind, self._passes, start + SHORT_SECONDS)
+        return Tuner(self._store, "full", kind, self._passes, again=mode == "again")
 
     def results(self) -> dict[str, Any]:
         return {
@@ -157,6 +165,7 @@ class TunedPlans:
             "seconds": round(self.seconds, 1),
             "problem": self.problem,
             "changes": tables.changes(self.entries.values()),
+            "steps": self._steps,
             "ops": tables.by_op(self.entries.values()),
         }
 
@@ -182,7 +191,7 @@ class TunedPlans:
         """Reads the file anew, so that ranks on like cards, and later starts, all choose alike."""
         device, chosen = current_device(), {}
         for problem, entry in self._store.read().items():
-            if entry.choice and self._is_usable(entry.choice.kernel):
+            if entry.choice and self._is_usable(problem, entry.choice.kernel):
                 chosen[problem] = entry.choice
         device.choices = chosen
         if chosen:
@@ -192,11 +201,11 @@ class TunedPlans:
                 self._store.path,
             )
 
-    def _is_usable(self, name: str) -> bool:
+    def _is_usable(self, problem: Problem, name: str) -> bool:
         """Builds a chosen kernel and tests it, unless it is another model's."""
-        if name == LIBRARY:
-            return True
         device = current_device()
+        if name == LIBRARY:
+            return not self._kernels.isdisjoint(device.row_variants(problem.kernels))
         if (device.manifest.kernels[name].alternative_to or name) not in self._kernels:
             return False
         return self._passes(name) and bool(device.kernels[name])
