@@ -92,6 +92,13 @@ def quantized_case(scheme: str, rows: int, n: int, k: int) -> Case:
     return Case(f"{label} {rows}x{n}x{k}", *work, contender(_ours), others)
 
 
+def random_gguf_weight(type_name: str, n: int, k: int) -> QuantizedWeight:
+    block = gguf_blocks.TYPES[type_name]
+    shape = n, k // block.values * block.bytes
+    data = torch.randint(256, shape, dtype=torch.uint8, device=current_device().torch_device)
+    return gguf_blocks.read(type_name, data & 0xBF)  # without bit 6, every scale is finite
+
+
 def gguf_case(type_name: str, rows: int, n: int, k: int) -> Case:
     """Returns a case whose bandwidth counts the bytes that the weight has in a GGUF file."""
     block = gguf_blocks.TYPES[type_name]
@@ -99,10 +106,7 @@ def gguf_case(type_name: str, rows: int, n: int, k: int) -> Case:
 
     def calls() -> list[Call]:
         torch.manual_seed(0)
-        x, device = randn(rows, k), current_device().torch_device
-        # Without bit 6 in any byte, every scale is finite.
-        data = torch.randint(256, (n, row_bytes), dtype=torch.uint8, device=device) & 0xBF
-        weight = gguf_blocks.read(type_name, data)
+        x, weight = randn(rows, k), random_gguf_weight(type_name, n, k)
         return [_ours(x, weight) for _ in range(copies_for(n * row_bytes) if rows <= 64 else 2)]
 
     work = ("GB/s", n * row_bytes) if rows <= 64 else ("TFLOP/s", 2 * rows * n * k)

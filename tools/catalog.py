@@ -51,7 +51,7 @@ WEIGHT_FORMATS = {
     "q5_1": FormatRow("Q5K", 5, (32,), "f16", coding="kHalvesAndMins"),
     "q6_k": FormatRow("Q6K", 6, (16,), "i8", integer=True, coding="kSignedBytes"),
     "q8_0": FormatRow("Int8", 8, (32,), "f16", integer=True),
-    "iq4_xs": FormatRow("Iq4", 4, (32,), "i8", coding="kBytesAndHalf"),
+    "iq4_xs": FormatRow("Iq4", 4, (32,), "i8", coding="kOffsetBytes"),
     "iq4_nl": FormatRow("Iq4", 4, (32,), "f16", coding="kHalves"),
 }
 
@@ -385,8 +385,10 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
             ),
         )
         tilings = target.quantized_gemv[_tiling_bits(target, name, row)]
-        if row.coding:
-            tilings = tuple(tiling for tiling in tilings if tiling.rows <= _BLOCK_GEMV_ROWS)
+        if row.coding or name == "q8_0":
+            tilings = target.block_gemv or tuple(
+                tiling for tiling in tilings if tiling.rows <= _BLOCK_GEMV_ROWS
+            )
         tilings = tuple(tiling for tiling in tilings if tiling.rows not in target.tiled_rows)
         yield from _format_gemms(
             "gemv", "gemm/quantized_gemv.hpp", "QuantizedGemv", name, row, dtype, tilings

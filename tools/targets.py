@@ -119,6 +119,7 @@ class Target:
     narrow_prefill: AttentionTiling | None = None  # for NARROW_SIZES; by default as for their keys
     delta_step_threads: int = 512  # the largest such work-group of which a core holds two
     alternatives: tuple[Alternative, ...] = ()
+    block_gemv: tuple[GemvTiling, ...] = ()  # replaces `quantized_gemv` for NVFP4 and GGUF's types
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:

@@ -90,7 +90,7 @@ struct PackBlockCodes {
   i32 k_tiles;        // k / 128
   i32 total_k_tiles;  // of all column tiles
   i32 bits;
-  i32 as_planes;  // for table_codes.hpp
+  i32 for_table;  // whether to use the layout of table_codes.hpp
 
   static constexpr int kLocalBytes = 0;
 
@@ -111,13 +111,15 @@ struct PackBlockCodes {
     }
   }
 
-  static XE_FN void store_planes(Out<u32> to, const u32 (&quads)[kKTileQuads]) {
+  static XE_FN void store_table_codes(Out<u32> to, const u32 (&quads)[kKTileQuads]) {
     XE_UNROLL for (int run = 0; run < kKTileQuads / 8; ++run) {
-      Words planes = {};
+      Words words = {};
       XE_UNROLL for (int i = 0; i < 32; ++i) {
-        planes.word[i % 4] |= (quads[8 * run + i / 4] >> i % 4 & 0x01010101) << i / 4;
+        const u32 quad = quads[8 * run + i / 4];
+        if (kPermutesBytes) words.word[i / 8] |= (quad >> i % 4 * 8 & 15) << i % 8 * 4;
+        else words.word[i % 4] |= (quad >> i % 4 & 0x01010101) << i / 4;
       }
-      store_block(to + run * kBlockWords, planes);
+      store_block(to + run * kBlockWords, words);
     }
   }
 
@@ -138,7 +140,7 @@ struct PackBlockCodes {
     const int low_bits = low_slice_bits(bits);
     const Out<u32> low = packed + u64(index) * bits * kWordsPerCodeBit;
     const Out<u32> high = low + low_bits * kWordsPerCodeBit;
-    if (as_planes) store_planes(low, quads);
+    if (for_table) store_table_codes(low, quads);
     else if (low_bits == 4) store_slice<4>(low, quads, 0);
     else store_slice<2>(low, quads, 0);
     if (bits - low_bits == 2) store_slice<2>(high, quads, low_bits);

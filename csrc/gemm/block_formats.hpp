@@ -68,16 +68,14 @@ struct E2m1Code {
   }
 };
 
-// Once it is looked up, this is an 8-bit integer code. The bf16 values whose bits are 0 to 255 are
-// evenly spaced too, so where one instruction can scale a pair of them, a byte needs no second
-// plane.
+// Once it is looked up, this is an 8-bit integer code. In bf16 that takes two planes, unless the
+// target can permute bytes.
 template <class W>
 struct TableCode {
-  static constexpr bool kAsSubnormals = kPairArithmetic && kSame<W, bf16>;
+  static constexpr bool kWidened = kPermutesBytes && kSame<W, bf16>;
   static constexpr int kBits = 4, kZero = 128, kValueOffset = 256;
-  static constexpr int kPlanes = kAsSubnormals ? 1 : Int8<W>::kPlanes;
-  static constexpr int kOffset = kAsSubnormals ? 0 : Int8<W>::kOffset;
-  static constexpr int kDivisor = kAsSubnormals ? 64 : 1;
+  static constexpr int kPlanes = kWidened ? 1 : Int8<W>::kPlanes, kDivisor = kWidened ? 64 : 1;
+  static constexpr int kOffset = kWidened ? -128 : Int8<W>::kOffset;
   template <int kDepth>
   using Codes = TableCodes<kDepth>;
 
@@ -88,8 +86,8 @@ struct TableCode {
   template <class Loaded>
   static XE_FN u32 pair(const Loaded& codes, int index, int plane) {
     const u32 quad = codes.quad(index), first = byte_in_quad(index, 0);
-    if (kAsSubnormals) return scale_pair<W>(byte_pair(quad, first), 0x1p127f);
-    return Int8<W>::decode(quad, first, plane);
+    if constexpr (kWidened) return bytes_as_bf16(quad, first);
+    else return Int8<W>::decode(quad, first, plane);
   }
 };
 

@@ -1,9 +1,9 @@
 // The scales of the block formats (see block_formats.hpp).
 //
 // They are stored as words [n / kTileColumns, k / 128, words, kTileColumns], which
-// vllm_arc/ops/block_scales.py writes. Words 0 and 1 belong to the two halves of the K tile. Most
-// codings have two levels: a group's small scale multiplies a block scale, which every K tile
-// repeats so that a weight can be cut between any two of them. Zero words mean zero weights.
+// vllm_arc/ops/block_scales.py writes. Words 0 and 1 usually belong to the two halves of the K
+// tile. Most codings have two levels: a group's small scale multiplies a block scale, which every K
+// tile repeats so that a weight can be cut between any two of them. Zero words mean zero weights.
 //
 // Each struct below holds one column's words for one half of a K tile. Its at() takes an offset
 // along K within that half, and gives `factor` times the map from a code's value to the weight.
@@ -18,9 +18,9 @@ enum ScaleCoding {
   kHalves,         // two f16 scales
   kHalvesAndMins,  // the same, and their f16 minimums in words 2 and 3
   kBytesAndMins,   // two of (u8 scale, u8 minimum), and their two f16 block scales in word 2
-  kBytesAndHalf,   // two i8 scales and the f16 block scale
-  kSignedBytes,    // four i8 scales, and the f32 block scale in word 2
-  kFloatBytes,     // four E4M3 scales, and the f32 block scale in word 2
+  kOffsetBytes,  // word 0: 128 plus the scales of groups 0, 2, 1 and 3; word 1: the f32 block scale
+  kSignedBytes,  // four i8 scales, and the f32 block scale in word 2
+  kFloatBytes,   // four E4M3 scales, and the f32 block scale in word 2
   kSignedSixBits,  // four 6-bit scales, and in the top byte one byte of the f16 block scale
 };
 
@@ -69,20 +69,24 @@ struct ScalesAndMins {
   }
 };
 
-// Groups of 32 in kHalves or kBytesAndHalf.
+// Groups of 32 in kHalves or kOffsetBytes, which are told apart as in ScalesAndMins.
 struct TableScales {
   static constexpr int kGroup = 32;
   static constexpr bool kHasBias = false;
-  u32 own;
+  static_assert(kHalves == 0 && kOffsetBytes == 3);
+  u32 own, block, shift;
 
-  XE_FN void load(In<u32> scales, u32 k_tile, u32 half, int c, int) {
-    own = ScaleWords(scales, k_tile, 2, c)[half];
+  XE_FN void load(In<u32> scales, u32 k_tile, u32 half, int c, int coding) {
+    const u32 bytes = coding >> 1;
+    const ScaleWords words(scales, k_tile, 2, c);
+    own = words[half * (1 - bytes)], block = words[1], shift = 8 * half * bytes;
   }
   XE_FN Affine at(u32 offset, int coding, f32 factor) const {
-    // In kHalves, a group's scale stands in for the block scale, and 1 for the byte.
-    static_assert(kHalves == 0 && kBytesAndHalf == 3);
-    const u32 bytes = coding >> 1, g = offset / 32;
-    return {f16_at(own, g | bytes) * i8(and_or(own >> 8 * g, -bytes, 1 - bytes)) * factor, 0.f};
+    const u32 bytes = -(coding >> 1), fields = own >> shift & ~(bytes & 0xff00ff00);
+    const f32 overall = bit_cast<f32>(and_or(block, bytes, 0x3f800000 & ~bytes));
+    const f32 unit = bit_cast<f32>((127 + (24 & bytes)) << 23) * factor;
+    const f32 middle = bit_cast<f32>(bit_cast<u32>(-128.f) & bytes) * factor;
+    return {xe::fma(f16_at(fields, offset / 32), overall * unit, overall * middle), 0.f};
   }
 };
 

@@ -4,17 +4,33 @@
 // fp32 instructions for each weight. So the codes are stored as bit planes: four words hold the
 // four bits of 32 codes. Each bit of the table's entries is then a logic function of those words,
 // and transposing the eight results gives the entries as quads. That is two instructions a weight.
+//
+// Where bytes can be permuted, each half of a word holds the four nibbles of a quad instead.
 #pragma once
 
 #include "gemm/block_codes.hpp"
 
 namespace arc {
 
-// Returns a word whose bit q is bit `bit` of 128 plus the table's entry q.
-XE_FN constexpr u32 table_plane(int bit) {
+XE_FN constexpr int table_entry(int code) {
   const int table[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  return table[code];
+}
+
+// Returns the magnitudes of eight entries, one in each byte.
+XE_FN constexpr u64 table_magnitudes(int first) {
+  u64 bytes = 0;
+  for (int i = 0; i < 8; ++i) {
+    const int entry = table_entry(first + i);
+    bytes |= u64(entry < 0 ? -entry : entry) << 8 * i;
+  }
+  return bytes;
+}
+
+// Returns a word whose bit q is bit `bit` of 128 plus entry q.
+XE_FN constexpr u32 table_plane(int bit) {
   u32 plane = 0;
-  for (int q = 0; q < 16; ++q) plane |= ((128 + table[q]) >> bit & 1) << q;
+  for (int q = 0; q < 16; ++q) plane |= ((128 + table_entry(q)) >> bit & 1) << q;
   return plane;
 }
 
@@ -42,8 +58,22 @@ XE_FN u32 logic(const u32* inputs) {
 struct TableEntries {
   u32 quads[8];
 
+  XE_FN explicit TableEntries(const u32* words) {
+    if constexpr (kPermutesBytes) from_nibbles(words);
+    else from_planes(words);
+  }
+
+  XE_FN void from_nibbles(const u32* words) {
+    constexpr u64 kNegative = table_magnitudes(0), kPositive = table_magnitudes(8);
+    XE_UNROLL for (int i = 0; i < 8; ++i) {
+      const u32 nibbles = words[i / 2] >> i % 2 * 16;
+      quads[i] = 0x80808080 + look_up_nibbles(kPositive, nibbles ^ 0x8888) -
+                 look_up_nibbles(kNegative, nibbles);
+    }
+  }
+
   // Bit p of the planes belongs to byte p / 8 of quad p % 8.
-  XE_FN explicit TableEntries(const u32* planes) {
+  XE_FN void from_planes(const u32* planes) {
     // With the word for bit j rotated by j, an entry's bits lie side by side from p on, each in
     // another word. Three rounds gather them into word p % 8, twice as many bits in each round.
     look_up<0>(planes);
@@ -71,13 +101,13 @@ struct TableEntries {
 // A lane's codes for kDepth values along K.
 template <int kDepth>
 struct TableCodes {
-  CodeSlice<4, kDepth> planes;
+  CodeSlice<4, kDepth> slice;
 
   XE_FN void load(In<u32> packed, u32 k_tile, u32 part) {
-    planes.load(packed + u64(k_tile) * (4 * kWordsPerCodeBit), part);
+    slice.load(packed + u64(k_tile) * (4 * kWordsPerCodeBit), part);
   }
   XE_FN TableEntries of_step(int step) const {
-    return TableEntries(planes.words + step * kLanePairs / 16 * 4);
+    return TableEntries(slice.words + step * kLanePairs / 16 * 4);
   }
 };
 

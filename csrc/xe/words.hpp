@@ -20,8 +20,13 @@ XE_FN void stream_words(u32 (&to)[kCount], In<u32> from) {
   }
 }
 
-// Returns bytes `first` and `first` + 2 of a word as two 16-bit integers.
-XE_FN u32 byte_pair(u32 word, int first) { return word >> 8 * first & 0x00ff00ff; }
+// Whether the target can permute bytes, and so defines the next two functions.
+inline constexpr bool kPermutesBytes = false;
+// Returns a byte for each of the four low nibbles: that byte of `table`, or 0 if the nibble is 8 or
+// more. The table's bytes must be under 128.
+XE_BUILTIN u32 look_up_nibbles(u64 table, u32 nibbles);
+// Returns (byte - 128) / 64 for bytes `first` and `first` + 2 of a word.
+XE_BUILTIN u32 bytes_as_bf16(u32 word, int first);
 
 XE_FN u32 rotate_left(u32 word, int count) { return word << (count & 31) | word >> (-count & 31); }
 

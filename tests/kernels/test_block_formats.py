@@ -149,7 +149,9 @@ def test_the_parts_of_a_fused_layer_may_differ_in_type(rows, each_device):
     assert [(one.label, one.n) for one in packed] == [("q4_k", 48), ("q4_0", 24), ("q4_1", 16)]
     x, bias = random(rows, 1, 256, dtype=BF16), random(88, dtype=BF16)
     values = values.to(BF16) if rounds_weights(each_device, rows) else values
-    assert_matches(weights.multiply(x, packed, bias), reference.linear(x, values, bias))
+    # torch's library may round its product before it adds the bias.
+    roundings = 1 if rows < each_device.manifest.dequantized_rows else 3
+    assert_matches(weights.multiply(x, packed, bias), reference.linear(x, values, bias), roundings)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,8 @@ CUDA = Target(
             GemvTiling(32, 2, 8, per_core=8),
         ),
     },
+    # Their scales take registers, and with fewer nvcc delays half the loads.
+    block_gemv=tuple(GemvTiling(rows, 2, 16, per_core=16) for rows in (1, 8, 16)),
     experts=(GemvTiling(1, 1, 24, ahead=True, per_core=24),),
     plain_experts=(GemvTiling(1, 1, 32, per_core=32),),
     delta_step_threads=256,

@@ -29,9 +29,8 @@ def words_of(weight: QuantizedWeight) -> Tensor:
         parts = [scales] if mins is None else [scales, mins]
     elif mins is not None:
         parts = [torch.stack([scales, mins], -1), blocks.half()]
-    elif coding.name == "bytes_and_half":
-        block = _bytes(blocks.half())[:, :, None].expand(-1, -1, 2, -1)
-        parts = [torch.cat([_bytes(scales), block], -1)]
+    elif coding.name == "offset_bytes":
+        parts = [scales.transpose(2, 3).view(torch.uint8) ^ 128, blocks.float()]
     elif coding.name == "signed_six_bits":
         shifts = 6 * torch.arange(4, device=scales.device, dtype=torch.int32)
         fields = ((scales.int() & 63) << shifts).sum(-1, dtype=torch.int32)

@@ -85,7 +85,7 @@ def pack(weight: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
         # The rest of a short last group must hold the zero point, to count for nothing.
         codes[:n, k:] = zeros[:, -1:]
     if weight_format.coding:
-        layout = {"bits": weight_format.bits, "as_planes": int(weight_format.kernels == "iq4_xs")}
+        layout = {"bits": weight_format.bits, "for_table": int(weight_format.kernels == "iq4_xs")}
         packed_gemm.launch_per_k_tile("pack_blocks", words, codes=codes, **layout)
         scales = block_scales.words_of(weight)
     else:

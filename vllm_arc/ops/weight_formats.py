@@ -29,7 +29,7 @@ _SCALE_CODINGS = {
         "halves": (2, False, 0),
         "halves_and_mins": (4, True, 0),
         "bytes_and_mins": (3, True, 2),
-        "bytes_and_half": (2, False, 1),
+        "offset_bytes": (2, False, 1),
         "signed_bytes": (3, False, 1),
         "float_bytes": (3, False, 1),
         "signed_six_bits": (2, False, 1),
@@ -95,7 +95,7 @@ class QuantizedWeight:
     """A weight is its code's value times its group's scale, plus its group's minimum if it has one.
 
     With `block_scales`, the scale is first multiplied by the block's first number and the minimum
-    by its second. They must be values of fp16, except in Q6_K and NVFP4.
+    by its second. In Q3_K, Q4_K and Q5_K they must be values of fp16.
     """
 
     format: WeightFormat

@@ -14,8 +14,19 @@ XE_FN void stream_words(u32 (&to)[kCount], In<u32> from) {
   }
 }
 
-XE_FN u32 byte_pair(u32 word, int first) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(0x4240 + 0x0101 * first));
+inline constexpr bool kPermutesBytes = true;
+
+// For a nibble of 8 or more, prmt repeats the byte's sign bit.
+XE_FN u32 look_up_nibbles(u64 table, u32 nibbles) {
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(nibbles) : "r"(u32(table)), "r"(u32(table >> 32)));
+  return nibbles;
+}
+
+// The values whose bits are 0 to 255 are 2^-133 apart.
+XE_FN u32 bytes_as_bf16(u32 word, int first) {
+  asm("prmt.b32 %0, %0, 0, %1; fma.rn.bf16x2 %0, %0, %2, %3;"
+      : "+r"(word)
+      : "r"(0x4240 + 0x0101 * first), "r"(0x7f007f00), "r"(0xc000c000));
   return word;
 }
 
