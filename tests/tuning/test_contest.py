@@ -42,6 +42,12 @@ def test_a_plan_that_cannot_run_is_passed_over():
     assert winners({None: [10], A: None, B: [9]}) == [B]
 
 
+def test_a_default_that_is_disturbed_in_all_rounds_but_one_stays():
+    default = iter([30] * 8 + [10] + [30] * 9)
+    timers = {None: lambda: next(default), A: lambda: 11}
+    assert contest(lambda _, choice: timers[choice], 1, [A], 15)[1] == []
+
+
 def test_a_clock_that_speeds_up_favours_nobody():
     assert winners({None: [10], A: [10], B: [10], C: [10]}, drift=-0.004) == []
 

@@ -1,5 +1,6 @@
 """Decides from timers whether any candidate beats the default plan by more than noise."""
 
+import operator
 from collections.abc import Callable, Sequence
 from statistics import geometric_mean, median
 from typing import NamedTuple
@@ -41,15 +42,19 @@ def _heats(
     return [choice for choice in best if scores[choice] < 1], timers
 
 
-def _share_if_won(ratios: Sequence[Sequence[float]]) -> float | None:
-    """Judges a finalist by its time over the default's, for each workload and round.
+def _share_if_won(own: Sequence[list[float]], default: Sequence[list[float]]) -> float | None:
+    """Judges a finalist by its samples and the default's, which are [workloads][rounds].
 
-    It must lose no workload, gain on average, and gain in all rounds but one in seven.
+    It must lose no workload, gain on average, and gain in all rounds but one in seven. Its best
+    samples must win too: another program only ever adds time, so those are the least disturbed.
     """
+    pairs = list(zip(own, default, strict=True))
+    ratios = [list(map(operator.truediv, *pair)) for pair in pairs]
     rounds = sorted(map(geometric_mean, zip(*ratios, strict=True)))
+    share = max(median(rounds), geometric_mean(min(ours) / min(theirs) for ours, theirs in pairs))
     steady = rounds[-1 - len(rounds) // 7] < 1 / _TIE
-    won = steady and median(rounds) < _WIN and all(median(one) < _TIE for one in ratios)
-    return median(rounds) if won else None
+    won = steady and share < _WIN and all(median(one) < _TIE for one in ratios)
+    return share if won else None
 
 
 def contest(
@@ -70,10 +75,6 @@ def contest(
     default, winners = samples[:workloads], []
     for place, choice in enumerate(finalists, 1):
         own = samples[place * workloads : (place + 1) * workloads]
-        ratios = [
-            [ours / theirs for ours, theirs in zip(*pair, strict=True)]
-            for pair in zip(own, default, strict=True)
-        ]
-        if share := _share_if_won(ratios):
+        if share := _share_if_won(own, default):
             winners.append(Result(choice, share))
     return geometric_mean(map(median, default)), sorted(winners, key=lambda one: one.share)

@@ -3,6 +3,7 @@
 A decode-sized kernel is shorter than its launch from Python, so it cannot be timed eagerly.
 """
 
+import random
 from collections.abc import Callable, Sequence
 
 import torch
@@ -74,10 +75,11 @@ class Replays:
 
 
 def interleaved(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
-    """Returns each timer's samples. They take turns, in a changing order, so that a drifting clock
-    or another program affects all alike."""
+    """Returns each timer's samples. They take turns in a shuffled order, so that a drifting clock
+    or another program's rhythm affects all alike."""
     samples: list[list[float]] = [[] for _ in timers]
-    for turn in range(rounds):
-        for index in range(turn, turn + len(timers)):
-            samples[index % len(timers)].append(timers[index % len(timers)]())
+    generator = random.Random(0)
+    for _ in range(rounds):
+        for index in generator.sample(range(len(timers)), len(timers)):
+            samples[index].append(timers[index]())
     return samples
