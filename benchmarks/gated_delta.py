@@ -123,7 +123,22 @@ def _triton(
     return prefill
 
 
-def rule_calls(prepare: Prepare = _ours, *, sequences: int, tokens: int) -> list[Call]:
+def _batch_with_drafts(sequences: int, tokens: int) -> StateBatch:
+    """Returns a step that verifies drafts, after one of which half the drafts were accepted."""
+    return StateBatch(
+        _ints([100] * sequences),
+        _ints(range(0, (sequences + 1) * tokens, tokens)),
+        _ints(range(1, 3 * sequences + 1)).view(sequences, 3),
+        short_tokens=tokens,
+        sources=_ints([1] * sequences),
+        journals=_ints([[tokens // 2, 1]] * sequences),
+        has_long=False,
+    )
+
+
+def rule_calls(
+    prepare: Prepare = _ours, *, sequences: int, tokens: int, drafts: bool = False
+) -> list[Call]:
     """Returns calls of the gated delta rule on `sequences` sequences of `tokens` tokens each."""
     torch.manual_seed(0)
     conv_weight = randn(4, (2 * KEY_HEADS + VALUE_HEADS) * SIZE, scale=0.5)
@@ -138,17 +153,18 @@ def rule_calls(prepare: Prepare = _ours, *, sequences: int, tokens: int) -> list
         has_short=tokens == 1,
         has_long=tokens > 1,
     )
-    rows = sequences * tokens
+    batch = _batch_with_drafts(sequences, tokens) if drafts else batch
+    rows, pages = sequences * tokens, batch.page_table.numel() + 1
     return [
         prepare(
             randn(rows, params.channels + params.width),
             randn(rows, 2 * VALUE_HEADS),
-            randn(sequences + 1, 3, params.channels),
-            randn(sequences + 1, VALUE_HEADS, SIZE, SIZE, scale=0.1).float(),
+            randn(pages, 2 + batch.short_tokens, params.channels),
+            randn(pages, VALUE_HEADS, SIZE, SIZE, scale=0.1).float(),
             batch,
             params,
         )
-        for _ in range(copies_for(sequences * STATE_BYTES) if tokens == 1 else 1)
+        for _ in range(copies_for(sequences * STATE_BYTES) if batch.has_short else 1)
     ]
 
 
@@ -184,6 +200,9 @@ def cases() -> Iterator[Case]:
         else:  # The scan does three GEMMs with the state.
             work = 6 * tokens * VALUE_HEADS * SIZE * SIZE
             yield Case(f"delta prefill {tokens}", "TFLOP/s", work, partial(calls, _ours), peers)
+    for sequences, tokens in ((1, 4), (8, 4), (1, 16)):
+        calls = partial(rule_calls, sequences=sequences, tokens=tokens, drafts=True)
+        yield Case(f"delta verify {sequences}x{tokens}", "GB/s", 2 * sequences * STATE_BYTES, calls)
     for tokens in (1, 4):
         yield Case(
             f"verify {tokens} at {32 * k}",

@@ -17,7 +17,7 @@ _LOGITS_DTYPES = (*DTYPES, "f32")
 ROUTER_SIZES = (128, 512)
 # The most tokens of one sequence that each instance of the gated delta step takes. Its SLM grows
 # with them. More go through the chunked form.
-GDN_STEP_TOKENS = (4, 16)
+GDN_STEP_TOKENS = (1, 16)
 # Quantized GEMVs of up to this many rows can defer an RMSNorm and compute a side projection. Every
 # work-group adds up each row's squares, so with more rows a launch of the norm is cheaper.
 _FUSED_GEMV_ROWS = 16

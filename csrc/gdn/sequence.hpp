@@ -2,9 +2,8 @@
 // take the kernel struct itself, and read the arguments that all GDN kernels name alike.
 //
 // A sequence's states are in the pages that its row of the page table names. The state after a
-// step's last token goes to the step's own column of that row. In a short step, the state after
-// each earlier token goes to one of the following columns. Rejecting draft tokens then only changes
-// which column the next step reads, and no state is ever copied.
+// step's last token goes to the step's own column of that row, so no state is ever copied.
+// journal.hpp says what a step with draft tokens stores instead.
 #pragma once
 
 #include "xe/xe.hpp"
@@ -44,15 +43,6 @@ struct Sequence {
     const bool continues = computed > 0 && length > 0;
     source = continues ? first_page : -1;
     if (continues && source_column) source = table[source_column];
-  }
-
-  // Calls store(page) for each page that must hold the state after token t. Page 0 is the null
-  // page, which is never written.
-  template <class Store>
-  XE_FN void for_each_page(int t, Store store) const {
-    const int page = pages[t == length - 1 ? 0 : t + 1];
-    if (page > 0) store(page);
-    if (t == boundary && pages[-1] > 0) store(pages[-1]);
   }
 };
 

@@ -1,6 +1,7 @@
 // The recurrent form of Gated DeltaNet, for decodes and for the verification of draft tokens.
 #pragma once
 
+#include "gdn/journal.hpp"
 #include "gdn/key_head.hpp"
 #include "xe/arrival.hpp"
 #include "xe/divide.hpp"
@@ -24,7 +25,7 @@ struct DeltaStep {
 
   Out<T> out;           // [tokens, value heads, value_size]
   Out<void> states;     // [pages, value heads, value_size, key_size]; see StatePage
-  Out<T> conv_states;   // [pages, at least 3, channels]
+  Out<T> conv_states;   // [pages, at least 3, channels]; 2 + short_tokens rows for a journal
   Out<i32> arrivals;    // [sequences, key heads]; see Arrival
   In<T> projected;      // [tokens, ...]: queries, keys, values and output gates
   In<T> gate_inputs;    // [tokens, 2 * value heads]: the inputs of beta and of the decay
@@ -35,7 +36,8 @@ struct DeltaStep {
   In<i32> page_table;   // [sequences, columns]; see sequence.hpp
   In<i32> kv_lens;      // [sequences], this step's tokens included
   In<i32> cu_q_lens;    // [sequences + 1]
-  In<i32> sources;      // [sequences]: each initial state's column; null if no draft is rejected
+  In<i32> sources;      // [sequences]: each initial state's column; null without drafts
+  In<i32> journals;     // [sequences, 2]: entries to redo, and whether to keep a journal; or null
   i64 out_stride;
   i64 state_page_bytes;
   i64 window_page_stride;  // of conv_states
@@ -46,6 +48,7 @@ struct DeltaStep {
   i64 by_key_heads;
   i32 page_tokens;   // 0 without prefix caching
   i32 short_tokens;  // longer sequences are left to the chunked kernels
+  i32 page_entries;  // of a journal
   i32 key_heads;
   i32 ratio;  // value heads per key head
   i32 key_size;
@@ -65,11 +68,14 @@ struct DeltaStep {
   // convolved.
   enum Vector { kQuery, kKey, kValue, kOutputGate };
   static constexpr int kWindow = kConvWidth - 1, kChannels = 3 * kHead, kItems = 4 * kHead;
+  static constexpr int kEntries = C::kTokens - 1;
 
   struct alignas(16) Shared {
     // The output replaces the value, and KeyHead::output_factor replaces the output gate.
     f32 vectors[C::kTokens][kItems];
     T history[kWindow + C::kTokens][kChannels];  // the conv state, and then the tokens' inputs
+    // The last journal. The corrections of this step's tokens replace those that are redone.
+    JournalEntries<kEntries> journal;
     f32 decay[C::kTokens], beta[C::kTokens];
     i32 is_last_reader;
   };
@@ -103,15 +109,17 @@ struct DeltaStep {
   };
 
   // Nothing here uses the values, so all the loads are in flight together.
-  XE_FN Inputs load_inputs(const Head& head, int member, const Sequence& sequence, u32 i) const {
+  XE_FN Inputs load_inputs(const Head& head, int member, const ShortSequence& sequence,
+                           u32 i) const {
     const Item item = item_at(head, member, i);
     const bool is_gate = item.vector == kOutputGate;
     Inputs inputs = {};
     const In<T> from = projected + sequence.first_token * projected_stride +
                        (item.channel.projected + (is_gate ? head.output_gate_offset() : 0));
+    // Tokens are loaded four at a time, since Intel's compiler waits for each conditional load.
     XE_UNROLL for (int t = 0; t < C::kTokens; ++t) {
-      if (t && t >= sequence.length) break;
-      inputs.token[t] = from[t * projected_stride];
+      if (t && t % 4 == 0 && t >= sequence.length) break;
+      inputs.token[t] = from[(t ? min(t, sequence.length - 1) : 0) * projected_stride];
     }
     if (is_gate) {
       inputs.weight[0] = norm_weight[item.dim];
@@ -124,7 +132,8 @@ struct DeltaStep {
       inputs.weight[j] = conv_weight[u32(j * head.channels() + item.channel.conv)];
     }
     if (sequence.source < 0) return inputs;
-    const In<T> page = conv_states + sequence.source * window_page_stride;
+    const In<T> page =
+        conv_states + sequence.source * window_page_stride + u32(sequence.redone * head.channels());
     XE_UNROLL for (int j = 0; j < kWindow; ++j) {
       inputs.window[j] = page[u32(j * head.channels() + item.channel.conv)];
     }
@@ -162,18 +171,22 @@ struct DeltaStep {
     }
   }
 
+  // A step of one token stores only in its own column.
+  static constexpr int kReach = kEntries > 0;
+
   XE_FN void store_conv_states(Local<Shared> shared, const Head& head, int member,
-                               const Sequence& sequence) const {
-    const u32 first = shared->is_last_reader ? 0 : kValue * kHead;
-    for (u32 i = first + thread_id(); i < kChannels; i += thread_count()) {
-      const Item item = item_at(head, member, i);
-      _Pragma("unroll 1") for (int t = 0; t < sequence.length && item.live; ++t) {
-        sequence.for_each_page(t, [&](int page) {
-          const Out<T> to = conv_states + page * window_page_stride;
-          XE_UNROLL for (int j = 0; j < kWindow; ++j) {
-            to[u32(j * head.channels() + item.channel.conv)] = shared->history[t + 1 + j][i];
-          }
-        });
+                               const ShortSequence& sequence) const {
+    _Pragma("unroll 1") for (int offset = -kReach; offset <= kReach; ++offset) {
+      const int t = sequence.token_of(offset), page = t < 0 ? 0 : sequence.pages[offset];
+      if (page <= 0) continue;
+      const Out<T> to = conv_states + page * window_page_stride;
+      const int rows = kWindow + (offset > 0 ? sequence.length - 1 : 0);
+      const u32 first = shared->is_last_reader ? 0 : kValue * kHead;
+      for (u32 i = first + thread_id(); i < kChannels; i += thread_count()) {
+        const Item item = item_at(head, member, i);
+        for (int j = 0; j < rows && item.live; ++j) {
+          to[u32(j * head.channels() + item.channel.conv)] = shared->history[t + 1 + j][i];
+        }
       }
     }
   }
@@ -216,7 +229,7 @@ struct DeltaStep {
 
   // Starts loading kRows state rows. Nothing here uses the values, so the loads overlap with what
   // follows.
-  XE_FN StateRows load_rows(int value_head, const Sequence& sequence, int row) const {
+  XE_FN StateRows load_rows(int value_head, const ShortSequence& sequence, int row) const {
     StateRows rows = {row, (value_head * value_size + row) * key_size};
     if (row >= value_size || sequence.source < 0) return rows;
     // Intel's compiler waits for a conditional load before it issues the next.
@@ -239,18 +252,49 @@ struct DeltaStep {
     }
   }
 
-  // Runs the recurrence over all the tokens for these rows, and stores the states that are kept.
-  XE_FN void advance(StateRows& rows, Local<Shared> shared, const Sequence& sequence) const {
-    auto& state = rows.state;
-    _Pragma("unroll 1") for (int t = 0; t < sequence.length; ++t) {
-      if (!wide_states) {
-        XE_UNROLL for (int i = 0; i < C::kPasses * kRuns; ++i) {
-          f32 (&run)[4] = state[i / kRuns][i % kRuns];
-          const u32 low = bit_cast<u32>(run[0]), high = bit_cast<u32>(run[1]);
-          run[0] = low_of<T>(low), run[1] = high_of<T>(low);
-          run[2] = low_of<T>(high), run[3] = high_of<T>(high);
+  XE_FN void unpack(StateRows& rows) const {
+    if (wide_states) return;
+    XE_UNROLL for (int i = 0; i < C::kPasses * kRuns; ++i) {
+      f32 (&run)[4] = rows.state[i / kRuns][i % kRuns];
+      const u32 low = bit_cast<u32>(run[0]), high = bit_cast<u32>(run[1]);
+      run[0] = low_of<T>(low), run[1] = high_of<T>(low);
+      run[2] = low_of<T>(high), run[3] = high_of<T>(high);
+    }
+  }
+
+  // Each token starts from the rounded state, so results do not depend on the step's length.
+  XE_FN void pack(StateRows& rows) const {
+    if (wide_states) return;
+    XE_UNROLL for (int i = 0; i < C::kPasses * kRuns; ++i) {
+      f32 (&run)[4] = rows.state[i / kRuns][i % kRuns];
+      run[0] = bit_cast<f32>(pack_pair<T>(run[0], run[1]));
+      run[1] = bit_cast<f32>(pack_pair<T>(run[2], run[3]));
+    }
+  }
+
+  // Applies the last journal's entries to these rows, exactly as advance() did.
+  XE_FN void redo(StateRows& rows, Local<Shared> shared, int entries) const {
+    _Pragma("unroll 1") for (int e = 0; e < entries; ++e) {
+      unpack(rows);
+      const f32 decay = shared->journal.decays[e];
+      XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
+        // Only the lane that will overwrite a correction reads it.
+        const f32 delta = sum_of_lanes<C::kTeamLanes>(
+            dim_of(0) == 0 ? shared->journal.corrections[e][rows.row + row_of_pass(p)] : 0.f);
+        XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
+          f32& value = rows.state[p][i / 4][i % 4];
+          value = xe::fma(delta, shared->journal.keys[e][dim_of(i / 4) + i % 4], value * decay);
         }
       }
+      pack(rows);
+    }
+  }
+
+  // Runs the recurrence over all the tokens for these rows, and stores the states that are kept.
+  XE_FN void advance(StateRows& rows, Local<Shared> shared, const ShortSequence& sequence) const {
+    auto& state = rows.state;
+    _Pragma("unroll 1") for (int t = 0; t < (kEntries ? sequence.length : 1); ++t) {
+      unpack(rows);
       const Local<f32> values = shared->vectors[t] + kValue * kHead + rows.row;
       const f32 decay = shared->decay[t], beta = shared->beta[t];
       const auto element = [&](int which, int i) {
@@ -265,7 +309,12 @@ struct DeltaStep {
           delta -= (state[p][i / 4][i % 4] *= decay) * key[i];
         }
         delta = beta * sum_of_lanes<C::kTeamLanes>(delta);
-        XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) state[p][i / 4][i % 4] += delta * key[i];
+        XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
+          state[p][i / 4][i % 4] = xe::fma(delta, key[i], state[p][i / 4][i % 4]);
+        }
+        if constexpr (kEntries > 0) {
+          if (t && is_leader) shared->journal.corrections[t - 1][rows.row + row_of_pass(p)] = delta;
+        }
       }
       XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
         const f32 query = element(kQuery, i);
@@ -275,16 +324,11 @@ struct DeltaStep {
         output[p] = sum_of_lanes<C::kTeamLanes>(output[p]);
         if (is_leader) values[row_of_pass(p)] = output[p];
       }
-      // The next token starts from the rounded state, so results do not depend on the step's
-      // length.
-      if (!wide_states) {
-        XE_UNROLL for (int i = 0; i < C::kPasses * kRuns; ++i) {
-          f32 (&run)[4] = state[i / kRuns][i % kRuns];
-          run[0] = bit_cast<f32>(pack_pair<T>(run[0], run[1]));
-          run[1] = bit_cast<f32>(pack_pair<T>(run[2], run[3]));
-        }
+      pack(rows);
+      _Pragma("unroll 1") for (int offset = -kReach; offset <= kReach; ++offset) {
+        if (t != sequence.token_of(offset)) continue;
+        if (const int page = sequence.pages[offset]; page > 0) store_rows(rows, page);
       }
-      sequence.for_each_page(t, [&](int page) { store_rows(rows, page); });
     }
   }
 
@@ -293,12 +337,14 @@ struct DeltaStep {
     const int unit = divide(group_id(), by_ratio), row = divide(unit, by_key_heads);
     const Head head{*this, unit - row * key_heads};
     const int member = group_id() - unit * ratio, value_head = head.head * ratio + member;
-    const Sequence sequence(*this, row);
+    const ShortSequence sequence(*this, row);
     if (sequence.length == 0 || sequence.length > short_tokens) return;
 
     // The small loads go first, so that the convolution runs while the state arrives.
     Inputs inputs = load_inputs(head, member, sequence, thread_id());
     StateRows rows = load_rows(value_head, sequence, subgroup_id() * kRows);
+    const Journal<DeltaStep> journal{*this, value_head};
+    if constexpr (kEntries > 0) journal.load(&shared->journal, sequence);
     _Pragma("unroll 1") for (u32 i = thread_id();;) {
       stage(shared, head, member, sequence.length, i, inputs);
       if ((i += thread_count()) >= kItems) break;
@@ -314,6 +360,7 @@ struct DeltaStep {
     }
     barrier();
     while (rows.row < value_size) {
+      if constexpr (kEntries > 0) redo(rows, shared, sequence.redone);
       advance(rows, shared, sequence);
       rows = load_rows(value_head, sequence, rows.row + subgroup_count() * kRows);
     }
@@ -324,6 +371,12 @@ struct DeltaStep {
       const Local<f32> token = shared->vectors[t];
       head.store_normed(sequence.first_token + t, member, token + kValue * kHead,
                         [&](int dim) { return token[kOutputGate * kHead + dim]; });
+      // The journal's pages may be those of the initial state, which is no longer read.
+      if constexpr (kEntries > 0) {
+        if (t == 0 || !sequence.keeps_journal) continue;
+        journal.store(sequence, t - 1, token + kKey * kHead, shared->journal.corrections[t - 1],
+                      shared->decay[t]);
+      }
     }
     store_conv_states(shared, head, member, sequence);
   }

@@ -198,17 +198,19 @@ struct FeedDraft {
   }
 };
 
-// Finds the page table's column that holds each row's initial recurrent state (see
-// gdn/sequence.hpp). If a step starts before the end of the request's previous one, drafts were
-// rejected, and the state is that of the last accepted token. Each thread takes one row of the
-// batch.
+// Tells the gated delta step where each row's initial recurrent state is, and what to do with
+// journals (see gdn/journal.hpp). A step of several tokens that ends beyond its prompt has drafts.
+// How many of those were accepted shows in where the next step begins. Each thread takes one row of
+// the batch.
 template <class C>
 struct LocateStates {
-  Out<i32> sources;     // [requests]
-  Out<i32> last_steps;  // [slots, 2]: where each request's last step began and ended
-  In<i64> idx_mapping;  // [requests]
-  In<i32> cu_q_lens;    // [requests + 1]
-  In<i32> seq_lens;     // [requests]
+  Out<i32> sources;      // [requests]: a column of the page table
+  Out<i32> journals;     // [requests, 2]: entries to redo, and whether to keep a journal
+  Out<i32> last_steps;   // [slots, 2]: where each request's last step began and ended
+  In<i64> idx_mapping;   // [requests]
+  In<i32> cu_q_lens;     // [requests + 1]
+  In<i32> seq_lens;      // [requests]
+  In<i32> prefill_lens;  // [slots]
   i32 requests;
   i32 page_tokens;
 
@@ -217,10 +219,16 @@ struct LocateStates {
   XE_FN void run(Local<u8>) const {
     const int row = group_id() * thread_count() + thread_id();
     if (row >= requests) return;
-    const Out<i32> last = last_steps + 2 * idx_mapping[row];
+    const i64 request = idx_mapping[row];
+    const auto has_drafts = [&](int from, int to) {
+      return to > max(from + 1, prefill_lens[request]);
+    };
+    const Out<i32> last = last_steps + 2 * request;
     const int end = seq_lens[row], begin = end - (cu_q_lens[row + 1] - cu_q_lens[row]);
-    sources[row] = begin < last[1] ? state_column(last[1], page_tokens) + begin - last[0]
-                                   : state_column(begin, page_tokens);
+    const bool had_drafts = has_drafts(last[0], last[1]);
+    sources[row] = state_column(had_drafts ? last[1] : begin, page_tokens) + had_drafts;
+    journals[2 * row] = had_drafts ? begin - last[0] - 1 : 0;
+    journals[2 * row + 1] = has_drafts(begin, end);
     last[0] = begin;
     last[1] = end;
   }

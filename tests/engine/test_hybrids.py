@@ -130,7 +130,7 @@ def test_a_quantized_moe_layer_takes_seven_launches(tmp_path):
     gemv, experts = "gemv_int4_f16_g128_1", "experts_int4_f16_g128_1"
     block = ["dense_gemv_f16_1", "route_f16_128", experts, experts]
     out_proj = "gemv_int4_f16_g64_1"  # its K is no multiple of 128
-    assert inside[-9:-1] == [experts, gemv, "delta_step_f16_4", out_proj, *block]
+    assert inside[-9:-1] == [experts, gemv, "delta_step_f16_1", out_proj, *block]
 
 
 @pytest.mark.usefixtures("high_addresses")
@@ -166,4 +166,4 @@ def test_prefix_caching_preemption_and_launches(tmp_path):
         inside, _ = decode_step_launches(llm)
     assert inside[0] == "torch.embedding" and not any(n.startswith("torch.") for n in inside[1:])
     gemv = "dense_gemv_f16_1"
-    assert inside[-7:-1] == [gemv, gemv, "delta_step_f16_4", gemv, gemv, gemv]
+    assert inside[-7:-1] == [gemv, gemv, "delta_step_f16_1", gemv, gemv, gemv]

@@ -10,7 +10,7 @@ import torch
 from tests.support import devices, memory
 from tests.support.memory import assert_matches, place
 from vllm_arc.ops import reference
-from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch, gated_delta
+from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch, draft_pages, gated_delta
 from vllm_arc.selftest.problems.operands import copied
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
@@ -65,10 +65,22 @@ class Problem:
             assert_matches(out[: len(expected)], expected, 5 if narrow else 1)
         assert out[len(expected) :].isnan().all(), "padding rows were written"
         torch.testing.assert_close(self.conv_states, conv_states, rtol=0, atol=0, equal_nan=True)
-        assert torch.equal(self.states.isnan(), states.isnan())
-        ours, theirs = (x.float().nan_to_num().flatten(2) for x in (self.states, states))
         precision = torch.finfo(out.dtype).eps if chunked or states.dtype == out.dtype else 1e-5
-        assert ((ours - theirs).norm(dim=-1) <= 2 * precision * theirs.norm(dim=-1)).all()
+        journals = self.journal_pages()
+        for page, pair in enumerate(zip(self.states.cpu(), states.cpu(), strict=True)):
+            ours, theirs = (x.flatten(1) for x in pair)
+            if page in journals:
+                ours, theirs = ours.view(torch.float32), theirs.view(torch.float32)
+            assert torch.equal(ours.isnan(), theirs.isnan())
+            ours, theirs = ours.float().nan_to_num(), theirs.float().nan_to_num()
+            assert ((ours - theirs).norm(dim=-1) <= 2 * precision * theirs.norm(dim=-1)).all()
+
+    def journal_pages(self):
+        batch, pages = self.batch, set()
+        for row, (_, keeps) in enumerate(() if batch.journals is None else batch.journals.tolist()):
+            own = (int(batch.kv_lens[row]) - 1) // (batch.page_tokens or 1 << 30)
+            pages |= {*batch.page_table[row, own + 2 :].tolist()} if keeps else set()
+        return pages
 
 
 def problem(
@@ -81,7 +93,10 @@ def problem(
     short_tokens=1,
     **options,
 ):
-    """`lengths` holds (q_len, kv_len) pairs; `heads` and `sizes` those of keys and of values."""
+    """`lengths` holds (q_len, kv_len) pairs; `heads` and `sizes` those of keys and of values.
+
+    Every short sequence of several tokens keeps a journal.
+    """
     channels = 2 * heads[0] * sizes[0] + heads[1] * sizes[1]
     rule = GatedDeltaParams(
         heads[0],
@@ -93,15 +108,18 @@ def problem(
         EPSILON,
         **options,
     )
-    columns = short_tokens + (
-        max(kv_len for _, kv_len in lengths) // page_tokens if page_tokens else 0
+    state_dtype, rows = torch.float32 if wide else dtype, 3 + short_tokens
+    columns = (
+        1
+        + draft_pages(short_tokens - 1, *sizes, state_dtype)
+        + (max(kv_len for _, kv_len in lengths) // page_tokens if page_tokens else 0)
     )
     table = (torch.randperm(len(lengths) * columns) + 1).view(-1, columns).int()
     # As in vLLM, a page holds a conv state with spare rows, then the states, then padding.
-    conv_bytes, state_dtype = 2 * 4 * channels, torch.float32 if wide else dtype
+    conv_bytes = 2 * rows * channels
     state_bytes = heads[1] * sizes[0] * sizes[1] * state_dtype.itemsize
     pages = place(torch.full((table.numel() + 1, conv_bytes + state_bytes + 48), 255), torch.uint8)
-    conv_states = pages[:, :conv_bytes].view(dtype).unflatten(1, (4, channels))
+    conv_states = pages[:, :conv_bytes].view(dtype).unflatten(1, (rows, channels))
     states = pages[:, conv_bytes:-48].view(state_dtype).unflatten(1, (heads[1], *sizes[::-1]))
     for row, (q_len, kv_len) in zip(table, lengths, strict=True):
         if kv_len > q_len:
@@ -113,6 +131,10 @@ def problem(
     starts = [0, *accumulate(q_len for q_len, _ in lengths)]
     kv_lens = place([kv_len for _, kv_len in lengths], torch.int32)
     batch = StateBatch(kv_lens, place(starts, torch.int32), place(table), page_tokens, short_tokens)
+    if short_tokens > 1:
+        sources = [max(kv - q - 1, 0) // (page_tokens or kv or 1) for q, kv in lengths]
+        journals = place([[0, 1 < q <= short_tokens] for q, _ in lengths], torch.int32)
+        batch = replace(batch, sources=place(sources, torch.int32), journals=journals)
     # Both are slices of a wider projection, and two rows are padding.
     both = memory.random(starts[-1] + 2, channels + rule.width + 2 * heads[1], dtype=dtype)
     return Problem(
@@ -181,22 +203,22 @@ def test_eight_steps_with_a_16_bit_state():
 @pytest.mark.parametrize(
     "accepted", [0, *(pytest.param(n, marks=pytest.mark.slow_if_simulated) for n in range(1, 5))]
 )
-@pytest.mark.parametrize("known", [7, 13, 11, 16])
-def test_rejected_drafts_leave_no_trace(accepted, known):
+@pytest.mark.parametrize(("known", "wide"), [(7, False), (13, True), (11, False), (16, True)])
+def test_rejected_drafts_leave_no_trace(accepted, known, wide):
     """A step verifies four drafts beside a decode and a prefill, at and across a block's end. The
     next step must be exactly what it is after the accepted tokens alone, one by one."""
-    mixed = problem(
-        [(5, known + 5), (1, 4), (70, 75)], sizes=(32, 32), page_tokens=16, short_tokens=5
-    )
+    lengths = [(5, known + 5), (1, 4), (70, 75)]
+    mixed = problem(lengths, sizes=(32, 32), wide=wide, page_tokens=16, short_tokens=5)
     plain = replace(mixed, conv_states=mixed.conv_states.clone(), states=mixed.states.clone())
     mixed.check()
 
-    def decode(within, token, end, source=None):
+    def decode(within, token, end, source=None, redone=0):
         batch = replace(
             within.batch,
             kv_lens=place([end], torch.int32),
             cu_q_lens=place([0, 1], torch.int32),
             sources=place(source, torch.int32),
+            journals=source and place([[redone, 0]], torch.int32),
         )
         rows = slice(token, token + 1)
         return replace(
@@ -208,12 +230,27 @@ def test_rejected_drafts_leave_no_trace(accepted, known):
 
     for t in range(1 + accepted):
         decode(plain, t, known + t + 1)
-    source, end = (known + 4) // 16 + (1 + accepted) % 5, known + accepted + 2
-    assert torch.equal(decode(mixed, 40, end, [source]), decode(plain, 40, end))
+    source, end = (known + 4) // 16 + 1, known + accepted + 2
+    assert torch.equal(decode(mixed, 40, end, [source], accepted), decode(plain, 40, end))
     if known < 16 < end:  # the finished block's page is what prefix caching hands to others
         page = mixed.batch.page_table[0, 0]
         assert torch.equal(mixed.states[page], plain.states[page])
         assert torch.equal(mixed.conv_states[page, :3], plain.conv_states[page, :3])
+
+
+@pytest.mark.parametrize(("sizes", "wide"), [((64, 40), True), ((16, 8), False)])
+def test_steps_with_drafts_that_cross_a_block_and_fall_back(sizes, wide):
+    """A step's own pages are those that it reads, shifted by a column either way or not at all. The
+    journal of the smaller heads takes two pages."""
+    steps = problem([(4, 40)], heads=(1, 3), sizes=sizes, wide=wide, page_tokens=16, short_tokens=4)
+    begin, source, redone = 9, 2, 0
+    for accepted in (3, 0, 0, 2, 1):
+        steps.batch.kv_lens.fill_(begin + 4)
+        steps.batch.sources.fill_(source)
+        steps.batch.journals[0, 0] = redone
+        steps.projected.normal_()
+        steps.check()
+        begin, source, redone = begin + 1 + accepted, (begin + 3) // 16 + 1, accepted
 
 
 def test_the_null_page_is_not_written():
@@ -265,4 +302,4 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="are not this layer's"):
         replace(good, states=good.states.mT).run()
     with pytest.raises(ValueError, match="one batch"):
-        replace(good, batch=replace(good.batch, short_tokens=2)).run()
+        replace(good, batch=replace(good.batch, short_tokens=17)).run()

@@ -115,16 +115,13 @@ def test_feed_draft(advance):
 
 
 def test_locate_states():
-    """In pages of 16 tokens: a new request, one that kept all its drafts, and two that did not."""
-    last_steps, sources = ints([[30, 34], [0, 0], [14, 18], [30, 34]]), unset(4)
-    given = {"cu_q_lens": ints([0, 20, 24, 28, 29]), "seq_lens": ints([20, 38, 19, 34])}
-    launch_per_request(
-        "locate_states",
-        longs([1, 0, 2, 3]),
-        sources=sources,
-        last_steps=last_steps,
-        page_tokens=16,
-        **given,
-    )
-    assert sources.tolist() == [0, 2, 1 + 1, 2 + 3]
-    assert last_steps.tolist() == [[34, 38], [0, 20], [15, 19], [33, 34]]
+    """In pages of 16 tokens: a new request, one that kept all its drafts, two that did not, and one
+    whose last step was the short end of its prompt."""
+    last_steps = ints([[30, 34], [0, 0], [14, 18], [30, 34], [15, 18]])
+    out = {"sources": unset(5), "journals": unset(5, 2), "last_steps": last_steps}
+    given = {"cu_q_lens": ints([0, 20, 24, 28, 29, 33]), "seq_lens": ints([20, 38, 19, 34, 22])}
+    given |= {"prefill_lens": ints([9, 20, 15, 9, 18]), "page_tokens": 16}
+    launch_per_request("locate_states", longs([1, 0, 2, 3, 4]), **out, **given)
+    assert out["sources"].tolist() == [0, 2 + 1, 1 + 1, 2 + 1, 1]
+    assert out["journals"].tolist() == [[0, 0], [3, 1], [0, 1], [2, 0], [0, 1]]
+    assert last_steps.tolist() == [[34, 38], [0, 20], [15, 19], [33, 34], [18, 22]]

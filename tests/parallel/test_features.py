@@ -44,15 +44,17 @@ def test_adapters(tmp_path):
         assert_close_in_fp16([Reply.of(output, 8)], oracle)
 
 
-def test_drafts(tmp_path):
+@pytest.mark.parametrize("quantization", [None, "sym_int8"])
+def test_drafts(quantization, tmp_path):
     add_head(predictable_model("qwen3.5", tmp_path, mtp_num_hidden_layers=1), tmp_path)
     tiny_processor().tokenizer.save_pretrained(tmp_path)
     drafts = {"method": "mtp", "num_speculative_tokens": 3}
-    with engine(tmp_path, tensor_parallel_size=2, speculative_config=drafts, **OPTIONS) as llm:
+    options = {"quantization": quantization, **OPTIONS}
+    with engine(tmp_path, tensor_parallel_size=2, speculative_config=drafts, **options) as llm:
         ours = mixed_requests(llm)
         metrics = {metric.name: metric for metric in llm.get_metrics()}
     assert metrics["vllm:spec_decode_num_accepted_tokens"].value > 0
-    with engine(tmp_path, enforce_eager=True, **OPTIONS) as llm:
+    with engine(tmp_path, enforce_eager=True, **options) as llm:
         assert_same_tokens(ours, mixed_requests(llm))
 
 

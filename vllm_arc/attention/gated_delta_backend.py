@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionM
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from vllm_arc.ops.gated_delta import StateBatch
+from vllm_arc.ops.gated_delta import StateBatch, draft_pages
 from vllm_arc.ops.row_launch import launch_per_request
 
 
@@ -17,6 +17,14 @@ def _page_tokens(config: VllmConfig) -> int:
     """Returns the tokens between the states that prefix caching keeps, or 0 if it is off."""
     cache = config.cache_config
     return cache.mamba_block_size if cache.enable_prefix_caching else 0
+
+
+def speculative_pages(config: VllmConfig) -> int:
+    """Returns the pages that a request holds for drafts, where vLLM would reserve one for each."""
+    text, stored = config.model_config.hf_text_config, config.cache_config.mamba_ssm_cache_dtype
+    dtype = torch.float32 if stored == "float32" else config.model_config.dtype
+    sizes = text.linear_key_head_dim, text.linear_value_head_dim
+    return draft_pages(config.num_speculative_tokens, *sizes, dtype)
 
 
 class StateBatchBuilder(AttentionMetadataBuilder):
@@ -52,19 +60,22 @@ class HybridModelState(DefaultModelState):
     """Replaces vLLM's MambaHybridModelState, which copies states between pages around each step.
 
     Our kernels read a state from one page and write it to another, so nothing is copied. This only
-    tracks which saved state a request continues from after some of its drafts were rejected.
+    tracks how much of its last step a request keeps, after its drafts were verified.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._speculates = self.vllm_config.num_speculative_tokens > 0
         self._sources = torch.zeros(self.max_num_reqs, dtype=torch.int32, device=self.device)
+        self._prefill_lens = torch.zeros_like(self._sources)
+        self._journals = self._sources.new_zeros((self.max_num_reqs, 2))
         self._last_steps = self._sources.new_zeros((self.max_num_reqs, 2))
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
         if self._speculates:
             self._last_steps[req_index].zero_()
+            self._prefill_lens[req_index].fill_(len(new_req_data.prefill_token_ids))
 
     def preprocess_state(self, input_batch: Any, *args: Any, **kwargs: Any) -> None:
         if self._speculates:
@@ -72,6 +83,8 @@ class HybridModelState(DefaultModelState):
                 "locate_states",
                 input_batch.idx_mapping,
                 sources=self._sources,
+                journals=self._journals,
+                prefill_lens=self._prefill_lens,
                 last_steps=self._last_steps,
                 cu_q_lens=input_batch.query_start_loc,
                 seq_lens=input_batch.seq_lens,
@@ -83,5 +96,6 @@ class HybridModelState(DefaultModelState):
         if not self._speculates:
             return batches
         shared = {id(batch): batch for batch in batches.values() if isinstance(batch, StateBatch)}
-        located = {key: replace(batch, sources=self._sources) for key, batch in shared.items()}
+        found = {"sources": self._sources, "journals": self._journals}
+        located = {key: replace(batch, **found) for key, batch in shared.items()}
         return {name: located.get(id(batch), batch) for name, batch in batches.items()}

@@ -10,6 +10,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
+from vllm_arc.attention.gated_delta_backend import speculative_pages
 from vllm_arc.config import additional_config
 from vllm_arc.ops.kv_cache_formats import FORMATS, slot_bytes
 from vllm_arc.quantization import configs, draft_head
@@ -99,7 +100,7 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
             state = (
                 text.linear_num_value_heads * text.linear_value_head_dim * text.linear_key_head_dim
             )
-            state *= 1 + config.num_speculative_tokens  # one is kept for each draft
+            state *= 1 + speculative_pages(config)
             yield state * (4 if config.cache_config.mamba_ssm_cache_dtype == "float32" else 2), 1
         elif model.use_mla:
             yield 2 * shape.head_size, window

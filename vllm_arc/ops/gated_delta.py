@@ -89,10 +89,14 @@ class StateBatch:
     """Describes a batch's sequences and the pages of their states.
 
     A sequence's column of the page table is (kv_len - 1) // page_tokens, or 0 without
-    `page_tokens`. The state after its last token goes to that column. So that rejected drafts can
-    be undone, a short sequence also leaves the state after its token t in the column t + 1 further
-    on. If it crosses into a new block, it leaves the state at the end of the previous block in that
-    block's column. Page 0 is never written.
+    `page_tokens`. The state after its last token goes to that column. If a short sequence crosses
+    into a new block, it leaves the state at the end of the previous block in that block's column.
+    Page 0 is never written.
+
+    A short sequence with drafts keeps a journal, by which the rejected ones are undone
+    (csrc/gdn/journal.hpp). It takes the draft_pages() columns after its own: the first for the
+    state after its first token, and the others for the journal. Its own column is written only if
+    its last token ends a block.
     """
 
     kv_lens: Tensor  # int32 [S], new tokens included
@@ -103,6 +107,19 @@ class StateBatch:
     sources: Tensor | None = None  # int32 [S]: overrides the column that the state is read from
     has_short: bool = True  # False for either of these skips those kernels' launches
     has_long: bool = True
+    # int32 [S, 2], with `sources`: how many entries to redo of the journal that follows the source
+    # column, and whether to keep a journal of this step.
+    journals: Tensor | None = None
+
+
+def page_entries(key_size: int, value_size: int, state_dtype: torch.dtype) -> int:
+    """Returns how many entries of a journal fit in the place of a value head's state."""
+    return key_size * value_size * state_dtype.itemsize // (4 * (key_size + value_size + 1))
+
+
+def draft_pages(drafts: int, key_size: int, value_size: int, state_dtype: torch.dtype) -> int:
+    """Returns the pages that a sequence with so many drafts needs beside its own."""
+    return drafts and 1 + ceil_div(drafts, page_entries(key_size, value_size, state_dtype))
 
 
 def kernel_names(dtype: torch.dtype, short_tokens: int = 1) -> list[str]:
@@ -141,13 +158,13 @@ def _check(
         raise ValueError(
             f"The output and the projections must have rows of {widths}, not {shapes}."
         )
-    size = rule.key_size
+    size, drafts = rule.key_size, 0 if batch.journals is None else batch.short_tokens - 1
     if not (
         states.shape[1:] == (rule.value_heads, rule.value_size, size)
         and states.stride()[1:] == (rule.value_size * size, size, 1)
         and states.dtype in (torch.float32, out.dtype)
         and (states.data_ptr() | states.stride(0) * states.element_size()) % 16 == 0
-        and conv_states.shape[1] >= CONV_WIDTH - 1
+        and conv_states.shape[1] >= CONV_WIDTH - 1 + drafts
         and (conv_states.shape[2], *conv_states.stride()[1:]) == (rule.channels, rule.channels, 1)
     ):
         raise ValueError(
@@ -159,7 +176,10 @@ def _check(
         and batch.page_table.shape[0] >= sequences
         and (batch.sources is None or batch.sources.shape[0] >= sequences)
         and batch.page_table.stride(1) == batch.kv_lens.stride(0) == batch.cu_q_lens.stride(0) == 1
-        and 1 <= batch.short_tokens <= min(MAX_SHORT_TOKENS, batch.page_table.shape[1])
+        and 1 <= batch.short_tokens <= MAX_SHORT_TOKENS
+        and batch.page_table.shape[1] > draft_pages(drafts, size, rule.value_size, states.dtype)
+        and (batch.journals is None or batch.journals.shape[0] >= sequences)
+        and (batch.journals is None or batch.sources is not None)
     ):
         raise ValueError(
             "kv_lens, cu_q_lens, page_table and short_tokens do not describe one batch."
@@ -239,6 +259,8 @@ def gated_delta(
             groups,
             launch_geometry.delta_step_threads(device.card, kernel.constants, lanes, groups),
             arrivals=arrival_counters(device),
+            journals=batch.journals,
+            page_entries=page_entries(rule.key_size, rule.value_size, states.dtype),
             by_ratio=divider(ratio),
             by_key_heads=divider(rule.key_heads),
             **shape_and_out,

@@ -35,6 +35,7 @@ def set_default_loader(loader: type) -> None:
 @functools.cache
 def prepare_worker(device: Device) -> None:
     """Replaces all that vLLM's model runner would take from CUDA or Triton, once per device."""
+    from vllm.model_executor.layers.mamba import abstract as mamba
     from vllm.triton_utils import triton
     from vllm.triton_utils.dispatcher import register_kernels
     from vllm.utils.math_utils import next_power_of_2
@@ -78,6 +79,7 @@ def prepare_worker(device: Device) -> None:
     model_runner.RejectionSampler = verifier.ArcVerifier
     # vLLM's copy needs CUDA kernels and a 16-bit head. Ours is made once the drafter has loaded.
     eagle.quantized_lm_head_copy = lambda lm_head, quantization: lm_head
+    mamba.get_mamba_num_speculative_blocks = gated_delta_backend.speculative_pages
     set_experts_method(moe_method.method_for)
     set_default_loader(ArcModelLoader)
     mla.register()

@@ -175,10 +175,12 @@ def _of_dtype(
     yield from _gemms(dtype)
     yield from _moe(dtype, experts)
     for tokens in gated_delta.STEP_TOKENS:
-        problem = partial(gdn.delta_rule, chunked=False, short_tokens=tokens - 1)
+        problem = partial(gdn.delta_rule, chunked=False, short_tokens=tokens)
         step, *chunked = gated_delta.kernel_names(dtype, tokens)
         plain = hybrid and tokens == gated_delta.STEP_TOKENS[0]
-        yield check("gdn", f"gated delta step of {tokens} tokens", problem, [step], plain)
+        yield check(
+            "gdn", "gated delta step" + " with drafts" * (tokens > 1), problem, [step], plain
+        )
     problem = partial(gdn.delta_rule, chunked=True)
     yield check("gdn", "chunked gated delta rule", problem, chunked, hybrid)
     for width, run in ((1160, 8), (77, 1)):

@@ -97,9 +97,9 @@ def _batch() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
         "history_lens": [0, 3], "output_counts": [0, 0, 0, 0, 0, 1, 1, 0],
     }
     yield "locate_states", 1, {
-        "last_steps": [14, 18, 30, 34], "cu_q_lens": [0, 4, 8], "seq_lens": [38, 19],
-        "page_tokens": 16, **_TWO_REQUESTS,
-    }, {"sources": [2, 2], "last_steps": [15, 19, 34, 38]}
+        "last_steps": [14, 18, 30, 34], "cu_q_lens": [0, 4, 8], "seq_lens": [38, 21],
+        "prefill_lens": [9, 34], "page_tokens": 16, **_TWO_REQUESTS,
+    }, {"sources": [2, 2], "journals": [0, 1, 2, 1], "last_steps": [17, 21, 34, 38]}
 
 
 def _drafts() -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:

@@ -1,5 +1,7 @@
 """The self-test problem for a gated delta net layer."""
 
+from dataclasses import replace
+
 import torch
 
 from vllm_arc.ops import reference
@@ -7,8 +9,11 @@ from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch, gated_delta
 from vllm_arc.selftest.problems.operands import Pairs, ints, randn, to_device
 
 
-def delta_rule(dtype: torch.dtype, chunked: bool, short_tokens: int = 3) -> Pairs:
-    """Runs one sequence that continues from a state, and one that starts on a page of NaN."""
+def delta_rule(dtype: torch.dtype, chunked: bool, short_tokens: int = 1) -> Pairs:
+    """Runs one sequence that continues from a state, and one that starts on a page of NaN.
+
+    With several `short_tokens`, the first redoes two entries of a journal, and keeps a new one.
+    """
     q_lens = (37, 18) if chunked else (short_tokens, 1)
     rule = GatedDeltaParams(
         1,
@@ -19,7 +24,7 @@ def delta_rule(dtype: torch.dtype, chunked: bool, short_tokens: int = 3) -> Pair
         randn(dtype, 128),
         1e-6,
     )
-    table = torch.arange(1, pages := 1 + 2 * short_tokens).int().view(2, -1)
+    table = torch.arange(1, 7).int().view(2, 3)
     batch = StateBatch(
         ints(q_lens[0] + 5, q_lens[1]),
         ints(0, q_lens[0], sum(q_lens)),
@@ -29,8 +34,11 @@ def delta_rule(dtype: torch.dtype, chunked: bool, short_tokens: int = 3) -> Pair
         has_short=not chunked,
         has_long=chunked,
     )
-    conv_states, states = randn(dtype, pages, 3, 512), torch.randn(pages, 2, 128, 128) / 16
-    conv_states[table[1, 0]] = states[table[1, 0]] = torch.nan
+    if short_tokens > 1:
+        batch = replace(batch, sources=ints(1, 0), journals=ints(2, 1, 0, 0).view(2, 2))
+    conv_states, states = randn(dtype, 7, 2 + short_tokens, 512), torch.randn(7, 2, 128, 128) / 16
+    conv_states[4] = states[4] = torch.nan
+    conv_states[4, 3:] = 0
     operands = randn(dtype, sum(q_lens), 768), randn(dtype, sum(q_lens), 4), conv_states, states
     out, *moved = map(
         to_device, (torch.zeros(sum(q_lens), 256, dtype=dtype), *operands, batch, rule)

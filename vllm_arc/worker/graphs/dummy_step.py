@@ -10,6 +10,7 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
+from vllm_arc.attention.gated_delta_backend import speculative_pages
 from vllm_arc.ops.launch_geometry import ceil_div
 
 _CONTEXT_TOKENS = 3  # tokens that a request has computed already, when a graph is checked
@@ -113,7 +114,7 @@ class DummyStep:
         widths = [
             ceil_div(drafted, group.block_size)
             if group.uses_slot_mapping
-            else ceil_div(length, group.block_size) + drafts
+            else ceil_div(length, group.block_size) + speculative_pages(runner.vllm_config)
             for group in runner.kv_cache_config.kv_cache_groups
         ]
         live = min(self.requests, (runner.kv_cache_config.num_blocks - 1) // sum(widths))
