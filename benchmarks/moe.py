@@ -31,18 +31,31 @@ def _weights(count: int = EXPERTS) -> Iterator[list[torch.Tensor]]:
     return ([randn(*shape, scale=0.02) for shape in _SHAPES] for _ in range(count))
 
 
-def expert_calls(tokens: int, int4: bool, count: int = EXPERTS) -> list[Call]:
-    """Returns calls that route `tokens` tokens among `count` experts and run those experts."""
+def expert_layer(int4: bool, count: int = EXPERTS) -> experts.Experts:
     packed = [
         [experts.pack(quantize.sym_int4(w) if int4 else w, DTYPE) for w in projections]
         for projections in _weights(count)
     ]
-    layer, routing = experts.assemble(packed, "silu"), Routing(count, TOP_K)
+    return experts.assemble(packed, "silu")
+
+
+def layer_calls(layer: experts.Experts, tokens: int) -> list[Call]:
+    """Returns calls that route `tokens` tokens among the layer's experts and run those experts."""
+    routing = Routing(layer.count, TOP_K)
 
     def call(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         return expert_mlp(x, layer, *route(logits, routing))
 
-    return [partial(call, *pair) for pair in _inputs(tokens, count)]
+    return [partial(call, *pair) for pair in _inputs(tokens, layer.count)]
+
+
+def expert_calls(tokens: int, int4: bool, count: int = EXPERTS) -> list[Call]:
+    return layer_calls(expert_layer(int4, count), tokens)
+
+
+def experts_used(tokens: int) -> float:
+    """Returns how many experts `tokens` tokens reach, on average."""
+    return EXPERTS * (1 - (1 - TOP_K / EXPERTS) ** tokens)
 
 
 def _blocks(topk_ids: torch.Tensor, block_m: int) -> tuple[torch.Tensor | None, ...]:
@@ -106,8 +119,7 @@ def cases() -> Iterator[Case]:
     is_gpu, weights = current_device().is_gpu, 3 * WIDTH * HIDDEN
     for tokens in (1, 16, 1024) if full_size() else (1,):
         for int4 in (False, True):
-            used = EXPERTS * (1 - (1 - TOP_K / EXPERTS) ** tokens)  # on average
-            size = used * weights * (0.5 + 2 / 128 if int4 else 2)
+            size = experts_used(tokens) * weights * (0.5 + 2 / 128 if int4 else 2)
             work = ("GB/s", size) if tokens < 1024 else ("TFLOP/s", 2.0 * tokens * TOP_K * weights)
             peers = {"vLLM Triton bf16": partial(_triton, tokens, int4)} if is_gpu else {}
             yield Case(

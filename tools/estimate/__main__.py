@@ -1,6 +1,6 @@
 """Estimates the time of the benchmark cases and of whole models on Arc cards, from their machine
-code and a cycle model. With none of --cases, --counts, --models and --check, it does the first
-three."""
+code and a cycle model. With none of --cases, --counts, --models, --gemms and --check, it does
+the first three."""
 
 import argparse
 import json
@@ -16,6 +16,7 @@ from tools.estimate import (
     benchmark_cases,
     calibration,
     counts,
+    gemm_sweep,
     measured_rates,
     models,
     rates,
@@ -49,6 +50,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--cards", nargs="+", choices=CARDS)
     parser.add_argument("--cases", **some, help="the benchmark cases whose names match")
     parser.add_argument("--models", **some, help=f"those that match, of {', '.join(models.MODELS)}")
+    parser.add_argument(
+        "--gemms", **some, help="int4 GEMMs over their roofline, as in '8B down, 64 rows'"
+    )
     parser.add_argument("--counts", action="store_true", help="the exact counts that CI holds")
     parser.add_argument(
         "--record", action="store_true", help="makes today's counts those that CI holds"
@@ -80,7 +84,7 @@ def _arguments() -> argparse.Namespace:
     if arguments.rates and (arguments.cards or arguments.record or arguments.check):
         parser.error("--rates decides the card, so it excludes --cards, --record and --check")
     arguments.cards = arguments.rates[:1] if arguments.rates else arguments.cards or list(CARDS)
-    if arguments.cases is arguments.models is None and not (
+    if arguments.cases is arguments.models is arguments.gemms is None and not (
         arguments.counts or arguments.record or arguments.check
     ):
         arguments.cases, arguments.models, arguments.counts = "", "", True
@@ -89,6 +93,7 @@ def _arguments() -> argparse.Namespace:
         known = {
             "cases": [case.name for case in benchmark_cases.cases()],
             "models": list(models.MODELS),
+            "gemms": gemm_sweep.NAMES,
         }
     for option, names in known.items():
         pattern = getattr(arguments, option)
@@ -127,6 +132,11 @@ def main() -> None:
             for card in cards
             if arguments.cases
         ]
+        sweeps = [
+            pool.submit(run, card, gemm_sweep.estimate_sweep, arguments.gemms)
+            for card in cards
+            if arguments.gemms
+        ]
         steps = [
             pool.submit(run, card, models.estimate_model, name)
             for name in arguments.models
@@ -137,6 +147,7 @@ def main() -> None:
         by_case = zip(*(one.result() for one in cases), strict=True)
         results: dict[str, Any] = {
             "cases": [one for on_each_card in by_case for one in on_each_card],
+            "gemms": [point for one in sweeps for point in one.result()],
             "counts": {card: one.result() for card, one in tallies.items()},
             "models": [one.result() for one in steps],
             "calibration": checked.result() if checked else [],

@@ -5,6 +5,7 @@ from typing import Any
 
 from tools.estimate.benchmark_cases import CaseEstimate
 from tools.estimate.calibration import Comparison
+from tools.estimate.gemm_sweep import SweepPoint
 from tools.estimate.models import ModelEstimate
 from tools.estimate.rates import OUTLOOKS, RATES, Range
 from tools.simulator.cards import CARDS
@@ -49,6 +50,17 @@ def cases(estimates: Sequence[CaseEstimate]) -> Iterator[str]:
         for one in estimates
     ]
     return _table("Benchmark cases (estimates)", header, rows)
+
+
+def gemms(points: Sequence[SweepPoint]) -> Iterator[str]:
+    heights = sorted({one.rows for one in points})
+    lines: dict[tuple[str, str], dict[int, str]] = {}
+    for one in points:
+        ratio = one.seconds.pessimistic / one.bound
+        lines.setdefault((one.card, one.layer), {})[one.rows] = f"{ratio:.2f}"
+    rows = [(*name, *(line.get(rows, "") for rows in heights)) for name, line in lines.items()]
+    title = "int4 GEMMs by rows: pessimistic time over the larger of the memory and XMX bounds"
+    return _table(f"{title} (estimates)", ("card", "layer", *map(str, heights)), rows)
 
 
 def counts(by_card: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
