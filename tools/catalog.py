@@ -283,6 +283,7 @@ def _row_variants(
     for tiling in tilings:
         shape = {"rows": tiling.rows, "tiles": tiling.width, "max_splits": tiling.max_splits}
         shape |= {"ahead": int(tiling.ahead), "per_core": tiling.per_core}
+        shape["prefetch"] = int(tiling.prefetch)
         if struct == "QuantizedGemv":
             shape["fused"] = int(tiling.rows <= _FUSED_GEMV_ROWS)
             shape["side_rows"], shape["side_outputs"] = (1, 2) if tiling.rows < 8 else (2, 4)
@@ -329,6 +330,7 @@ def tiled_gemm(name: str, dtype: str, group: int, tiling: GemmTiling) -> Instanc
     """Returns the tiled GEMM's instance for a weight format, which may be "plain"."""
     row, constants = WEIGHT_FORMATS.get(name, _UNQUANTIZED), asdict(tiling)
     large_registers = constants.pop("large_registers")
+    constants["slm_rows"] = max(tiling.slm_rows, tiling.rows)
     return Instance(
         "tiled",
         "gemm/tiled_gemm.hpp",
@@ -357,7 +359,8 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
             "gemm/dense_gemv.hpp",
             "DenseGemv",
             dtype,
-            {"rows": tiling.rows, "outputs": tiling.width, "max_splits": tiling.max_splits},
+            {"rows": tiling.rows, "outputs": tiling.width, "max_splits": tiling.max_splits}
+            | ({"groups_per_core": tiling.groups_per_core} if tiling.groups_per_core else {}),
             large_registers=tiling.large_registers,
             rows=tiling.rows,
         )

@@ -16,6 +16,8 @@ from vllm_arc.device.manifest import SHIPPED_KERNELS, KernelInfo
 _SPIRV_DECORATE, _SPIRV_TYPE_FLOAT, _LINKAGE_ATTRIBUTES, _IMPORT = 71, 22, 41, 1
 # OpSDiv with OpUMod, and OpUDiv with OpSRem.
 _MIXED_DIVISIONS = ((135, 137), (134, 138))
+# The imports that the GPU compiler resolves: built-in variables, and Alchemist's dpasw.
+_SUPPLIED = re.compile(r"__spirv_BuiltIn|_Z\d+intel_sub_group_\w+_split_matrix_mad_k16")
 _INSTRUCTION = re.compile(r"^(?:\([^)]*\))?\s+([a-z][\w.]*)")
 _LABEL = re.compile(r"^(L\d+):")
 
@@ -59,14 +61,14 @@ def _spirv_instructions(module: bytes) -> Iterator[tuple[int, memoryview]]:
 
 
 def _inspect_spirv(module: bytes) -> tuple[bool, list[str]]:
-    """Returns whether a module declares fp64, and its imports other than built-in variables."""
+    """Returns whether a module declares fp64, and its imports that nothing resolves."""
     fp64, imports = False, []
     for opcode, operands in _spirv_instructions(module):
         fp64 |= opcode == _SPIRV_TYPE_FLOAT and operands[1] == 64
         linkage = opcode == _SPIRV_DECORATE and operands[1] == _LINKAGE_ATTRIBUTES
         if linkage and operands[-1] == _IMPORT:
             imports.append(operands[2:-1].tobytes().rstrip(b"\0").decode())
-    return fp64, [name for name in imports if not name.startswith("__spirv_BuiltIn")]
+    return fp64, [name for name in imports if not _SUPPLIED.match(name)]
 
 
 def _mixes_divisions(module: bytes) -> bool:

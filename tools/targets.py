@@ -55,6 +55,8 @@ class GemvTiling:
     large_registers: bool = False
     ahead: bool = False  # quantized: load the next K tile before multiplying this one
     per_core: int = 0  # quantized: sub-groups that a core holds, where that is known
+    prefetch: bool = False  # quantized: ask the caches for the next K tile and its part of x
+    groups_per_core: int = 0  # dense: that the registers must leave room for, where that is known
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,11 @@ class GemmTiling:
     tiles: int  # column tiles of the weight per sub-group
     depth: int  # values along K in a stage
     stages: int = 2  # that are in SLM at once
-    groups_per_core: int = 1  # work-groups that a core holds at once
+    groups_per_core: int = 1  # the most work-groups that a core holds at once
     large_registers: bool = False
+    teams: int = 1  # the most sets of `subgroups` that share K in a work-group; a power of two
+    slm_rows: int = 0  # that SLM holds for all teams together, if that is more than `rows`
+    ahead: int = 0  # stages by which the weights are prefetched; with 0, registers hold the next
 
 
 @dataclass(frozen=True)
@@ -143,18 +148,28 @@ def _xehpg_decode(size: int) -> DecodeTiling:
 _XMX_DENSE_GEMV = (GemvTiling(1, 4, 16), GemvTiling(4, 4, 16))
 
 
-def _xmx_quantized_gemv(tiles: int, max_rows: int = 32) -> tuple[GemvTiling, ...]:
+def _xmx_quantized_gemv(tiles: int, per_core: int, max_rows: int = 32) -> tuple[GemvTiling, ...]:
+    # With more splits, SLM would limit the work-groups of a core.
+    tall = GemvTiling(8, tiles, 8, large_registers=True, per_core=per_core, prefetch=True)
     return (
-        GemvTiling(1, tiles, 32),
-        GemvTiling(8, tiles, 16, large_registers=True),
-        GemvTiling(16, tiles, 16, large_registers=True),
-        *(GemvTiling(rows, 1, 16, large_registers=True) for rows in range(24, max_rows + 1, 8)),
+        GemvTiling(1, tiles, 32, prefetch=True),
+        tall,
+        replace(tall, rows=16),
+        *(replace(tall, rows=rows, width=1) for rows in range(24, max_rows + 1, 8)),
     )
 
 
-def _xmx_tiled(subgroups: int, depth: int) -> tuple[GemmTiling, ...]:
+def _xmx_tiled(subgroups: int, depth: int, ahead: int, rows: int = 64) -> GemmTiling:
     # Two tiles a sub-group halve the reads of SLM. Their accumulators take half the registers.
-    return (GemmTiling(64, 16, subgroups, 2, depth, groups_per_core=4, large_registers=True),)
+    # Four work-groups' 32 KiB are all the SLM of a core.
+    return GemmTiling(
+        *(rows, 8, subgroups, 2, depth),
+        groups_per_core=4,
+        large_registers=True,
+        teams=4,
+        slm_rows=(32 << 10) // (2 * depth * 2),
+        ahead=ahead,
+    )
 
 
 # This is an estimate. Dequantizing for oneDNN moves nine times the bytes of an int4 weight, which
@@ -189,15 +204,16 @@ XE2 = Target(
     packed_decode={size: _xe2_decode(size) for size in PACKED_HEAD_SIZES},
     narrow_prefill=_xmx_prefill(96, 32, 8),
     dense_gemv=_XMX_DENSE_GEMV,
-    quantized_gemv={4: _xmx_quantized_gemv(2), 8: _xmx_quantized_gemv(1)},
+    quantized_gemv={4: _xmx_quantized_gemv(2, 32), 8: _xmx_quantized_gemv(1, 32)},
     experts=(GemvTiling(1, 1, 32),),
     tiled_gemm={
-        4: _xmx_tiled(8, 64),
-        8: _xmx_tiled(8, 32),
+        # The narrower work-groups spread a small weight over all the cores.
+        4: (_xmx_tiled(4, 64, ahead=2, rows=48), _xmx_tiled(8, 64, ahead=2)),
+        8: (_xmx_tiled(8, 32, ahead=2),),
         # Memory binds 16-bit weights, so a tall block that reads them once is worth more.
         16: (GemmTiling(128, 32, 16, 1, 32, groups_per_core=2, large_registers=True),),
     },
-    tiled_rows=range(33, 513),
+    tiled_rows=range(17, 513),
     scan=ScanTiling(64, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
     alternatives=(NARROW_GEMV,),
@@ -229,10 +245,18 @@ XEHPG = Target(
     packed_decode={size: _xehpg_decode(size) for size in PACKED_HEAD_SIZES},
     narrow_prefill=_xmx_prefill(96, 16, 8),  # with 32 keys, it spills in fp16
     dense_gemv=_XMX_DENSE_GEMV,
-    quantized_gemv={4: _xmx_quantized_gemv(2, max_rows=24), 8: _xmx_quantized_gemv(1, max_rows=24)},
+    quantized_gemv={
+        4: _xmx_quantized_gemv(2, 64, max_rows=24),
+        8: _xmx_quantized_gemv(1, 64, max_rows=24),
+    },
     experts=(GemvTiling(1, 1, 32),),
-    tiled_gemm=dict.fromkeys((4, 8, 16), _xmx_tiled(16, 32)),
-    tiled_rows=range(25, 513),
+    tiled_gemm={
+        # At 48 rows the compiler reuses its temporary registers at once, which costs a third.
+        4: (_xmx_tiled(8, 64, ahead=1, rows=40), _xmx_tiled(16, 64, ahead=1)),
+        8: (_xmx_tiled(16, 32, ahead=2),),
+        16: (GemmTiling(64, 16, 16, 2, 32, groups_per_core=4, large_registers=True),),
+    },
+    tiled_rows=range(17, 513),
     scan=ScanTiling(32, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
     alternatives=(NARROW_GEMV,),

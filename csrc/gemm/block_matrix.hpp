@@ -30,6 +30,8 @@ struct BlockMatrix {
     BlockRun<Format, kKTileSize> tiles[C::kTiles];
   };
 
+  XE_FN u32 scale_bytes() const { return scale_words(scale_coding) * kTileColumns * 4; }
+
   XE_FN void load(LoadedKTile& weights, int first_tile, int k_tiles, int k_tile) const {
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
       weights.tiles[t].load_codes(packed, (first_tile + t) * k_tiles + k_tile);
@@ -113,6 +115,8 @@ struct BlockStage {
     In<u8> zeros;  // unused
     int scale_coding;
     u32 first_stage[C::kTiles];
+
+    XE_FN u32 scale_bytes() const { return scale_words(scale_coding) * kTileColumns * 4; }
   };
 
   BlockRun<typename C::template Format<T>, C::kDepth> tiles[C::kTiles];

@@ -24,6 +24,12 @@ enum ScaleCoding {
   kSignedSixBits,  // four 6-bit scales, and in the top byte one byte of the f16 block scale
 };
 
+// Returns how many words a column has in one K tile.
+XE_FN u32 scale_words(int coding) {
+  const bool has_third = coding == kBytesAndMins || coding == kSignedBytes || coding == kFloatBytes;
+  return coding == kHalvesAndMins ? 4 : 2 + has_third;
+}
+
 struct Affine {
   f32 scale, bias;  // weight = scale * value + bias
 };

@@ -4,6 +4,7 @@
 // four B fragments of 32 values along K, in lane order.
 #pragma once
 
+#include "gemm/prefetch.hpp"
 #include "gemm/split_k_tiles.hpp"
 
 namespace arc {
@@ -96,8 +97,17 @@ struct Int8Gemv {
     const OutputBlock out_block(group_id(), rows, row_blocks, n, activation);
     const int k_tiles = k / Int8KTile::kDepth;
     Accumulator<OutputBlock::kTileRows, i32> acc[OutputBlock::kRowTiles][C::kTiles] = {};
-    for (int k_tile = out_block.split.index(); k_tile < k_tiles;
-         k_tile += out_block.split.count()) {
+    const int first = out_block.split.index(), stride = out_block.split.count();
+    u32 first_tiles[C::kTiles];
+    out_block.find_tiles(first_tiles, k_tiles);
+    const CodePrefetcher<C, Int8KTile::kDepth> prefetcher(packed, first_tiles);
+    const auto prefetch = [&](int k_tile) {
+      out_block.template prefetch<Int8KTile::kDepth>(x, k, Int8KTile::kDepth * k_tile);
+      prefetcher.prefetch(k_tile);
+    };
+    if constexpr (C::kPrefetch) prefetch(min(first, k_tiles - 1));
+    for (int k_tile = first; k_tile < k_tiles; k_tile += stride) {
+      if (C::kPrefetch && k_tile + stride < k_tiles) prefetch(k_tile + stride);
       Int8KTile weights[C::kTiles];
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
         weights[t].load(packed +

@@ -34,6 +34,8 @@ struct PackedMatrix {
     u32 zeros[C::kTiles][kKTileGroups][kLaneColumns];
   };
 
+  XE_FN u32 scale_bytes() const { return kKTileGroups * kTileColumns * sizeof(Scale); }
+
   XE_FN void load(LoadedKTile& weights, int first_tile, int k_tiles, int k_tile) const {
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
       const u32 index = (first_tile + t) * k_tiles + k_tile;

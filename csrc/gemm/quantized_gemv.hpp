@@ -3,6 +3,7 @@
 
 #include "gemm/dense_gemv.hpp"
 #include "gemm/packed_matrix.hpp"
+#include "gemm/prefetch.hpp"
 
 namespace arc {
 
@@ -85,11 +86,20 @@ struct QuantizedGemv {
     if constexpr (C::kAhead) {
       matrix.load(next, out_block.weight_tile, k_tiles, min(first, k_tiles - 1));
     }
+    u32 first_tiles[C::kTiles];
+    out_block.find_tiles(first_tiles, k_tiles);
+    const WeightPrefetcher<C, kKTileSize> prefetcher(matrix, first_tiles);
+    const auto prefetch = [&](int k_tile) {
+      out_block.template prefetch<2 * kKTileSize>(x, 2 * k, 2 * kKTileSize * k_tile);
+      prefetcher.prefetch(k_tile);
+    };
+    if constexpr (C::kPrefetch) prefetch(min(first, k_tiles - 1));
     if (C::kFused && squares) {
       stage_norm_factors<C::kRows == 1 ? kSubgroupSize : 8>(
           *this, factors, out_block.first_row, out_block.end_row - out_block.first_row);
     }
     for (int k_tile = first; k_tile < k_tiles; k_tile += stride) {
+      if (C::kPrefetch && k_tile + stride < k_tiles) prefetch(k_tile + stride);
       if constexpr (!C::kAhead) matrix.load(next, out_block.weight_tile, k_tiles, k_tile);
       const auto weights = next;
       if (C::kAhead && k_tile + stride < k_tiles) {

@@ -3,6 +3,8 @@
 // tile at a time.
 #pragma once
 
+#include <xe/prefetch.hpp>
+
 #include "gemm/split_k.hpp"
 
 namespace arc {
@@ -49,6 +51,23 @@ struct SplitKTiles {
     XE_UNROLL for (int m = 0; m < kRowTiles; ++m) {
       const int row = min(first_row + 8 * m, end_row - 1);
       load_fragment_a(a[m], x + i64(row) * k, k, end_row - row, k_offset);
+    }
+  }
+
+  // Says where the sub-group's column tiles start in a weight of `k_tiles` K tiles each.
+  XE_FN void find_tiles(u32 (&first)[C::kTiles], int k_tiles) const {
+    XE_UNROLL for (int t = 0; t < C::kTiles; ++t) first[t] = (weight_tile + t) * k_tiles;
+  }
+
+  // Asks for kBytes of each row of x [rows, pitch bytes], from byte `first` on. Their loads wait
+  // for each other, so after a miss in L1 each would take a trip to L2 of its own.
+  template <int kBytes>
+  XE_FN void prefetch(In<void> x, u32 pitch, u32 first) const {
+    constexpr u32 kLines = kBytes / kLineBytes;
+    const u32 along = min(first + u32(lane()) % kLines * kLineBytes, pitch - 4);
+    XE_UNROLL for (int top = 0; top < C::kRows; top += kSubgroupSize / kLines) {
+      const int row = min<int>(first_row + top + u32(lane()) / kLines, end_row - 1);
+      prefetch_line_near(static_cast<In<u8>>(x) + u64(row) * pitch + along);
     }
   }
 

@@ -3,7 +3,11 @@
 #pragma once
 
 #include "gemm/epilogue.hpp"
+#include "gemm/prefetch.hpp"
+#include "gemm/row_copier.hpp"
+#include "gemm/sum_tiles.hpp"
 #include "gemm/weight_stage.hpp"
+#include "xe/shared_rows.hpp"
 
 namespace arc {
 
@@ -13,6 +17,9 @@ namespace arc {
 // C::kDepth values along K. Each of its sub-groups owns C::kTiles column tiles of the weight. It
 // dequantizes them in registers, and uses each B fragment for all the rows. With an activation, the
 // first half of the sub-groups computes the gate projection and the second the up projection.
+//
+// Where the blocks are too few to fill the card, a work-group has several teams of such sub-groups.
+// Each takes an equal part of its stages, and their sums are added in SLM.
 template <class C>
 struct TiledGemm {
   using T = typename C::T;
@@ -41,22 +48,19 @@ struct TiledGemm {
   i32 block_rows;  // linear: the height of all blocks but the last
   i32 row_blocks;
   i32 split_stages;  // stages that one work-group takes of K
+  i32 team_shift;    // log2 of the teams
   i32 activation;    // see fused/activations.hpp
 
-  using Rows = SlmRows<T, C::kRows, C::kDepth>;
   using Weights = typename Choose<kInBlocks<C>, BlockStage<C>, WeightStage<C>>::Type;
   using Accumulators = Accumulator<8>[C::kRows / 8][C::kTiles];
 
   static constexpr int kSubgroups = C::kSubgroups, kThreads = kSubgroups * kSubgroupSize;
   static constexpr int kColumns = kSubgroups * C::kTiles * kTileColumns;
-  // A thread copies eight values of every kCopyRows-th row.
-  static constexpr int kRowPieces = C::kDepth / 8, kCopyRows = kThreads / kRowPieces;
-  // The sums leave through the same SLM, as many row tiles at a time as fit. The padding spreads
-  // their rows over the banks.
-  static constexpr int kSumPitch = kColumns + 4, kSumTileBytes = 8 * kSumPitch * 4;
-  static constexpr int kLocalBytes = xe::max(C::kStages * Rows::kBytes, kSumTileBytes);
-  static constexpr int kPassTiles = xe::min(kLocalBytes / kSumTileBytes, C::kRows / 8);
-  static_assert(kThreads % kRowPieces == 0 && C::kRows % C::kRowStep == 0 && C::kStages > 1);
+  // The sums leave through the same SLM, as many row tiles at a time as fit.
+  using Sums = SumTiles<kColumns>;
+  static constexpr int kLocalBytes = xe::max(
+      C::kStages * SlmRows<T, C::kSlmRows, C::kDepth>::kBytes, C::kTeams* Sums::kFloats * 4);
+  static_assert(C::kRows % C::kRowStep == 0 && C::kStages > 1);
 
   // What one work-group computes.
   struct Block {
@@ -66,9 +70,14 @@ struct TiledGemm {
 
   XE_FN int gated() const { return activation != kNoActivation; }
 
+  XE_FN int team_bits() const { return C::kTeams > 1 ? team_shift : 0; }
+  static XE_FN int team() { return C::kTeams > 1 ? u32(subgroup_id()) / kSubgroups : 0; }
+  static XE_FN int subgroup_in_team() { return subgroup_id() - team() * kSubgroups; }
+
   // Work-groups that need the same weights have neighbouring ids, so they share them in the cache.
   XE_FN Block find_block() const {
-    const u32 outputs = kColumns >> gated(), across = ceil_div(n, outputs), id = group_id();
+    const u32 outputs = kColumns >> gated(), across = ceil_div(n, outputs);
+    const u32 id = group_uniform(group_id());
     if (blocks) {
       const u32 index = id / across;
       const In<i32> block = blocks + 4 * index;
@@ -89,9 +98,9 @@ struct TiledGemm {
                 reinterpret_cast<In<Scale>>(record + scales_offset),
                 zeros_offset < 0 ? In<u8>() : record + zeros_offset, scale_coding};
     }
-    const int half = gated() && subgroup_id() >= kSubgroups / 2;
+    const int half = gated() && subgroup_in_team() >= kSubgroups / 2;
     const int first = u32(block.first_output) / kTileColumns +
-                      (subgroup_id() - half * (kSubgroups / 2)) * C::kTiles;
+                      (subgroup_in_team() - half * (kSubgroups / 2)) * C::kTiles;
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
       // Past the end of N, the last tile is computed again and not stored.
       const int tile = min(first + t, ceil_div(n, kTileColumns) - 1) + half * half_tiles;
@@ -103,69 +112,61 @@ struct TiledGemm {
   // The loop over K, for the first kHeight rows of the block.
   template <int kHeight>
   XE_FN void multiply(Accumulators& acc, const Block& block, Local<u8> local) const {
-    constexpr int kCopies = (kHeight + kCopyRows - 1) / kCopyRows;
-    const int copy_row = u32(thread_id()) / kRowPieces, piece = u32(thread_id()) % kRowPieces;
-    const auto row_of_copy = [&](int i) { return copy_row + i * kCopyRows; };
-    const auto copies = [&](int i) {
-      return (i + 1) * kCopyRows <= kHeight || row_of_copy(i) < kHeight;
-    };
-    // Rows past the end of the block repeat its last. Past the end of K the weights are zero, so
-    // there too the load is clamped instead of masked.
-    const u32 pieces = u32(k) / 8;
-    u32 first_piece[kCopies];
-    XE_UNROLL for (int i = 0; i < kCopies; ++i) {
-      const int row = block.first_row + min(row_of_copy(i), block.height - 1);
-      first_piece[i] = (tokens ? tokens[row] : row) * pieces;
-    }
+    using Copier = RowCopier<T, kHeight, C::kDepth, kThreads>;
+    using Rows = typename Copier::Rows;
+    using A = SharedRows<T, Rows>;
+    Copier copier(x, k, thread_id() - team() * kThreads, [&](int r) {
+      const int row = block.first_row + min(r, block.height - 1);
+      return tokens ? tokens[row] : row;
+    });
+    local += team() * (C::kStages * Rows::kBytes);
     const auto buffer = [&](int index) { return Rows{local + index * Rows::kBytes}; };
-    typename Rows::Copy in_flight[kCopies];
-    const auto start_copies = [&](int stage, int index) {
-      const u32 along = min<u32>(stage * kRowPieces + piece, pieces - 1);
-      XE_UNROLL for (int i = 0; i < kCopies; ++i) {
-        const In<T> from = x + u64(first_piece[i] + along) * 8;
-        in_flight[i] = buffer(index).start_copy(row_of_copy(i), 8 * piece, from, copies(i));
-      }
-      commit_fills();
-    };
-    const auto finish_copies = [&](int index) {
-      XE_UNROLL for (int i = 0; i < kCopies; ++i) {
-        if (copies(i)) buffer(index).finish_copy(row_of_copy(i), 8 * piece, in_flight[i]);
-      }
-    };
 
     const auto source = weights_of(block);
-    const int begin = block.split * split_stages;
-    const int last = min(begin + split_stages, ceil_div(k, C::kDepth)) - 1;
+    const int first = block.split * split_stages;
+    const int count = min(split_stages, ceil_div(k, C::kDepth) - first) >> team_bits();
+    const int begin = first + team() * count, last = begin + count - 1;
+    // The weights either come through L1, C::kAhead stages early, or wait a stage in registers.
+    const WeightPrefetcher<C, C::kDepth> prefetcher(source, source.first_stage);
+    const auto prefetch = [&](int stage) {
+      copier.prefetch(min(stage + 1, last));
+      prefetcher.prefetch(min(stage, last));
+    };
+
     Weights next;
-    next.load(source, begin);
+    if constexpr (!C::kAhead) next.load(source, begin);
     XE_UNROLL for (int i = 0; i < C::kStages - 1; ++i) {
-      start_copies(min(begin + i, last), i);
-      finish_copies(i);
+      copier.start(min(begin + i, last), buffer(i));
+      XE_UNROLL for (int j = 0; j < (i == 0 ? C::kAhead : 0); ++j) prefetch(begin + j);
+      copier.finish(buffer(i));
     }
     // The last iterations copy the last stage again, which costs less than a branch.
     int reading = 0, filling = C::kStages - 1;
-    _Pragma("unroll 1") for (int stage = begin; stage <= last; ++stage) {
+    _Pragma("unroll 1") for (int done = 0; done < count; ++done) {
+      const int stage = begin + done;
+      if constexpr (C::kAhead) next.load(source, stage);
+      Weights weights = next;
       // The branch also stops nvcc from delaying these loads to save registers.
-      const Weights weights = next;
-      if (!kSkipsLoads || stage < last) next.load(source, min(stage + 1, last));
+      if (!C::kAhead && (!kSkipsLoads || stage < last)) next.load(source, min(stage + 1, last));
       await_fills<C::kStages - 2>();
       barrier();
-      start_copies(min(stage + C::kStages - 1, last), filling);
+      copier.start(min(stage + C::kStages - 1, last), buffer(filling));
+      if constexpr (C::kAhead) prefetch(stage + C::kAhead);
       XE_UNROLL for (int step = 0; step < C::kDepth / 16; step += Rows::kSteps) {
         FragmentB<T> b[Rows::kSteps][C::kTiles];
         XE_UNROLL for (int s = 0; s < Rows::kSteps; ++s) {
           XE_UNROLL for (int t = 0; t < C::kTiles; ++t) b[s][t] =
               weights.fragment(source, t, step + s);
         }
-        XE_UNROLL for (int m = 0; m < kHeight / 8; ++m) {
-          typename Rows::Operand a[Rows::kSteps];
-          buffer(reading).read(a, 8 * m, 16 * step);
-          XE_UNROLL for (int s = 0; s < Rows::kSteps; ++s) {
-            XE_UNROLL for (int t = 0; t < C::kTiles; ++t) multiply_add(acc[m][t], a[s], b[s][t]);
+        XE_UNROLL for (int top = 0; top < kHeight / 8; top += A::kTiles) {
+          const int tiles = min(kHeight / 8 - top, A::kTiles);
+          const A a(buffer(reading), 8 * top, 16 * step, tiles);
+          XE_UNROLL for (int m = 0; m < A::kTiles; ++m) {
+            if (m < tiles) a.multiply_add(acc[top + m], m, b);
           }
         }
       }
-      finish_copies(filling);
+      copier.finish(buffer(filling));
       filling = reading;
       reading = reading + 1 == C::kStages ? 0 : reading + 1;
     }
@@ -183,18 +184,30 @@ struct TiledGemm {
     multiply<kHeight>(acc, block, local);
   }
 
+  // Returns a team's sums of row tile m of those in SLM.
+  XE_FN Sums sums_at(Local<u8> local, int m, int team) const {
+    return {reinterpret_cast<Local<f32>>(local) + ((m << team_bits()) + team) * Sums::kFloats};
+  }
+
   // Stores `height` rows of sums, from row `first` of the block on, eight outputs to a thread.
-  XE_FN void store_rows(const Block& block, Local<f32> sums, int first, int height) const {
-    const u32 across = kColumns / 8 >> gated();
+  XE_FN void store_rows(const Block& block, Local<u8> local, int first, int height) const {
+    constexpr u32 kRuns = Sums::kRowRuns, kStrips = kColumns / 8 / kRuns;
     const In<T> own_bias = bias ? bias + (block.expert << gated()) * n : bias;
-    _Pragma("unroll 1") for (u32 i = thread_id(); i < height * across; i += kThreads) {
-      const u32 r = i / (kColumns / 16) >> (1 - gated()), column = 8 * (i - r * across);
+    const u32 count = ceil_div(height, 8) * kColumns >> gated();
+    _Pragma("unroll 1") for (u32 i = thread_id(); i < count; i += kThreads << team_bits()) {
+      const u32 strip = i / (8 * kRuns), m = strip / (kStrips / 2) >> (1 - gated());
+      const u32 r = i / kRuns % 8,
+                column = 8 * ((strip - (m * kStrips >> gated())) * kRuns + i % kRuns);
       const int output = block.first_output + column;
-      if (output >= n) continue;
-      const i64 row = block.split * rows + block.first_row + first + r;
+      if (output >= n || 8 * m + r >= height) continue;
+      const i64 row = block.split * rows + block.first_row + first + 8 * m + r;
       const auto read = [&](f32 (&values)[8], int half) {
-        const Local<f32> from = sums + r * kSumPitch + half * (kColumns / 2) + column;
+        Local<f32> from = sums_at(local, m, 0).at(r, half * (kColumns / 2) + column);
         XE_UNROLL for (int j = 0; j < 8; ++j) values[j] = from[j];
+        _Pragma("unroll 1") for (int other = 1; other < 1 << team_bits(); ++other) {
+          from += Sums::kFloats;
+          XE_UNROLL for (int j = 0; j < 8; ++j) values[j] += from[j];
+        }
       };
       if (partials) {
         f32 values[8];
@@ -212,21 +225,19 @@ struct TiledGemm {
     Accumulators acc = {};
     multiply_live_rows(acc, block, local);
 
-    const auto sums = reinterpret_cast<Local<f32>>(local);
-    const auto own_sums = sums + subgroup_id() * (C::kTiles * kTileColumns);
-    _Pragma("unroll 1") for (int first = 0; first < block.height; first += 8 * kPassTiles) {
+    const int pass_rows = 8 * (kLocalBytes / (Sums::kFloats * 4) >> team_bits());
+    _Pragma("unroll 1") for (int first = 0; first < block.height; first += pass_rows) {
+      const int height = min(block.height - first, pass_rows);
       barrier();
       XE_UNROLL for (int m = 0; m < C::kRows / 8; ++m) {
-        if (m / kPassTiles * kPassTiles * 8 != first) continue;
-        XE_UNROLL for (int i = 0; i < C::kTiles * kLaneColumns * kLaneRows; ++i) {
-          const int t = i / (kLaneColumns * kLaneRows), c = i / kLaneRows % kLaneColumns;
-          const int r = i % kLaneRows;
-          own_sums[(m % kPassTiles * 8 + row_of(r)) * kSumPitch + t * kTileColumns + column_of(c)] =
-              acc[m][t].value[c][r];
+        if (u32(8 * m - first) >= height) continue;
+        const Sums sums = sums_at(local, m - u32(first) / 8, team());
+        XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
+          sums.store(subgroup_in_team() * C::kTiles + t, acc[m][t]);
         }
       }
       barrier();
-      store_rows(block, sums, first, min(block.height - first, 8 * kPassTiles));
+      store_rows(block, local, first, height);
     }
   }
 };

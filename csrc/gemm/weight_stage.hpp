@@ -1,6 +1,8 @@
 // A sub-group's weights for one stage of the tiled GEMM's loop over K.
 #pragma once
 
+#include <xe/dequantize.hpp>
+
 #include "gemm/formats.hpp"
 
 namespace arc {
@@ -33,7 +35,7 @@ struct Fetched {
   u32 word;
 
   // Fetches column c of the lane from row `row` of an array [rows, kTileColumns].
-  XE_FN void load(In<void> array, u32 first_row, int row, int c) {
+  XE_FN void load(In<void> array, u32 first_row, u32 row, int c) {
     constexpr u32 pitch = kTileColumns / kPerWord;
     const In<u32> own = static_cast<In<u32>>(array) + (first_row * pitch + column_of(0) / kPerWord);
     word = own[row * pitch + c * (pitch / kLaneColumns)];
@@ -53,14 +55,20 @@ struct WeightStage {
   using Scale = typename C::Scale;
 
   static constexpr bool kScaled = C::kBits < 16;
-  // Codes are scaled a pair at a time where the target can, and T holds both them and the scale.
-  // Otherwise they are scaled in fp32. Small floats get there through f16, which holds any of them.
-  static constexpr bool kScaledInT =
-      kPairArithmetic && kSame<Scale, T> && C::template Format<T>::kPlanes == 1;
+  // Integer codes are scaled in T where the target can, and T holds both them and the scale.
+  // Otherwise codes are scaled in fp32. Small floats get there through f16, which holds any of
+  // them.
+  static constexpr bool kScaledInT = kHasDequantizer && kSame<Scale, T> &&
+                                     C::template Format<T>::kPlanes == 1 &&
+                                     C::template Format<T>::kOffset != 0;
   using W = typename Choose<kScaledInT, T, f16>::Type;
   using Format = typename Choose<kScaled, typename C::template Format<W>, Verbatim>::Type;
   using Codes = KTile<Format>;
   static constexpr bool kInteger = Format::kOffset != 0;
+  static constexpr bool kFromBytes =
+      kHasByteDequantizer && kSame<T, bf16> && kInteger && C::kBits == 8;
+  static constexpr bool kDequantizes = kScaledInT || kFromBytes;  // whole fragments at a time
+  using Scaler = typename Choose<kFromBytes, ByteDequantizer, Dequantizer<T>>::Type;
   static constexpr int kBlocks = Codes::kBlocks * C::kDepth / kKTileSize;
   static constexpr int kGroups = (C::kDepth + C::kGroup - 1) / C::kGroup;
   static_assert(Format::kPlanes == 1 && kBlocks * kKTileSize == Codes::kBlocks * C::kDepth);
@@ -72,47 +80,69 @@ struct WeightStage {
     In<u8> zeros;      // or null
     int scale_coding;  // only BlockStage reads it
     u32 first_stage[C::kTiles];
+
+    XE_FN u32 scale_bytes() const { return kKTileSize / C::kGroup * kTileColumns * sizeof(Scale); }
   };
 
   Words blocks[C::kTiles][kBlocks];
   Fetched<Scale> scales[C::kTiles][kGroups][kLaneColumns];
   Fetched<u8> zeros[C::kTiles][kGroups][kLaneColumns];
+  typename Choose<kDequantizes, Scaler, bool>::Type dequantizers[C::kTiles];
 
   XE_FN void load(const Source& from, int stage) {
+    // Where addresses are per sub-group, the part that the loop does not change is added first.
+    const u32 early = kSkipsLoads ? stage : 0, late = stage - early;
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-      const u64 index = from.first_stage[t] + stage;
+      const u64 index = from.first_stage[t] + early;
       XE_UNROLL for (int b = 0; b < kBlocks; ++b) {
-        blocks[t][b] = stream_block(from.packed + (index * kBlocks + b) * kBlockWords);
+        blocks[t][b] = stream_block(from.packed + (index * kBlocks + b) * kBlockWords +
+                                    late * (kBlocks * kBlockWords));
       }
     }
     // Without zero points the scales are read in their place, or nothing is.
     const In<void> some_zeros = from.zeros ? In<void>(from.zeros) : In<void>(from.scales);
+    const auto group_of = [](u32 stage) { return stage * (C::kDepth / 32) / (C::kGroup / 32); };
     XE_UNROLL for (int t = 0; t < (kScaled ? C::kTiles : 0); ++t) {
-      const u32 group = (from.first_stage[t] + stage) * (C::kDepth / 32) / (C::kGroup / 32);
+      const u32 first = group_of(from.first_stage[t] + early);
       XE_UNROLL for (int i = 0; i < kGroups * kLaneColumns; ++i) {
         const int g = i / kLaneColumns, c = i % kLaneColumns;
-        scales[t][g][c].load(from.scales, group, g, c);
-        if (kInteger && (!kSkipsLoads || from.zeros)) zeros[t][g][c].load(some_zeros, group, g, c);
+        scales[t][g][c].load(from.scales, first, group_of(late) + g, c);
+        if (kInteger && (!(kSkipsLoads || C::kAhead) || from.zeros)) {
+          zeros[t][g][c].load(some_zeros, first, group_of(late) + g, c);
+        }
       }
     }
   }
 
-  // Returns the scaled values of the lane's pair r in column c, for one of the stage's steps.
+  XE_FN f32 zero_at(const Source& from, int t, int g, int c) const {
+    return from.zeros ? u32(zeros[t][g][c].value()) : zero_point_of<Format>(nullptr, 0);
+  }
+
+  XE_FN auto dequantizer_of(const Source& from, int t, int g) const {
+    f32 zero[kLaneColumns], scale[kLaneColumns];
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+      zero[c] = (kFromBytes ? 0 : Format::kOffset) + zero_at(from, t, g, c);
+      scale[c] = scale_of(scales[t][g][c].value());
+    }
+    return Scaler(zero, scale);
+  }
+
+  // Returns the lane's pair r in column c, for one of the stage's steps. With kDequantizes it is
+  // not scaled yet.
   XE_FN u32 pair_at(const Source& from, int t, int step, int c, int r) const {
     const int index = Codes::pair_index(step, c, r), field = index % Codes::kWordPairs;
     const int at = index / Codes::kWordPairs, g = 16 * step / C::kGroup;
     const u32 word = blocks[t][at / 4].word[at % 4];
     if constexpr (!kScaled) {
       return word;
+    } else if constexpr (kFromBytes) {
+      return word >> 8 * field;
+    } else if constexpr (kScaledInT) {
+      return Format::decode(word, field, 0);
     } else if constexpr (kInteger) {
-      const f32 scale = scale_of(scales[t][g][c].value());
-      const f32 zero = from.zeros ? u32(zeros[t][g][c].value()) : zero_point_of<Format>(nullptr, 0);
-      if constexpr (kScaledInT) {
-        return dequantize_pair<T>(Format::decode(word, field, 0), Format::kOffset + zero, scale);
-      } else {
-        return pack_pair<T>(scaled_code<C::kBits>(word, field * C::kBits, zero, scale),
-                            scaled_code<C::kBits>(word, field * C::kBits + 16, zero, scale));
-      }
+      const f32 scale = scale_of(scales[t][g][c].value()), zero = zero_at(from, t, g, c);
+      return pack_pair<T>(scaled_code<C::kBits>(word, field * C::kBits, zero, scale),
+                          scaled_code<C::kBits>(word, field * C::kBits + 16, zero, scale));
     } else {
       const f32 scale = scale_of(scales[t][g][c].value());
       const u32 pair = Format::decode(word, field, 0);
@@ -120,13 +150,20 @@ struct WeightStage {
     }
   }
 
-  // Returns the B fragment of column tile t for one of the stage's steps of 16 along K.
-  XE_FN FragmentB<T> fragment(const Source& from, int t, int step) const {
+  // Returns the B fragment of column tile t for one of the stage's steps of 16 along K. A tile's
+  // steps must be taken in order.
+  XE_FN FragmentB<T> fragment(const Source& from, int t, int step) {
     PackedB pairs;
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) pairs.pair[c][r] = pair_at(from, t, step, c, r);
     }
-    return to_fragment_b<T>(pairs);
+    if constexpr (kDequantizes) {
+      if (16 * step % C::kGroup == 0)
+        dequantizers[t] = dequantizer_of(from, t, 16 * step / C::kGroup);
+      return dequantizers[t](pairs);
+    } else {
+      return to_fragment_b<T>(pairs);
+    }
   }
 };
 

@@ -53,18 +53,18 @@ def test_every_height(rows):
 
 
 @pytest.mark.parametrize("activation", [None, "silu", "gelu"])
-@pytest.mark.parametrize("splits", [1, 3])
-def test_splits_and_activations(splits, activation, monkeypatch):
+@pytest.mark.parametrize(("splits", "teams"), [(1, 1), (3, 1), (1, 4), (3, 2)])
+def test_splits_and_activations(splits, teams, activation, monkeypatch):
     """The outputs need two work-groups, and K ends within a stage."""
     monkeypatch.setattr(
         gemm_geometry,
         "tiled_gemm",
         lambda card, c, columns, rows, n, k: gemm_geometry.tiled_grid(
-            card, c, columns, rows, n, k, -(-rows // c["rows"]), splits
+            card, c, columns, rows, n, k, -(-rows // c["rows"]), splits, teams
         ),
     )
-    packed, weight = random_weight(BF16, INT4, 288, 416, 64, True)
-    x, bias = random(19, 416, dtype=BF16), random(288, dtype=BF16)
+    packed, weight = random_weight(BF16, INT4, 288, 480, 64, True)
+    x, bias = random(19, 480, dtype=BF16), random(288, dtype=BF16)
     expected = reference.linear(x, weight.to(BF16), bias)
     if activation:
         expected = reference.gated_activation(expected, activation)

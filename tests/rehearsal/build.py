@@ -62,7 +62,7 @@ CUDA = Target(
         512: DecodeTiling(8, 64, 16, resident=2, ahead=True),
     },
     narrow_prefill=AttentionTiling(192, 64, teams=8, stages=2),
-    dense_gemv=(GemvTiling(1, 2, 16), GemvTiling(4, 4, 8)),
+    dense_gemv=(GemvTiling(1, 2, 16), GemvTiling(4, 4, 8, groups_per_core=3)),
     quantized_gemv={
         4: (
             GemvTiling(1, 2, 32, per_core=32),

@@ -36,6 +36,7 @@ class Choice(NamedTuple):
     kernel: str
     splits: int = 0  # of K or of the keys; 0 leaves the grid to the planner
     more_blocks: int = 0  # the tiled GEMM's blocks of rows, beyond the fewest that hold them
+    teams: int = 1  # of the tiled GEMM's work-groups
 
 
 def bucket(rows: int) -> int:

@@ -6,14 +6,29 @@ from typing import NamedTuple
 from vllm_arc.device.cards import Card
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE, ceil_div
 
-# The costs that the tiled GEMM's plan weighs, in the time of one core's multiply-adds. They are
-# fitted to an H100, and are assumed for Arc.
-_DECODING_ROWS = 24  # decoding a weight takes as long as multiplying it by this many rows
-_START_DEPTH = 256  # a work-group's start and end take as long as this much of K
-_VACANCY_COST = 0.2  # in work-groups, for each that a core lacks to hide latency with
-_LAUNCH_COST, _PARTIAL_SUM_COST = 2e6, 500
-_XE2_PARTIAL_SUM_COST = 800  # Battlemage multiplies more in the time that it moves a byte
 _MAX_K_SPLITS = 16
+# A prefetching GEMV that needs several waves takes this many splits, which shorten the last one.
+_SPLITS_IN_WAVES = 4
+
+
+class _Costs(NamedTuple):
+    """What the tiled GEMM's plan weighs. The unit is the time of one multiply-add in one core."""
+
+    decoding_rows: int  # decoding a weight takes as long as multiplying it by this many rows
+    start_depth: int  # a team's start and end take as long as this much of K
+    vacancy: float  # in work-groups, for each that a core lacks to hide latency with
+    launch: float
+    partial_sum: float  # for each core, like the next
+    byte: float = 0  # of DRAM traffic
+    lock_step: float = 0  # the share that a work-group loses at barriers if it has a core to itself
+
+
+# Arc's costs are fitted to 30 to 40 estimates of the cycle model, which they miss by 6% (RMS).
+_ARC_COSTS = {
+    "xe2": _Costs(12, 220, 0.30, 8e6, 570, byte=142, lock_step=0.18),
+    "xehpg": _Costs(12, 200, 0.39, 7e6, 620, byte=154, lock_step=0.47),
+}
+_H100_COSTS = _Costs(24, 256, 0.2, 2e6, 500)
 
 
 class GemvGrid(NamedTuple):
@@ -46,7 +61,10 @@ def _gemv(
     limit = max(min(min(constants["max_splits"], card.threads_per_core) // halves, steps), 1)
     if per_core := constants.get("per_core"):
         # Take as many splits as still let all work-groups run in one wave.
-        wanted = max(per_core // ceil_div(groups, card.cores), 2) // halves
+        fitting = per_core // ceil_div(groups, card.cores)
+        if constants["prefetch"] and fitting < 2 + halves:
+            fitting = _SPLITS_IN_WAVES
+        wanted = max(fitting, 2) // halves
         rounds = ceil_div(steps, min(wanted, limit))
     else:
         # Cores hold fewer work-groups than sub-groups, so very small work-groups leave them idle.
@@ -109,11 +127,51 @@ class TiledGrid(NamedTuple):
     splits: int  # work-groups that share K
     split_stages: int  # stages of K that each takes
     cost: float  # in the time that a core takes for one multiply-add
+    teams: int = 1  # sets of sub-groups that share a work-group's stages
 
 
 def tiled_columns(constants: Mapping[str, int], tile_columns: int) -> int:
     """Returns the weight rows that a work-group of the tiled GEMM takes."""
     return constants["subgroups"] * constants["tiles"] * tile_columns
+
+
+def team_counts(constants: Mapping[str, int], block_rows: int, k: int) -> list[int]:
+    """Returns the numbers of teams that SLM has room for, and that share K's stages equally."""
+    most = min(constants["teams"], constants["slm_rows"] // block_rows)
+    stages = ceil_div(k, constants["depth"])
+    return [1 << bits for bits in range(most.bit_length()) if stages % (1 << bits) == 0]
+
+
+def _arc_cost(
+    card: Card,
+    constants: Mapping[str, int],
+    grid: TiledGrid,
+    columns: int,
+    problem: tuple[int, ...],
+) -> float:
+    """Returns the time of the GEMM's own launch, from its waves and its DRAM traffic."""
+    costs, (rows, n, k) = _ARC_COSTS[card.target], problem
+    # These kernels have large registers, which halve a core's threads.
+    room = card.threads_per_core / 2 / (grid.teams * constants["subgroups"])
+    resident = min(max(int(room), 1), constants["groups_per_core"])
+    in_turn = ceil_div(grid.groups, card.cores)
+    load = in_turn + costs.vacancy * max(ceil_div(in_turn, resident) * room - in_turn, 0)
+    load *= 1 + costs.lock_step / min(in_turn, resident)
+    # The last block is shorter, which helps the cores that get it.
+    mean_rows = (rows + -rows % constants["row_step"]) / ceil_div(rows, grid.block_rows)
+    height = (grid.block_rows + mean_rows) / 2 + costs.decoding_rows
+    depth = grid.split_stages * constants["depth"] + costs.start_depth * grid.teams
+    stored = 2 if grid.splits == 1 else 4 * grid.splits
+    size = n * k * constants["bits"] / 8 + rows * (2 * k + stored * n)
+    # The two overlap, but not perfectly where they are close.
+    return ((load * height * columns * depth) ** 5 + (costs.byte * size / card.cores) ** 5) ** 0.2
+
+
+def _h100_cost(card: Card, constants: Mapping[str, int], grid: TiledGrid, columns: int) -> float:
+    costs, in_turn = _H100_COSTS, ceil_div(grid.groups, card.cores)
+    load = in_turn + costs.vacancy * max(constants["groups_per_core"] - in_turn, 0)
+    depth = grid.split_stages * constants["depth"] + costs.start_depth
+    return load * (grid.block_rows + costs.decoding_rows) * columns * depth
 
 
 def tiled_grid(
@@ -125,22 +183,24 @@ def tiled_grid(
     k: int,
     row_blocks: int,
     splits: int,
+    teams: int = 1,
 ) -> TiledGrid:
-    """Returns the grid with at most that many blocks of rows and splits of K, and its cost."""
+    """Returns the grid with at most that many blocks of rows, splits and teams, and its cost."""
     step, columns = constants["row_step"], tiled_columns(constants, tile_columns)
     block_rows = ceil_div(rows, row_blocks * step) * step
+    teams = max(count for count in team_counts(constants, block_rows, k) if count <= teams)
     stages = ceil_div(k, constants["depth"])
-    split_stages = ceil_div(stages, splits)
+    split_stages = ceil_div(stages, splits * teams) * teams
     splits = ceil_div(stages, split_stages)
     groups = ceil_div(rows, block_rows) * ceil_div(n, columns) * splits
-    in_turn = ceil_div(groups, card.cores)
-    load = in_turn + _VACANCY_COST * max(constants["groups_per_core"] - in_turn, 0)
-    depth = split_stages * constants["depth"] + _START_DEPTH
-    cost = load * (block_rows + _DECODING_ROWS) * columns * depth
+    grid = TiledGrid(groups, block_rows, splits, split_stages, 0, teams)
+    if costs := _ARC_COSTS.get(card.target):
+        cost = _arc_cost(card, constants, grid, columns, (rows, n, k))
+    else:
+        costs, cost = _H100_COSTS, _h100_cost(card, constants, grid, columns)
     if splits > 1:
-        per_sum = _XE2_PARTIAL_SUM_COST if card.target == "xe2" else _PARTIAL_SUM_COST
-        cost += _LAUNCH_COST + per_sum * splits * rows * n / card.cores
-    return TiledGrid(groups, block_rows, splits, split_stages, cost)
+        cost += costs.launch + costs.partial_sum * splits * rows * n / card.cores
+    return grid._replace(cost=cost)
 
 
 def tiled_gemm(
@@ -148,9 +208,23 @@ def tiled_gemm(
 ) -> TiledGrid:
     """Plans x [rows, k] times a packed weight [n, k], whose n counts both gate and up."""
     fewest = ceil_div(rows, constants["rows"])
+    most_blocks, most_splits = fewest + 1, _MAX_K_SPLITS if n % 16 == 0 else 1
+    if card.target in _ARC_COSTS:
+        most_blocks += 1  # which may make the work-groups a multiple of the cores
+        # Splits beyond those that fill the card never pay, and the host has to weigh each.
+        groups = fewest * ceil_div(n, tiled_columns(constants, tile_columns))
+        most_splits = min(most_splits, ceil_div(constants["groups_per_core"] * card.cores, groups))
     grids = (
-        tiled_grid(card, constants, tile_columns, rows, n, k, row_blocks, splits)
-        for row_blocks in (fewest, fewest + 1)
-        for splits in range(1, 1 + (_MAX_K_SPLITS if n % 16 == 0 else 1))
+        tiled_grid(card, constants, tile_columns, rows, n, k, row_blocks, splits, teams)
+        for row_blocks in range(fewest, most_blocks + 1)
+        for splits in range(1, most_splits + 1)
+        for teams in team_counts(constants, 1, k)
     )
     return min(grids, key=lambda grid: grid.cost)
+
+
+def grouped_teams(card: Card, constants: Mapping[str, int], block_rows: int, k: int) -> int:
+    """Returns the fewest teams with which a grouped GEMM's work-groups fill a core, or the most."""
+    threads = constants["groups_per_core"] * constants["subgroups"]
+    counts = team_counts(constants, block_rows, k)
+    return next((one for one in counts if 2 * one * threads >= card.threads_per_core), counts[-1])

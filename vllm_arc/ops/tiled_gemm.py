@@ -41,7 +41,7 @@ def bind(
     multiply = functools.partial(
         kernel.launch,
         grid.groups,
-        kernel.constants["subgroups"] * device.manifest.subgroup_size,
+        grid.teams * kernel.constants["subgroups"] * device.manifest.subgroup_size,
         half_tiles=outputs // device.manifest.tile_columns,
         rows=rows,
         k=k,
@@ -49,6 +49,7 @@ def bind(
         row_blocks=ceil_div(rows, grid.block_rows),
         split_stages=grid.split_stages,
         scale_coding=0,
+        team_shift=grid.teams.bit_length() - 1,
         **_NO_RECORDS,
     )
     if grid.splits == 1:
@@ -82,7 +83,12 @@ def plan(
         kernel = device.kernels[choice.kernel]
         shape = rows, n, k, ceil_div(rows, kernel.constants["rows"]) + choice.more_blocks
         grid = gemm_geometry.tiled_grid(
-            device.card, kernel.constants, manifest.tile_columns, *shape, choice.splits
+            device.card,
+            kernel.constants,
+            manifest.tile_columns,
+            *shape,
+            choice.splits,
+            choice.teams,
         )
         return bind(device, kernel, grid, dtype, rows, n, k, activation)
     grids = {

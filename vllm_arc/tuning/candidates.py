@@ -1,6 +1,7 @@
 """Lists the plans that are worth timing for a problem. A stored choice must be one of them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 from vllm_arc.device.base import Device
@@ -57,15 +58,16 @@ def _tiled_gemms(device: Device, gemv: KernelInfo, rows: int, n: int, k: int) ->
     for kernel in _tilings(device, *(one.name for one in manifest.instances("tiled", **keys))):
         fewest = ceil_div(rows, kernel.constants["rows"])
         grids: dict[gemm_geometry.TiledGrid, Choice] = {}
-        for more_blocks in (0, 1):
+        team_counts = gemm_geometry.team_counts(kernel.constants, 1, k)
+        for more_blocks, teams in itertools.product((0, 1), team_counts):
             for splits in _TILED_SPLITS if n % 16 == 0 else (1,):
-                shape = rows, n, k, fewest + more_blocks, splits
+                shape = rows, n, k, fewest + more_blocks, splits, teams
                 grid = gemm_geometry.tiled_grid(
                     card, kernel.constants, manifest.tile_columns, *shape
                 )
-                is_small = grid.groups <= _MOST_GROUPS_PER_CORE * card.cores
+                is_small = grid.groups * grid.teams <= _MOST_GROUPS_PER_CORE * card.cores
                 if splits == 1 or (is_small and 4 * splits * rows * n <= SCRATCH_BYTES):
-                    grids.setdefault(grid, Choice(kernel.name, splits, more_blocks))
+                    grids.setdefault(grid, Choice(kernel.name, splits, more_blocks, teams))
         yield from grids.values()
 
 

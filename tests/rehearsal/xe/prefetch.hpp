@@ -8,5 +8,6 @@ namespace xe {
 inline constexpr int kLineBytes = 64;
 
 XE_FN void prefetch_line(In<void> at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+XE_FN void prefetch_line_near(In<void>) {}
 
 }  // namespace xe

@@ -10,7 +10,7 @@ from vllm_arc.device.base import Device, Kernel
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import choices
 from vllm_arc.ops.activation import gated_activation_of_halves
-from vllm_arc.ops.gemm_geometry import tiled_columns
+from vllm_arc.ops.gemm_geometry import grouped_teams, tiled_columns
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div, group_threads
 from vllm_arc.ops.moe.experts import Experts
@@ -65,9 +65,10 @@ def grouped_mlp(
         projection, kernel = projections[which], kernels[which]
         gated = projection is experts.gate_up and not experts.up
         columns = tiled_columns(kernel.constants, device.manifest.tile_columns)
+        teams = grouped_teams(device.card, kernel.constants, block_rows, projection.k)
         kernel.launch(
             row_blocks * ceil_div(projection.n << gated, columns),
-            kernel.constants["subgroups"] * lanes,
+            teams * kernel.constants["subgroups"] * lanes,
             out=out,
             x=x,
             bias=projection.bias,
@@ -80,6 +81,7 @@ def grouped_mlp(
             block_rows=block_rows,
             row_blocks=row_blocks,
             split_stages=ceil_div(projection.k, kernel.constants["depth"]),
+            team_shift=teams.bit_length() - 1,
             activation=_ACTIVATION_CODES[experts.activation] if gated else _NO_ACTIVATION,
             **records,
             **projection.layout,

@@ -79,7 +79,7 @@ def quantized(
 
 def tiled(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, name: str) -> Pairs:
     """Runs one instance of the tiled GEMM at each height that it has a loop for. Every other height
-    also splits K."""
+    also splits K among work-groups, and all take as many teams as fit."""
     device, (n, k) = current_device(), (128, 384)
     kernel, weight = device.kernels[name], random_weight(dtype, weight_format, group_size, n, k)
     constants, columns = kernel.constants, device.manifest.tile_columns
@@ -88,7 +88,8 @@ def tiled(dtype: torch.dtype, weight_format: WeightFormat, group_size: int, name
     def multiply(
         splits: int, x: Tensor, packed: Any, bias: Tensor, activation: str | None = None
     ) -> Tensor:
-        grid = gemm_geometry.tiled_grid(device.card, constants, columns, len(x), n, k, 1, splits)
+        shape = len(x), n, k, 1, splits, constants["teams"]
+        grid = gemm_geometry.tiled_grid(device.card, constants, columns, *shape)
         out = x.new_empty((len(x), linear.output_width(n, activation)))
         tiled_gemm.bind(device, kernel, grid, dtype, len(x), n, k, activation)(
             out=out, x=x, bias=bias, **packed.operands
