@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from benchmarks.perplexity import prompt_logprobs
+from tests.engine.test_lora_and_pooling import adapter
 from tests.support import drafts, gguf_files
 from tests.support.engines import (
     SMOL,
@@ -21,7 +22,7 @@ from tests.support.engines import (
     random_prompts,
 )
 from tests.support.marks import cases
-from tests.support.parity import FP16_ERROR, assert_parity
+from tests.support.parity import FP16_ERROR, Reply, assert_close_in_fp16, assert_parity
 from tests.support.servers import serving
 from vllm_arc.gguf import dialects
 from vllm_arc.ops import gguf_blocks
@@ -43,6 +44,20 @@ def file_of(model, directory, kind, *options, head=None):
     path = gguf_files.quantized(source, kind, *options)
     gguf_files.with_weights_of(path, model, head)
     return path
+
+
+def apart(path, model, head):
+    """Returns the file without its MTP layer, and a file with that layer and no other."""
+    stored = {one.name: (one.data, one.tensor_type) for one in gguf.GGUFReader(path).tensors}
+    last = f"blk.{model.config.num_hidden_layers}."
+    own = {name: t for name, t in stored.items() if not name.startswith(last)}
+    draft = {name: t for name, t in stored.items() if name.startswith(last) or "blk" not in name}
+    return (
+        gguf_files.write(path.with_name("own.gguf"), gguf_files.contents(model)[0], own),
+        str(
+            gguf_files.write(path.with_name("mtp.gguf"), gguf_files.contents(model, head)[0], draft)
+        ),
+    )
 
 
 def with_types(types):
@@ -99,6 +114,8 @@ def test_mixed_types_with_the_mtp_layer(family, tmp_path, monkeypatch):
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.dim() == 1)
     path = file_of(model, tmp_path, "Q4_K_M", *with_types(MIXED), head=head)
     speculation = {"method": "mtp", "num_speculative_tokens": 1}
+    if family == "qwen3.5":  # llama.cpp's converter can also give the layer a file of its own
+        path, speculation["model"] = apart(path, model, head)
     exact = {"quantize_draft": False}
     with engine(path, speculative_config=speculation, additional_config=exact, **OPTIONS) as llm:
         assert_parity(llm, model, PROMPTS, new_tokens=8)
@@ -119,11 +136,30 @@ def test_mixed_types_with_the_mtp_layer(family, tmp_path, monkeypatch):
             assert logits.max() - logits[proposed[0]] <= FP16_ERROR
 
 
+@pytest.mark.slow
+def test_a_lora_adapter(tmp_path):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    model = gguf_files.tiny_family("qwen3", tmp_path)
+    path = file_of(model, tmp_path, "Q4_K_M")
+    adapted = adapter(
+        model, tmp_path / "lora", 8, ["q_proj", "down_proj", "embed_tokens", "lm_head"]
+    )
+    lora = {"enable_lora": True, "enable_lora_embedding_modules": True}
+    with engine(path, enforce_eager=True, **lora, **OPTIONS) as llm:
+        (output,) = llm.generate(
+            {"prompt_token_ids": PROMPTS[1]},
+            SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5),
+            lora_request=LoRARequest("lora", 1, str(tmp_path / "lora")),
+        )
+    assert_close_in_fp16([Reply.of(output, 4)], adapted)
+
+
 def test_a_16_bit_file_can_be_quantized_while_loading(tmp_path):
     model = gguf_files.tiny_family("qwen2", tmp_path)
     path = file_of(model, tmp_path, "F16")
-    with engine(path, quantization="sym_int8", enforce_eager=True, max_model_len=128) as llm:
-        assert llm.model_config.dtype == torch.float16
+    with engine(path, quantization="sym_int8", enforce_eager=True, **OPTIONS) as llm:
         assert_parity(llm, quantized_like_the_engine(model, "sym_int8"), PROMPTS, new_tokens=2)
 
 

@@ -114,6 +114,7 @@ def test_options(llama, tmp_path):
     assert config.tokenizer == config.model
     for options, refusal in (
         ({"load_format": "dummy"}, "cannot have --load-format dummy"),
+        ({"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}, "no MTP layer"),
         ({"hf_config_path": str(tmp_path)}, "--hf-overrides"),
         ({"quantization": "sym_int4"}, r"gguf.* does not match.*sym_int4"),
     ):

@@ -11,7 +11,6 @@ from vllm.config import ModelConfig
 from vllm_arc.config import cuda_only_models, hf_config
 from vllm_arc.config.kernel_options import drop_kernel_choices
 from vllm_arc.config.unsupported_options import refuse_options
-from vllm_arc.gguf import locate
 from vllm_arc.parallel import affinity
 from vllm_arc.quantization import configs
 
@@ -46,8 +45,6 @@ def check_and_create_model_config(
     except (ValueError, OSError) as error:
         if unknown := re.search(r"Unknown quantization method: ([\w-]+)", str(error)):
             raise configs.refuse_method(unknown[1]) from None
-        if advice := locate.advice_for(arguments.model, arguments.revision, arguments.hf_token):
-            raise ValueError(advice) from error
         raise
     if model.quantization not in (None, *configs.SERVED):
         raise configs.refuse_method(model.quantization)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_arc.gguf.reader import GgufFile
+from vllm_arc.gguf.reader import GgufFile, GgufTensor
 
 Config = dict[str, Any]
 _ANOTHER_FORMAT = "Use the model's safetensors checkpoint."
@@ -97,8 +97,13 @@ def _decoder(file: GgufFile, model_type: str, name: str, **settings: Any) -> Con
     return config | settings
 
 
+def _in_last_block(file: GgufFile, module: str) -> GgufTensor:
+    """A file that holds only an MTP layer has no other block."""
+    return file.tensor(f"blk.{file.get('block_count') - 1}.{module}.weight")
+
+
 def _expert_width(file: GgufFile) -> int:
-    return file.tensor("blk.0.ffn_gate_exps.weight").shape[1]
+    return _in_last_block(file, "ffn_gate_exps").shape[1]
 
 
 def _experts(file: GgufFile) -> Config:
@@ -158,15 +163,16 @@ def _qwen35(file: GgufFile) -> Config:
         "linear_num_value_heads": value_heads,
         "linear_value_head_dim": file.get("ssm.inner_size") // value_heads,
         "mamba_ssm_dtype": "float32",
-        "mtp_num_hidden_layers": file.get("nextn_predict_layers", 0),
         # On text alone, M-RoPE's three positions are equal, so its sections do not matter.
         "rope_parameters": _rope(file)
         | {"partial_rotary_factor": file.get("rope.dimension_count") / head_size(file)},
     }
+    if drafts := file.get("nextn_predict_layers", 0):
+        settings["mtp_num_hidden_layers"] = drafts
     if file.architecture == "qwen35":
         return _decoder(file, "qwen3_5_text", "Qwen3_5", **settings)
     settings |= _experts(file)
-    settings["shared_expert_intermediate_size"] = file.tensor("blk.0.ffn_up_shexp.weight").shape[0]
+    settings["shared_expert_intermediate_size"] = _in_last_block(file, "ffn_up_shexp").shape[0]
     return _decoder(file, "qwen3_5_moe_text", "Qwen3_5Moe", **settings)
 
 

@@ -26,13 +26,11 @@ _SAMPLING = {
 
 def _config(file: GgufFile) -> dict[str, Any]:
     config = architectures.config_of(file)
-    kept = [file.tensors[name] for name in tensors.names(file)]
     in_blocks = any(tensors.stays_in_blocks(*item) for item in file.tensors.items())
     ids = tokenizer.special_ids(file)
     config |= {f"{role}_token_id": ids.get(role) for role in ("bos", "eos", "pad")}
     # Nearly all models are trained in bfloat16, and some overflow float16.
-    is_half = not in_blocks and any(tensor.type == "F16" for tensor in kept)
-    config["dtype"] = "float16" if is_half else "bfloat16"
+    config["dtype"] = "bfloat16"
     config["gguf_path"] = str(file.path)
     if in_blocks:
         config["quantization_config"] = {"quant_method": "gguf"}

@@ -66,14 +66,18 @@ def locate(
     return Path(source, name).absolute()
 
 
-def advice_for(model: str, revision: str | None, token: str | bool | None) -> str | None:
-    """Says how to name a file, if `model` is a directory or repository with only GGUF files."""
-    if "gguf" not in model.lower() and not Path(model).is_dir():
-        return None
-    files = list_repo_files(model, revision=revision, token=token)
-    if not (models := _models_among(files)) or any(name.endswith(".safetensors") for name in files):
-        return None
-    return (
-        f"{model} holds GGUF files. Choose one by the end of its name, as in {model}:Q4_K_M. "
-        f"It has {', '.join(models)}."
-    )
+def refuse_without_tag(model: str, revision: str | None, token: str | bool | None) -> None:
+    """Raises GgufError if `model` is a directory or a repository whose only weights are GGUF."""
+    if Path(model).is_dir():
+        files = [path.name for path in Path(model).iterdir()]
+    elif model.lower().endswith("gguf"):
+        files = list_repo_files(model, revision=revision, token=token)
+    else:
+        return
+    if any(name.endswith((".safetensors", ".bin", ".pt")) for name in files):
+        return
+    if models := _models_among(files):
+        raise GgufError(
+            f"{model} holds GGUF files. Choose one by the end of its name, as in {model}:Q4_K_M. "
+            f"It has {', '.join(models)}."
+        )

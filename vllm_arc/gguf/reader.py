@@ -87,7 +87,7 @@ class _Reader(gguf.GGUFReader):
             raise _refusal(self._path, "it is big-endian", "Use a little-endian file.")
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        view, at = memoryview(self.data), orig_offs + 12
+        view, at = self.data.data, orig_offs + 12
         kind, count = struct.unpack_from("<IQ", view, orig_offs)
         if kind == gguf.GGUFValueType.STRING:
             values = []

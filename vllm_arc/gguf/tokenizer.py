@@ -92,7 +92,7 @@ def _sentencepiece(file: GgufFile, vocabulary: dict[str, int]) -> Tokenizer:
         scores = zip(_tokens(file), file.get("tokenizer.ggml.scores"), strict=False)
         merges = generate_merges(vocabulary, dict(scores))
     tokenizer = Tokenizer(BPE(vocabulary, merges, byte_fallback=True))
-    spelling = [normalizers.Replace(" ", _SPACE)]
+    spelling: list[Any] = [normalizers.Replace(" ", _SPACE)]
     reading = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if not has_merges and _key(file, "add_space_prefix", True):
         spelling.append(normalizers.Prepend(_SPACE))

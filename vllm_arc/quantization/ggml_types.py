@@ -6,6 +6,7 @@ the squared error that the type already has against the original weights.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -118,5 +119,7 @@ def read(type_name: str, data: Tensor, scale: Tensor | None = None) -> Quantized
         _requantize(_values(type_name, rows), CONVERTED[type_name])
         for rows in data.split(max(_BYTES_IN_A_PIECE // data.shape[1], 1))
     ]
-    names = pieces[0].tensors
-    return replace(pieces[0], **{k: torch.cat([p.tensors[k] for p in pieces]) for k in names})
+    joined: dict[str, Any] = {
+        name: torch.cat([piece.tensors[name] for piece in pieces]) for name in pieces[0].tensors
+    }
+    return replace(pieces[0], **joined)
