@@ -17,8 +17,8 @@ from vllm_arc.ops.weight_formats import NVFP4, QuantizedWeight, WeightFormat
 
 Q3_K, Q4_K = gguf_blocks.FORMATS["Q3_K"], gguf_blocks.FORMATS["Q4_K"]
 CONVERTED = {
-    **dict.fromkeys(("TQ1_0", "TQ2_0", "IQ1_S", "IQ1_M"), Q3_K),
-    **dict.fromkeys(("Q2_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), Q4_K),
+    **dict.fromkeys(("TQ1_0", "TQ2_0", "IQ1_S"), Q3_K),
+    **dict.fromkeys(("Q2_K", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), Q4_K),
 }
 # The format on the card of each type that is served.
 FORMATS: dict[str, WeightFormat] = {**gguf_blocks.FORMATS, "NVFP4": NVFP4, **CONVERTED}
@@ -50,7 +50,7 @@ def _grids(groups: Tensor, weight_format: WeightFormat) -> Iterator[tuple[Tensor
     least, most = groups.aminmax(dim=-1, keepdim=True)
     if weight_format is Q3_K:  # its levels are -4 to 3 steps, and a step may be negative
         extreme = torch.where(most > -least, most, least)
-        for steps in (4, 3.7, 3.4, 3.2, 3):
+        for steps in (4, 3.5, 3):
             yield extreme / -steps, extreme / steps * 4
         return
     least = least.clamp(max=0)  # the minimums of a K tile share their sign
