@@ -2,7 +2,7 @@
 // is codes of 3, 5 or 6 bits, groups of 16, minimums, or scales on two levels.
 //
 // A block format joins a kind of code with a struct of block_scales.hpp. A kind of code decodes the
-// lane's pair `index` of its Codes in two ways:
+// lane's pair `index` from its Codes, which are made from the pair's run, in two ways:
 //
 //   value(codes, index, second)  one of its two values in fp32, plus kValueOffset
 //   pair(codes, index, plane)    both in the 16-bit type W; the kPlanes planes add up to
@@ -31,19 +31,16 @@ struct IntegerCode {
   static constexpr int kBits = kWidth, kPlanes = 1, kZero = kZeroCode, kValueOffset = 1 << kBits;
   static constexpr int kByteOffset = kSame<W, f16> ? 1024 : 128;  // where W's values are 1 apart
   static constexpr int kOffset = kBits == 4 ? Int4<W>::kOffset : kByteOffset, kDivisor = 1;
-  template <int kDepth>
-  using Codes = BlockCodes<kBits, kDepth>;
+  using Codes = CodeRun<kBits>;
 
-  template <class Loaded>
-  static XE_FN f32 value(const Loaded& codes, int index, int second) {
+  static XE_FN f32 value(const Codes& codes, int index, int second) {
     if (kBits == 4) {
-      return above_power_of_two<4>(codes.low.words[index / 4], index % 4 * 4 + 16 * second);
+      return above_power_of_two<4>(codes.nibbles(index), index % 4 * 4 + 16 * second);
     }
     return above_power_of_two<kBits>(codes.quad(index), 8 * byte_in_quad(index, second));
   }
-  template <class Loaded>
-  static XE_FN u32 pair(const Loaded& codes, int index, int) {
-    if (kBits == 4) return Int4<W>::decode(codes.low.words[index / 4], index % 4, 0);
+  static XE_FN u32 pair(const Codes& codes, int index, int) {
+    if (kBits == 4) return Int4<W>::decode(codes.nibbles(index), index % 4, 0);
     return and_or(codes.quad(index) >> 8 * byte_in_quad(index, 0), 0x00ff00ff,
                   kSame<W, f16> ? 0x64006400 : 0x43004300);
   }
@@ -53,18 +50,15 @@ template <class W>
 struct E2m1Code {
   static constexpr int kBits = 4, kPlanes = 1, kZero = 0, kValueOffset = 0, kOffset = 0;
   static constexpr int kDivisor = 1;
-  template <int kDepth>
-  using Codes = BlockCodes<4, kDepth>;
+  using Codes = CodeRun<4>;
 
-  template <class Loaded>
-  static XE_FN f32 value(const Loaded& codes, int index, int second) {
+  static XE_FN f32 value(const Codes& codes, int index, int second) {
     // The signed shift leaves the sign in place, and brings the rest to that of a tiny float.
-    const i32 at_top = codes.low.words[index / 4] << (28 - index % 4 * 4 - 16 * second);
+    const i32 at_top = codes.nibbles(index) << (28 - index % 4 * 4 - 16 * second);
     return bit_cast<f32>(at_top >> 6 & 0x81c00000) * 0x1p126f;
   }
-  template <class Loaded>
-  static XE_FN u32 pair(const Loaded& codes, int index, int) {
-    return Mxfp4<W>::decode(codes.low.words[index / 4], index % 4, 0);
+  static XE_FN u32 pair(const Codes& codes, int index, int) {
+    return Mxfp4<W>::decode(codes.nibbles(index), index % 4, 0);
   }
 };
 
@@ -76,15 +70,12 @@ struct TableCode {
   static constexpr int kBits = 4, kZero = 128, kValueOffset = 256;
   static constexpr int kPlanes = kWidened ? 1 : Int8<W>::kPlanes, kDivisor = kWidened ? 64 : 1;
   static constexpr int kOffset = kWidened ? -128 : Int8<W>::kOffset;
-  template <int kDepth>
-  using Codes = TableCodes<kDepth>;
+  using Codes = TableEntries;
 
-  template <class Loaded>
-  static XE_FN f32 value(const Loaded& codes, int index, int second) {
+  static XE_FN f32 value(const Codes& codes, int index, int second) {
     return above_power_of_two<8>(codes.quad(index), 8 * byte_in_quad(index, second));
   }
-  template <class Loaded>
-  static XE_FN u32 pair(const Loaded& codes, int index, int plane) {
+  static XE_FN u32 pair(const Codes& codes, int index, int plane) {
     const u32 quad = codes.quad(index), first = byte_in_quad(index, 0);
     if constexpr (kWidened) return bytes_as_bf16(quad, first);
     else return Int8<W>::decode(quad, first, plane);
@@ -111,15 +102,18 @@ using Nvfp4 = BlockFormat<E2m1Code<W>, ByteScales<kFloatBytes>>;
 
 // A lane's codes and scales for kDepth values along K of one column tile.
 template <class Format, int kDepth>
-struct BlockRun {
+struct BlockSpan {
   static constexpr int kParts = kKTileSize / kDepth, kHalfCount = (kDepth + 63) / 64;
-  typename Format::template Codes<kDepth> codes;
+  static constexpr int kRuns = kKTileRuns / kParts;
+  CodeRun<Format::kBits> runs[kRuns];
   typename Format::Scales scales[kHalfCount][kLaneColumns];
   u32 start;  // along K, within the first of those halves
 
-  // `index` counts runs of kDepth values from the start of the weight.
+  // `index` counts spans of kDepth values from the start of the weight.
   XE_FN void load_codes(In<u32> packed, u32 index) {
-    codes.load(packed, index / kParts, index % kParts);
+    constexpr int kRunWords = Format::kBits * kSubgroupSize;
+    const In<u32> from = packed + u64(index) * (kRuns * kRunWords);
+    XE_UNROLL for (int i = 0; i < kRuns; ++i) runs[i].load(from + i * kRunWords);
   }
   XE_FN void load_scales(In<u32> from, u32 index, int coding) {
     const u32 first = index % kParts * kDepth;
@@ -128,6 +122,10 @@ struct BlockRun {
       const int half = i / kLaneColumns, c = i % kLaneColumns;
       scales[half][c].load(from, index / kParts, first / 64 + half, c, coding);
     }
+  }
+
+  XE_FN typename Format::Codes codes_of(int step) const {
+    return typename Format::Codes(runs[step * kLanePairs / kRunPairs]);
   }
 
   // Returns `factor` times column c's scale and bias at `first` + `more` along K. The two must lie
@@ -146,7 +144,7 @@ struct BlockRun {
     constexpr bool kHasBias = Format::Scales::kHasBias;
     constexpr int kEarly = kExact && kHasBias ? Format::kValueOffset : 0;
     constexpr int kLate = Format::kValueOffset - kEarly + Format::kZero;
-    const auto& own = codes.of_step(step);
+    const auto own = codes_of(step);
     PackedB pairs;
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       const u32 half = Format::Scales::kGroup == 16 ? u32(chunk_pair_of(step % 2, 0)) / 8 : 0;
@@ -165,8 +163,8 @@ struct BlockRun {
 };
 
 // Returns one plane of a step's codes as Format::pair() decodes them.
-template <class Format, class Loaded>
-XE_FN PackedB unscaled(const Loaded& codes, int step, int plane) {
+template <class Format>
+XE_FN PackedB unscaled(const typename Format::Codes& codes, int step, int plane) {
   PackedB pairs;
   XE_UNROLL for (int i = 0; i < kLanePairs; ++i) {
     const int c = i / kLaneRows, r = i % kLaneRows;

@@ -27,7 +27,7 @@ struct BlockMatrix {
   static constexpr bool kSumsX = kOffset != 0 || Format::Scales::kHasBias;
 
   struct LoadedKTile {
-    BlockRun<Format, kKTileSize> tiles[C::kTiles];
+    BlockSpan<Format, kKTileSize> tiles[C::kTiles];
   };
 
   XE_FN u32 scale_bytes() const { return scale_words(scale_coding) * kTileColumns * 4; }
@@ -60,8 +60,8 @@ struct BlockMatrix {
     Tile x_sums[kChunkGroups][kRowTiles] = {};
     if constexpr (kSumsX) add_products(x_sums, a, 0, ones()), add_products(x_sums, a, 1, ones());
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-      const auto& run = weights.tiles[t];
-      const auto& codes = run.codes.of_step(2 * kChunk);
+      const auto& span = weights.tiles[t];
+      const auto codes = span.codes_of(2 * kChunk);
       Tile sums[kChunkGroups][kRowTiles] = {};
       XE_UNROLL for (int i = 0; i < 2 * Format::kPlanes; ++i) {
         const int step = i / Format::kPlanes, plane = i % Format::kPlanes;
@@ -71,7 +71,7 @@ struct BlockMatrix {
       XE_UNROLL for (int i = 0; i < kChunkGroups * kLaneColumns; ++i) {
         const int g = i / kLaneColumns, c = i % kLaneColumns;
         const Affine map =
-            run.affine(32 * kChunk + 16 * g, 0, c, scale_coding, factor * Format::kDivisor);
+            span.affine(32 * kChunk + 16 * g, 0, c, scale_coding, factor * Format::kDivisor);
         XE_UNROLL for (int j = 0; j < kRowTiles * Tile::kCount; ++j) {
           const int m = j / Tile::kCount, r = j % Tile::kCount;
           add_scaled(acc[m][t].value[c][r], map, sums[g][m].value[c][r], x_sums[g][m].value[c][r]);
@@ -119,7 +119,7 @@ struct BlockStage {
     XE_FN u32 scale_bytes() const { return scale_words(scale_coding) * kTileColumns * 4; }
   };
 
-  BlockRun<typename C::template Format<T>, C::kDepth> tiles[C::kTiles];
+  BlockSpan<typename C::template Format<T>, C::kDepth> tiles[C::kTiles];
 
   XE_FN void load(const Source& from, int stage) {
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
@@ -139,16 +139,16 @@ template <class C>
 struct BlockKTile {
   using T = typename C::T;
 
-  BlockRun<typename C::template Format<T>, kKTileSize> run;
+  BlockSpan<typename C::template Format<T>, kKTileSize> span;
   int scale_coding;
 
   template <class Kernel>
   XE_FN BlockKTile(const Kernel& from, u32 index) : scale_coding(from.scale_coding) {
-    run.load_codes(from.packed, index);
-    run.load_scales(from.scales, index, scale_coding);
+    span.load_codes(from.packed, index);
+    span.load_scales(from.scales, index, scale_coding);
   }
   XE_FN PackedB weights(int step) const {
-    return run.template weights<T, true>(step, scale_coding);
+    return span.template weights<T, true>(step, scale_coding);
   }
 };
 

@@ -54,13 +54,13 @@ XE_FN u32 logic(const u32* inputs) {
   }
 }
 
-// 128 plus the entries for 32 codes.
+// 128 plus the entries for a run of codes.
 struct TableEntries {
-  u32 quads[8];
+  u32 quads[kRunQuads];
 
-  XE_FN explicit TableEntries(const u32* words) {
-    if constexpr (kPermutesBytes) from_nibbles(words);
-    else from_planes(words);
+  XE_FN explicit TableEntries(const CodeRun<4>& run) {
+    if constexpr (kPermutesBytes) from_nibbles(run.words);
+    else from_planes(run.words);
   }
 
   XE_FN void from_nibbles(const u32* words) {
@@ -95,20 +95,7 @@ struct TableEntries {
     if constexpr (kBit < 7) look_up<kBit + 1>(planes);
   }
 
-  XE_FN u32 quad(int index) const { return quads[quad_of(index) % 8]; }
-};
-
-// A lane's codes for kDepth values along K.
-template <int kDepth>
-struct TableCodes {
-  CodeSlice<4, kDepth> slice;
-
-  XE_FN void load(In<u32> packed, u32 k_tile, u32 part) {
-    slice.load(packed + u64(k_tile) * (4 * kWordsPerCodeBit), part);
-  }
-  XE_FN TableEntries of_step(int step) const {
-    return TableEntries(slice.words + step * kLanePairs / 16 * 4);
-  }
+  XE_FN u32 quad(int index) const { return quads[quad_of(index)]; }
 };
 
 }  // namespace arc

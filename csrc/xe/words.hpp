@@ -7,15 +7,13 @@ namespace xe {
 
 // Loads data that is read once per launch. Word i of a lane is from[i * kSubgroupSize + lane()].
 template <int kCount>
-XE_FN void stream_words(u32 (&to)[kCount], In<u32> from) {
-  constexpr int kRun = kWideBlocks ? min(kCount, 8) : 1;
-  XE_UNROLL for (int first = 0; first < kCount; first += kRun) {
-    const In<u32> run = from + first * kSubgroupSize;
-    if constexpr (kRun == 1) {
-      to[first] = __spirv_SubgroupBlockReadINTEL<u32>(run);
-    } else {
-      const auto words = __spirv_SubgroupBlockReadINTEL<Vector<u32, kRun>>(run);
-      XE_UNROLL for (int i = 0; i < kRun; ++i) to[first + i] = words[i];
+XE_FN void stream_words(u32* to, In<u32> from) {
+  if constexpr (kWideBlocks && kCount > 1) {
+    const auto words = __spirv_SubgroupBlockReadINTEL<Vector<u32, kCount>>(from);
+    XE_UNROLL for (int i = 0; i < kCount; ++i) to[i] = words[i];
+  } else {
+    XE_UNROLL for (int i = 0; i < kCount; ++i) {
+      to[i] = __spirv_SubgroupBlockReadINTEL<u32>(from + i * kSubgroupSize);
     }
   }
 }

@@ -6,7 +6,7 @@
 namespace xe {
 
 template <int kCount>
-XE_FN void stream_words(u32 (&to)[kCount], In<u32> from) {
+XE_FN void stream_words(u32* to, In<u32> from) {
   XE_UNROLL for (int i = 0; i < kCount; ++i) {
     asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];"
                  : "=r"(to[i])
