@@ -68,8 +68,6 @@ def kernel_format(name: str) -> str:
 
 _KERNEL_FORMATS = {name: row for name, row in WEIGHT_FORMATS.items() if kernel_format(name) == name}
 _BLOCK_LOADERS = {row.loader for row in WEIGHT_FORMATS.values() if row.coding}
-# A block format has GEMVs of up to this many rows, and runs more rows as several blocks.
-_BLOCK_GEMV_ROWS = 16
 # The expert GEMM also reads 16-bit weights, as a format without scales.
 _UNQUANTIZED = FormatRow("Plain", bits=16, group_sizes=(128,))
 
@@ -388,10 +386,7 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
             ),
         )
         tilings = target.quantized_gemv[_tiling_bits(target, name, row)]
-        if row.coding or name == "q8_0":
-            tilings = target.block_gemv or tuple(
-                tiling for tiling in tilings if tiling.rows <= _BLOCK_GEMV_ROWS
-            )
+        tilings = target.format_gemv.get(name, tilings)
         tilings = tuple(tiling for tiling in tilings if tiling.rows not in target.tiled_rows)
         yield from _format_gemms(
             "gemv", "gemm/quantized_gemv.hpp", "QuantizedGemv", name, row, dtype, tilings

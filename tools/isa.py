@@ -50,7 +50,9 @@ def gemv_loop(code: MachineCode, kernel: KernelInfo, subgroup_size: int) -> tupl
         if (load := _LOAD.search(instruction.text)) and not load[1]:
             size = int(load[2]) // 8 * int(load[3] or 1)
             size *= 1 if load[4] else subgroup_size
-            wide_bytes += size if size >= 16 * subgroup_size else 0
+            # The slices of codes with an odd width come in block loads of one or two words a lane.
+            is_slice = load[4] and kernel.constants["bits"] in (3, 5, 6)
+            wide_bytes += size if size >= (4 if is_slice else 16) * subgroup_size else 0
     alu = sum(not i.opcode.startswith(_NOT_ALU) for i in loop)
     return alu / weights, wide_bytes / (weights * subgroup_size * kernel.constants["bits"] / 8)
 

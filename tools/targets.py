@@ -124,7 +124,8 @@ class Target:
     narrow_prefill: AttentionTiling | None = None  # for NARROW_SIZES; by default as for their keys
     delta_step_threads: int = 512  # the largest such work-group of which a core holds two
     alternatives: tuple[Alternative, ...] = ()
-    block_gemv: tuple[GemvTiling, ...] = ()  # replaces `quantized_gemv` for NVFP4 and GGUF's types
+    # By a format's name, replacing `quantized_gemv`.
+    format_gemv: Mapping[str, tuple[GemvTiling, ...]] = field(default_factory=dict)
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:

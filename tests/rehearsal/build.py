@@ -24,6 +24,9 @@ BUILD = HERE.parents[1] / "build"
 OUTPUT = BUILD / "rehearsal"
 LAUNCHER = OUTPUT / f"cuda_launcher{sysconfig.get_config_var('EXT_SUFFIX')}"
 
+# The scales of small groups take registers, and with fewer of those nvcc delays half the loads.
+_ROOMY_GEMV = tuple(GemvTiling(rows, 2, 16, per_core=16) for rows in (1, 8, 16))
+
 # Within Hopper's 227 KB of shared memory. What the benchmarks use is tuned on an H100 and an H200.
 CUDA = Target(
     name="cuda",
@@ -76,8 +79,10 @@ CUDA = Target(
             GemvTiling(32, 2, 8, per_core=8),
         ),
     },
-    # Their scales take registers, and with fewer nvcc delays half the loads.
-    block_gemv=tuple(GemvTiling(rows, 2, 16, per_core=16) for rows in (1, 8, 16)),
+    format_gemv={
+        **dict.fromkeys(("nvfp4", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0"), _ROOMY_GEMV),
+        "iq4_xs": (GemvTiling(1, 2, 24, per_core=24), *_ROOMY_GEMV[1:]),
+    },
     experts=(GemvTiling(1, 1, 24, ahead=True, per_core=24),),
     plain_experts=(GemvTiling(1, 1, 32, per_core=32),),
     delta_step_threads=256,
