@@ -30,11 +30,10 @@ from vllm_arc.ops.choices import Problem
 from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.tuning import tables, timing
 from vllm_arc.tuning import workloads as tuning_workloads
-from vllm_arc.tuning.recording import choosing
 
 MODELS = {"8b": shapes.LLAMA_8B, "27b": shapes.QWEN_27B, "35b-a3b": shapes.QWEN_35B_A3B}
 _STREAMS, _PROMPTS = (1, 8, 32), (128, 512)
-_ROUNDS = 5
+_ROUNDS, _ENGINE_ROUNDS = 7, 2
 
 Setting = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -133,9 +132,7 @@ def _time_problem(problem: Problem, calls: Any, settings: Mapping[str, Setting])
             timers = []
             for setting in settings.values():
                 with setting():
-                    own = {problem: current_device().choices.get(problem)}
-                    with choosing(own.get):
-                        timers.append(replays.capture())
+                    timers.append(replays.capture())
             medians = map(statistics.median, timing.interleaved(timers, _ROUNDS))
             yield {name: 1e6 * seconds for name, seconds in zip(settings, medians, strict=True)}
 
@@ -214,11 +211,13 @@ def measure(engine: Any) -> dict[str, Any]:
         ("plain, tuned", "plain"),
     ):
         print(_compare(times, *pair), flush=True)
-    engines = {}
-    for name, enter in settings.items():
-        with enter():
-            engines[name] = time_engine(engine, runner)
-        steps = ", ".join(f"{step} {ms:.2f}" for step, ms in engines[name].items())
+    engines: dict[str, dict[str, float]] = {name: {} for name in settings}
+    for name in [*settings] * _ENGINE_ROUNDS:
+        with settings[name]():
+            for step, ms in time_engine(engine, runner).items():
+                engines[name][step] = min(ms, engines[name].get(step, ms))
+    for name, best in engines.items():
+        steps = ", ".join(f"{step} {ms:.2f}" for step, ms in best.items())
         print(f"{name}, ms: {steps}", flush=True)
     return {
         "device": shipped.card.name,

@@ -38,6 +38,11 @@ def test_a_plan_that_loses_one_workload_is_not_taken():
     assert winners({None: [10, 10], A: [5, 10.3], B: [9, 10], C: [10.3, 5]}) == [B]
 
 
+def test_a_short_workload_may_lose_a_hundredth_of_the_longest():
+    assert winners({None: [90, 14], A: [70, 14.7], B: [60, 15.1]}) == [A]
+    assert winners({None: [900, 14], A: [500, 16]}) == []
+
+
 def test_a_plan_that_cannot_run_is_passed_over():
     assert winners({None: [10], A: None, B: [9]}) == [B]
 

@@ -9,13 +9,22 @@ from vllm_arc.ops.choices import Choice
 from vllm_arc.tuning.timing import Timer, interleaved
 
 _HEAT_ROUNDS, _FINALISTS = 3, 3
-_CLEAR_LOSS = 1.05  # in a heat, whose few samples are noisy
-_WIN, _TIE = 0.98, 1.01  # in the final, as shares of the default's time
+_WIN, _TIE, _WORST_TIE = 0.98, 1.01, 1.1  # as shares of the default's time
+_HEAT_NOISE = 0.04  # a heat has few samples
 
 
 class Result(NamedTuple):
     choice: Choice
     share: float  # of the default's time, as a geometric mean over the workloads
+
+
+def _tie(seconds: float, longest: float) -> float:
+    """Returns the share of the default's `seconds` up to which a plan has not lost a workload.
+
+    The margin is a part of the `longest` workload's time. Otherwise half a microsecond at a short
+    context would outweigh twenty at a long one.
+    """
+    return min(1 + (_TIE - 1) * longest / seconds, _WORST_TIE)
 
 
 def _heats(
@@ -25,7 +34,7 @@ def _heats(
 ) -> tuple[list[Choice], dict[Choice | None, list[Timer]]]:
     """Returns the best few candidates, and the timers. One that loses a workload runs no more."""
     timers: dict[Choice | None, list[Timer]] = {choice: [] for choice in (None, *entrants)}
-    scores = dict.fromkeys(entrants, 1.0)
+    scores, longest = dict.fromkeys(entrants, 1.0), 0.0
     for index in range(workloads):
         running = {one: timer for one in (None, *scores) if (timer := timer_of(index, one))}
         for choice, timer in running.items():
@@ -33,10 +42,12 @@ def _heats(
         times = dict(
             zip(running, map(min, interleaved([*running.values()], _HEAT_ROUNDS)), strict=True)
         )
+        longest = max(longest, times[None])
+        limit = times[None] * (_tie(times[None], longest) + _HEAT_NOISE)
         scores = {
             choice: score * times[choice] / times[None]
             for choice, score in scores.items()
-            if choice in times and times[choice] < _CLEAR_LOSS * times[None]
+            if choice in times and times[choice] < limit
         }
     best = sorted(scores, key=scores.__getitem__)[:_FINALISTS]
     return [choice for choice in best if scores[choice] < 1], timers
@@ -53,8 +64,10 @@ def _share_if_won(own: Sequence[list[float]], default: Sequence[list[float]]) ->
     rounds = sorted(map(geometric_mean, zip(*ratios, strict=True)))
     share = max(median(rounds), geometric_mean(min(ours) / min(theirs) for ours, theirs in pairs))
     steady = rounds[-1 - len(rounds) // 7] < 1 / _TIE
-    won = steady and share < _WIN and all(median(one) < _TIE for one in ratios)
-    return share if won else None
+    seconds = list(map(median, default))
+    ties = (_tie(one, max(seconds)) for one in seconds)
+    loses = any(median(one) >= tie for one, tie in zip(ratios, ties, strict=True))
+    return share if steady and share < _WIN and not loses else None
 
 
 def contest(

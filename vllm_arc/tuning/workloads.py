@@ -20,10 +20,10 @@ from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.qk_norm_rope import write_packed
 from vllm_arc.tuning.recording import Call, map_tensors
 
-# A graph serves every length with one plan, so a plan is timed at short, middling and long ones.
-_CONTEXTS = (2048, 256, 16384)
-_PREFILLS = ((1024, 1024), (128, 128), (256, 8192))  # new tokens, and all tokens
-_CACHE_BYTES = 256 << 20
+# A graph serves every length with one plan, so a plan is timed at long, middling and short ones.
+_CONTEXTS = (16384, 2048, 256)
+_PREFILLS = ((256, 8192), (1024, 1024), (128, 128))  # new tokens, and all tokens
+_CACHE_BYTES, _ATTENTION_CALLS = 256 << 20, 32
 _DISTINCT_TOKENS = 1024  # the made-up KV cache repeats this many
 
 
@@ -62,7 +62,7 @@ def _token_bytes(call: Call) -> int:
 def step_bytes(problem: Problem, calls: Sequence[Call]) -> int:
     """Returns about what a step reads for a problem, which ranks it among the step's others."""
     if calls[0].is_attention:
-        return len(calls) * problem.rows * _CONTEXTS[0] * _token_bytes(calls[0])
+        return len(calls) * problem.rows * _CONTEXTS[1] * _token_bytes(calls[0])
     return len(calls) * _weight_bytes(calls[0], problem.rows)
 
 
@@ -141,7 +141,8 @@ def _attention(problem: Problem, calls: Sequence[Call]) -> Iterator[Workload]:
     for tokens, context in dict.fromkeys((min(q, longest), min(kv, longest)) for q, kv in shapes):
         lengths = torch.linspace(context, max(context // 2, tokens), sequences).int()
         used = ceil_div(context, page_size)
-        tables = torch.zeros((min(pages // (sequences * used), len(calls)), sequences, columns))
+        count = min(pages // (sequences * used), _ATTENTION_CALLS if device.is_gpu else 1)
+        tables = torch.zeros((count, sequences, columns))
         tables[..., :used] = torch.randperm(pages)[: tables[..., :used].numel()].view_as(
             tables[..., :used]
         )
@@ -163,5 +164,5 @@ def _attention(problem: Problem, calls: Sequence[Call]) -> Iterator[Workload]:
 
 
 def workloads(problem: Problem, calls: Sequence[Call]) -> list[Workload]:
-    """Returns the cases in which a plan must be no slower than the default, the usual one first."""
+    """Returns the cases in which a plan must be no slower than the default, the longest first."""
     return list((_attention if calls[0].is_attention else _gemms)(problem, calls))
