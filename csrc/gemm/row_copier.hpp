@@ -16,7 +16,7 @@ class RowCopier {
 
   // `row_in_x(r)` is where row r of the block is in x [rows, k].
   template <class RowInX>
-  XE_FN RowCopier(In<T> x, int k, u32 thread, RowInX row_in_x) : x(x), pieces(u32(k) / 8) {
+  XE_FN RowCopier(In<T> x, int k, u32 thread, RowInX row_in_x) : x(x), pieces(u32(k) / 8), last_start(max(k - kDepth, 0)) {
     const u32 subgroup = thread / kSubgroupSize, in_subgroup = thread % kSubgroupSize;
     row =
         kRuns == 1 ? thread / kRun : subgroup / kRuns * (kSubgroupSize / kRun) + in_subgroup / kRun;
@@ -43,8 +43,7 @@ class RowCopier {
   }
 
   XE_FN void prefetch(int stage) const {
-    const int last_whole = max(int(pieces / kRowPieces) - 1, 0);
-    prefetch_line(far + u32(min(stage, last_whole) * kDepth));
+    prefetch_line(far + u32(min(stage * kDepth, last_start)));
   }
 
  private:
@@ -60,6 +59,7 @@ class RowCopier {
 
   In<T> x, far;
   u32 pieces;  // in a row of x
+  int last_start;  // along K, of a whole stage
   int row, piece;
   u32 first_piece[kCopies];
   typename Rows::Copy in_flight[kCopies];
