@@ -1,11 +1,13 @@
 """Every plan that the tuner may choose is launched as chosen, and passes the tuner's checks."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from tests.support.launches import launches
+from tests.support.marks import cases
 from vllm_arc.ops import attention, int8_linear, linear, quantized_linear
 from vllm_arc.ops.choices import LIBRARY, Choice
 from vllm_arc.ops.deferred_norm import NormWeights
@@ -68,13 +70,13 @@ def routed(rows):
     expert_mlp(x_of(rows, 256), experts.assemble(packed, "silu"), *chosen)
 
 
-def attend(stored_as):
-    kv_format = stored_as and KVCacheFormat(stored_as, 128)
-    content, dtype = (slot_bytes(stored_as, 128), torch.uint8) if stored_as else (256, F16)
+def attend(stored_as, size=128):
+    kv_format = stored_as and KVCacheFormat(stored_as, size)
+    content, dtype = (slot_bytes(stored_as, size), torch.uint8) if stored_as else (2 * size, F16)
     cache = to_device(torch.zeros(48, 1, 16, content, dtype=dtype))
     batch = attention.RaggedBatch(ints(2, 2), ints(0, 2, 4), torch.zeros(2, 20).int(), 2, 2)
-    operands = cache, to_device(batch), attention.Scoring(0.1), x_of(4, 2, 128), kv_format
-    attention.ragged_paged_attention(x_of(4, 2, 128), x_of(4, 2, 128), *operands)
+    operands = cache, to_device(batch), attention.Scoring(0.1), x_of(4, 2, size), kv_format
+    attention.ragged_paged_attention(x_of(4, 2, size), x_of(4, 2, size), *operands)
 
 
 STEPS = {
@@ -88,6 +90,7 @@ STEPS = {
     "expert GEMV": (routed, 1, {"expert gate_up", "expert down"}),
     "grouped experts": (routed, 12, {"grouped experts"}),
     "attention": (attend, None, {"prefill", "decode"}),
+    "wide heads": (partial(attend, size=256), None, {"prefill", "decode"}),
     "packed attention": (attend, "fp8", {"prefill", "decode"}),
 }
 
@@ -99,17 +102,17 @@ def some_of(choices, device):
 
 @pytest.mark.slow_if_simulated
 @pytest.mark.usefixtures("gpu_sized_groups")
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", cases(STEPS, slow_ones={"wide heads", "block format"}))
 def test_candidates_run_and_are_right(name, each_device):
     step, argument, ops = STEPS[name]
     recorded = record(lambda: step(argument))
     assert {problem.op for problem in recorded} == ops
     for problem, calls in recorded.items():
-        cases = workloads(problem, calls)
+        made = workloads(problem, calls)
         for choice in some_of(candidates(each_device, problem), each_device):
-            assert verification.fault(problem, choice, cases[0].calls[0]) is None, choice
+            assert verification.fault(problem, choice, made[0].calls[0]) is None, choice
             with choosing({problem: choice}.get), launches(dry=True) as names:
-                cases[-1].calls[0]()
+                made[-1].calls[0]()
             ours = [one for one in names if "gemv" in one or "tiled" in one]
             assert not ours if choice.kernel == LIBRARY else choice.kernel in names
 
