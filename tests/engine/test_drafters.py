@@ -27,7 +27,7 @@ from tests.support.engines import (
     tiny_model,
 )
 from tests.support.images import IMAGE, tiny_processor, tiny_vision_model
-from tests.support.parity import FP16_ERROR
+from tests.support.parity import FP16_WORST
 from vllm_arc.ops import reference
 
 pytestmark = pytest.mark.usefixtures("main_device")
@@ -215,7 +215,7 @@ def shortfalls(served, outputs, proposals):
 
 @pytest.mark.parametrize("prefix", ["computed", "cached"])
 def test_drafts_are_the_references_and_replies_do_not_change(served, prefix):
-    llm, is_rounded = served.llm, "kv_cache_dtype" in served.case.options
+    llm = served.llm
     if prefix == "computed":
         llm.reset_prefix_cache()
     else:
@@ -234,7 +234,8 @@ def test_drafts_are_the_references_and_replies_do_not_change(served, prefix):
 
     short = torch.cat(list(shortfalls(served, outputs, proposals)))
     print(f"{len(short)} drafts, {int((short > 0).sum())} differ, by {short[short > 0].tolist()}")
-    assert len(short) > 30 and short.max() <= (0.1 if is_rounded else FP16_ERROR)
+    # Rounding may turn a near tie, and those are rare.
+    assert len(short) > 30 and short.max() <= FP16_WORST and short.count_nonzero() < len(short) / 20
 
 
 def test_a_grammar_holds_for_drafts(served):
