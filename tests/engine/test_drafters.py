@@ -11,6 +11,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from scipy.stats import chisquare
 
 from tests.engine.test_images import noise
@@ -22,6 +23,7 @@ from tests.support.engines import (
     assert_same_tokens,
     engine,
     generate,
+    loaded,
     quantized_like_the_engine,
     random_prompts,
     tiny_model,
@@ -266,6 +268,19 @@ def test_sampling_keeps_the_distribution(served):
     # Sharing the target's noise, even a random drafter agrees often, if it has enough candidates.
     if "draft_sample_method" in served.case.speculative and served.case.drafter != drafters.DFlash2:
         assert first > 0.05 * steps
+
+
+def test_a_drafter_that_lacks_its_head_is_refused(tmp_path):
+    """Only a tensor that the checkpoint has gets memory, which shows what it lacks."""
+    drafter = drafters.DraftModel(tiny_model("qwen3", tmp_path), tmp_path)
+    tensors = {n: t for n, t in drafter.model.state_dict().items() if n != "lm_head.weight"}
+    save_file(tensors, drafter.directory / "model.safetensors")
+    chosen = {"method": drafter.method, "model": str(drafter.directory)}
+    with (
+        pytest.raises(ValueError, match=r"the drafter lacks lm_head\.weight\."),
+        loaded(tmp_path, speculative_config=chosen | {"num_speculative_tokens": 2}),
+    ):
+        pass
 
 
 @pytest.mark.slow

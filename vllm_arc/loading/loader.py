@@ -39,6 +39,12 @@ def _refuse_any(names: Iterable[str], problem: str, way_out: str) -> None:
         raise ValueError(f"vllm-arc cannot load this checkpoint: {problem} {listed}. {way_out}")
 
 
+def refuse_unloaded_embeddings(draft: torch.nn.Module) -> None:
+    """Refuses a drafter with an embedding or head that it has neither loaded nor shared."""
+    names = (name for name, p in draft.named_parameters() if p.dim() == 2 and not any(p.stride()))
+    _refuse_any(names, "the drafter lacks", _DOWNLOAD_AGAIN)
+
+
 class ArcModelLoader(DefaultModelLoader):
     """Loads a checkpoint block by block, and names any tensor that is missing or left over.
 
@@ -77,6 +83,11 @@ class ArcModelLoader(DefaultModelLoader):
         with contextlib.ExitStack() as stack:
             if model_config.quantization == GgufConfig.get_name():
                 stack.enter_context(on_demand.quantizing_every_embedding(GgufConfig()))
+            if (
+                model_config.runner_type == "draft"
+                and vllm_config.speculative_config.method != "mtp"
+            ):
+                stack.enter_context(on_demand.embeddings_allocated_on_loading())
             return super().create_model(vllm_config, model_config, prefix)
 
     def get_all_weights(

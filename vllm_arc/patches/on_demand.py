@@ -115,6 +115,36 @@ def quantizing_every_embedding(quant_config: Any) -> Iterator[None]:
         VocabParallelEmbedding.__init__ = original
 
 
+@contextlib.contextmanager
+def embeddings_allocated_on_loading() -> Iterator[None]:
+    """Gives a 16-bit embedding or head no memory until a tensor is loaded into it.
+
+    vLLM builds both for DFlash and EAGLE-3, and then takes the model's unless the checkpoint has
+    them. They may be 5 GB, on a card that the model fills. An unloaded weight has strides of zero.
+    """
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    original = UnquantizedEmbeddingMethod.create_weights
+
+    def create_weights(
+        method: Any, layer: Any, width: int, rows: list[int], *sizes: int, **options: Any
+    ) -> None:
+        load = options["weight_loader"]
+
+        def allocate_and_load(weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            weight.data = weight.data.contiguous()
+            return load(weight, *args, **kwargs)
+
+        original(method, layer, 1, [1], *sizes, **options | {"weight_loader": allocate_and_load})
+        layer.weight.data = layer.weight.data.expand(sum(rows), width)
+
+    UnquantizedEmbeddingMethod.create_weights = create_weights
+    try:
+        yield
+    finally:
+        UnquantizedEmbeddingMethod.create_weights = original
+
+
 def interpolate_patch_positions_in_torch() -> None:
     """Makes Qwen's vision tower interpolate its position embeddings in torch.
 

@@ -16,6 +16,7 @@ from vllm_arc.config import cuda_only_models, sampling_params
 from vllm_arc.device import current_device, watchdog
 from vllm_arc.layers import bind_kernels
 from vllm_arc.loading.damaged_files import naming_damaged_files
+from vllm_arc.loading.loader import refuse_unloaded_embeddings
 from vllm_arc.loading.lora_manager import CheckingLoRAManager
 from vllm_arc.patches import on_demand
 from vllm_arc.quantization import draft_head
@@ -50,6 +51,7 @@ class ArcModelRunner(GPUModelRunner):
         model, draft = self.get_model(), getattr(self.speculator, "model", None)
         with watchdog.deadline("loading weights", watchdog.START_UP_STEPS):
             if draft is not None:
+                refuse_unloaded_embeddings(draft)
                 draft_head.quantize_shared_head(model, draft, self.vllm_config)
             self.kernel_report = bind_kernels(model, self.model_config.dtype, draft)
             current_device().synchronize()
