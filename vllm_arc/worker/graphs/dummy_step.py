@@ -106,6 +106,7 @@ class DummyStep:
         request = torch.repeat_interleave(counts)
         positions = torch.arange(self.tokens) - starts[request] + context
         self._inputs["positions"].copy_(positions)
+        buffers.positions[: self.tokens] = positions  # a drafter's, where the model's have axes
         buffers.seq_lens[: self.requests].copy_(counts + context)
 
         # A request that finds no room reads page 0, which stays empty, and writes nothing.
