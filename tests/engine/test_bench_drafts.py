@@ -1,6 +1,7 @@
 """The part of `vllm-arc bench` that measures drafts on real text."""
 
 import json
+import weakref
 
 import pytest
 
@@ -39,14 +40,23 @@ def test_options_that_cannot_work(tmp_path, capfd):
 
 
 @pytest.mark.slow
-def test_a_model_that_drafts_for_itself(tmp_path, capfd):
+def test_a_model_that_drafts_for_itself(tmp_path, capfd, monkeypatch):
     from vllm.distributed import cleanup_dist_env_and_memory
 
+    measure, weights = drafts.measure, []
+
+    def alone_on_the_card(engine, *args):
+        assert not any(earlier() is not None for earlier in weights)
+        (model,) = engine.collective_rpc(lambda worker: worker.get_model())
+        weights.extend(weakref.ref(weight.untyped_storage()) for weight in model.parameters())
+        return measure(engine, *args)
+
+    monkeypatch.setattr(drafts, "measure", alone_on_the_card)
     tiny_model("qwen3", tmp_path)
     tiny_processor().tokenizer.save_pretrained(tmp_path)
     command = ["bench", str(tmp_path), "--pairs", "8-16", "--batch", "3", "--drafts", "1", "--json"]
     options = ["--spec-method", "draft_model", "--spec-model", str(tmp_path), "--spec-tokens", "3"]
-    assert cli.main([*command, "--", "--dtype", "float16", "--enforce-eager", *options]) == 0
+    assert cli.main([*command, "--", "--dtype", "float16", *options]) == 0
     cleanup_dist_env_and_memory()
     output = capfd.readouterr().out
     rows = json.loads(output[output.index('{\n  "model"') :])["drafts"]

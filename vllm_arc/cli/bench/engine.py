@@ -16,6 +16,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_arc.config import sizing
+from vllm_arc.device import current_device
 
 
 @dataclass
@@ -61,18 +62,25 @@ def _shrink_cache(config: VllmConfig, batch: int) -> None:
     if not footprint or cache.kv_cache_memory_bytes:
         return
     tokens = (config.model_config.max_model_len + 2 * cache.block_size) * batch + cache.block_size
-    # A hybrid's request holds two recurrent states and one for each draft, and its pages are as
-    # large as one.
+    # A hybrid's request holds two recurrent states, and its pages are as large as one. With
+    # drafts, the footprint's state includes their pages, and is at least twice as large.
     state = sum(size for size, window in footprint.caches if window == 1)
-    states = 4 * (batch + 1) + batch * config.num_speculative_tokens
-    min_bytes = tokens * (footprint.kv_bytes(1) - state) + states * state
-    # A drafter's layers leave vLLM's groups of layers uneven, and it pads them to one size.
-    cache.kv_cache_memory_bytes = int((2 if config.speculative_config else 1.25) * min_bytes)
+    for_tokens, for_states = tokens * (footprint.kv_bytes(1) - state), 4 * (batch + 1) * state
+    if config.speculative_config:
+        # A drafter's layers leave vLLM's groups of layers uneven, and it pads them to one size.
+        for_tokens, for_states = 2 * for_tokens, for_states // 2
+    cache.kv_cache_memory_bytes = int(1.25 * (for_tokens + for_states))
 
 
 @contextlib.contextmanager
 def running(settings: EngineArgs, max_model_len: int, batch: int) -> Iterator[LLMEngine]:
-    """Yields an engine for `batch` requests of that length, and then frees its memory."""
+    """Yields an engine for `batch` requests of that length.
+
+    The caller must have dropped any earlier engine, whose memory is freed first.
+    """
+    gc.collect()
+    if current_device().is_gpu:
+        torch.accelerator.empty_cache()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     config = settings.create_engine_config(UsageContext.LLM_CLASS)
     if (
@@ -89,8 +97,6 @@ def running(settings: EngineArgs, max_model_len: int, batch: int) -> Iterator[LL
     finally:
         engine.engine_core.shutdown()
         config.compilation_config.static_forward_context.clear()  # it holds the layers
-        gc.collect()
-        torch.accelerator.empty_cache()
 
 
 def generate(engine: LLMEngine, prompts: Sequence[list[int]], **settings: Any) -> list[Reply]:

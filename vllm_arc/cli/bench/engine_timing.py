@@ -73,6 +73,7 @@ def measure(
             measured.append((inputs, outputs, first, between, device.peak_memory()))
         on_text = list(drafts.measure(engine, reply, batch, temperature)) if reads_text else []
     for count in sorted({0, *draft_counts} - {own_count}) if reads_text else ():
+        del engine
         settings = with_drafts(parse(model, options, for_text, batch), count)
         with running(settings, for_text, batch) as engine:
             on_text += drafts.measure(engine, reply, batch, temperature)
