@@ -345,7 +345,10 @@ def _tiled_gemms(target: Target, dtype: str) -> Iterator[Instance]:
     if target.tiled_rows:
         yield _typed("sum_splits", "gemm/epilogue.hpp", "SumSplits", dtype)
     for name, row in {**_KERNEL_FORMATS, "plain": _UNQUANTIZED}.items():
-        tilings = target.tiled_gemm[8 if row.coding else row.bits]
+        # A block format has one instance. Long stages spread the cost of its scales, but IQ4's
+        # entries would spill in them.
+        bits = row.bits if not row.coding else 8 if name == "iq4_xs" else 4
+        tilings = target.tiled_gemm[bits][-1 if row.coding else 0 :]
         for group in row.group_sizes:
             yield from (tiled_gemm(name, dtype, group, one) for one in tilings)
 

@@ -134,26 +134,29 @@ struct BlockSpan {
     return scales[first / 64][c].at(start + first % 64 + more, coding, factor);
   }
 
-  // Returns the weights of a step, each rounded once to T.
+  // Returns the map to the lane's weights of a step, from values that are `offset` too large.
   //
-  // The codes' offset is taken out of the bias, which saves an instruction for each weight. That is
-  // exact, unless a block's two scales are more than 2^6 apart. Then the bias is rounded to fp32,
-  // which kExact avoids.
+  // Taking the offset out of the bias saves an instruction for each weight. That is exact, unless
+  // a minimum and its scale are so far apart that their sum is rounded to fp32.
+  XE_FN Affine affine_of(int step, int c, int coding, int offset) const {
+    const u32 half = Format::Scales::kGroup == 16 ? u32(chunk_pair_of(step % 2, 0)) / 8 : 0;
+    const auto [scale, bias] = affine(step / 2 * 32, 16 * half, c, coding);
+    const f32 zero = offset + Format::kZero;
+    return {scale, Format::Scales::kHasBias ? xe::fma(-zero, scale, bias) : -zero * scale};
+  }
+
+  // Returns the weights of a step, each rounded once to T. With kExact, no bias is rounded.
   template <class T, bool kExact = false>
   XE_FN PackedB weights(int step, int coding) const {
-    constexpr bool kHasBias = Format::Scales::kHasBias;
-    constexpr int kEarly = kExact && kHasBias ? Format::kValueOffset : 0;
-    constexpr int kLate = Format::kValueOffset - kEarly + Format::kZero;
-    const auto own = codes_of(step);
+    constexpr int kTakenOut = kExact && Format::Scales::kHasBias ? Format::kValueOffset : 0;
+    const auto codes = codes_of(step);
     PackedB pairs;
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-      const u32 half = Format::Scales::kGroup == 16 ? u32(chunk_pair_of(step % 2, 0)) / 8 : 0;
-      const Affine map = affine(step / 2 * 32, 16 * half, c, coding);
-      const f32 bias = kHasBias ? xe::fma(-kLate, map.scale, map.bias) : -kLate * map.scale;
+      const Affine map = affine_of(step, c, coding, Format::kValueOffset - kTakenOut);
       XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
         const auto weight = [&](int second) {
-          const f32 value = Format::value(own, pair_number(step, c, r), second) - kEarly;
-          return kHasBias || kLate ? xe::fma(value, map.scale, bias) : value * map.scale;
+          const f32 value = Format::value(codes, pair_number(step, c, r), second) - kTakenOut;
+          return xe::fma(value, map.scale, map.bias);
         };
         pairs.pair[c][r] = pack_pair<T>(weight(0), weight(1));
       }

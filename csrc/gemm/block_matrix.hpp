@@ -4,6 +4,7 @@
 
 #include "gemm/block_formats.hpp"
 #include "gemm/split_k_tiles.hpp"
+#include "xe/affine.hpp"
 #include "xe/chunk_halves.hpp"
 
 namespace arc {
@@ -119,7 +120,11 @@ struct BlockStage {
     XE_FN u32 scale_bytes() const { return scale_words(scale_coding) * kTileColumns * 4; }
   };
 
-  BlockSpan<typename C::template Format<T>, C::kDepth> tiles[C::kTiles];
+  using Format = typename C::template Format<T>;
+  // Integer codes are decoded a pair at a time if the target can scale such pairs.
+  static constexpr bool kInPairs = kSame<T, bf16> && Format::kPlanes == 1 && Format::kOffset > 0;
+
+  BlockSpan<Format, C::kDepth> tiles[C::kTiles];
 
   XE_FN void load(const Source& from, int stage) {
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
@@ -131,7 +136,22 @@ struct BlockStage {
   }
 
   XE_FN FragmentB<T> fragment(const Source& from, int t, int step) const {
-    return to_fragment_b<T>(tiles[t].template weights<T>(step, from.scale_coding));
+    if constexpr (kHasAffineFragments) {
+      const auto codes = tiles[t].codes_of(step);
+      const Affine map = tiles[t].affine_of(step, 0, from.scale_coding,
+                                            kInPairs ? Format::kOffset : Format::kValueOffset);
+      if constexpr (kInPairs) {
+        return affine_fragment<T>(unscaled<Format>(codes, step, 0), map.scale, map.bias);
+      } else {
+        f32 values[2 * kLaneRows];
+        XE_UNROLL for (int i = 0; i < 2 * kLaneRows; ++i) {
+          values[i] = Format::value(codes, pair_number(step, 0, i / 2), i % 2);
+        }
+        return affine_fragment<T>(values, map.scale, map.bias);
+      }
+    } else {
+      return to_fragment_b<T>(tiles[t].template weights<T>(step, from.scale_coding));
+    }
   }
 };
 
