@@ -301,7 +301,7 @@ GENERIC = Target(
     scan=ScanTiling(32, teams=2),
     tiled_gemm=dict.fromkeys((4, 8, 16), (GemmTiling(8, 8, 2, 1, 32, large_registers=True),)),
     skinny_rows=24,
-    crowded_formats=("mxfp4",),
+    crowded_formats=("mxfp4", "nvfp4", "q4_k", "iq4_xs"),
     alternatives=(NARROW_GEMV,),
 )
 
