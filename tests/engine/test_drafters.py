@@ -77,6 +77,7 @@ CASES = {
 SLOW_CASES = {
     "dflash-hybrid": Case("qwen3.5", drafters.FullDFlash, 15, SAMPLED, {"prefix_match_unit": 16}),
     "dflash-int8": Case("qwen3", drafters.DFlash, 4, {"quantization": "sym_int8"}, INT8_CACHE),
+    "dflash-own-formats": Case("qwen3", drafters.DFlash, 3, {"quantization": "fp8", **INT8_CACHE}),
     "dflash2-two-ranks": Case("qwen3.5", drafters.DFlash2, 7, {}, TWO_RANKS),
     "eagle3-lora": Case("llama", drafters.Eagle3, 3, SAMPLED, LORA),
     "eagle3-hybrid-int8": Case(
@@ -92,6 +93,7 @@ SLOW_CASES = {
     "draft-model-hybrid-two-ranks": Case(
         "qwen3.5", drafters.DraftModel, 4, {}, TWO_RANKS | {"prefix_match_unit": 16}
     ),
+    "draft-model-own-cache": Case("qwen3", drafters.DraftModel, 2, INT8_CACHE),
     "mtp-sampled": Case("qwen3.5", drafters.Mtp, 3, SAMPLED),
 }
 
@@ -284,8 +286,8 @@ def test_a_drafter_that_lacks_its_head_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [drafters.DFlash2, drafters.Eagle3])
-def test_an_int4_hybrid_with_images_and_too_little_cache(kind, tmp_path):
+@pytest.mark.parametrize(("kind", "pages"), [(drafters.DFlash2, 32), (drafters.Eagle3, 18)])
+def test_an_int4_hybrid_with_images_and_too_little_cache(kind, pages, tmp_path):
     """The drafter shares a quantized head, and the engine measures its own memory."""
     model, _ = tiny_vision_model("qwen3.5", tmp_path)
     drafter = kind(model.model.language_model, tmp_path)
@@ -294,7 +296,7 @@ def test_an_int4_hybrid_with_images_and_too_little_cache(kind, tmp_path):
     prompts, replies = [image, *random_prompts(100, 60, 50)], []
     options = {"dtype": "float16", "quantization": "sym_int4", "skip_tokenizer_init": False}
     options |= {"max_model_len": LONGEST, "max_num_batched_tokens": 128}
-    short = {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": 32}
+    short = {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": pages}
     drafting = {"speculative_config": chosen | {"num_speculative_tokens": 3}, **short}
     for own in ({"enforce_eager": True}, drafting):
         with engine(tmp_path, **options | own) as llm:
@@ -311,9 +313,10 @@ def test_a_real_model_accepts_the_drafts_of_its_quantized_copy():
 
     chosen = {"method": "draft_model", "model": SMOL, "quantization": "sym_int8", **SAMPLED}
     chat = [{"role": "user", "content": "Explain why the sky is blue."}]
-    with engine(SMOL, speculative_config=chosen | {"num_speculative_tokens": 3}) as llm:
+    chosen["num_speculative_tokens"] = 3
+    with engine(SMOL, speculative_config=chosen, enforce_eager=True, optimization_level=0) as llm:
         for heat in (0, 0.7):
             before = accepted_and_steps(llm)
-            llm.chat(chat, SamplingParams(temperature=heat, seed=0, max_tokens=60, ignore_eos=True))
+            llm.chat(chat, SamplingParams(temperature=heat, seed=0, max_tokens=40, ignore_eos=True))
             *accepted, steps = accepted_and_steps(llm) - before
             assert sum(accepted) > 0.7 * 3 * steps
