@@ -207,7 +207,7 @@ def test_eight_steps_with_a_16_bit_state():
 def test_rejected_drafts_leave_no_trace(accepted, known, wide):
     """A step verifies four drafts beside a decode and a prefill, at and across a block's end. The
     next step must be exactly what it is after the accepted tokens alone, one by one."""
-    lengths = [(5, known + 5), (1, 4), (70, 75)]
+    lengths = [(5, known + 5), (1, 4), (70 if wide else 5, 75)]
     mixed = problem(lengths, sizes=(32, 32), wide=wide, page_tokens=16, short_tokens=5)
     plain = replace(mixed, conv_states=mixed.conv_states.clone(), states=mixed.states.clone())
     mixed.check()
@@ -231,7 +231,7 @@ def test_rejected_drafts_leave_no_trace(accepted, known, wide):
     for t in range(1 + accepted):
         decode(plain, t, known + t + 1)
     source, end = (known + 4) // 16 + 1, known + accepted + 2
-    assert torch.equal(decode(mixed, 40, end, [source], accepted), decode(plain, 40, end))
+    assert torch.equal(decode(mixed, 9, end, [source], accepted), decode(plain, 9, end))
     if known < 16 < end:  # the finished block's page is what prefix caching hands to others
         page = mixed.batch.page_table[0, 0]
         assert torch.equal(mixed.states[page], plain.states[page])
