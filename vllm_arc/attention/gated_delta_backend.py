@@ -96,6 +96,6 @@ class HybridModelState(DefaultModelState):
         if not self._speculates:
             return batches
         shared = {id(batch): batch for batch in batches.values() if isinstance(batch, StateBatch)}
-        found = {"sources": self._sources, "journals": self._journals}
+        found: dict[str, Any] = {"sources": self._sources, "journals": self._journals}
         located = {key: replace(batch, **found) for key, batch in shared.items()}
         return {name: located.get(id(batch), batch) for name, batch in batches.items()}
