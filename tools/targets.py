@@ -179,6 +179,8 @@ _XMX_SKINNY_ROWS = 128
 
 # A narrower work-group spreads a small weight more evenly over the cores, but reads x more often.
 NARROW_GEMV = Alternative("narrow", r"gemv_int4_\w+_g128_1", {"tiles": 1})
+# A driver's compiler may treat the loops of more heights better than ours does.
+FINE_TILED = Alternative("fine", r"tiled_int4_\w+_g128_64", {"row_step": 8})
 
 XE2 = Target(
     name="xe2",
@@ -252,15 +254,22 @@ XEHPG = Target(
     },
     experts=(GemvTiling(1, 1, 32),),
     tiled_gemm={
-        # At 48 rows the compiler reuses its temporary registers at once, which costs a third.
-        4: (_xmx_tiled(8, 64, ahead=1, rows=40), _xmx_tiled(16, 64, ahead=1)),
+        # At 48 rows the compiler reuses its temporary registers at once, which costs a third. With
+        # more heights in the tall tiling, ocloc 26.27 makes their loops wait for the loads of x.
+        4: (
+            _xmx_tiled(8, 64, ahead=1, rows=40),
+            replace(_xmx_tiled(16, 64, ahead=1), row_step=32),
+        ),
         8: (_xmx_tiled(16, 32, ahead=2),),
         16: (GemmTiling(64, 16, 16, 2, 32, groups_per_core=4, large_registers=True),),
     },
     tiled_rows=range(17, 513),
     scan=ScanTiling(32, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
-    alternatives=(NARROW_GEMV,),
+    alternatives=(
+        FINE_TILED,
+        NARROW_GEMV,
+    ),
 )
 
 

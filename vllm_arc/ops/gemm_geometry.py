@@ -21,12 +21,13 @@ class _Costs(NamedTuple):
     partial_sum: float  # for each core, like the next
     byte: float = 0  # of DRAM traffic
     lock_step: float = 0  # the share that a work-group loses at barriers if it has a core to itself
+    spare_rows: float = 0  # what a block costs more, in rows, for each that its tiling has to spare
 
 
-# Arc's costs are fitted to 30 to 40 estimates of the cycle model, which they miss by 6% (RMS).
+# Arc's costs are fitted to some 40 estimates of the cycle model for Xe2, and 100 for Alchemist.
 _ARC_COSTS = {
     "xe2": _Costs(12, 220, 0.30, 8e6, 570, byte=142, lock_step=0.18),
-    "xehpg": _Costs(12, 200, 0.39, 7e6, 620, byte=154, lock_step=0.47),
+    "xehpg": _Costs(13, 190, 0.52, 7e6, 620, byte=154, lock_step=0.10, spare_rows=0.3),
 }
 _H100_COSTS = _Costs(24, 256, 0.2, 2e6, 500)
 
@@ -160,6 +161,7 @@ def _arc_cost(
     # The last block is shorter, which helps the cores that get it.
     mean_rows = (rows + -rows % constants["row_step"]) / ceil_div(rows, grid.block_rows)
     height = (grid.block_rows + mean_rows) / 2 + costs.decoding_rows
+    height += costs.spare_rows * (constants["rows"] - grid.block_rows)
     depth = grid.split_stages * constants["depth"] + costs.start_depth * grid.teams
     stored = 2 if grid.splits == 1 else 4 * grid.splits
     size = n * k * constants["bits"] / 8 + rows * (2 * k + stored * n)
