@@ -25,8 +25,8 @@ from tests.support.marks import cases
 from tests.support.parity import FP16_ERROR, Reply, assert_close_in_fp16, assert_parity
 from tests.support.servers import serving
 from vllm_arc.gguf import dialects
-from vllm_arc.ops import gguf_blocks
-from vllm_arc.quantization import table_method
+from vllm_arc.ops import gguf_blocks, reference
+from vllm_arc.quantization import ggml_types, table_method
 from vllm_arc.quantization.gguf_sizes import sizes_of
 
 pytestmark = pytest.mark.usefixtures("main_device")
@@ -42,7 +42,7 @@ def file_of(model, directory, kind, *options, head=None):
     """Returns llama-quantize's file, and leaves its weights in the model."""
     source = gguf_files.write(directory / "model.gguf", *gguf_files.contents(model, head))
     path = gguf_files.quantized(source, kind, *options)
-    gguf_files.with_weights_of(path, model, head)
+    gguf_files.with_weights(gguf_files.stored(path), model, head)
     return path
 
 
@@ -134,6 +134,35 @@ def test_mixed_types_with_the_mtp_layer(family, tmp_path, monkeypatch):
             (output,) = generate(llm, [prompt], max_tokens=3)
             (logits,) = head.draft(model, [*prompt, output.outputs[0].token_ids[0]], 1)
             assert logits.max() - logits[proposed[0]] <= FP16_ERROR
+
+
+@pytest.mark.slow
+def test_a_converted_type_with_offloaded_experts(tmp_path):
+    """The oracle has the converted weights, whose accuracy test_types.py checks."""
+    model = gguf_files.tiny_family("qwen3-moe", tmp_path)
+    path = file_of(model, tmp_path, "IQ3_S", "--pure", "--token-embedding-type", "iq3_s")
+    file, stored = dialects.read(path), gguf_files.stored(path)
+    assert sizes_of(file).converted["IQ3_S"] >= 15
+    for name, tensor in file.tensors.items():
+        if tensor.type == "IQ3_S":
+            converted = ggml_types.read("IQ3_S", tensor.data.flatten(0, -2))
+            stored[name] = "Q4_K", reference.dequantize(converted)
+    gguf_files.with_weights(stored, model)
+    offload = {"offload_expert_layers": 1}
+    with engine(path, enforce_eager=True, additional_config=offload, **OPTIONS) as llm:
+        assert_parity(llm, model, PROMPTS, new_tokens=4)
+
+
+@pytest.mark.slow
+def test_a_file_drafts_for_another(tmp_path):
+    model = gguf_files.tiny_family("qwen3", tmp_path)
+    path = file_of(model, tmp_path, "Q4_K_M")
+    draft = {"method": "draft_model", "model": str(tmp_path / "model.gguf")}  # before quantizing
+    speculation = draft | {"num_speculative_tokens": 1}
+    with engine(path, speculative_config=speculation, enforce_eager=True, **OPTIONS) as llm:
+        assert_parity(llm, model, PROMPTS, new_tokens=16)
+        metrics = {metric.name: metric for metric in llm.get_metrics()}
+    assert metrics["vllm:spec_decode_num_accepted_tokens"].value > 8
 
 
 @pytest.mark.slow

@@ -360,9 +360,8 @@ def stored(path):
     }
 
 
-def with_weights_of(path, model, head=None):
-    """Puts the file's quantized weights into the model that it was written from."""
-    tensors = stored(path)
+def with_weights(tensors, model, head=None):
+    """Puts a file's quantized weights, as stored() gives them, into the model that it came from."""
     for name, tensor in state_of(model, head).items():
         places = torch.arange(tensor.numel()).view(tensor.shape)
         for own, where in _laid_out(model.config, name, places):
