@@ -97,7 +97,7 @@ def start(config: Mapping[str, Any], directory: Path, **options: Any) -> Any:
         "max_model_len": 8192,
         "max_num_seqs": 64,
         "max_num_batched_tokens": 2048,
-        "kv_cache_memory_bytes": 3 << 30,
+        "kv_cache_memory_bytes": 2 << 30,
         "enable_prefix_caching": False,
         "disable_log_stats": True,
     }
