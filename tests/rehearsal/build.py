@@ -80,8 +80,8 @@ CUDA = Target(
         ),
     },
     format_gemv={
-        **dict.fromkeys(("nvfp4", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0"), _ROOMY_GEMV),
-        "iq4_xs": (GemvTiling(1, 2, 24, per_core=24), *_ROOMY_GEMV[1:]),
+        **dict.fromkeys(("nvfp4", "q3_k", "q5_k", "q6_k", "q8_0"), _ROOMY_GEMV),
+        **dict.fromkeys(("q4_k", "iq4_xs"), (GemvTiling(1, 2, 28, per_core=28), *_ROOMY_GEMV[1:])),
     },
     experts=(GemvTiling(1, 1, 24, ahead=True, per_core=24),),
     plain_experts=(GemvTiling(1, 1, 32, per_core=32),),

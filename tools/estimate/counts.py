@@ -55,6 +55,9 @@ def problems() -> dict[str, Problem]:
     ]:
         case = linear.quantized_case(scheme, rows, n, k)
         found[case.name] = Problem(case.ours, rows, n, k)
+    for type_name, rows in (("Q4_K", 1), ("Q6_K", 1), ("IQ4_XS", 1), ("Q4_K", 128)):
+        case = linear.gguf_case(type_name, rows, n, k)
+        found[case.name] = Problem(case.ours, rows, n, k)
     for heads in ((attention.HEADS, attention.KV_HEADS, attention.HEAD_SIZE), WIDE_HEADS):
         calls = attention.attention_case("", [(1, 2048)] * 4, heads).ours
         found[f"decode 4x2048, heads of {heads[2]}"] = _decode(calls, 4 * 2048, heads)
