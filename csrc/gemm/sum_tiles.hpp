@@ -15,9 +15,26 @@ struct SumTiles {
   static constexpr bool kBlocks = kLaneColumns == 1;
   static constexpr int kPitch = kBlocks ? kTileColumns : kColumns + 4;
   static constexpr int kFloats = 8 * (kBlocks ? kColumns : kPitch);
-  // Neighbouring threads take this many runs of eight sums from one row. Four runs fill a cache
-  // line of the output, and more would lie in the same banks of other blocks.
-  static constexpr int kRowRuns = kBlocks ? xe::min(kColumns / 16, 4) : kColumns / 16;
+
+  // Where a thread's eight sums are: in which tile of eight rows, and where from that tile's start.
+  struct Run {
+    u32 tile, row, column;
+  };
+  // Returns how many runs to visit for `height` rows. If `halved`, only the left half has any.
+  static XE_FN u32 run_count(int height, int halved) {
+    return kBlocks ? ceil_div(height, 8) * kColumns >> halved : height * (kColumns / 8 >> halved);
+  }
+  static XE_FN Run run_at(u32 i, int halved) {
+    if constexpr (kBlocks) {
+      // Four neighbours fill a cache line of the output. More would meet in the banks of SLM.
+      constexpr u32 kRuns = xe::min(kColumns / 16, 4), kStrips = kColumns / 8 / kRuns;
+      const u32 strip = i / (8 * kRuns), tile = strip / (kStrips / 2) >> (1 - halved);
+      return {tile, i / kRuns % 8, 8 * ((strip - (tile * kStrips >> halved)) * kRuns + i % kRuns)};
+    } else {
+      const u32 row = i / (kColumns / 16) >> (1 - halved);
+      return {0, row, 8 * (i - row * (kColumns / 8 >> halved))};
+    }
+  }
 
   Local<f32> memory;
 

@@ -59,7 +59,7 @@ struct TiledGemm {
   // The sums leave through the same SLM, as many row tiles at a time as fit.
   using Sums = SumTiles<kColumns>;
   static constexpr int kLocalBytes = xe::max(
-      C::kStages * SlmRows<T, C::kSlmRows, C::kDepth>::kBytes, C::kTeams* Sums::kFloats * 4);
+      C::kStages * SlmRows<T, C::kSlmRows, C::kDepth>::kBytes, 4 * Sums::kFloats * C::kTeams);
   static_assert(C::kRows % C::kRowStep == 0 && C::kStages > 1);
 
   // What one work-group computes.
@@ -191,15 +191,13 @@ struct TiledGemm {
 
   // Stores `height` rows of sums, from row `first` of the block on, eight outputs to a thread.
   XE_FN void store_rows(const Block& block, Local<u8> local, int first, int height) const {
-    constexpr u32 kRuns = Sums::kRowRuns, kStrips = kColumns / 8 / kRuns;
     const In<T> own_bias = bias ? bias + (block.expert << gated()) * n : bias;
-    const u32 count = ceil_div(height, 8) * kColumns >> gated();
+    const u32 count = Sums::run_count(height, gated());
     _Pragma("unroll 1") for (u32 i = thread_id(); i < count; i += kThreads << team_bits()) {
-      const u32 strip = i / (8 * kRuns), m = strip / (kStrips / 2) >> (1 - gated());
-      const u32 r = i / kRuns % 8,
-                column = 8 * ((strip - (m * kStrips >> gated())) * kRuns + i % kRuns);
+      const auto run = Sums::run_at(i, gated());
+      const u32 m = run.tile, r = run.row, column = run.column;
       const int output = block.first_output + column;
-      if (output >= n || 8 * m + r >= height) continue;
+      if (output >= n || (Sums::kBlocks && 8 * m + r >= height)) continue;
       const i64 row = block.split * rows + block.first_row + first + 8 * m + r;
       const auto read = [&](f32 (&values)[8], int half) {
         Local<f32> from = sums_at(local, m, 0).at(r, half * (kColumns / 2) + column);
@@ -225,13 +223,15 @@ struct TiledGemm {
     Accumulators acc = {};
     multiply_live_rows(acc, block, local);
 
-    const int pass_rows = 8 * (kLocalBytes / (Sums::kFloats * 4) >> team_bits());
+    constexpr int kPassTiles = kLocalBytes / (Sums::kFloats * 4);
+    const int pass_rows = 8 * (kPassTiles >> team_bits());
     _Pragma("unroll 1") for (int first = 0; first < block.height; first += pass_rows) {
       const int height = min(block.height - first, pass_rows);
       barrier();
       XE_UNROLL for (int m = 0; m < C::kRows / 8; ++m) {
         if (u32(8 * m - first) >= height) continue;
-        const Sums sums = sums_at(local, m - u32(first) / 8, team());
+        const int slot = C::kTeams > 1 ? m - u32(first) / 8 : m % kPassTiles;
+        const Sums sums = sums_at(local, slot, team());
         XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
           sums.store(subgroup_in_team() * C::kTiles + t, acc[m][t]);
         }
