@@ -1,5 +1,7 @@
 """Launch plans fill every card of the table at batch 1, for Llama-3.1-8B's shapes."""
 
+import itertools
+
 import pytest
 
 from tools.isa import CHIPS
@@ -59,6 +61,20 @@ def test_decode_over_a_quantized_cache_evens_out_its_waves(card, manifest):
     assert plan(wave // 2) == (2, 64)
     assert plan(wave) == plan(2 * wave) == plan(10 * wave + 1) == (1, 64)
     assert plan(wave * 3 // 2) == (2, 512)
+
+
+@pytest.mark.parametrize("k", [96, 384, 4096, 17408])
+def test_a_tiled_plan_fits_its_kernel_and_covers_k(card, manifest, k):
+    for kernel in manifest.instances("tiled", dtype="f16", format="int4", group=128):
+        constants, stages = kernel.constants, -(-k // kernel.constants["depth"])
+        for rows, n in itertools.product((17, 40, 65, 129, 512), (64, 4096, 28672)):
+            grid = gemm_geometry.tiled_gemm(card, constants, manifest.tile_columns, rows, n, k)
+            assert grid.block_rows <= constants["rows"] and grid.teams <= constants["teams"]
+            assert grid.block_rows * grid.teams <= constants["slm_rows"]
+            # All teams take as many stages, in the last split too, since they share the barriers.
+            last = stages - (grid.splits - 1) * grid.split_stages
+            assert 0 < last <= grid.split_stages
+            assert last % grid.teams == grid.split_stages % grid.teams == 0
 
 
 def test_work_groups_fit_their_card():

@@ -86,6 +86,14 @@ def test_the_command(tmp_path):
     assert "serial waits" in (tmp_path / "b580" / "packed_decode_bf16_128.asm").read_text()
 
 
+def test_a_gemm_is_held_to_its_roofline():
+    result = estimate("--gemms", "8B out, 1 rows", "--cards", "b580", "--json")
+    (point,) = json.loads(result.stdout)["gemms"]
+    size = 4096 * 4096 * (0.5 + 2 / 128) + 2 * 4096 * 2
+    assert point["bound"] == pytest.approx(size / 456e9)
+    assert [launch["kernel"] for launch in point["launches"]] == ["gemv_int4_bf16_g128_1"]
+
+
 def test_a_pattern_that_matches_nothing_lists_what_there_is():
     result = estimate("--models", "Mistral")
     assert result.returncode == 2 and "Llama-3.1-8B" in result.stderr
