@@ -382,6 +382,7 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
             "gemm/repack.hpp",
             "Dequantize",
             _format_types(row, dtype),
+            large_registers=row.bits == 8 and not target.xmx,  # Meteor Lake would spill
             variant={"format": name, "dtype": dtype},
             assertions=(
                 f"{loader}::kBits == {row.bits}",
