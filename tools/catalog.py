@@ -258,6 +258,7 @@ def _fused(target: Target, dtype: str) -> Iterator[Instance]:
         yield _typed(snake_case(struct), "fused/dflash.hpp", struct, dtype)
     for packed, op in enumerate(("qk_norm_rope_kv_write", "packed_qk_norm_rope_kv_write")):
         constants = {"packed": packed, "batch": min(64 // target.subgroup_size, 4)}
+        constants["subgroups"] = 1 if packed else 4
         yield _typed(op, "fused/qk_norm_rope.hpp", "QkNormRopeKvWrite", dtype, constants)
     norm, activation = "fused/rms_norm.hpp", "fused/gated_activation.hpp"
     yield _typed("rms_norm_int8", norm, "RmsNorm", dtype, {"run": 8, "quantize": 1})

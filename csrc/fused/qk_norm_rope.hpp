@@ -58,6 +58,7 @@ struct QkNormRopeKvWrite {
   f32 weight_offset;  // added to the norms' weights, as in RmsNorm
 
   static constexpr int kLocalBytes = C::kPacked ? 512 * 4 : 0;
+  static_assert(!C::kPacked || C::kSubgroups == 1, "a sub-group may return before a barrier");
 
   // All that a lane needs from memory to rotate kBatch pairs of dimensions.
   struct Pairs {

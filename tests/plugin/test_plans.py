@@ -8,6 +8,7 @@ from tools.isa import CHIPS
 from vllm_arc.device.cards import DISCRETE, Card
 from vllm_arc.device.manifest import SHIPPED_KERNELS, Manifest
 from vllm_arc.ops import attention_geometry, gemm_geometry, launch_geometry
+from vllm_arc.ops.packed_gemm import _WIDEST_GROUP
 
 SHAPES = [(28672, 4096), (4096, 14336), (6144, 4096), (4096, 4096)]
 
@@ -110,3 +111,10 @@ def test_dividers_are_exact_below_two_to_the_31():
         last = (2**31 - 1) // d * d
         for n in (0, d - 1, d, last - 1, last, 2**31 - 1):
             assert 2 * n * multiplier >> 32 + shift == n // d
+
+
+def test_no_gemv_is_wider_than_its_gated_epilogue_assumes(manifest):
+    """The up half of the outputs must begin at a work-group's boundary, in every tiling."""
+    tilings = {k.constants["tiles"] for k in manifest.kernels.values() if k.op.startswith("gemv_")}
+    assert tilings
+    assert all(_WIDEST_GROUP % (tiles * manifest.tile_columns) == 0 for tiles in tilings)

@@ -12,8 +12,6 @@ from vllm_arc.ops.launch_geometry import ceil_div, divider
 from vllm_arc.ops.rotary import position_arguments
 from vllm_arc.ops.tensors import aligned, dense_rows
 
-_SUBGROUPS = 4
-
 
 @dataclass(frozen=True, slots=True)
 class RopeTables:
@@ -54,11 +52,11 @@ def qk_norm_rope_kv_write(
     _, kv_heads, page_size, content = cache.shape
     tokens, width, head_size = queries.shape[0], queries.shape[1:].numel(), content // 2
     if kv_format:
-        head_size, op, subgroups = kv_format.head_size, "packed_qk_norm_rope_kv_write", 1
+        head_size, op = kv_format.head_size, "packed_qk_norm_rope_kv_write"
         cache_arguments = {**kv_format.arguments(cache), "key_scale": kv_format.key_scale}
     else:
         check_cache(cache, head_size)
-        op, subgroups = "qk_norm_rope_kv_write", _SUBGROUPS
+        op = "qk_norm_rope_kv_write"
         cache_arguments = {**plain_arguments(cache), "key_scale": 1.0}
     cos, sin = rope.cos, rope.sin
     weights = (norms.query_weight, norms.key_weight) if norms else (None, None)
@@ -80,7 +78,9 @@ def qk_norm_rope_kv_write(
     queries = queries.reshape(tokens, heads, head_size)
     queries, keys, values = dense_rows(queries), dense_rows(keys), aligned(values)
     out = queries.new_empty((tokens, heads, head_size))
-    device.kernels[instance_name(op, queries.dtype)].launch(
+    kernel = device.kernels[instance_name(op, queries.dtype)]
+    subgroups = kernel.constants["subgroups"]
+    kernel.launch(
         ceil_div(tokens * (heads + kv_heads), subgroups),
         subgroups * device.manifest.subgroup_size,
         queries_out=out,
