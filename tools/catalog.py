@@ -373,8 +373,9 @@ def _gemm(target: Target, dtype: str) -> Iterator[Instance]:
     yield _typed("quantize_rows", quantize, "QuantizeRows", dtype)
     yield _typed("rescale_int32", int8, "RescaleInt32", dtype)
     tilings = target.quantized_gemv[8]
+    constants = {"bits": 8, "paired": int(target.name == "xehpg")}
     yield from _row_variants(
-        "gemv_w8a8", int8, "Int8Gemv", {"T": dtype}, {"dtype": dtype}, tilings, bits=8
+        "gemv_w8a8", int8, "Int8Gemv", {"T": dtype}, {"dtype": dtype}, tilings, **constants
     )
     for name, row in _KERNEL_FORMATS.items():
         loader = f"{row.loader}<{dtype}>"

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "gdn/key_head.hpp"
+#include "xe/uniform.hpp"
 
 namespace arc {
 
@@ -78,7 +79,8 @@ struct PrepareChunks {
 
   // Computes dots [2, kChunk, kChunk], which is Q K^T and then K K^T.
   static XE_FN void compute_dots(Local<f32> dots, In<T> qk) {
-    for (int unit = subgroup_id(); unit < 4 * kChunk / kTileColumns; unit += subgroup_count()) {
+    constexpr int units = 4 * kChunk / kTileColumns;  // even, so a fused pair stays together
+    for (int unit = subgroup_id(); group_uniform(unit & ~1) < units; unit += subgroup_count()) {
       const int which = unit & 1, row = 8 * (unit >> 1 & 1), column = (unit >> 2) * kTileColumns;
       Accumulator<8> acc = {};
       for (int k_offset = 0; k_offset < kHead; k_offset += 32) {
@@ -136,7 +138,8 @@ struct PrepareChunks {
   }
 
   XE_FN void run(Local<u8> local) const {
-    const int chunk = u32(group_id()) / key_heads, row = row_of_chunk(cu_q_lens, sequences, chunk);
+    const int chunk = u32(group_uniform(group_id())) / key_heads;
+    const int row = row_of_chunk(cu_q_lens, sequences, chunk);
     const Head head{*this, group_id() - chunk * key_heads};
     const Sequence sequence(*this, row);
     const int start = (chunk - first_chunk(cu_q_lens, row)) * kChunk;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gdn/sequence.hpp"
+#include "xe/uniform.hpp"
 
 namespace arc {
 
@@ -153,11 +154,12 @@ struct ScanChunks {
 
   XE_FN void run(Local<u8> local) const {
     const u32 blocks = ceil_div(value_size, C::kTeams * kTileColumns), heads = key_heads * ratio;
-    const u32 index = group_id() / blocks, row = index / heads, head = index - row * heads;
+    const u32 id = group_uniform(group_id()), index = id / blocks, row = index / heads,
+              head = index - row * heads;
     const Sequence sequence(*this, row);
     if (sequence.length <= short_tokens) return;
     const int team = u32(subgroup_id()) / kSlices, slice = u32(subgroup_id()) % kSlices;
-    const int column = ((group_id() - index * blocks) * C::kTeams + team) * kTileColumns;
+    const int column = ((id - index * blocks) * C::kTeams + team) * kTileColumns;
     const int first_dim = slice * C::kSlice, chunks = ceil_div(sequence.length, kChunk);
     const int key_head = head / ratio;
     const i64 first = first_chunk(cu_q_lens, row);
@@ -217,7 +219,7 @@ struct ScanChunks {
       update(state, stage(chunk), residual, inputs.last_decay, first_dim);
 
       // The first two members of a team compute the outputs of eight tokens each.
-      if (slice >= 2) continue;
+      if (group_uniform(slice >= 2)) continue;
       typename Matrices::Operand read[2];
       Matrices{stage(chunk) + kMatricesAt}.read(read, 0, kChunk);
       Accumulator<8> intra_chunk[2] = {};

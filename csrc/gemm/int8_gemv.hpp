@@ -6,6 +6,7 @@
 
 #include "gemm/prefetch.hpp"
 #include "gemm/split_k_tiles.hpp"
+#include "xe/uniform.hpp"
 
 namespace arc {
 
@@ -92,6 +93,7 @@ struct Int8Gemv {
 
   using OutputBlock = SplitKTiles<C>;
   static constexpr int kLocalBytes = OutputBlock::kLocalBytes;
+  static_assert(C::kPaired == kFusedEngines, "the plan must launch whole pairs of sub-groups");
 
   XE_FN void run(Local<u8> local) const {
     const OutputBlock out_block(group_id(), rows, row_blocks, n, activation);
@@ -106,22 +108,26 @@ struct Int8Gemv {
       prefetcher.prefetch(k_tile);
     };
     if constexpr (C::kPrefetch) prefetch(min(first, k_tiles - 1));
-    for (int k_tile = first; k_tile < k_tiles; k_tile += stride) {
+    // The second sub-group of a fused pair stays for the first one's last round, and adds zeros.
+    const int lead = kFusedEngines && !out_block.split.gated ? first & 1 : 0;
+    for (int k_tile = first; group_uniform(k_tile - lead) < k_tiles; k_tile += stride) {
+      const int live_tile = kFusedEngines ? min(k_tile, k_tiles - 1) : k_tile;
+      const u32 keep = -u32(live_tile == k_tile);
       if (C::kPrefetch && k_tile + stride < k_tiles) prefetch(k_tile + stride);
       Int8KTile weights[C::kTiles];
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
         weights[t].load(packed +
-                        u64((out_block.weight_tile + t) * k_tiles + k_tile) * Int8KTile::kWords);
+                        u64((out_block.weight_tile + t) * k_tiles + live_tile) * Int8KTile::kWords);
       }
       XE_UNROLL for (int chunk = 0; chunk < 2; ++chunk) {
         FragmentA<i8x2, OutputBlock::kTileRows> a[OutputBlock::kRowTiles][2];
-        out_block.load(a, reinterpret_cast<In<i8x2>>(x), k / 2, 64 * k_tile + 32 * chunk);
+        out_block.load(a, reinterpret_cast<In<i8x2>>(x), k / 2, 64 * live_tile + 32 * chunk);
         XE_UNROLL for (int i = 0; i < 2 * C::kTiles; ++i) {
           const int half = i / C::kTiles, t = i % C::kTiles;
           PackedB pairs;
           XE_UNROLL for (int w = 0; w < Int8KTile::kStepWords; ++w) {
             const int c = w / kLaneRows, r = w % kLaneRows;
-            pairs.pair[c][r] = weights[t].word(2 * chunk + half, c, r);
+            pairs.pair[c][r] = weights[t].word(2 * chunk + half, c, r) & keep;
           }
           XE_UNROLL for (int m = 0; m < OutputBlock::kRowTiles; ++m) {
             multiply_add(acc[m][t], a[m][half], to_fragment_b<i8x2>(pairs));

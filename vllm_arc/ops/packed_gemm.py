@@ -108,7 +108,9 @@ def plan_gemv(
         grid = gemm_geometry.with_splits(
             device.card, kernel.constants, grid, choice.splits, bool(activation)
         )
-    threads = grid.splits * device.manifest.subgroup_size
+    # A kernel that keeps Alchemist's EU fusion takes whole pairs of sub-groups.
+    subgroups = grid.splits + grid.splits % 2 * kernel.constants.get("paired", 0)
+    threads = subgroups * device.manifest.subgroup_size
     sizes = {"rows": rows, "n": n, "k": k, "row_blocks": grid.row_blocks, "activation": code}
     constants, side_block = kernel.constants, (0, 0)
     if "fused" in constants:  # W8A8's kernel has none of these arguments
