@@ -223,7 +223,6 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
         packed = op.startswith("packed")  # over a quantized KV cache
         for head, tiling in tilings.items():
             constants = {
-                "decode": int(op.endswith("decode")),
                 "packed": int(packed),
                 "ahead": int(tiling.ahead),
                 "mla": int(head == MLA_HEAD_SIZE),
@@ -234,12 +233,11 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
                 "teams": tiling.teams,
                 "tiles": tiling.tiles,
                 "stages": tiling.stages,
-                "resident": tiling.resident,
             }
             yield _typed(
                 op,
-                "attention/attention.hpp",
-                "Attention",
+                "attention/prefill.hpp",
+                "PrefillAttention",
                 dtype,
                 constants,
                 large_registers=tiling.large_registers,

@@ -73,6 +73,7 @@ def _attention_faults(code: MachineCode, kernel: KernelInfo, chip: Chip) -> list
 def faults(code: MachineCode, kernel: KernelInfo, manifest: Manifest, chip: Chip) -> list[str]:
     """Returns a message for each rule that the kernel's machine code breaks on `chip`."""
     on_xmx = kernel.uses_tile and manifest.needs_xmx
+    pools = any(i.opcode.startswith("dpasw") for i in code.instructions)
     checks = [
         (code.simd != manifest.subgroup_size, f"SIMD{code.simd}, not {manifest.subgroup_size}"),
         (code.spilled_bytes > 0, "spills"),
@@ -81,6 +82,7 @@ def faults(code: MachineCode, kernel: KernelInfo, manifest: Manifest, chip: Chip
         (code.local_bytes > chip.local_limit, "too much local memory"),
         (bool(code.imports), f"unresolved imports: {', '.join(code.imports)}"),
         (on_xmx and code.dpas == 0, "no dpas"),
+        (pools and code.disables_fusion, "dpasw without EU fusion"),
     ]
     found = [message for failed, message in checks if failed]
     if on_xmx and code.dpas and kernel.family == "attention":

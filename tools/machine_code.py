@@ -45,6 +45,7 @@ class MachineCode:
     instructions: list[Instruction]
     loops: list[list[Instruction]]
     mixes_divisions: bool = False
+    disables_fusion: bool = False  # whether it turns off Alchemist's EU fusion
 
     @property
     def dpas(self) -> int:
@@ -161,4 +162,5 @@ def compile_kernel(ocloc: Path, kernel: KernelInfo, device: str, work: Path) -> 
         instructions=instructions,
         loops=loops,
         mixes_divisions=_mixes_divisions(module),
+        disables_fusion="require_disable_eufusion" in info,
     )

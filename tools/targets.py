@@ -17,16 +17,15 @@ NARROW_SIZES = (192, 128)
 
 @dataclass(frozen=True)
 class AttentionTiling:
-    """How a work-group of csrc/attention/attention.hpp divides its work among sub-groups."""
+    """How a work-group of csrc/attention/prefill.hpp divides its work among sub-groups."""
 
     slice: int  # head dimensions per sub-group
     keys: int  # keys per step of the loop over the sequence
     teams: int = 1  # sets of sub-groups, each of which covers the whole head for its own queries
     tiles: int = 1  # tiles of queries per team
     stages: int = 1  # steps whose keys and values are in shared local memory (SLM) at once
-    resident: int = 1  # decode: work-groups that a core holds at once
     large_registers: bool = False
-    ahead: bool = False  # quantized cache: load the next step's codes before this step's matmuls
+    ahead: bool = False  # start each step's loads a step early; for a 16-bit cache, only on XMX
 
 
 @dataclass(frozen=True)
@@ -128,8 +127,12 @@ class Target:
     format_gemv: Mapping[str, tuple[GemvTiling, ...]] = field(default_factory=dict)
 
 
-def _xmx_prefill(dims: int, keys: int, teams: int) -> AttentionTiling:
-    return AttentionTiling(dims, keys, teams, large_registers=True)
+def _xmx_prefill(dims: int, keys: int, teams: int, stages: int = 2) -> AttentionTiling:
+    return AttentionTiling(dims, keys, teams, stages=stages, large_registers=True, ahead=True)
+
+
+def _xmx_packed_prefill(dims: int, keys: int, teams: int, stages: int = 2) -> AttentionTiling:
+    return replace(_xmx_prefill(dims, keys, teams, stages), ahead=False)
 
 
 def _xe2_decode(size: int) -> DecodeTiling:
@@ -189,23 +192,22 @@ XE2 = Target(
     tile_columns=16,
     xmx=True,
     prefill={
-        64: _xmx_prefill(64, 64, 8),
-        96: _xmx_prefill(96, 32, 8),
-        128: _xmx_prefill(128, 16, 8),  # with 32 keys, slices of 128 spill in fp16
-        192: _xmx_prefill(96, 32, 4),
-        256: _xmx_prefill(128, 16, 4),
-        512: _xmx_prefill(128, 16, 4),
-        MLA_HEAD_SIZE: _xmx_prefill(96, 16, 4),
+        64: _xmx_prefill(64, 64, 16),
+        96: _xmx_prefill(96, 32, 16),
+        128: _xmx_prefill(128, 32, 16),
+        192: _xmx_prefill(96, 32, 16),
+        256: _xmx_prefill(128, 32, 16),
+        512: _xmx_prefill(128, 16, 8),
+        MLA_HEAD_SIZE: _xmx_prefill(96, 16, 5),
     },
     decode={size: _xe2_decode(size) for size in (*HEAD_SIZES, MLA_HEAD_SIZE)},
     packed_prefill={
-        64: _xmx_prefill(64, 64, 8),
-        128: _xmx_prefill(64, 32, 8),
-        256: _xmx_prefill(64, 32, 4),
-        512: _xmx_prefill(64, 16, 4),
+        64: _xmx_packed_prefill(64, 64, 16),
+        128: _xmx_packed_prefill(128, 16, 8),  # with 32 keys, dequantizing spills
+        256: _xmx_packed_prefill(128, 16, 16),
+        512: _xmx_packed_prefill(128, 16, 8),
     },
     packed_decode={size: _xe2_decode(size) for size in PACKED_HEAD_SIZES},
-    narrow_prefill=_xmx_prefill(96, 32, 8),
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={4: _xmx_quantized_gemv(2, 32), 8: _xmx_quantized_gemv(1, 32)},
     experts=(GemvTiling(1, 1, 32),),
@@ -219,10 +221,13 @@ XE2 = Target(
     tiled_rows=range(17, 513),
     scan=ScanTiling(64, teams=4),
     skinny_rows=_XMX_SKINNY_ROWS,
-    alternatives=(NARROW_GEMV,),
+    alternatives=(
+        NARROW_GEMV,
+        # Work-groups of half the queries are faster for a short prompt, and slower for a long one.
+        Alternative("small", r"prefill_\w+_256", {"keys": 16, "teams": 8}),
+    ),
 )
 
-# On Alchemist the compiler keeps two copies of a rescaled accumulator, so slices are narrower.
 XEHPG = Target(
     name="xehpg",
     header="xe/targets/xehpg.hpp",
@@ -230,23 +235,23 @@ XEHPG = Target(
     tile_columns=8,
     xmx=True,
     prefill={
-        64: _xmx_prefill(64, 64, 16),
-        96: _xmx_prefill(48, 32, 8),
-        128: _xmx_prefill(64, 32, 8),
-        192: _xmx_prefill(64, 32, 5),
-        256: _xmx_prefill(64, 16, 8),
-        512: _xmx_prefill(64, 16, 4),
-        MLA_HEAD_SIZE: _xmx_prefill(64, 16, 4),
+        64: _xmx_prefill(64, 64, 32),
+        96: _xmx_prefill(96, 32, 32),
+        128: _xmx_prefill(128, 32, 32),
+        192: _xmx_prefill(96, 16, 16),
+        256: _xmx_prefill(128, 16, 16),
+        512: _xmx_prefill(128, 16, 8, stages=1),
+        MLA_HEAD_SIZE: _xmx_prefill(96, 16, 8, stages=1),
     },
     decode={size: _xehpg_decode(size) for size in (*HEAD_SIZES, MLA_HEAD_SIZE)},
     packed_prefill={
-        64: _xmx_prefill(64, 32, 16),
-        128: _xmx_prefill(64, 32, 8),
-        256: _xmx_prefill(64, 16, 8),
-        512: _xmx_prefill(64, 16, 4),
+        # Dequantizing leaves registers only for slices of 64.
+        64: _xmx_packed_prefill(64, 64, 32),
+        128: _xmx_packed_prefill(64, 32, 16, stages=1),
+        256: _xmx_packed_prefill(64, 16, 8),
+        512: _xmx_packed_prefill(64, 16, 4, stages=1),
     },
     packed_decode={size: _xehpg_decode(size) for size in PACKED_HEAD_SIZES},
-    narrow_prefill=_xmx_prefill(96, 16, 8),  # with 32 keys, it spills in fp16
     dense_gemv=_XMX_DENSE_GEMV,
     quantized_gemv={
         4: _xmx_quantized_gemv(2, 64, max_rows=24),
@@ -269,6 +274,8 @@ XEHPG = Target(
     alternatives=(
         FINE_TILED,
         NARROW_GEMV,
+        # One work-group on a core reads half as much from L2 as two, but idles at its barriers.
+        Alternative("large", r"prefill_\w+_256", {"teams": 32}),
     ),
 )
 
@@ -276,7 +283,7 @@ XEHPG = Target(
 # Meteor Lake needs two registers for one value of a 16-wide sub-group; a second team spills.
 _GENERIC_ATTENTION = dict.fromkeys(
     (*HEAD_SIZES, MLA_HEAD_SIZE),
-    AttentionTiling(slice=32, keys=16, resident=4, large_registers=True),
+    AttentionTiling(slice=32, keys=16, large_registers=True),
 )
 _GENERIC_PACKED = {
     size: replace(_GENERIC_ATTENTION[size], slice=16 if size < 512 else 32)

@@ -263,7 +263,8 @@ struct Decode {
     Queries q;
     if constexpr (!C::kAhead) loader.start();
     XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
-      tile_of(work, t).load(q[t], first_dim, [](int d, int r) { return Loader::pair_at(d, r); });
+      tile_of(work, t).template load<kHasRegisterTile>(
+          q[t], first_dim, [](int d, int r) { return Loader::pair_at(d, r); });
     }
     if constexpr (C::kAhead) loader.start();
 

@@ -3,7 +3,6 @@
 
 #include "attention/softmax_state.hpp"
 #include "xe/divide.hpp"
-#include "xe/register_tile.hpp"
 
 namespace arc {
 
@@ -43,8 +42,8 @@ struct QueryTile {
   }
 
   // Loads the dimensions from `first_dim` on, in the order that pair_at(step, r) gives. Past the
-  // head's end, a RegisterTile needs zeros. An SlmTile has zeros itself, so any values will do.
-  template <int kSteps, class Order>
+  // head's end they are zero with kZeroed, as a RegisterTile needs. An SlmTile has zeros itself.
+  template <bool kZeroed, int kSteps, class Order>
   XE_FN void load(FragmentB<T> (&steps)[kSteps], int first_dim, Order pair_at) const {
     In<u32> row[kLaneColumns];
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
@@ -67,7 +66,7 @@ struct QueryTile {
     for_each([&](u32& word, int c, int dim, int i) {
       word = (row[c] + (min(dim, k.head_size - 8) >> 1))[i];
     });
-    if (kHasRegisterTile && first_dim + 16 * kSteps > k.head_size) {
+    if (kZeroed && first_dim + 16 * kSteps > k.head_size) {
       for_each([&](u32& word, int, int dim, int) { word &= -u32(dim < k.head_size); });
     }
     XE_UNROLL for (int step = 0; step < kSteps; ++step) steps[step] = to_fragment_b<T>(pairs[step]);
@@ -78,12 +77,14 @@ struct QueryTile {
   template <int kKeyTiles>
   XE_FN void mask(Accumulator<8> (&scores)[kKeyTiles], int key, bool masked) const {
     const auto for_each = [&](auto visit) {
-      XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-        XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) {
+      XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) {
+        Accumulator<8> changed = scores[t];
+        XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
           XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-            visit(scores[t].value[c][r], c, 8 * t + row_of(r));
+            visit(changed.value[c][r], c, 8 * t + row_of(r));
           }
         }
+        overwrite(scores[t], changed);
       }
     };
     if (k.soft_cap > 0.f) {
@@ -93,7 +94,7 @@ struct QueryTile {
     }
     if (!masked && !k.alibi_slopes) return;
     Query query[kLaneColumns];
-    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) query[c] = at(column_of(c));
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) query[c] = at(opaque(column_of(c)));
     if (k.alibi_slopes) {
       const f32 unscale = fast_reciprocal(k.scale);
       for_each([&](f32& s, int c, int row) {
@@ -109,21 +110,43 @@ struct QueryTile {
   }
 };
 
+// Rounds sixteen values to T, and stores them in one access of 32 bytes.
+template <class T>
+XE_FN void store_sixteen(Out<T> to, const f32 (&low)[8], const f32 (&high)[8]) {
+  typedef u32 Run __attribute__((vector_size(32), aligned(16)));
+  Run words;
+  XE_UNROLL for (int i = 0; i < 4; ++i) {
+    words[i] = pack_pair<T>(low[2 * i], low[2 * i + 1]);
+    words[4 + i] = pack_pair<T>(high[2 * i], high[2 * i + 1]);
+  }
+  *reinterpret_cast<Out<Run>>(to) = words;
+}
+
 // Stores the lane's column `c` of an output's dimensions from `first_dim` up to `size`, times
 // `factor` and times the sigmoid of `gate`, if there is one.
-template <class V, class T, int kDimTiles>
+// With kRun = 2, which needs a whole column in each lane, a store is 32 bytes instead of 16.
+template <int kRun = 1, class V, class T, int kDimTiles>
 XE_FN void store_output(Out<V> to, const Accumulator<8> (&acc)[kDimTiles], int c, int first_dim,
                         int size, f32 factor, In<T> gate) {
-  XE_UNROLL for (int d = 0; d < kDimTiles; ++d) {
+  XE_UNROLL for (int d = 0; d < kDimTiles; d += kRun) {
     if (first_dim + 8 * d >= size) break;
-    f32 values[kLaneRows];
-    XE_UNROLL for (int r = 0; r < kLaneRows; ++r) values[r] = acc[d].value[c][r] * factor;
-    if (gate) {
-      f32 logits[kLaneRows];
-      load_floats(logits, gate + (first_dim + 8 * d + row_of(0)));
-      XE_UNROLL for (int r = 0; r < kLaneRows; ++r) values[r] *= sigmoid(logits[r]);
+    f32 values[kRun][kLaneRows];
+    XE_UNROLL for (int i = 0; i < kRun; ++i) {
+      XE_UNROLL for (int r = 0; r < kLaneRows; ++r) values[i][r] = acc[d + i].value[c][r] * factor;
+      if (gate && first_dim + 8 * (d + i) < size) {
+        f32 logits[kLaneRows];
+        load_floats(logits, gate + (first_dim + 8 * (d + i) + row_of(0)));
+        XE_UNROLL for (int r = 0; r < kLaneRows; ++r) values[i][r] *= sigmoid(logits[r]);
+      }
     }
-    store_floats(to + (first_dim + 8 * d + row_of(0)), values);
+    const Out<V> run = to + (first_dim + 8 * d + row_of(0));
+    if constexpr (kRun == 2) {
+      if (first_dim + 8 * d + 8 < size) {
+        store_sixteen(run, values[0], values[1]);
+        continue;
+      }
+    }
+    store_floats(run, values[0]);
   }
 }
 

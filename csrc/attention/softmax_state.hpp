@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/splits.hpp"
+#include "xe/hints.hpp"
 
 namespace arc {
 
@@ -21,33 +22,51 @@ struct SoftmaxState {
   // `to_exponent` is the softmax scale times log2(e), and must be positive.
   template <bool kAlwaysRescale = false, int kKeyTiles>
   XE_FN void update(Accumulator<8> (&scores)[kKeyTiles], f32 to_exponent) {
+    raise_max<kAlwaysRescale>(scores, to_exponent, 0.f);
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-      f32 new_max = -kInfinity;
       XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) {
-        XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-          new_max = xe::fmax(new_max, scores[t].value[c][r]);
+        XE_UNROLL for (f32& score : scores[t].value[c]) {
+          score = weigh(score * to_exponent - max_score[c], c);
         }
       }
-      new_max = xe::fmax(column_max(new_max) * to_exponent, max_score[c]);
+    }
+  }
+
+  // Rescales the state, unless no score's exponent exceeds its column's maximum by over `slack`.
+  template <bool kAlwaysRescale = false, int kKeyTiles>
+  XE_FN void raise_max(Accumulator<8> (&scores)[kKeyTiles], f32 to_exponent, f32 slack) {
+    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
+      // Two chains of comparisons take half as long as one.
+      f32 largest[2] = {scores[0].value[c][0], scores[0].value[c][1]};
+      XE_UNROLL for (int i = 2; i < kKeyTiles * kLaneRows; ++i) {
+        largest[i % 2] = xe::fmax(largest[i % 2], scores[i / kLaneRows].value[c][i % kLaneRows]);
+      }
+      const f32 new_max =
+          xe::fmax(column_max(xe::fmax(largest[0], largest[1])) * to_exponent, max_score[c]);
+      if constexpr (!kAlwaysRescale) {
+        // Or the compiler would carry a second copy of the scores across the branch.
+        XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) overwrite(scores[t], scores[t]);
+      }
       // After the first few steps a new maximum is rare, and rescaling is the costliest part.
-      if (kAlwaysRescale || subgroup_any(new_max > max_score[c])) {
+      if (kAlwaysRescale || subgroup_any(new_max > max_score[c] + slack)) {
         const f32 rescale = fast_exp2(max_score[c] - new_max);
         max_score[c] = new_max;
         exp_sum[c] *= rescale;
         XE_UNROLL for (int d = 0; d < kDimTiles; ++d) {
-          XE_UNROLL for (int r = 0; r < kLaneRows; ++r) acc[d].value[c][r] *= rescale;
+          Accumulator<8> scaled = acc[d];
+          XE_UNROLL for (int r = 0; r < kLaneRows; ++r) scaled.value[c][r] *= rescale;
+          if constexpr (kAlwaysRescale) acc[d] = scaled;
+          else overwrite(acc[d], scaled);
         }
       }
     }
-    XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-      XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) {
-        XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-          f32& score = scores[t].value[c][r];
-          score = fast_exp2(score * to_exponent - max_score[c]);
-          exp_sum[c] += score;
-        }
-      }
-    }
+  }
+
+  // Returns 2^exponent, and adds it to the sum of column c.
+  XE_FN f32 weigh(f32 exponent, int c) {
+    const f32 weight = fast_exp2(exponent);
+    exp_sum[c] += weight;
+    return weight;
   }
 };
 

@@ -23,7 +23,7 @@ struct Splits {
   // `wanted` is the number of splits that fills the card at this batch size, and `available` the
   // number that the grid has room for. Splits start at multiples of `step` keys. All but the last
   // have at least 2^shortest_bits keys, which is kShortest or more.
-  XE_FN Splits(int keys, int wanted, int available, int step, int shortest_bits = 6) {
+  XE_FN Splits(int keys, int wanted, int available, int step, int shortest_bits) {
     // The first two cases need no division, which would show in so short a launch.
     if (keys <= wanted << shortest_bits) {
       span = 1 << shortest_bits, count = (keys + span - 1) >> shortest_bits;

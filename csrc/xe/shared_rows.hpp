@@ -3,14 +3,6 @@
 
 #include <xe/uniform.hpp>
 
-#ifdef XE_XMX_INSTRUCTIONS
-// cl_intel_subgroup_split_matrix_multiply_accumulate. SPIR-V has no instruction for it.
-XE_BUILTIN xe::Vector<float, 8> intel_sub_group_f16_f16_split_matrix_mad_k16(
-    xe::Vector<int, 4> a, xe::Vector<int, 8> b, xe::Vector<float, 8> sums);
-XE_BUILTIN xe::Vector<float, 8> intel_sub_group_bf16_bf16_split_matrix_mad_k16(
-    xe::Vector<int, 4> a, xe::Vector<int, 8> b, xe::Vector<float, 8> sums);
-#endif
-
 namespace xe {
 
 // Holds the A fragments of `tiles` tiles of eight rows, at most kTiles, for Rows::kSteps steps from
@@ -91,15 +83,7 @@ class SharedRows {
     if constexpr (kFusedEngines) {
       Vector<int, 4> half;
       XE_UNROLL for (int r = 0; r < 4; ++r) half[r] = elements[4 * tile + r];
-      XE_UNROLL for (int t = 0; t < kCount; ++t) {
-        // Were the sums scalars, the compiler would copy them side by side in every pass of a loop.
-        using Sums = Vector<f32, 8> __attribute__((may_alias, aligned(4)));
-        Sums& sums = reinterpret_cast<Sums&>(acc[t].value[0]);
-        Vector<int, 8> columns;
-        XE_UNROLL for (int i = 0; i < 8; ++i) columns[i] = b[0][t].pair[i];
-        sums = kSame<T, f16> ? intel_sub_group_f16_f16_split_matrix_mad_k16(half, columns, sums)
-                             : intel_sub_group_bf16_bf16_split_matrix_mad_k16(half, columns, sums);
-      }
+      XE_UNROLL for (int t = 0; t < kCount; ++t) xmx::dpasw<T>(acc[t].value[0], half, b[0][t].pair);
       // This only stops the compiler from regrouping them by their B fragments. Each such group
       // would start with a dummy `dpasw`, to work around a fault of Alchemist's.
       asm volatile("fence_sw");

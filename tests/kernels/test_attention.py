@@ -131,6 +131,26 @@ def test_decode_grid_does_not_depend_on_lengths(each_device, gpu_sized_groups, m
     assert grids[0] == grids[1] and grids[0][2] > 1
 
 
+@pytest.mark.parametrize("growth", [0.04, 0.3, 4.0])
+def test_prefill_with_scores_that_keep_growing(growth):
+    """The softmax lets its reference lag the largest score, and fp16 must still hold the weights.
+
+    `growth` is the rise of the score from one key to the next.
+    """
+    rising = problem([(20, 200)], torch.float16, kv_heads=1, page_size=208)
+    (page,) = rising.batch.page_table[0].tolist()
+    rising.queries[..., 0] = 8.0
+    rising.cache[page, 0, :200, 0] = place(growth * torch.arange(200.0), torch.float16)
+    rising.check()
+
+
+@pytest.mark.parametrize("head_size", [128, 256])
+@pytest.mark.parametrize("window", [None, 70])
+def test_prefill_over_many_steps(head_size, window):
+    """The stages are reused, some teams rest, and the last block of queries is partial."""
+    problem([(70, 170)], head_size=head_size, kv_heads=1, group=4, window=window).check()
+
+
 def test_bf16_values_beyond_the_range_of_fp16(gpu_sized_groups):
     huge = problem([(1, 200), (7, 30)], value_scale=1e5)
     huge.queries.mul_(2.0**17)

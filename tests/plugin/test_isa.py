@@ -67,6 +67,15 @@ def test_a_compile_error_is_raised(tmp_path):
         faults_of("x[i] += 1;", tmp_path, target="xehpg")
 
 
+def test_dpasw_needs_eu_fusion():
+    xehpg = Manifest.read(SHIPPED_KERNELS / "xehpg")
+    kernel, chip = xehpg.kernels["prefill_bf16_128"], isa.CHIPS["acm-g10"]
+    code = compile_kernel(toolchain.ocloc(), kernel, "acm-g10", isa.WORK)
+    assert isa.faults(code, kernel, xehpg, chip) == []
+    unfused = replace(code, disables_fusion=True)
+    assert isa.faults(unfused, kernel, xehpg, chip) == ["dpasw without EU fusion"]
+
+
 def test_width_and_local_memory(tmp_path):
     kernel = XE2.kernels["draw_token"]
     code = compile_kernel(toolchain.ocloc(), kernel, "bmg-g21", tmp_path)

@@ -35,8 +35,8 @@ constexpr int most_threads() {
 // Told nothing (0), nvcc saves registers by keeping fewer loads in flight.
 template <class Config, class Kernel>
 constexpr int least_groups() {
-  if constexpr (requires { Config::kAlwaysRescale; }) return Config::kResident;
-  else if constexpr (requires { Config::kResident; }) return Config::kPacked * Config::kResident;
+  if constexpr (requires { Config::kResident; }) return Config::kResident;
+  else if constexpr (requires { Config::kValueHead; }) return Config::kPacked;
   else if constexpr (requires { Config::kGroupsPerCore; }) return Config::kGroupsPerCore;
   else if constexpr (requires { Config::kPerCore; }) return Config::kPerCore / Config::kMaxSplits;
   else return requires { &Kernel::records; } || requires { Config::kBatch; };

@@ -18,7 +18,7 @@ from vllm_arc.ops.launch_geometry import ceil_div
 
 RECORD = Path(__file__).with_name("counts.json")
 RECORDED_CARDS = ("a770", "b580")  # one for each target
-_HIGHER_IS_BETTER = ("resident_threads",)
+_HIGHER_IS_BETTER = ("resident_threads", "eu_fusion")
 
 Counts = dict[str, float]
 
@@ -36,6 +36,7 @@ class Problem:
     n: float
     k: int
     repeats: float = 1
+    kernel: str = ""  # how its name starts, where another kernel executes more dpas
 
     def useful_dpas(self, lanes: int) -> float:
         return self.repeats * ceil_div(self.m, 8) * -(-self.n // lanes) * self.k / 16
@@ -58,6 +59,8 @@ def problems() -> dict[str, Problem]:
     for type_name, rows in (("Q4_K", 1), ("Q6_K", 1), ("IQ4_XS", 1), ("Q4_K", 128)):
         case = linear.gguf_case(type_name, rows, n, k)
         found[case.name] = Problem(case.ours, rows, n, k)
+    case = linear.w8a8_case(8, n, k)  # an int8 dpas takes twice as much of K
+    found[case.name] = Problem(case.ours, 8, n, k // 2)
     for heads in ((attention.HEADS, attention.KV_HEADS, attention.HEAD_SIZE), WIDE_HEADS):
         calls = attention.attention_case("", [(1, 2048)] * 4, heads).ours
         found[f"decode 4x2048, heads of {heads[2]}"] = _decode(calls, 4 * 2048, heads)
@@ -84,6 +87,8 @@ def problems() -> dict[str, Problem]:
     # The scan does three GEMMs with the state.
     calls, size = partial(gated_delta.rule_calls, sequences=1, tokens=256), gated_delta.SIZE
     found["delta prefill 256"] = Problem(calls, 256, size, size, 3 * gated_delta.VALUE_HEADS)
+    # Each token's query and key meet the 16 keys of its chunk.
+    found["delta chunks 256"] = Problem(calls, 256, 16, size, 2 * gated_delta.KEY_HEADS, "prepare")
     return found
 
 
@@ -106,7 +111,8 @@ def count(device: CountingDevice, problem: Problem) -> tuple[str, Counts]:
     device.traced.clear()
     with device.estimating():
         call()
-    binary, threads, counts = max(device.traced, key=lambda one: tallies(one[0], one[2])[0].dpas)
+    traced = (one for one in device.traced if one[0].name.startswith(problem.kernel))
+    binary, threads, counts = max(traced, key=lambda one: tallies(one[0], one[2])[0].dpas)
     (whole, loop_pass), useful = tallies(binary, counts), problem.useful_dpas(binary.simd)
     assert loop_pass, f"{binary.name} has no loop with most of its dpas"
     return binary.name, {
@@ -115,6 +121,7 @@ def count(device: CountingDevice, problem: Problem) -> tuple[str, Counts]:
         "dpas_per_useful_dpas": round(whole.dpas / useful, 2),
         "serial_waits_per_pass": round(loop_pass.serial_waits, 2),
         "resident_threads": resident_groups(binary, threads) * threads,
+        "eu_fusion": binary.fused,
     }
 
 

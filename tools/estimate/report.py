@@ -64,7 +64,8 @@ def gemms(points: Sequence[SweepPoint]) -> Iterator[str]:
 
 
 def counts(by_card: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
-    header = "problem", "card", "kernel", "instructions", "movs", "dpas", "serial waits", "threads"
+    header = ["problem", "card", "kernel", "instructions", "movs", "dpas", "serial waits"]
+    header += ["threads", "EU fusion"]
     rows = [
         (name, card, *counted.values())
         for card, some in by_card.items()

@@ -239,7 +239,6 @@ def ragged_paged_attention(
         "gates": gates,
         "gate_token_stride": 0 if gates is None else gates.stride(0),
         "gate_head_stride": 0 if gates is None else gates.stride(1),
-        "decode_tokens": batch.decode_tokens,
         "head_size": head_size,
         "window": scoring.window or 0,
     }
@@ -294,13 +293,8 @@ def ragged_paged_attention(
             min(batch.longest or keys, 2 * (scoring.window or keys) + columns),
             all_groups=blocks * kv_heads,
             value_size=out.shape[2],
-            table_columns=0,
             first_sequence=decodes,
             end_sequence=sequences,
-            splits=1,
-            by_blocks=0,
-            by_sequences=0,
-            wanted_splits=1,
         )
     if decodes == 0:
         return
@@ -321,7 +315,7 @@ def ragged_paged_attention(
         merges_itself = attention_geometry.decode_merges_itself(wanted, shortest)
     merges_itself = merges_itself and units <= MAX_COUNTERS
     split = {"partials": partials, "splits": splits, "wanted_splits": wanted}
-    split["shortest_bits"] = shortest.bit_length() - 1
+    split |= {"shortest_bits": shortest.bit_length() - 1, "decode_tokens": batch.decode_tokens}
     launch(
         decode,
         blocks * splits,

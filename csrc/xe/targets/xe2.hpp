@@ -33,25 +33,23 @@ struct SlmTile : OperandGrid<T, kHeight, kWidth, kTransposed> {
     // A 2D load zeroes what lies outside its surface, but the surface may not be empty.
     const int height = from.live_rows > 0 ? from.live_rows : 1;
     const int y = from.live_rows > 0 ? 0 : 1;
-    const int x = from.begin + column;
-    u16 values[32];
+    const auto words = xmx::load_2d_words<kTransposed>(from.base, 2 * from.end, height,
+                                                       2 * from.pitch, from.begin + column, y);
+    const auto to = reinterpret_cast<Local<u32>>(this->operand(row, column, 0));
     if constexpr (kTransposed) {
-      XE_UNROLL for (int block = 0; block < 2; ++block) {
-        u32 pairs[8];
-        xmx::load_2d_transposed(pairs, from.base, 2 * from.end, height, 2 * from.pitch,
-                                (x >> 1) + 8 * block, y);
-        XE_UNROLL for (int i = 0; i < 16; ++i) {
-          values[16 * block + i] = bit_cast<Vector<u16, 2>>(pairs[i / 2])[i % 2];
-        }
-      }
+      // A lane's column is one row of a fragment.
+      reinterpret_cast<Local<Vector<u32, 8>>>(to)[lane()] = words.lo;
+      reinterpret_cast<Local<Vector<u32, 8>>>(to)[16 + lane()] = words.hi;
     } else {
-      xmx::load_2d<16>(values, from.base, 2 * from.end, height, 2 * from.pitch, x, y);
+      __spirv_SubgroupBlockWriteINTEL(to, words.lo);
+      __spirv_SubgroupBlockWriteINTEL(to + 128, words.hi);
     }
-    XE_UNROLL for (int part = 0; part < 4; ++part) {
-      u16 operand[8];
-      XE_UNROLL for (int i = 0; i < 8; ++i) operand[i] = values[8 * part + i];
-      xmx::write_local(this->operand(row, column + 16 * (part / 2), part % 2), operand);
-    }
+  }
+
+  // Starts to fetch what fill() will read. Only the XMX targets have this.
+  static XE_FN void prefetch(int column, const RowBlock<T>& from) {
+    xmx::prefetch_2d(from.base, 2 * from.end, from.live_rows > 0 ? from.live_rows : 1,
+                     2 * from.pitch, from.begin + column);
   }
 };
 
