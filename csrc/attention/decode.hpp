@@ -84,7 +84,7 @@ struct Decode {
 
   static constexpr int kScoreCount = kColumns * C::kKeys;
   static constexpr int kLocalBytes =
-      Loader::kBytes + (kSubgroups > 1 ? kSubgroups * kScoreCount * 4 : 4);
+      Loader::kBytes + (kSubgroups > 1 ? kSubgroups * kScoreCount : 16) * 4;
 
   // What one work-group computes.
   struct Work {
@@ -157,13 +157,16 @@ struct Decode {
     // With many slices, a second barrier costs less than reading them all in every sub-group.
     constexpr bool shared = kSubgroups > 4;
     if constexpr (shared) {
-      _Pragma("unroll 1") for (u32 i = thread_id(); i < kScoreCount; i += kThreads) {
-        const Local<f32> score = place + i;
-        f32 sum = *score;
-        XE_UNROLL for (int slice = 1; slice < kSubgroups; ++slice) {
-          sum += score[slice * kScoreCount];
+      constexpr int run = kScoreCount >= 4 * kThreads ? 4 : kScoreCount >= 2 * kThreads ? 2 : 1;
+      _Pragma("unroll 1") for (u32 i = run * thread_id(); i < kScoreCount; i += run * kThreads) {
+        const Local<f32> own = place + i;
+        f32 sums[run];
+        XE_UNROLL for (int slice = 0; slice < kSubgroups; ++slice) {
+          XE_UNROLL for (int j = 0; j < run; ++j) {
+            sums[j] = slice ? sums[j] + own[slice * kScoreCount + j] : own[j];
+          }
         }
-        *score = sum;
+        XE_UNROLL for (int j = 0; j < run; ++j) own[j] = sums[j];
       }
       barrier();
     }
@@ -257,7 +260,8 @@ struct Decode {
     Span span{*this};
     if (!find_work(work, span)) return;
     const int first_dim = kSubgroups == 1 ? 0 : subgroup_id() * C::kSlice;
-    Loader loader(span, local, first_dim);
+    const auto exchange = reinterpret_cast<Local<f32>>(local + Loader::kBytes);
+    Loader loader(span, local, exchange + (kSubgroups == 1 ? 0 : subgroup_id() * kScoreCount), first_dim);
 
     // Loaded after the first codes, the queries could make every step wait for the next one's.
     Queries q;
@@ -278,9 +282,7 @@ struct Decode {
       loader.fetch_keys(step, key);
       multiply_qk(scores, q, loader);
       loader.fetch_values(key);
-      if constexpr (kSubgroups > 1) {
-        add_slices(scores, reinterpret_cast<Local<f32>>(local + Loader::kBytes));
-      }
+      if constexpr (kSubgroups > 1) add_slices(scores, exchange);
       const bool masked = key < unmasked_begin || key + C::kKeys > unmasked_end;
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
         tile_of(work, t).mask(scores[t], key, masked);

@@ -8,6 +8,8 @@
 //   read_keys(), read_values()  give 16 keys x 16 dimensions of the slice, as SlmTile::read() does
 //   pair_at(step, r)            the order of the keys' dimensions; see RegisterTile
 //   kBytes                      of SLM, for the whole work-group
+//
+// It may use the sub-group's own 16 floats of `scratch` within fetch_keys(), after the barrier.
 #pragma once
 
 #include <xe/prefetch.hpp>
@@ -69,7 +71,7 @@ struct DirectLoader {
   Keys keys[kBlocks];
   Values values[kBlocks];
 
-  XE_FN DirectLoader(const Span& span, Local<u8>, int first_dim)
+  XE_FN DirectLoader(const Span& span, Local<u8>, Local<f32>, int first_dim)
       : span(span), first_dim(first_dim) {}
 
   static XE_FN int pair_at(int step, int r) { return Keys::pair_at(step, r); }
@@ -154,7 +156,7 @@ struct StagedLoader : StagedStep<C> {
   const Span& span;
   Local<u8> memory;
 
-  XE_FN StagedLoader(const Span& span, Local<u8> memory, int first_dim)
+  XE_FN StagedLoader(const Span& span, Local<u8> memory, Local<f32>, int first_dim)
       : Step{first_dim, {}, {}}, span(span), memory(memory) {}
 
   XE_FN Local<u8> stage(u32 step) const { return memory + step % C::kStages * Step::kStepBytes; }
@@ -210,23 +212,28 @@ struct PackedLoader : StagedStep<C> {
   static constexpr int kBlocks = ceil_div(C::kKeys / 16, kSharers),
                        kStrips = ceil_div(C::kSlice, kPutWidth);
   static constexpr int kValuesAt = C::kAhead ? Step::Keys::kBytes : 0;
-  static constexpr int kCentroidsAt = kValuesAt + Step::Values::kBytes, kBytes = kCentroidsAt + 64;
+  static constexpr int kBytes = kValuesAt + Step::Values::kBytes;
+  static constexpr int kLaneCentroids = ceil_div(16, kSubgroupSize);
 
   const Span& span;
+  // Each step stores the centroids anew. A place of their own would take the work-group's SLM just
+  // past a power of two, to the next of which the driver rounds it.
   Local<f32> centroids;
+  f32 own_centroids[kLaneCentroids];
   i64 offsets[kBlocks];
   int next_pages[kBlocks];
   PackedUnit<T, false> key_codes[kBlocks][kStrips];
   PackedUnit<T, true> value_codes[kBlocks][kStrips];
 
-  XE_FN PackedLoader(const Span& span, Local<u8> memory, int first_dim)
+  XE_FN PackedLoader(const Span& span, Local<u8> memory, Local<f32> scratch, int first_dim)
       : Step{first_dim, {memory}, {memory + kValuesAt}},
         span(span),
-        centroids(reinterpret_cast<Local<f32>>(memory + kCentroidsAt)) {}
+        centroids(scratch) {}
 
   // Where the sub-group's block `b` and strip `s` start, within a step.
   static XE_FN int row_at(int b) { return 16 * (b * kSharers + u32(subgroup_id()) % kSharers); }
   XE_FN int column_at(int s) const { return (this->first_dim & -kPutWidth) + s * kPutWidth; }
+  static XE_FN u32 centroid_at(int i) { return u32(i * kSubgroupSize + lane()) % 16; }
   XE_FN In<u8> block(int b) const { return static_cast<In<u8>>(span.k.packed) + offsets[b]; }
 
   static XE_FN void await_strips() {
@@ -274,13 +281,13 @@ struct PackedLoader : StagedStep<C> {
   }
 
   XE_FN void start() {
-    const bool has_centroid = span.k.centroids && thread_id() < 16;
-    const f32 centroid = has_centroid ? span.k.centroids[thread_id()] : 0.f;
+    XE_UNROLL for (int i = 0; i < kLaneCentroids; ++i) {
+      own_centroids[i] = span.k.centroids ? span.k.centroids[centroid_at(i)] : 0.f;
+    }
     XE_UNROLL for (int b = 0; b < kBlocks; ++b) {
       offsets[b] = span.offset_of(span.begin + row_at(b), true);
     }
     request();
-    if (has_centroid) centroids[thread_id()] = centroid;
   }
 
   XE_FN void fetch_keys(int, int key) {
@@ -288,6 +295,8 @@ struct PackedLoader : StagedStep<C> {
     XE_UNROLL for (int b = 0; b < kBlocks; ++b) next_pages[b] = span.page_of(next + row_at(b));
     if constexpr (!C::kAhead) load(key_codes, false), load(value_codes, true);
     barrier();
+    XE_UNROLL for (int i = 0; i < kLaneCentroids; ++i) centroids[centroid_at(i)] = own_centroids[i];
+    subgroup_barrier();
     put(key_codes, this->keys, span.k.key_coding, key);
     if constexpr (C::kAhead) put(value_codes, this->values, span.k.value_coding, key);
     XE_UNROLL for (int b = 0; b < kBlocks; ++b) {
