@@ -49,8 +49,8 @@ CUDA = Target(
         128: DecodeTiling(2, 64, 64, resident=2, stages=3),
         192: DecodeTiling(3, 64, 32, resident=3, stages=2),
         256: DecodeTiling(2, 128, 32, resident=2, stages=3),
-        512: DecodeTiling(8, 64, 16, resident=3, stages=2),
-        MLA_HEAD_SIZE: DecodeTiling(9, 64, 16, resident=2, stages=2),
+        512: DecodeTiling(4, 128, 16, resident=3, stages=2),
+        MLA_HEAD_SIZE: DecodeTiling(3, 192, 16, resident=2, stages=2),
     },
     packed_prefill={
         64: AttentionTiling(64, 64, teams=8, ahead=True),
