@@ -4,7 +4,7 @@ They become compile-time constants and reach the launch planners through the man
 is the only place that states them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 # Every target has attention kernels for these head sizes. A smaller head runs on the next larger.
@@ -40,8 +40,6 @@ class DecodeTiling:
     stages: int = 1  # without XMX: steps whose keys and values are in SLM at once
     large_registers: bool = False
     ahead: bool = False  # quantized cache: hold the next step's codes instead of prefetching them
-    # Rescale the accumulators at every step. Under a branch, Intel's compiler can keep two copies.
-    always_rescale: bool = False
 
 
 @dataclass(frozen=True)
@@ -142,11 +140,18 @@ def _xe2_decode(size: int) -> DecodeTiling:
 
 
 def _xehpg_decode(size: int) -> DecodeTiling:
-    # EU fusion needs an even number of sub-groups. A core holds 64, and wider slices spill.
+    # EU fusion needs an even number of sub-groups. With large registers, a core holds 64.
     subgroups = 2 * -(-size // 64)
-    return DecodeTiling(
-        subgroups, 32, 16, 64 // subgroups, large_registers=True, always_rescale=True
-    )
+    return DecodeTiling(subgroups, 32, 16, resident=64 // subgroups, large_registers=True)
+
+
+def _decode_alternatives(
+    label: str, op: str, threads: int, tiles: int = 1, large_registers: bool = True
+) -> Iterator[Alternative]:
+    """Yields slices of 32 for heads of 128 and 256, with `threads` sub-groups on a core."""
+    for size in (128, 256):
+        shape = {"subgroups": size // 32, "slice": 32, "resident": threads * 32 // size}
+        yield Alternative(label, rf"{op}_\w+_{size}", {**shape, "tiles": tiles}, large_registers)
 
 
 _XMX_DENSE_GEMV = (GemvTiling(1, 4, 16), GemvTiling(4, 4, 16))
@@ -225,6 +230,10 @@ XE2 = Target(
         NARROW_GEMV,
         # Work-groups of half the queries are faster for a short prompt, and slower for a long one.
         Alternative("small", r"prefill_\w+_256", {"keys": 16, "teams": 8}),
+        # The estimates are the same with twice the threads and half the registers.
+        *_decode_alternatives("small", "decode", 64, large_registers=False),
+        # With drafts, a second tile of queries halves the dequantizing.
+        *_decode_alternatives("wide", "packed_decode", 32, tiles=2),
     ),
 )
 
@@ -276,6 +285,7 @@ XEHPG = Target(
         NARROW_GEMV,
         # One work-group on a core reads half as much from L2 as two, but idles at its barriers.
         Alternative("large", r"prefill_\w+_256", {"teams": 32}),
+        *_decode_alternatives("wide", "packed_decode", 64, tiles=2),
     ),
 )
 
@@ -302,7 +312,10 @@ GENERIC = Target(
     tile_columns=16,
     xmx=False,
     prefill=_GENERIC_ATTENTION,
-    decode={size: _generic_decode(size, 32) for size in (*HEAD_SIZES, MLA_HEAD_SIZE)},
+    decode={
+        size: _generic_decode(size, 16 if size == 192 else 32)  # at 192, slices of 32 spill
+        for size in (*HEAD_SIZES, MLA_HEAD_SIZE)
+    },
     packed_prefill=_GENERIC_PACKED,
     packed_decode={
         size: _generic_decode(size, 16 if size < 512 else 32) for size in PACKED_HEAD_SIZES

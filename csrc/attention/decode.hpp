@@ -157,7 +157,9 @@ struct Decode {
     // With many slices, a second barrier costs less than reading them all in every sub-group.
     constexpr bool shared = kSubgroups > 4;
     if constexpr (shared) {
-      constexpr int run = kScoreCount >= 4 * kThreads ? 4 : kScoreCount >= 2 * kThreads ? 2 : 1;
+      // A thread's run of scores is one message. Without XMX there are no registers for a run.
+      constexpr int each = kHasRegisterTile ? kScoreCount / kThreads : 1;
+      constexpr int run = each >= 4 ? 4 : each >= 2 ? 2 : 1;
       _Pragma("unroll 1") for (u32 i = run * thread_id(); i < kScoreCount; i += run * kThreads) {
         const Local<f32> own = place + i;
         f32 sums[run];
@@ -261,7 +263,8 @@ struct Decode {
     if (!find_work(work, span)) return;
     const int first_dim = kSubgroups == 1 ? 0 : subgroup_id() * C::kSlice;
     const auto exchange = reinterpret_cast<Local<f32>>(local + Loader::kBytes);
-    Loader loader(span, local, exchange + (kSubgroups == 1 ? 0 : subgroup_id() * kScoreCount), first_dim);
+    Loader loader(span, local, exchange + (kSubgroups == 1 ? 0 : subgroup_id() * kScoreCount),
+                  first_dim);
 
     // Loaded after the first codes, the queries could make every step wait for the next one's.
     Queries q;
@@ -286,7 +289,7 @@ struct Decode {
       const bool masked = key < unmasked_begin || key + C::kKeys > unmasked_end;
       XE_UNROLL for (int t = 0; t < C::kTiles; ++t) {
         tile_of(work, t).mask(scores[t], key, masked);
-        state[t].template update<C::kAlwaysRescale>(scores[t], scale * kLog2E);
+        state[t].update(scores[t], scale * kLog2E);
       }
       multiply_pv(state, scores, loader);
     }

@@ -226,9 +226,7 @@ struct PackedLoader : StagedStep<C> {
   PackedUnit<T, true> value_codes[kBlocks][kStrips];
 
   XE_FN PackedLoader(const Span& span, Local<u8> memory, Local<f32> scratch, int first_dim)
-      : Step{first_dim, {memory}, {memory + kValuesAt}},
-        span(span),
-        centroids(scratch) {}
+      : Step{first_dim, {memory}, {memory + kValuesAt}}, span(span), centroids(scratch) {}
 
   // Where the sub-group's block `b` and strip `s` start, within a step.
   static XE_FN int row_at(int b) { return 16 * (b * kSharers + u32(subgroup_id()) % kSharers); }

@@ -20,9 +20,9 @@ struct SoftmaxState {
 
   // Replaces the scores with their exponentials, and rescales the state if the maximum has grown.
   // `to_exponent` is the softmax scale times log2(e), and must be positive.
-  template <bool kAlwaysRescale = false, int kKeyTiles>
+  template <int kKeyTiles>
   XE_FN void update(Accumulator<8> (&scores)[kKeyTiles], f32 to_exponent) {
-    raise_max<kAlwaysRescale>(scores, to_exponent, 0.f);
+    raise_max(scores, to_exponent, 0.f);
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) {
         XE_UNROLL for (f32& score : scores[t].value[c]) {
@@ -33,7 +33,7 @@ struct SoftmaxState {
   }
 
   // Rescales the state, unless no score's exponent exceeds its column's maximum by over `slack`.
-  template <bool kAlwaysRescale = false, int kKeyTiles>
+  template <int kKeyTiles>
   XE_FN void raise_max(Accumulator<8> (&scores)[kKeyTiles], f32 to_exponent, f32 slack) {
     XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
       // Two chains of comparisons take half as long as one.
@@ -43,20 +43,17 @@ struct SoftmaxState {
       }
       const f32 new_max =
           xe::fmax(column_max(xe::fmax(largest[0], largest[1])) * to_exponent, max_score[c]);
-      if constexpr (!kAlwaysRescale) {
-        // Or the compiler would carry a second copy of the scores across the branch.
-        XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) overwrite(scores[t], scores[t]);
-      }
+      // Or the compiler would carry a second copy of the scores across the branch.
+      XE_UNROLL for (int t = 0; t < kKeyTiles; ++t) overwrite(scores[t], scores[t]);
       // After the first few steps a new maximum is rare, and rescaling is the costliest part.
-      if (kAlwaysRescale || subgroup_any(new_max > max_score[c] + slack)) {
+      if (subgroup_any(new_max > max_score[c] + slack)) {
         const f32 rescale = fast_exp2(max_score[c] - new_max);
         max_score[c] = new_max;
         exp_sum[c] *= rescale;
         XE_UNROLL for (int d = 0; d < kDimTiles; ++d) {
           Accumulator<8> scaled = acc[d];
           XE_UNROLL for (int r = 0; r < kLaneRows; ++r) scaled.value[c][r] *= rescale;
-          if constexpr (kAlwaysRescale) acc[d] = scaled;
-          else overwrite(acc[d], scaled);
+          overwrite(acc[d], scaled);
         }
       }
     }

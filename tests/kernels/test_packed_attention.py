@@ -12,6 +12,7 @@ from tests.support.launches import launches
 from tests.support.marks import slow
 from tests.support.memory import assert_matches, place
 from tests.support.packed import unpack
+from vllm_arc.device import use_device
 from vllm_arc.ops import attention_geometry, reference
 from vllm_arc.ops.kv_cache_formats import FORMATS, KVCacheFormat, slot_bytes
 from vllm_arc.ops.qk_norm_rope import QKNorm, RopeTables, qk_norm_rope_kv_write, write_packed
@@ -157,6 +158,20 @@ def test_splits_that_even_out_the_waves_leave_short_sequences_whole(merges_itsel
     with launches() as names:
         whole.check(merges_itself=merges_itself)
     assert any("merge_splits" in name for name in names) == (merges_itself is False)
+
+
+def test_two_tiles_of_queries(each_device):
+    """Five tokens of seven heads fill both tiles, and then a part of the next work-group's."""
+    names = each_device.manifest.alternatives("packed_decode_bf16_128")
+    if not names:
+        pytest.skip("the target has one tiling")
+    drafts = problem([(5, 130), (2, 9)], head_size=128, kv_heads=1, group=7, decode_tokens=5)
+    drafts.pack(kv_format("turboquant_4bit_nc", 128))
+    use_device(each_device.with_alternative(*names))
+    try:
+        drafts.check(merges_itself=True)
+    finally:
+        use_device(each_device)
 
 
 def test_bad_arguments_are_named():
