@@ -139,10 +139,10 @@ def _xe2_decode(size: int) -> DecodeTiling:
     return DecodeTiling(subgroups, 64, 16, resident=32 // subgroups, large_registers=True)
 
 
-def _xehpg_decode(size: int) -> DecodeTiling:
+def _xehpg_decode(size: int, threads: int = 64) -> DecodeTiling:
     # EU fusion needs an even number of sub-groups. With large registers, a core holds 64.
     subgroups = 2 * -(-size // 64)
-    return DecodeTiling(subgroups, 32, 16, resident=64 // subgroups, large_registers=True)
+    return DecodeTiling(subgroups, 32, 16, resident=threads // subgroups, large_registers=True)
 
 
 def _decode_alternatives(
@@ -252,7 +252,11 @@ XEHPG = Target(
         512: _xmx_prefill(128, 16, 8, stages=1),
         MLA_HEAD_SIZE: _xmx_prefill(96, 16, 8, stages=1),
     },
-    decode={size: _xehpg_decode(size) for size in (*HEAD_SIZES, MLA_HEAD_SIZE)},
+    # Half the threads keep the memory busy, with half the splits to merge.
+    decode={
+        size: _xehpg_decode(size, 32 if size <= 256 else 64)
+        for size in (*HEAD_SIZES, MLA_HEAD_SIZE)
+    },
     packed_prefill={
         # Dequantizing leaves registers only for slices of 64.
         64: _xmx_packed_prefill(64, 64, 32),
