@@ -146,6 +146,8 @@ def time_problems(runner: Any, settings: Mapping[str, Setting]) -> dict[Problem,
         for problem, calls in tuned_plans.record_step(runner, step).items():
             if problem not in found:
                 found[problem] = list(_time_problem(problem, calls, settings))
+                if current_device().is_gpu:
+                    torch.accelerator.empty_cache()  # a capture cannot free earlier graphs' memory
     return found
 
 
