@@ -78,6 +78,9 @@ struct PrefillAttention {
   // guards the stages, and a step needs no other.
   static constexpr bool kOneBarrier = !C::kPacked && C::kAhead && C::kStages == 2 && kSlices == 2;
 
+  // Without XMX there is one team, and the narrow kernel's wide slices would spill on Meteor Lake.
+  static constexpr bool kHoldsQueries = C::kTeams > 1 || C::kValueHead == C::kHead;
+
   using Staged = Stages<PrefillAttention, C>;
   using PlainLoader =
       typename Choose<bool(C::kAhead), PrefetchingLoader<PrefillAttention, C, kOneBarrier>,
@@ -278,7 +281,7 @@ struct PrefillAttention {
       if constexpr (C::kStages > 1) barrier();
     }
     XE_UNROLL for (int step = -kOneBarrier; step < C::kStages - 1; ++step) advance(step);
-    if constexpr (!C::kPacked) load_queries();
+    if constexpr (!C::kPacked && kHoldsQueries) load_queries();
     if constexpr (kOneBarrier) barrier();
 
     // Every query of the team attends to the keys in [unmasked_begin, unmasked_end). The team rests
@@ -302,6 +305,7 @@ struct PrefillAttention {
       }
       const bool active = C::kTeams == 1 || key < team_end;
       Scores scores = {};
+      if constexpr (!kHoldsQueries) load_queries();
       if (active) multiply_qk(scores, q, {loader.keys(step), first_dim});
       if constexpr (kSlices > 1) {
         // With one barrier, a member may overwrite only the place that it has itself just read.
