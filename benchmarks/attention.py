@@ -13,6 +13,7 @@ from vllm_arc.device import current_device
 from vllm_arc.ops.attention import RaggedBatch, Scoring, ragged_paged_attention
 
 HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
+SCALE = HEAD_SIZE**-0.5
 Lengths = Sequence[tuple[int, int]]  # (q_len, kv_len), decodes first
 Shape = tuple[int, int, int]  # heads, KV heads and head size
 Prepare = Callable[[torch.Tensor, torch.Tensor, RaggedBatch, Lengths], Call]

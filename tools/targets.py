@@ -24,6 +24,7 @@ class AttentionTiling:
     teams: int = 1  # sets of sub-groups, each of which covers the whole head for its own queries
     tiles: int = 1  # tiles of queries per team
     stages: int = 1  # steps whose keys and values are in shared local memory (SLM) at once
+    resident: int = 1  # no prefill kernel reads this; decode has it in DecodeTiling
     large_registers: bool = False
     ahead: bool = False  # start each step's loads a step early; for a 16-bit cache, only on XMX
 

@@ -299,6 +299,15 @@ def test_a_tensor_that_only_one_format_needs_is_missed(name, tensor, tmp_path):
         pass
 
 
+@pytest.mark.parametrize("name", ["modelopt_fp4", "quark"])
+def test_a_tools_name_does_not_quantize_a_16_bit_model(name, tmp_path):
+    from vllm import EngineArgs
+
+    tiny_model("qwen3", tmp_path)
+    with pytest.raises(ValueError, match=f"{name} is for a checkpoint that.*sym_int4"):
+        EngineArgs(str(tmp_path), quantization=name).create_engine_config()
+
+
 def test_quarks_scales_for_the_kv_cache(tmp_path):
     write_format("quark-fp8", tmp_path)
     with loaded(tmp_path, kv_cache_dtype="fp8") as runner:

@@ -90,7 +90,6 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
             f"{BOUNDARY} on a hybrid",
         ),
         ({"quantization": "torchao"}, "torchao quantization.*sym_int4"),
-        ({"quantization": "modelopt"}, "modelopt is for a checkpoint that.*sym_int4"),
         ({"quantization": "bitsandbytes"}, "bitsandbytes quantization.*sym_int4"),
         ({"additional_config": {"quantize_lm_head": True}}, "quantize_lm_head"),
         ({"architecture": "Qwen3Moe", "enable_lora": True}, "LoRA adapters on a mixture"),
@@ -132,7 +131,7 @@ def drafter(directory, kind, method="draft_model", **settings):
     [
         ("Qwen3Next", {}, "hybrid model as the draft model"),
         ("Llama", {"method": "eagle"}, "by eagle .*eagle3"),
-        ("Qwen3", {"quantization": "modelopt"}, "a drafter with modelopt quantization"),
+        ("Qwen3", {"quantization": "torchao"}, "a drafter with torchao quantization"),
         ("Qwen3", {"kv_cache_dtype": "fp8_inc"}, "a drafter's KV cache in fp8_inc"),
     ],
 )

@@ -46,7 +46,10 @@ def check_and_create_model_config(
         if unknown := re.search(r"Unknown quantization method: ([\w-]+)", str(error)):
             raise configs.refuse_method(unknown[1]) from None
         raise
-    if model.quantization not in (None, *configs.SERVED):
+    stored_only = (*configs.ModelOptConfig.names, *configs.QuarkConfig.names)
+    if model.quantization not in (None, *configs.SERVED) or (
+        model.quantization in stored_only and not model.model_arch_config.quantization_config
+    ):
         raise configs.refuse_method(model.quantization)
     if model.quantization_config is not None:
         raise configs.refuse("--quantization-config")

@@ -11,7 +11,6 @@ from vllm_arc.quantization.configs.base import (
     ArcQuantizationConfig,
     Settings,
     refuse,
-    refuse_method,
     stores_small_head,
 )
 
@@ -21,18 +20,9 @@ _MODELOPT_ALGORITHMS = (
 )
 
 
-def _check_is_stored(config: Settings, name: str) -> None:
-    if "quant_method" not in config:
-        raise refuse_method(name)
-
-
 class ModelOptConfig(ArcQuantizationConfig):
     # vLLM turns on passes for NVIDIA's FP4 units under the other names, so they all give the first.
     names = ("modelopt", "modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8", "modelopt_int8")
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return ["/config.json"]  # so that from_config() sees a checkpoint that is not quantized
 
     @classmethod
     def override_quantization_method(
@@ -43,7 +33,6 @@ class ModelOptConfig(ArcQuantizationConfig):
 
     @classmethod
     def from_config(cls, config: Settings) -> ArcQuantizationConfig:
-        _check_is_stored(config, cls.get_name())
         # hf_quant_config.json nests the settings, and config.json does not.
         settings = config.get("quantization", config)
         layers = settings.get("quantized_layers") or {}
@@ -65,13 +54,8 @@ def _quark_weights(config: Settings) -> Iterator[Any]:
 class QuarkConfig(ArcQuantizationConfig):
     names = ("quark",)
 
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return ModelOptConfig.get_config_filenames()
-
     @classmethod
     def from_config(cls, config: Settings) -> ArcQuantizationConfig:
-        _check_is_stored(config, cls.get_name())
         for weight in _quark_weights(config):
             if isinstance(weight, list):
                 raise refuse("Quark checkpoints that are quantized in two stages")
