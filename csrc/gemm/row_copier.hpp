@@ -16,7 +16,8 @@ class RowCopier {
 
   // `row_in_x(r)` is where row r of the block is in x [rows, k].
   template <class RowInX>
-  XE_FN RowCopier(In<T> x, int k, u32 thread, RowInX row_in_x) : x(x), pieces(u32(k) / 8), last_start(max(k - kDepth, 0)) {
+  XE_FN RowCopier(In<T> x, int k, u32 thread, RowInX row_in_x)
+      : x(x), pieces(u32(k) / 8), last_start(max(k - kDepth, 0)) {
     const u32 subgroup = thread / kSubgroupSize, in_subgroup = thread % kSubgroupSize;
     row =
         kRuns == 1 ? thread / kRun : subgroup / kRuns * (kSubgroupSize / kRun) + in_subgroup / kRun;
@@ -58,7 +59,7 @@ class RowCopier {
   static_assert(kThreads % kRowPieces == 0 && kThreads / kSubgroupSize % kRuns == 0);
 
   In<T> x, far;
-  u32 pieces;  // in a row of x
+  u32 pieces;      // in a row of x
   int last_start;  // along K, of a whole stage
   int row, piece;
   u32 first_piece[kCopies];

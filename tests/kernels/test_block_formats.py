@@ -63,8 +63,12 @@ def rounds_weights(device, rows):
 def cases(*axes, anywhere=(), on_the_cpu=()):
     """Every combination. Each kernel takes seconds to build, so those not listed are slow."""
     marks = dict.fromkeys(on_the_cpu, pytest.mark.slow_if_simulated) | dict.fromkeys(anywhere, ())
+
+    def name(case):
+        return "-".join("by_matmul" if value == 600 else str(value) for value in case)
+
     return [
-        pytest.param(*one, marks=marks.get(one, pytest.mark.slow), id="-".join(map(str, one)))
+        pytest.param(*one, marks=marks.get(one, pytest.mark.slow), id=name(one))
         for one in product(*axes)
     ]
 
