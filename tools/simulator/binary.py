@@ -111,7 +111,7 @@ class Binary:
         return native.Launch(
             grid=grid,
             threads=threads,
-            fused=self.fused,
+            fused=self.fused and threads > 1,  # a work-group of one thread has no pair
             local_bytes=self.local_bytes,
             payload=list(
                 self._shared_payload(grid, work_items, arguments) + self._local_ids(threads)
