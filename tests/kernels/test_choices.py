@@ -146,3 +146,11 @@ def test_a_wrong_plan_is_noticed(rows_of_the_fault, verdict, each_device, monkey
         assert verification.fault(problem, Choice(name, 2), call) is None
         assert verdict in verification.fault(problem, Choice(name, 3), call)
     verification._against_reference.cache_clear()
+
+
+def test_trying_an_alternative_leaves_the_defaults_name_in_the_caches(each_device):
+    kernels = each_device.manifest.kernels
+    for name, other in ((name, one) for name, one in kernels.items() if one.alternative_to):
+        default = kernels[other.alternative_to]
+        found = each_device.with_alternative(name).manifest.instances(default.op, **default.variant)
+        assert [(one.name, one.constants) for one in found] == [(default.name, other.constants)]

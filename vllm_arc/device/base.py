@@ -55,14 +55,14 @@ class Kernels(dict[str, Kernel]):
 
 
 class _BorrowedKernels(Kernels):
-    """Another device's kernels, under the names that this device's manifest gives them."""
+    """Another device's kernels, some of them under other names."""
 
-    def __init__(self, device: "Device", lender: "Device") -> None:
-        super().__init__(device)
-        self._lender = lender
+    def __init__(self, lender: "Device", renamed: Mapping[str, str]) -> None:
+        super().__init__(lender)
+        self._renamed = renamed
 
     def __missing__(self, name: str) -> Kernel:
-        return self._lender.kernels[self._device.manifest.kernels[name].name]
+        return self._device.kernels[self._renamed.get(name, name)]
 
 
 class Device(ABC):
@@ -135,9 +135,12 @@ class Device(ABC):
         """Returns a copy on which an alternative tiling serves wherever its default would."""
         kernels, other = self.manifest.kernels, copy.copy(self)
         default = kernels[kernels[name].alternative_to or name]
-        instead = replace(kernels[name], row_family=default.row_family, alternative_to=None)
+        # It keeps the default's name, because ops cache names for the whole process.
+        instead = replace(
+            kernels[name], name=default.name, row_family=default.row_family, alternative_to=None
+        )
         other.manifest = replace(self.manifest, kernels={**kernels, default.name: instead})
-        other.kernels, other.choices = _BorrowedKernels(other, self), {}
+        other.kernels, other.choices = _BorrowedKernels(self, {default.name: name}), {}
         return other
 
     @abstractmethod
