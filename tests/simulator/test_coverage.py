@@ -19,7 +19,9 @@ def test_every_shipped_kernel_is_executed(simulated):
         for name in cases.CASES:  # tests/runner compares their results with vLLM's
             cases.run(name, seed=0)
         for name, test in vars(test_speculation).items():
-            if name.startswith("test_"):
+            if name == "test_feed_draft":
+                test(advance=True)
+            elif name.startswith("test_"):
                 test()
         test_sampling.test_nans_are_counted(9003, torch.float32)
     memory.check()
