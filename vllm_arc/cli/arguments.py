@@ -1,8 +1,10 @@
-"""Argument types that several subcommands take."""
+"""Arguments that several subcommands take."""
 
 import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 
 def seconds(text: str) -> float:
@@ -19,3 +21,13 @@ def writable_file(text: str) -> Path:
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"{text} cannot be written")
     return path
+
+
+def engine_options(command: str, model: str, options: Sequence[str], **defaults: object) -> Any:
+    """Parses the options after a subcommand's `--` into vLLM's EngineArgs."""
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog=f"vllm-arc {command} MODEL --"))
+    parser.set_defaults(model=model, disable_log_stats=True, **defaults)
+    return EngineArgs.from_cli_args(parser.parse_args(list(options)))

@@ -1,9 +1,9 @@
-"""Keeps an engine's log apart from a command's results."""
+"""Lays out a command's results, and keeps an engine's log apart from them."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
 @contextlib.contextmanager
@@ -18,3 +18,10 @@ def output_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def in_columns(cells: Sequence[Sequence[str]], aligns: Sequence[str]) -> str:
+    """Returns rows of cells as lines of text. `aligns` has a "<" or a ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{align}{width}" for align, width in zip(aligns, widths, strict=True)]
+    return "\n".join("  ".join(map(format, line, formats)) for line in cells)

@@ -12,7 +12,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm_arc import envs
-from vllm_arc.cli.output import output_to_stderr
+from vllm_arc.cli.arguments import engine_options
+from vllm_arc.cli.output import in_columns, output_to_stderr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,13 +41,10 @@ def _tune(model: str, options: Sequence[str], again: bool) -> list[dict[str, Any
     current_device()  # says at once if there is no card
     os.environ["VLLM_ARC_TUNE"] = "again" if again else "full"
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    from vllm import EngineArgs, LLMEngine
+    from vllm import LLMEngine
     from vllm.usage.usage_lib import UsageContext
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-arc tune MODEL --"))
-    parser.set_defaults(model=model, disable_log_stats=True)
-    settings = EngineArgs.from_cli_args(parser.parse_args(list(options)))
+    settings = engine_options("tune", model, options)
     # The default batch sizes, and so the problems, are then those of `vllm serve`.
     config = settings.create_engine_config(UsageContext.OPENAI_API_SERVER)
     engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
@@ -58,10 +56,7 @@ def _tune(model: str, options: Sequence[str], again: bool) -> list[dict[str, Any
 
 def _table(rows: Sequence[Mapping[str, str | float]]) -> str:
     cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = ["<" if isinstance(value, str) else ">" for value in rows[0].values()]
-    formats = [f"{align}{width}" for align, width in zip(aligns, widths, strict=True)]
-    return "\n".join("  ".join(map(format, line, formats)) for line in cells)
+    return in_columns(cells, ["<" if isinstance(value, str) else ">" for value in rows[0].values()])
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from vllm_arc.device import current_device
+from vllm_arc.device.graphs import Graph
 
 
 def wall_seconds(action: Callable[[], object], wait: bool = True) -> float:
@@ -22,6 +23,17 @@ def wall_seconds(action: Callable[[], object], wait: bool = True) -> float:
     return time.perf_counter() - start
 
 
+def capture_calls(graph: Graph, calls: Sequence[Callable[[], object]]) -> None:
+    """Captures calls that are only timed, so that their results do not matter."""
+
+    def run_all() -> torch.Tensor:
+        for call in calls:
+            call()
+        return torch.empty(0)
+
+    graph.capture(run_all)
+
+
 def replay_timer(
     calls: Sequence[Callable[[], object]], duration: float = 0.01
 ) -> Callable[[], float]:
@@ -29,15 +41,10 @@ def replay_timer(
 
     A decode-sized kernel is shorter than its launch from Python, so it is timed in a graph.
     """
-
-    def run_all() -> torch.Tensor:
-        for call in calls:
-            call()
-        return torch.empty(0)
-
     with current_device().capturing() as new_graph:
-        run_all()  # loads the kernels, which cannot be done in a capture
-        (graph := new_graph(False)).capture(run_all)
+        for call in calls:
+            call()  # loads the kernels, which cannot be done in a capture
+        capture_calls(graph := new_graph(False), calls)
     graph.replay()
     replays = max(round(duration / wall_seconds(graph.replay)), 1)
 

@@ -59,7 +59,7 @@ def _gemv(
     its two `halves`."""
     row_blocks = ceil_div(rows, constants["rows"])
     groups = blocks * row_blocks
-    limit = max(min(min(constants["max_splits"], card.threads_per_core) // halves, steps), 1)
+    limit = max(min(most_gemv_splits(card, constants, halves == 2), steps), 1)
     if per_core := constants.get("per_core"):
         # Take as many splits as still let all work-groups run in one wave.
         fitting = per_core // ceil_div(groups, card.cores)

@@ -10,7 +10,7 @@ import torch
 
 from vllm_arc.device import current_device
 from vllm_arc.device.graphs import Graph
-from vllm_arc.device.timing import wall_seconds
+from vllm_arc.device.timing import capture_calls, wall_seconds
 from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.tuning.workloads import Workload
 
@@ -54,11 +54,6 @@ class Replays:
         calls, repeats, is_cold = self._calls, self._repeats, self._is_cold()
         flush, graph = self._flush, self._new_graph(False)
 
-        def run_all() -> torch.Tensor:
-            for call in calls:
-                call()
-            return torch.empty(0)
-
         def replay() -> None:
             for _ in range(repeats):
                 graph.replay()
@@ -69,7 +64,7 @@ class Replays:
             return wall_seconds(replay) / (repeats * len(calls))
 
         calls[0]()  # builds the kernels and oneDNN's plan, which cannot happen in a capture
-        graph.capture(run_all)
+        capture_calls(graph, calls)
         graph.replay()  # the first replay also uploads the graph
         return seconds
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm_arc.cli.arguments import writable_file
-from vllm_arc.cli.output import output_to_stderr
+from vllm_arc.cli.output import in_columns, output_to_stderr
 
 _HEADINGS = {
     "input_tokens": "Input",
@@ -101,8 +101,7 @@ def _cell(value: str | float | list[float] | None) -> str:
 
 def _table(rows: Sequence[Mapping[str, Any]], headings: Mapping[str, str] = _HEADINGS) -> str:
     cells = [list(headings.values()), *([_cell(row[key]) for key in headings] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
+    return in_columns(cells, ">" * len(headings))
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -13,8 +13,8 @@ import torch
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import VllmConfig
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from vllm_arc.cli.arguments import engine_options
 from vllm_arc.config import sizing
 from vllm_arc.device import current_device
 
@@ -30,15 +30,14 @@ class Reply:
 
 def parse(model: str, options: Sequence[str], max_model_len: int, batch: int) -> EngineArgs:
     """Returns the engine's options, with defaults that suit a benchmark of that size."""
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-arc bench MODEL --"))
-    parser.set_defaults(
-        model=model,
+    return engine_options(
+        "bench",
+        model,
+        options,
         max_model_len=max_model_len,
         max_num_seqs=batch,
         enable_prefix_caching=False,
-        disable_log_stats=True,
     )
-    return EngineArgs.from_cli_args(parser.parse_args(list(options)))
 
 
 def speculates(settings: EngineArgs) -> bool:
