@@ -10,8 +10,8 @@
 
 namespace arc {
 
-// Computes softmax(scale * Q K^T) V with an online softmax. As in Attention, both GEMMs are
-// transposed, so the accumulators' columns are the queries that share a KV head.
+// Computes softmax(scale * Q K^T) V with an online softmax. As in PrefillAttention, both GEMMs
+// are transposed, so the accumulators' columns are the queries that share a KV head.
 //
 // Each work-group takes kTiles tiles of queries and one split of the keys (see splits.hpp), kKeys
 // keys at a time. Each of its sub-groups takes kSlice of the head's dimensions, of the keys and of

@@ -185,8 +185,4 @@ XE_FN u32 scale_pair(u32 pair, f32 factor) {
   }
 }
 
-// Whether two 16-bit floats can be subtracted or multiplied in one instruction. A target where they
-// can also has dequantize_pair<T>(pair, zero, scale).
-inline constexpr bool kPairArithmetic = false;
-
 }  // namespace xe

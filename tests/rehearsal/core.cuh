@@ -160,8 +160,6 @@ XE_FN u32 scale_pair(u32 pair, f32 factor) {
   return bit_cast<u32>(__hmul2(bit_cast<Two>(pair), bit_cast<Two>(pack_pair<T>(factor, factor))));
 }
 
-inline constexpr bool kPairArithmetic = true;
-
 // Returns (value - zero) * scale for both values, rounded once. T must hold `zero`, `scale` and the
 // differences exactly.
 template <class T>
