@@ -21,6 +21,8 @@ logger = init_logger(f"vllm.{__name__}")
 SCHEME_BITS = {"sym_int8": 8.125, "fp8": 8.0, "sym_int4": 4.125}
 # Reserved for activations and graphs when a context length is chosen or suggested.
 _WORKING_BYTES = 3 << 28
+# In --cpu-offload-params this names the embedding table, whatever the model calls it.
+EMBEDDING = "embed_tokens"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class Footprint:
     default_head_bits: float = 16  # per weight of the LM head, if a load-time scheme decides
     draft_bytes: int = 0  # of an MTP layer and its copy of the LM head
     note: str = ""  # why the weights take more than their file does
+    embedding_bytes: int = 0  # of an untied embedding table that is on the card
+    host_weight_bytes: int = 0  # of the weights that --cpu-offload-gb keeps in host memory
+
+    def with_embedding_on_host(self) -> "Footprint":
+        moved = self.host_weight_bytes + self.embedding_bytes
+        return replace(self, embedding_bytes=0, host_weight_bytes=moved)
 
     def with_scheme(self, name: str) -> "Footprint":
         """Returns the footprint of this 16-bit model with `--quantization name`."""
@@ -57,7 +65,7 @@ class Footprint:
     def weight_bytes(self) -> int:
         """Returns the card's memory that the weights take."""
         whole = (self.linear * self.bits + self.head * self.head_bits) / 8 + 2 * self.other
-        whole += self.draft_bytes
+        whole = max(whole - self.host_weight_bytes, self.host_bytes) + self.draft_bytes
         return int(whole - self.host_bytes * (1 - self.resident / max(self.expert_count, 1)))
 
     def kv_bytes(self, tokens: int) -> int:
@@ -153,6 +161,8 @@ def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
     other = sum(p.numel() for p in skeleton.parameters()) - linear - head
     # A vision tower is not quantized while loading, but a checkpoint's may be.
     other += int(sum(tower.num_parameters() for tower in towers) * (bits / 16 if stored else 1))
+    is_untied = head or model.runner_type == "pooling"
+    table = 2 * model.get_vocab_size() * model.get_hidden_size() if is_untied else 0
     if model.runner_type == "pooling":
         head = 0
     by_default = SCHEME_BITS["sym_int8"] if additional_config.int8_head_by_default(config) else 16
@@ -161,7 +171,8 @@ def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
     needs = Footprint(
         linear, head, other, bits, head_bits, tuple(_caches(config)), default_head_bits=by_default
     )
-    needs = replace(needs, draft_bytes=_draft_bytes(config, linear, bits, head_bits))
+    draft_bytes = _draft_bytes(config, linear, bits, head_bits)
+    needs = replace(needs, draft_bytes=draft_bytes, embedding_bytes=table)
 
     # Transformers keeps each projection of a layer's experts in one tensor.
     stacks = {
@@ -210,7 +221,21 @@ def _with_gguf_sizes(needs: Footprint, path: Path) -> Footprint:
     sizes = sizes_of(dialects.read(path))
     bits = 8 * sizes.experts / needs.experts if needs.experts else 0
     other = int(sizes.on_card - sizes.experts) // 2
+    needs = replace(needs, embedding_bytes=needs.embedding_bytes and int(sizes.embedding))
     return replace(needs, linear=needs.experts, bits=bits, head=0, other=other, note=sizes.cost())
+
+
+def _with_weight_offload(needs: Footprint, config: VllmConfig) -> Footprint:
+    """Applies --cpu-offload-gb. The weights that --cpu-offload-params names are taken to fill it,
+    unless it names the embedding table alone."""
+    settings = config.offload_config.uva
+    budget, names = int(settings.cpu_offload_gb * 2**30), settings.cpu_offload_params
+    if budget and (not names or EMBEDDING in names):
+        needs = needs.with_embedding_on_host()
+    if names == {EMBEDDING} and needs.host_weight_bytes:
+        return needs
+    most = needs.host_weight_bytes + needs.weight_bytes
+    return replace(needs, host_weight_bytes=max(needs.host_weight_bytes, min(budget, most)))
 
 
 def footprint(config: VllmConfig) -> Footprint | None:
@@ -226,7 +251,7 @@ def footprint(config: VllmConfig) -> Footprint | None:
     whole = _with_drafter(whole, config)
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     experts = whole.experts // ranks // parallel.data_parallel_size
-    return replace(
+    own = replace(
         whole,
         linear=(whole.linear - whole.experts) // ranks + experts,
         experts=experts,
@@ -234,4 +259,6 @@ def footprint(config: VllmConfig) -> Footprint | None:
         other=whole.other // ranks,
         draft_bytes=whole.draft_bytes // ranks,
         caches=tuple((size // ranks, window) for size, window in whole.caches),
+        embedding_bytes=whole.embedding_bytes // ranks,
     )
+    return _with_weight_offload(own, config)

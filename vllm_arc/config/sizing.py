@@ -7,8 +7,9 @@ from dataclasses import replace
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
+from vllm_arc.config import weight_offload
 from vllm_arc.config.memory_footprint import SCHEME_BITS, Footprint, footprint
-from vllm_arc.device import host_memory
+from vllm_arc.device import current_device, host_memory
 from vllm_arc.gguf.paths import file_of
 
 logger = init_logger(f"vllm.{__name__}")
@@ -31,6 +32,19 @@ def batch_defaults(memory: int) -> tuple[int, int]:
     return next((tokens, requests) for gib, tokens, requests in _BATCHES if memory <= gib * GIB)
 
 
+def _with_room_made(config: VllmConfig, needs: Footprint, memory: float) -> Footprint:
+    """Moves the embedding table to the host, if the context that is needed fits only so."""
+    model, cache = config.model_config, config.cache_config
+    if current_device().is_integrated:
+        return needs
+    length = model.max_model_len
+    if cache.kv_cache_memory_bytes:
+        memory -= cache.kv_cache_memory_bytes - needs.kv_bytes(length)
+    elif model.original_max_model_len in (None, -1):
+        length = min(length, _USEFUL_LENGTH)
+    return weight_offload.move_embedding_if_it_decides(config, needs, memory, length)
+
+
 def fit_defaults(config: VllmConfig, total: int) -> None:
     """Shortens the context and shrinks images to fit `total` bytes, unless the user set them."""
     model, cache = config.model_config, config.cache_config
@@ -42,6 +56,7 @@ def fit_defaults(config: VllmConfig, total: int) -> None:
     if not (default_length or default_images) or (needs := footprint(config)) is None:
         return
     memory = total * cache.resolved_gpu_memory_utilization
+    needs = _with_room_made(config, needs, memory)
     longest = needs.longest_within(memory, model.max_model_len)
     if default_length and longest >= min(_USEFUL_LENGTH, model.max_model_len):
         if longest < model.max_model_len:
@@ -117,18 +132,21 @@ def check_fit(config: VllmConfig, card: str, total: int, free: int) -> None:
     if needs is None:
         return
     model, cache = config.model_config, config.cache_config
-    if needs.host_bytes > (ram := host_memory.available()):
+    share = 1.0 if cache.kv_cache_memory_bytes else cache.resolved_gpu_memory_utilization
+    memory = min(total * share, free)
+    needs = _with_room_made(config, needs, memory)
+    if (offloaded := needs.host_bytes + needs.host_weight_bytes) > (ram := host_memory.available()):
+        option = "offload_expert_layers" if needs.host_bytes else "--cpu-offload-gb"
         raise ValueError(
-            f"The offloaded experts need {needs.host_bytes / GIB:.1f} GiB of RAM, but only "
-            f"{ram / GIB:.1f} GiB is available. Lower offload_expert_layers, or quantize the model."
+            f"The offloaded {'experts' if needs.host_bytes else 'weights'} need "
+            f"{offloaded / GIB:.1f} GiB of RAM, but only {ram / GIB:.1f} GiB is available. "
+            f"Lower {option}, or quantize the model."
         )
     # vLLM shortens an `auto` length to what fits.
     length = model.max_model_len
     if model.original_max_model_len == -1:
         length = min(length, _SHORTEST_LENGTH)
-    share = 1.0 if cache.kv_cache_memory_bytes else cache.resolved_gpu_memory_utilization
     kv_bytes = cache.kv_cache_memory_bytes or needs.kv_bytes(length)
-    memory = min(total * share, free)
     if needs.weight_bytes + kv_bytes <= memory:
         return
     ways = [way for way in _ways_to_fit(needs, memory, length) if way]

@@ -108,6 +108,11 @@ class Device(ABC):
         """Returns the limit on the bytes of one allocation, or None if there is none."""
         return None
 
+    @property
+    def is_integrated(self) -> bool:
+        """Returns whether this is a GPU whose memory is the system's RAM."""
+        return False
+
     def in_order_of_preference(self) -> list[int]:
         """Returns the indices that select() takes, the best device first."""
         return [0]

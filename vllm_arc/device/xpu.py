@@ -79,8 +79,12 @@ class XpuDevice(GpuDevice):
 
     @property
     def largest_allocation(self) -> int | None:
-        battlemage = self.card.target == "xe2" and not self._properties.is_integrated_gpu
+        battlemage = self.card.target == "xe2" and not self.is_integrated
         return None if battlemage else _ALLOCATION_CAP
+
+    @property
+    def is_integrated(self) -> bool:
+        return self._properties.is_integrated_gpu
 
     def supported_graphs(self) -> tuple[str, ...]:
         """Asks the queue.
@@ -94,14 +98,13 @@ class XpuDevice(GpuDevice):
 
     def total_memory(self) -> int:
         total = super().total_memory()
-        return min(total, host_memory.total()) if self._properties.is_integrated_gpu else total
+        return min(total, host_memory.total()) if self.is_integrated else total
 
     def max_free_memory(self) -> int:
-        integrated = self._properties.is_integrated_gpu
-        return self.free_memory() if integrated else super().max_free_memory()
+        return self.free_memory() if self.is_integrated else super().max_free_memory()
 
     def free_memory(self) -> int:
-        if not self._properties.is_integrated_gpu:
+        if not self.is_integrated:
             return super().free_memory()
         # An integrated GPU's driver counts the page cache as used, if it answers at all.
         untaken = self.total_memory() - torch.xpu.memory_reserved(self._index)
