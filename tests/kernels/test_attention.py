@@ -11,7 +11,7 @@ from tests.support.attention import problem
 from tests.support.marks import slow
 from tests.support.memory import place
 from vllm_arc.ops import attention, reference
-from vllm_arc.ops.encoder_attention import encoder_attention
+from vllm_arc.ops.encoder_attention import batched_attention, encoder_attention
 from vllm_arc.ops.qk_norm_rope import RopeTables
 
 MIXED = [(1, 1), (1, 70), (19, 19), (5, 83), (1, 33)]
@@ -106,6 +106,16 @@ def test_encoder_attention(size):
         [scaled_dot_product_attention(*three) for three in zip(*parts, strict=True)], 1
     )
     memory.assert_matches(encoder_attention(q, k, v, rope, starts), expected.transpose(0, 1), 8)
+
+
+@pytest.mark.parametrize("unpadded", [None, [21, 17, 4]], ids=str)
+def test_batched_attention(unpadded):
+    q = memory.random(3, 21, 4, 72, dtype=torch.float16)
+    k, v = memory.random(2, 3, 21, 2, 72, dtype=torch.float16)
+    mask = place(torch.arange(21) < torch.tensor(unpadded or [21] * 3).view(3, 1, 1, 1))
+    wide = (x.float().transpose(1, 2) for x in (q, k, v))
+    expected = scaled_dot_product_attention(*wide, mask, scale=0.2, enable_gqa=True)
+    memory.assert_matches(batched_attention(q, k, v, 0.2, unpadded), expected.transpose(1, 2), 8)
 
 
 def test_one_long_sequence_among_short_ones(dtype):

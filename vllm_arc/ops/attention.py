@@ -33,7 +33,8 @@ PAGE_MULTIPLE = 16
 @dataclass(frozen=True, slots=True)
 class RaggedBatch:
     """Describes a batch's sequences. The first `decodes` have at most `decode_tokens` queries each,
-    and the rest any number. A padding sequence has no queries."""
+    and the rest any number. A padding sequence has no queries, and prefill skips a sequence that
+    has fewer keys than queries."""
 
     kv_lens: torch.Tensor  # int32 [S], new tokens included
     cu_q_lens: torch.Tensor  # int32 [S + 1]
