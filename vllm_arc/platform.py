@@ -67,7 +67,7 @@ class ArcPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """Refuses what is not served, fits the defaults to the card, and names our classes."""
-        from vllm_arc.config import sizing, unsupported
+        from vllm_arc.config import modalities, sizing, unsupported
 
         unsupported.refuse_unsupported(vllm_config)
         sizing.fit_defaults(vllm_config, current_device().total_memory())
@@ -79,6 +79,7 @@ class ArcPlatform(Platform):
         if scheduling.scheduler_cls is None:
             name = "AsyncScheduler" if scheduling.async_scheduling else "Scheduler"
             scheduling.scheduler_cls = f"vllm_arc.scheduler.{name}"
+        modalities.keep_spans_whole(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_arc.worker.worker.ArcWorker"
         # Neither SYCL runtime survives a fork, and spawning breaks scripts that have no main

@@ -1,9 +1,12 @@
-"""vLLM's schedulers, with one addition: they fail a request when the worker says so."""
+"""vLLM's schedulers, made to fail a request that the worker cannot serve, and to keep the tokens of
+an image in one step where they attend to each other."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from vllm.logger import init_logger
 from vllm.outputs import RequestError
+from vllm.v1.attention.backends.utils import compute_mm_prefix_ranges
 from vllm.v1.core.sched import async_scheduler, scheduler
 
 logger = init_logger(f"vllm.{__name__}")
@@ -29,6 +32,71 @@ _ERRORS = {
 
 class Scheduler(scheduler.Scheduler):
     """Ends a request with an error when the worker reports a failure in `num_nans_in_logits`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._has_spans = self.vllm_config.model_config.is_mm_prefix_lm
+        if self._has_spans:
+            self.pp_microbatch_cap = None  # it could keep every step smaller than a span
+
+    def _spans(self, features: Iterable[Any]) -> list[tuple[int, int]]:
+        """Returns the first and the last position of each bidirectional span of these inputs."""
+        return compute_mm_prefix_ranges([list(features)])[0] if self._has_spans else []
+
+    def _media_problem(self, request: Any) -> str | None:
+        """Returns why the request's images or other media can never be scheduled."""
+        media, drafts = (
+            self.vllm_config.model_config.multimodal_config,
+            self.vllm_config.speculative_config,
+        )
+        for name in {feature.modality for feature in request.mm_features}:
+            if not (media.get_limit_per_prompt(name) or media.is_mm_embeds_enabled(name)):
+                return f"This model has started without {name} input. The start-up log says why."
+        longest = max(
+            (last + 1 - first for first, last in self._spans(request.mm_features)), default=0
+        )
+        settings, spare = (
+            self.scheduler_config,
+            drafts.max_num_new_slots_for_drafting if drafts else 0,
+        )
+        for option, limit in (
+            ("max-num-batched-tokens", settings.max_num_batched_tokens - spare),
+            ("max-num-scheduled-tokens", self.max_num_scheduled_tokens),
+            ("long-prefill-token-threshold", settings.long_prefill_token_threshold or longest),
+        ):
+            if longest > limit:
+                return (
+                    f"An image's {longest} tokens attend to each other, so they need one step, but "
+                    f"a step takes {limit}. Start the server with a larger --{option}."
+                )
+        return None
+
+    def add_request(self, request: Any) -> None:
+        super().add_request(request)
+        if request.has_encoder_inputs and (problem := self._media_problem(request)):
+            logger.error("Request %s: %s", request.request_id, problem)
+            error = RequestError("validation_error", problem)
+            self.grammar_compile_error_reqs[request.request_id] = error
+
+    def _try_schedule_encoder_inputs(
+        self, request: Any, num_computed_tokens: int, num_new_tokens: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Ends the request's step before a span that it would cut.
+
+        vLLM's --disable-chunked-mm-input would keep a whole video together, not each of its frames.
+        """
+        end = num_computed_tokens + num_new_tokens
+        cut = (
+            f for f in request.mm_features if 0 < end - f.mm_position.offset < f.mm_position.length
+        )
+        for first, last in self._spans(cut):
+            if first < end <= last:
+                num_new_tokens = max(first - num_computed_tokens, 0)
+        if request.request_id in self.grammar_compile_error_reqs:
+            num_new_tokens = 0
+        return super()._try_schedule_encoder_inputs(
+            request, num_computed_tokens, num_new_tokens, *args, **kwargs
+        )
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         output = model_runner_output

@@ -50,7 +50,8 @@ OWNERS = {
 # Attributes that the scan would take for vLLM's, by whose they are.
 NOT_VLLMS = {
     *("_asdict", "_replace", "_option_string_actions"),  # the standard library
-    *("_buffers", "_erased", "_parameters", "_schema"),  # torch
+    *("_buffers", "_erased", "_modules", "_parameters", "_schema"),  # torch
+    "_attn_implementation",  # Transformers
     "next_power_of_2",  # Triton
     "serve",  # uvicorn
     "_failed_step",  # ours, kept on vLLM's engine
@@ -60,6 +61,7 @@ NOT_VLLMS = {
 # re-implements.
 OTHER_REBINDINGS = {
     ("vllm_arc.compilation.fusion", "module.forward"): (),  # made from a trace of the original
+    ("vllm_arc.layers.transformers_towers", "layer.forward"): (),  # after a trial of the original
     ("vllm_arc.quantization.configs.base", "method.parts"): (),  # on an object of ours
     ("vllm_arc.quantization.draft_head", "small.quant_method"): (),  # on a copy that is ours
     ("vllm_arc.quantization.linear_method", "layer.load_weights"): (

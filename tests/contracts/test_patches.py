@@ -84,6 +84,19 @@ def test_what_the_patches_for_hybrids_drafts_and_images_replace():
     assert "self._clear_deepstack_input_embeds(inputs_embeds.size(0))" in vision
 
 
+def test_what_the_patches_for_towers_and_modalities_rely_on():
+    marks = source("model_executor/models/interfaces.py")
+    assert "self._tower_model_names += " in marks and "self._language_model_names = " in marks
+    assert "self._initialize_kv_caches(vllm_config)" in source("v1/engine/core.py")
+    assert "self.validate_num_items(modality" in source("multimodal/processing/context.py")
+    assert 'getattr(hf_text_config, "mm_prefix_clamp_sliding_window"' in source(
+        "v1/worker/gpu/model_states/default.py"
+    )
+    # A whole graph has no launch for image spans, so it must not take a prefill of several tokens.
+    assert "one_token_ext = (num_new_tokens == 1)" in source("v1/worker/gpu/model_runner.py")
+    assert "torch.accelerator.get_memory_info()" in source("model_executor/models/gemma4_mm.py")
+
+
 def test_what_the_patches_for_verification_and_the_drafts_head_replace():
     runner = " ".join(source("v1/worker/gpu/model_runner.py").split())
     assert "self.rejection_sampler = RejectionSampler(" in runner

@@ -60,6 +60,8 @@ def stages():
                 "mtp",
                 "drafters",
                 "images",
+                "towers",
+                "modalities",
                 "cache_formats",
                 "lora_and_pooling",
                 "loading",

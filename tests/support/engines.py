@@ -192,8 +192,11 @@ def quantized_like_the_engine(model, scheme, lm_head=None):
     head = scheme if lm_head else None
     if lm_head is None and not model.config.tie_word_embeddings:
         head = "sym_int8"
+    has_tower = hasattr(getattr(model, "config", None), "vision_config")  # which stays in 16 bits
+    decoder = set((model.get_decoder() if has_tower else model).modules())
     for name, layer in model.named_modules():
-        own = head if name == "lm_head" else isinstance(layer, torch.nn.Linear) and scheme
+        is_linear = isinstance(layer, torch.nn.Linear) and layer in decoder
+        own = head if name == "lm_head" else is_linear and scheme
         if own:
             if name.endswith(("in_proj_a", "in_proj_b", "in_proj_ba")):
                 continue

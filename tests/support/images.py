@@ -25,7 +25,8 @@ TOWER = {
 }
 
 
-def tiny_processor():
+def byte_tokenizer(*special, **named):
+    """Its special tokens follow the vocabulary. The `named` ones are attributes too."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     names = [*alphabet, *(f"<{i}>" for i in range(len(alphabet), VOCABULARY))]
     words = tokenizers.Tokenizer(
@@ -33,15 +34,19 @@ def tiny_processor():
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     words.decoder = tokenizers.decoders.ByteLevel()
-    words.add_special_tokens(SPECIAL)
-    sizes = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 256 * 256}}
+    words.add_special_tokens([*special, *named.values()])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="<300>", pad_token="<301>", **named
+    )
+
+
+def tiny_processor(side=256):
+    sizes = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": side * side}}
     # vLLM normalises videos as it does images, and Qwen's checkpoints give both the same values.
     sizes |= dict.fromkeys(("image_mean", "image_std"), (0.5, 0.5, 0.5))
     return transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(**sizes),
-        transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, eos_token="<300>", pad_token="<301>"
-        ),
+        byte_tokenizer(*SPECIAL),
         transformers.Qwen3VLVideoProcessor(**sizes),
     )
 
@@ -80,4 +85,4 @@ def describe_qwen3_5_4b(directory):
         dtype="bfloat16",
         **{f"{name}_token_id": token for name, token in IDS.items()},
     ).save_pretrained(directory)
-    tiny_processor().save_pretrained(directory)
+    tiny_processor(side=4096).save_pretrained(directory)

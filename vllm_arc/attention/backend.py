@@ -1,5 +1,6 @@
 """Our attention backend, with its per-step metadata and its per-layer implementation."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, ClassVar
@@ -19,6 +20,7 @@ from vllm_arc.device import current_device
 from vllm_arc.ops import attention, kv_cache_formats
 from vllm_arc.ops.encoder_attention import encoder_attention
 from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
+from vllm_arc.ops.span_attention import Span, Spans
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,19 @@ class ArcAttentionMetadata:
     # For MLA, and only if some sequence prefills: each one's q_len, and a bound on its kv_len.
     lengths: list[tuple[int, int]] | None = None
     plans: dict[object, Any] = field(default_factory=dict)  # made by one MLA layer for the others
+    spans: Spans | None = None  # of the images whose tokens attend to each other
+
+
+def _image_spans(step: CommonAttentionMetadata) -> Iterator[Span]:
+    """Yields the step's part of each bidirectional span. No step ends within one (scheduler.py)."""
+    starts, kv_lens = step.query_start_loc_cpu.tolist(), step.seq_lens_cpu_upper_bound.tolist()
+    for request, ranges in step.mm_req_doc_ranges.items():
+        # The bound is exact while a request prefills, and after that no span is left.
+        to_row = starts[request + 1] - kv_lens[request]
+        for first, last in ranges:
+            first_row = max(first + to_row, starts[request])
+            if first_row < last + to_row < starts[request + 1]:
+                yield Span(request, first_row, last + 1 + to_row - first_row, last + 1)
 
 
 class ArcMetadataBuilder(AttentionMetadataBuilder):
@@ -68,6 +83,9 @@ class ArcMetadataBuilder(AttentionMetadataBuilder):
             decode_tokens=max(tokens, 1),
             longest=step.max_seq_len,
         )
+        has_images = step.max_query_len > 1 and any((step.mm_req_doc_ranges or {}).values())
+        if has_images and (spans := list(_image_spans(step))):
+            return ArcAttentionMetadata(batch, step.causal, spans=Spans(batch, spans))
         if decodes == requests or not self.vllm_config.model_config.use_mla:
             return ArcAttentionMetadata(batch, step.causal)
         bounds = step.seq_lens_cpu_upper_bound
@@ -106,6 +124,7 @@ class ArcAttentionImpl(AttentionImpl):
             self.kv_format = kv_cache_formats.KVCacheFormat(kv_cache_dtype, head_size)
         self.sinks = sinks
         self.is_encoder = attn_type == AttentionType.ENCODER_ONLY
+        self.sees_spans = True  # whether an image's tokens attend to each other in this layer
         self._alibi_slopes = alibi_slopes
         self._scoring = attention.Scoring(
             self.scale, window=sliding_window, soft_cap=logits_soft_cap or None
@@ -173,6 +192,8 @@ class ArcAttentionImpl(AttentionImpl):
         attention.ragged_paged_attention(
             out, queries, cache, step.batch, self.scoring(step), gates, self.kv_format
         )
+        if step.spans and self.sees_spans:
+            step.spans.attend(out, queries, cache, self._scoring, gates, self.kv_format)
 
     def scoring(self, step: ArcAttentionMetadata) -> attention.Scoring:
         return self._scoring if step.causal else replace(self._scoring, causal=False)
@@ -220,6 +241,10 @@ class ArcAttentionBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
         return True
 
     @classmethod

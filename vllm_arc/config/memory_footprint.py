@@ -11,7 +11,7 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
 from vllm_arc.attention.gated_delta_backend import speculative_pages
-from vllm_arc.config import additional_config
+from vllm_arc.config import additional_config, images
 from vllm_arc.ops.kv_cache_formats import FORMATS, slot_bytes
 from vllm_arc.quantization import configs, draft_head
 
@@ -133,17 +133,9 @@ def _draft_bytes(config: VllmConfig, linear: int, bits: float, head_bits: float)
 
 def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
     """Returns the footprint of the unsharded model, built by Transformers on the meta device."""
-    from transformers import AutoModel, AutoModelForCausalLM
-
-    model, text = config.model_config, config.model_config.hf_text_config
+    model = config.model_config
     try:
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(
-                copy.deepcopy(text), trust_remote_code=False
-            )
-            towers = []
-            if model.supports_multimodal_inputs:
-                towers = [AutoModel.from_config(copy.deepcopy(model.hf_config.vision_config))]
+        skeleton, tower = images.skeleton(model)
     except Exception as error:  # any model's constructor may raise anything
         logger.info("The model's size is not checked before loading: %r", error)
         return None
@@ -160,7 +152,7 @@ def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
     small_head = additional_config.quantize_lm_head(config) or configs.stores_small_head(stored)
     other = sum(p.numel() for p in skeleton.parameters()) - linear - head
     # A vision tower is not quantized while loading, but a checkpoint's may be.
-    other += int(sum(tower.num_parameters() for tower in towers) * (bits / 16 if stored else 1))
+    other += int(tower * (bits / 16 if stored else 1))
     is_untied = head or model.runner_type == "pooling"
     table = 2 * model.get_vocab_size() * model.get_hidden_size() if is_untied else 0
     if model.runner_type == "pooling":

@@ -7,7 +7,7 @@ from dataclasses import replace
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
-from vllm_arc.config import weight_offload
+from vllm_arc.config import images, weight_offload
 from vllm_arc.config.memory_footprint import SCHEME_BITS, Footprint, footprint
 from vllm_arc.device import current_device, host_memory
 from vllm_arc.gguf.paths import file_of
@@ -18,10 +18,9 @@ GIB = 1 << 30
 # Rows of (a card's memory in GiB, at most; max_num_batched_tokens; max_num_seqs). A step's
 # activations and logits take memory from the KV cache, so a small card gets small steps.
 _BATCHES = ((10, 1024, 32), (20, 2048, 64), (28, 4096, 128), (float("inf"), 4096, 256))
-# With less memory than this beside the weights, images are scaled down to _SMALL_IMAGE_TOKENS.
+# With less memory than this beside the weights, images are scaled down.
 # Qwen's largest image is 16,384 tokens, and its activations take about half of this.
 _FULL_IMAGE_BYTES = 4 * GIB
-_SMALL_IMAGE_TOKENS = 2048
 _SHORTEST_LENGTH = 256  # an automatic context length must fit at least this
 _USEFUL_LENGTH = 2048  # no shorter context is chosen or suggested
 _OFFLOADED_LENGTH = 16384  # the longest context that is suggested with expert offload
@@ -71,13 +70,7 @@ def fit_defaults(config: VllmConfig, total: int) -> None:
         # vLLM lowers it further to what fits after loading.
         model.max_model_len, model.original_max_model_len = longest, -1
     if media is not None and default_images and memory - needs.weight_bytes < _FULL_IMAGE_BYTES:
-        vision = model.hf_config.vision_config
-        side = vision.patch_size * vision.spatial_merge_size
-        media.mm_processor_kwargs = {"max_pixels": _SMALL_IMAGE_TOKENS * side * side}
-        logger.warning(
-            "Memory is short, so images are scaled down as by --mm-processor-kwargs '%s'.",
-            json.dumps(media.mm_processor_kwargs),
-        )
+        images.scale_down(model)
 
 
 def _with_offload(needs: Footprint, memory: float, length: int) -> tuple[int, int] | None:

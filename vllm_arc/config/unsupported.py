@@ -23,7 +23,6 @@ Problem = tuple[object, str, str]
 
 # These are values of a Transformers config's model_type.
 _HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-_WITH_VISION = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 _SPECULATORS = (
     "DFlash2Speculator",
     "DFlashSpeculator",
@@ -206,8 +205,8 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
         )
     yield model.is_encoder_decoder, "encoder-decoder models", use_a_decoder
     yield (
-        model.supports_multimodal_inputs and model.hf_config.model_type not in _WITH_VISION,
-        "image, audio and video input for models other than Qwen3.5 and Qwen3-VL",
+        model.is_mm_prefix_lm and model.use_mla,
+        "bidirectional attention within images together with latent attention",
         "Add --language-model-only.",
     )
     yield (

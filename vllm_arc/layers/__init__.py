@@ -19,15 +19,18 @@ from vllm_arc.layers import (
     moe,
     norm,
     rotary,
+    transformers_towers,
     vision,
 )
 from vllm_arc.layers.kernel_report import KernelReport
+from vllm_arc.patches import on_demand
 
 
 def bind_kernels(
     model: torch.nn.Module, dtype: torch.dtype, draft: torch.nn.Module | None = None
 ) -> KernelReport:
     """Rebinds the layers of `model` and `draft` in place. A layer that they share is bound once."""
+    in_towers = on_demand.tower_layers(model)
     if draft is not None:
         model = torch.nn.ModuleDict({"target": model, "draft": draft})
     report = KernelReport()
@@ -46,7 +49,12 @@ def bind_kernels(
         drafters.bind,
     )
     for name, layer in model.named_modules():
-        if served := next(filter(None, (bind(layer, dtype) for bind in binders)), None):
+        own = (
+            (*binders, vision.bind_rope, transformers_towers.bind)
+            if layer in in_towers
+            else binders
+        )
+        if served := next(filter(None, (bind(layer, dtype) for bind in own)), None):
             report.add(name, served)
         else:
             report.add_unserved(layer)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
@@ -19,7 +20,7 @@ from vllm_arc.layers.layer_op import LayerOp
 from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops import mla
 from vllm_arc.ops.attention import kernel_names, prefill_kernel
-from vllm_arc.ops.kernel_lookup import instance_name
+from vllm_arc.ops.encoder_attention import encoder_kernels
 
 # An MLA step this small gains little by decompressing, so its GEMMs stay within a graph's pieces.
 _ALWAYS_ABSORBED_TOKENS = 128
@@ -159,6 +160,19 @@ def _rebind_forward(layer: Any) -> AttentionOp:
     return op
 
 
+def _sees_spans(layer: Any) -> bool:
+    """Returns whether an image's tokens attend to each other in the layer.
+
+    Gemma 4's do only in its sliding layers. vLLM's code for it clears the other layers' spans in
+    Python, which a replayed step would skip.
+    """
+    if not layer.use_mm_prefix:
+        return False
+    text = get_current_vllm_config().model_config.hf_text_config
+    slides = layer.mm_prefix_clamp_sliding_window or layer.sliding_window is not None
+    return slides or getattr(text, "use_bidirectional_attention", None) != "vision"
+
+
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if not isinstance(layer, Attention):
         return None
@@ -167,17 +181,15 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     op = _rebind_forward(layer) if type(layer).forward is Attention.forward else None
     if isinstance(layer.impl, ArcAttentionImpl):
         if layer.impl.is_encoder:
-            names = [
-                instance_name("qk_norm_rope_kv_write", dtype),
-                kernel_names(dtype, layer.head_size)[0],
-            ]
-            return LayerBinding("encoder attention", names, op=op)
+            return LayerBinding("encoder attention", encoder_kernels(dtype, layer.head_size), op=op)
         kv_format, note = layer.impl.kv_format, ""
         if kv_format and kv_format.name.startswith("fp8"):
             scales = {"key_scale": layer._k_scale_float, "value_scale": layer._v_scale_float}
             layer.impl.kv_format = replace(kv_format, **scales)
             note = "scales of 1" if layer.impl.kv_format == kv_format else "the checkpoint's scales"
         what = f"attention over {kv_format.name}" if kv_format else "attention"
+        layer.impl.sees_spans = _sees_spans(layer)
+        what += " with bidirectional images" * layer.impl.sees_spans
         return LayerBinding(
             what, kernel_names(dtype, layer.head_size, kv_format=kv_format), note, op
         )

@@ -26,6 +26,11 @@ class Rebinding(Enum):
     GATED_DELTA = "forward", f"{_GATED_DELTA}.forward", f"{_GATED_DELTA}.forward_cuda"
     GATED_DELTA_BACKEND = "get_attn_backend", f"{_LAYERS}.mamba.abstract.MambaBase.get_attn_backend"
     VISION_ATTENTION = "forward", f"{_MODELS}.qwen2_5_vl.Qwen2_5_VisionAttention.forward"
+    TOWER_ATTENTION = (
+        "_forward_method",
+        f"{_LAYERS}.attention.mm_encoder_attention.MMEncoderAttention._forward_sdpa",
+    )
+    TOWER_ROPE = "_forward_method", f"{_ROPE}.common.ApplyRotaryEmb.forward_static"
     MOE = "forward", f"{_LAYERS}.fused_moe.runner.moe_runner.MoERunner.forward"
     TRANSFORMERS_MOE = "forward", f"{_MODELS}.transformers.moe.TransformersMoERunner.forward"
     EMBEDDING = "forward", f"{_LAYERS}.vocab_parallel_embedding.VocabParallelEmbedding.forward"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
@@ -43,6 +44,13 @@ def refuse_unloaded_embeddings(draft: torch.nn.Module) -> None:
     """Refuses a drafter with an embedding or head that it has neither loaded nor shared."""
     names = (name for name, p in draft.named_parameters() if p.dim() == 2 and not any(p.stride()))
     _refuse_any(names, "the drafter lacks", _DOWNLOAD_AGAIN)
+
+
+def _stops_early(encoder: Any) -> bool:
+    """Returns whether vLLM has left out a tower's last layers, whose outputs LLaVA does not use."""
+    blocks = encoder._modules.get("layers")
+    depth = getattr(vars(encoder).get("config"), "num_hidden_layers", 0)
+    return isinstance(blocks, torch.nn.ModuleList) and len(blocks) < depth
 
 
 class ArcModelLoader(DefaultModelLoader):
@@ -88,7 +96,13 @@ class ArcModelLoader(DefaultModelLoader):
                 and vllm_config.speculative_config.method != "mtp"
             ):
                 stack.enter_context(on_demand.embeddings_allocated_on_loading())
-            return super().create_model(vllm_config, model_config, prefix)
+            model = super().create_model(vllm_config, model_config, prefix)
+        for layer in on_demand.tower_layers(model):
+            on_demand.accept_flat_tower_names(layer)
+            # A tower runs only large GEMMs, which quantizing would not speed up.
+            if isinstance(layer, LinearBase) and hasattr(layer.quant_method, "keep_16_bit"):
+                layer.quant_method.keep_16_bit()
+        return model
 
     def get_all_weights(
         self, model_config: ModelConfig, model: torch.nn.Module
@@ -161,6 +175,7 @@ class ArcModelLoader(DefaultModelLoader):
         is_partial = config.runner_type != "generate" or any(
             isinstance(layer, PPMissingLayer | StageMissingLayer) for layer in model.modules()
         )
+        is_partial |= any(map(_stops_early, on_demand.tower_layers(model)))
         _refuse_any(
             self._ledger.unused(config.hf_text_config, is_partial),
             "the model that its config describes would not use",

@@ -155,6 +155,39 @@ def interpolate_patch_positions_in_torch() -> None:
     qwen3_vl.triton_pos_embed_interpolate = qwen3_vl.pos_embed_interpolate_native
 
 
+def tower_layers(model: torch.nn.Module) -> set[torch.nn.Module]:
+    """Returns the layers of a multimodal model's towers and projectors.
+
+    Those are what the model has marked as a tower, and all outside what it has marked as its
+    language model. A RoPE table's own helper is left out, since no tower calls it.
+    """
+    towers, language = (
+        {
+            layer
+            for name in getattr(model, marks, ())
+            for layer in model.get_submodule(name).modules()
+        }
+        for marks in ("_tower_model_names", "_language_model_names")
+    )
+    found = towers | (set(model.modules()) - language) if language else towers
+    return found - {
+        child for layer in found if hasattr(layer, "cos_sin_cache") for child in layer.children()
+    }
+
+
+def accept_flat_tower_names(layer: Any) -> None:
+    """Lets a CLIP or SigLIP tower load tensors whose names lack its `vision_model.`.
+
+    Transformers 5 has dropped that level from these towers, and may save them without it.
+    """
+    from vllm.model_executor.models.utils import AutoWeightsLoader
+
+    if [*layer._modules] == ["vision_model"] and not hasattr(layer, "load_weights"):
+        layer.load_weights = lambda weights: AutoWeightsLoader(layer).load_weights(
+            (f"vision_model.{name.removeprefix('vision_model.')}", x) for name, x in weights
+        )
+
+
 def transformers_modules(model: torch.nn.Module) -> Iterator[ModuleType]:
     """Yields the Transformers modelling modules that define the layers of `model`."""
     for name in {type(layer).__module__ for layer in model.modules()}:

@@ -40,6 +40,12 @@ def torch_replacements(device: Device) -> list[tuple[Any, str, Any]]:
     """
     if device.torch_type == "cuda":
         return []
+    # Gemma 4's tower sizes its batches by this, and not every driver tells the free memory.
+    memory = (
+        torch.accelerator,
+        "get_memory_info",
+        lambda *_: (device.free_memory(), device.total_memory()),
+    )
     if device.is_gpu:
         api = getattr(torch, device.torch_type)
 
@@ -49,6 +55,7 @@ def torch_replacements(device: Device) -> list[tuple[Any, str, Any]]:
         same_on_xpu = ("current_stream", "stream", "set_stream", "graph", "graph_pool_handle")
         # partial() makes each a new object, because Dynamo rejects one function under two names.
         return [
+            memory,
             (torch.cuda, "Stream", api.Stream),
             (torch.cuda, "Event", event),
             (torch.cuda, "CUDAGraph", api.XPUGraph),
@@ -60,6 +67,7 @@ def torch_replacements(device: Device) -> list[tuple[Any, str, Any]]:
         ]
     no_ops = ("synchronize", "set_stream", "empty_cache", "empty_host_cache")
     return [
+        memory,
         (torch, "Stream", _Finished),
         (torch, "Event", _Finished),
         (torch.cuda, "Stream", _Finished),

@@ -229,6 +229,10 @@ class QuantizedLinearMethod(LinearMethodBase):
         ]
         return shards.rows(part, torch.cat(spans).to(device))
 
+    def keep_16_bit(self) -> None:
+        """Leaves weights that arrive in 16 bits as they are. Call it before they are loaded."""
+        self._quantizer = None
+
     def _convert(self, held: tuple[int, ...]) -> Plain | act_order.Reordered:
         """Returns this rank's part of the shards `held`, in plain form and on the device."""
         device, n = current_device().torch_device, sum(self._sizes[i] for i in held)

@@ -18,12 +18,13 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_arc import envs
-from vllm_arc.config import sizing
+from vllm_arc.config import modalities, sizing
 from vllm_arc.device import current_device, watchdog
 from vllm_arc.ops.arrivals import arrival_counters
 from vllm_arc.parallel import affinity, communicator, pipeline, rendezvous
 from vllm_arc.patches import on_demand
 from vllm_arc.selftest import startup_gate
+from vllm_arc.worker import tower_trial
 from vllm_arc.worker.graphs import step_graphs
 from vllm_arc.worker.model_runner import ArcModelRunner
 from vllm_arc.worker.required_kernels import required_kernels
@@ -60,6 +61,8 @@ class _OutputWithDeadline(AsyncModelRunnerOutput):
 
 class ArcWorker(Worker):
     """vLLM's GPU worker, with every wait for the device under the watchdog."""
+
+    _unserved_modalities: tuple[str, ...] = ()
 
     def _validate_triton(self) -> None:
         """Skips vLLM's check, since no Triton kernel is launched."""
@@ -121,7 +124,7 @@ class ArcWorker(Worker):
         """Loads the model and builds its kernels.
 
         If one of them fails its self-test, the device changes to the generic kernels and the model
-        is loaded again.
+        is loaded again. It is also loaded again, without its towers, if none of those can run.
         """
         threads = torch.get_num_threads()
         while True:
@@ -129,9 +132,12 @@ class ArcWorker(Worker):
             # vLLM has limited torch to one thread, but on the CPU device torch does real work.
             if not current_device().is_gpu:
                 torch.set_num_threads(threads)
-            if not envs.selftest() or self._kernels_pass():
+            if envs.selftest() and not self._kernels_pass():
+                logger.warning(
+                    "The model is loaded again, to pack its weights for the new kernels."
+                )
+            elif self._keeps_its_towers():
                 break
-            logger.warning("The model is loaded again, to pack its weights for the new kernels.")
             self._recreate_model_runner()
         arrival_counters(current_device())  # before the memory is measured, and outside any graph
         current_device().limit_memory()
@@ -148,6 +154,22 @@ class ArcWorker(Worker):
             names, self.model_config.dtype, self.cache_config.cache_dtype
         )
         return not communicator.first_problem(None if passed else "a kernel failed")
+
+    def _keeps_its_towers(self) -> bool:
+        """Switches off the modalities that cannot run, and returns False if that leaves none."""
+        with (
+            set_current_vllm_config(self.vllm_config),
+            watchdog.deadline("its first image", watchdog.START_UP_STEPS),
+        ):
+            failed = list(tower_trial.unserved_modalities(self.model_runner))
+        for modality in failed:
+            modalities.switch_off(self.model_config, modality)
+        self._unserved_modalities += tuple(failed)
+        return not failed or self.model_config.supports_multimodal_inputs
+
+    def unserved_modalities(self) -> tuple[str, ...]:
+        """Tells the engine core which modalities have been switched off."""
+        return self._unserved_modalities
 
     def _recreate_model_runner(self) -> None:
         self.model_runner.shutdown()

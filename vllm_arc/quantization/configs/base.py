@@ -154,10 +154,8 @@ class ArcQuantizationConfig(QuantizationConfig):
             if scheme is None:
                 return None
         # Routers and a gated delta net's gates are tiny, and an error in them picks other experts
-        # or builds up in the state. A vision tower runs only large GEMMs, which would not gain.
-        keep_16_bit = isinstance(layer, GateLinear) or {"in_proj_ba", "visual"} & {
-            *prefix.split(".")
-        }
+        # or builds up in the state.
+        keep_16_bit = isinstance(layer, GateLinear) or "in_proj_ba" in prefix.split(".")
         quantizer = quantize.SCHEMES[scheme] if scheme and not keep_16_bit else None
         method = QuantizedLinearMethod(prefix, layout or CheckpointLayout(), quantizer)
         # The Transformers backend adds to the mapping after it has made the layer.
