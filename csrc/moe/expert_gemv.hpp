@@ -3,6 +3,7 @@
 #pragma once
 
 #include "fused/deferred_norm.hpp"
+#include "fused/relu_squared.hpp"
 #include "gemm/packed_matrix.hpp"
 
 namespace arc {
@@ -46,6 +47,7 @@ struct ExpertGemv {
   i32 top_k;
   i32 shared_count;
   i32 activation;  // see split_k.hpp
+  i32 ungated;     // whether this is the up projection of experts that take its squared ReLU
   f32 shared_scale;
   i32 square_count;
   i32 squares_pitch;  // see NormProducer for this and the next two
@@ -142,6 +144,7 @@ struct ExpertGemv {
       f32 value = 0.f;
       if (live) {
         value = split.gated ? gate(total(0), total(1), activation) : total(0);
+        if (ungated) value = relu_squared(value);
         if (addend) value += shared_weight(token) * to_float(addend[i64(row) * n + output]);
       }
       const bool is_early = output == out_block.own_output();

@@ -3,7 +3,7 @@ import torch
 
 from tests.support.memory import assert_matches, place, random
 from vllm_arc.ops import reference
-from vllm_arc.ops.activation import ACTIVATIONS, gated_activation
+from vllm_arc.ops.activation import ACTIVATIONS, gated_activation, relu_squared
 from vllm_arc.ops.norm import add_rms_norm, rms_norm
 from vllm_arc.ops.rotary import rotary, rotary_heads_first
 
@@ -93,3 +93,12 @@ def test_bad_arguments_are_named():
         rotary(x, x, x[:, 0], x[:, 1])
     with pytest.raises(ValueError, match="'relu'"):
         gated_activation(x, "relu")
+
+
+@pytest.mark.parametrize("shape", [(0, 8), (1, 5), (3, 1857)])
+def test_relu_squared(shape, dtype):
+    x = random(*shape, dtype=dtype, scale=4.0)
+    expected = reference.relu_squared(x).to(dtype)
+    assert torch.equal(relu_squared(x), expected)
+    assert torch.equal(relu_squared(x, in_place=True), expected)
+    assert relu_squared(x.fill_(torch.nan)).isnan().all()

@@ -4,6 +4,7 @@ import torch
 from tests.kernels.test_quantized_linear import random_quantized
 from tests.support.memory import assert_matches, place, random
 from vllm_arc.ops import reference
+from vllm_arc.ops.activation import RELU_SQUARED
 from vllm_arc.ops.moe import experts
 from vllm_arc.ops.moe.expert_gemv import max_tokens
 from vllm_arc.ops.moe.mlp import expert_mlp
@@ -70,7 +71,7 @@ class Layer:
                 else random(n, k, dtype=dtype, scale=k**-0.5)
             )
 
-        shapes = (width, hidden), (width, hidden), (hidden, width)
+        shapes = *[(width, hidden)] * (1 if activation == RELU_SQUARED else 2), (hidden, width)
         # Only some experts have zero points.
         stored = [
             [matrix(*shape, form in (INT4, INT8) and e % 2) for shape in shapes]
@@ -165,6 +166,14 @@ def test_several_tokens_on_the_decode_path():
 )
 def test_quantized_experts(form, group, dtype, tokens):
     Layer(dtype, form, group, width=96 if form == MXFP4 else 88).check(tokens)
+
+
+@pytest.mark.slow_if_simulated
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("form", [INT4, FP8], ids=lambda form: form.name)
+def test_ungated_experts_of_nemotrons_width(form, tokens):
+    """1,856 values end in the middle of a group of 128."""
+    Layer(BF16, form, count=3, hidden=64, width=1856, activation=RELU_SQUARED).check(tokens)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

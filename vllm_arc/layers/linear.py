@@ -151,6 +151,9 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         weights = method.weights
     else:
         replacement = _METHODS.get(type(method))
+        if replacement and isinstance(layer, GateLinear):
+            # vLLM widens some routers' weights to float32 on devices that lack its router GEMM.
+            layer.to(dtype)
         if not replacement or layer.weight.dtype != dtype or not linear.suits_gemv(layer.weight):
             return None
         Rebinding.LINEAR_METHOD.install(layer, replacement())

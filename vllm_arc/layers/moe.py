@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from vllm.distributed import get_dp_group, get_tp_group, tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import LayerBinding
@@ -179,6 +180,7 @@ def _parallelize(layer: Any, op: MoEOp) -> Callable[[Tensor], Tensor]:
 def _rebind_forward(layer: Any, experts: Experts, dtype: torch.dtype) -> MoEOp:
     shared = layer.shared_experts and layer.shared_experts._layer
     gate, scale = layer.gate, layer.routed_scaling_factor
+    to_latent, from_latent = layer.routed_input_transform, layer.routed_output_transform
     # To avoid overflow in fp16, DeepSeek scales the shared experts down, not the routed ones up.
     guarded = (
         layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and shared and dtype == torch.float16
@@ -191,7 +193,11 @@ def _rebind_forward(layer: Any, experts: Experts, dtype: torch.dtype) -> MoEOp:
     ) -> Tensor:
         logits = router_logits if gate is None else gate(hidden_states)
         logits = logits[0] if isinstance(logits, tuple) else logits
-        return reduce(op(hidden_states, logits, None if shared is None else shared(hidden_states)))
+        added = None if shared is None else shared(hidden_states)
+        if to_latent is None:
+            return reduce(op(hidden_states, logits, added))
+        routed = from_latent(reduce(op(to_latent(hidden_states)[0], logits, None)))[0]
+        return routed if added is None else routed.add(reduce(added), alpha=op.shared_scale)
 
     Rebinding.MOE.install(layer, forward)
     return op
@@ -214,9 +220,11 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     if not isinstance(layer, MoERunner):
         return None
     experts = layer.routed_experts.quant_method.experts
-    extras = (layer.routed_input_transform, layer.routed_output_transform, layer.shared_expert_gate)
-    if any(extra is not None for extra in extras) or "Zero" in type(layer.router).__name__:
-        raise _refuse(layer, "latent inputs, a fused shared gate or zero experts")
+    transforms = layer.routed_input_transform, layer.routed_output_transform
+    if any(transforms) and not all(isinstance(one, LinearBase) for one in transforms):
+        raise _refuse(layer, "a latent space that is more than two linear layers")
+    if layer.shared_expert_gate is not None or "Zero" in type(layer.router).__name__:
+        raise _refuse(layer, "a fused shared gate or zero experts")
     names, notes = (
         [
             *experts.kernel_names(),
@@ -225,6 +233,8 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         ],
         [],
     )
+    if experts.ungated:
+        names.append(instance_name("relu_squared", dtype))
     if type(layer).forward is MoERunner.forward:
         op = _rebind_forward(layer, experts, dtype)
         assert op.routing

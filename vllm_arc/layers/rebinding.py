@@ -65,6 +65,7 @@ class Rebinding(Enum):
         f"{_LAYERS}.activation.SiluAndMul.forward_native",
         f"{_LAYERS}.activation.GeluAndMul.forward_native",
     )
+    RELU_SQUARED = "_forward_method", f"{_LAYERS}.activation.ReLUSquaredActivation.forward_native"
     ROPE = (
         "_forward_method",
         f"{_ROPE}.base.RotaryEmbedding.forward_native",

@@ -1,4 +1,4 @@
-"""The gated activations of an MLP, such as SiLU-and-mul."""
+"""The activations of an MLP: gated ones such as SiLU-and-mul, and the squared ReLU."""
 
 import functools
 
@@ -8,11 +8,12 @@ from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div
-from vllm_arc.ops.tensors import dense_rows
+from vllm_arc.ops.tensors import dense_rows, packed_rows
 
 _CODES, _NO_ACTIVATION = catalog_facts().activations, catalog_facts().no_activation
 # Only the expert GEMM has gpt-oss's clamped SwiGLU.
 ACTIVATIONS = tuple(name for name in _CODES if name != "clamped_swiglu")
+RELU_SQUARED = "relu_squared"  # of an MLP that has no gate projection
 _THREADS = 256
 
 
@@ -49,6 +50,16 @@ def gated_activation_of_halves(halves: torch.Tensor, activation: str) -> torch.T
         rows * width,
         activation_code(activation, 2 * width),
     )
+
+
+def relu_squared(x: torch.Tensor, in_place: bool = False) -> torch.Tensor:
+    """Returns relu(x) ** 2. With `in_place`, it may overwrite x."""
+    x = packed_rows(x)
+    out = x if in_place else torch.empty_like(x)
+    current_device().kernels[instance_name("relu_squared", x.dtype)].launch(
+        ceil_div(x.numel(), 8 * _THREADS), _THREADS, out=out, x=x, count=x.numel()
+    )
+    return out
 
 
 def _launch(

@@ -33,6 +33,7 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_tanh": "gelu_tanh",
     "swigluoai": "clamped_swiglu",
+    "relu2_no_mul": activation.RELU_SQUARED,
 }
 
 
@@ -48,7 +49,8 @@ def _unsupported_feature(layer: Any) -> str | None:
 
 class ExpertsMethod(FusedMoEMethodBase):
     """Collects a MoE layer's checkpoint tensors, and packs them into `experts`. Projections are
-    numbered 0 for gate, 1 for up and 2 for down."""
+    numbered 0 for gate, 1 for up and 2 for down. vLLM gives the up projection of ungated experts
+    as 0, and they have no 1."""
 
     def __init__(
         self,
@@ -96,6 +98,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         self._shapes = (width, hidden_size), (width, hidden_size), (hidden_size, width)
         self._count, self._dtype = num_experts, params_dtype
         self._activation = _ACTIVATIONS[layer.activation.value]
+        self._projections = (0, 1, 2) if layer.activation.is_gated else (0, 2)
         for part in ("w13", "w2"):
             for name in (*TENSORS, *["bias"] * self.moe.has_bias):
                 placeholder: Any = torch.nn.Parameter(
@@ -170,7 +173,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             tensor = torch.zeros_like(tensor)
         self._biases[key] = tensor.to(current_device().torch_device, self._dtype, copy=True)
 
-    def _keys(self, projections: Iterable[int] = range(3)) -> list[tuple[int, int]]:
+    def _keys(self, projections: Iterable[int]) -> list[tuple[int, int]]:
         return list(product(range(self._count), projections))
 
     def _layout_of(self, expert: int, projection: int) -> readers.CheckpointLayout:
@@ -178,12 +181,13 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     def _missing(self) -> Iterator[str]:
         """Describes each tensor that the checkpoint has not given yet."""
-        for expert, projection in self._keys():
+        names = "gate" if 1 in self._projections else "up", "up", "down"
+        for expert, projection in self._keys(self._projections):
             tensors = self._tensors.get((expert, projection), {})
             absent = readers.missing(tensors, self._layout_of(expert, projection))
             absent += ["bias"] * (self.moe.has_bias and (expert, projection) not in self._biases)
             if absent:
-                number, name = self._global[expert], ("gate", "up", "down")[projection]
+                number, name = self._global[expert], names[projection]
                 yield f"the {', '.join(absent)} of expert {number}'s {name} projection"
 
     def _read(self, expert: int, projection: int) -> Tensor | QuantizedWeight:
@@ -238,22 +242,22 @@ class ExpertsMethod(FusedMoEMethodBase):
     def pack_if_complete(self) -> None:
         if self.experts or any(self._missing()):
             return
-        every = range(self._count)
+        every, projections = range(self._count), self._projections
         biases: Any = None
         if self._biases:
-            biases = tuple(torch.stack([self._biases.pop((e, p)) for e in every]) for p in range(3))
+            biases = [torch.stack([self._biases.pop((e, p)) for e in every]) for p in projections]
         with self._naming_the_layer():
-            packed = self._pack_in_one_format(self._keys((0, 1))) | self._pack_in_one_format(
-                self._keys((2,))
-            )
+            packed = self._pack_in_one_format(self._keys(projections[:-1]))
+            packed |= self._pack_in_one_format(self._keys((2,)))
             self._tensors.clear()
-            matrices = [(packed[e, 0], packed[e, 1], packed[e, 2]) for e in every]
+            matrices = [[packed[e, p] for p in projections] for e in every]
             self.experts = experts.assemble(matrices, self._activation, biases, self._resident)
         Progress.advance(self._load_config.use_tqdm_on_load)
 
     def _receive_dummies(self) -> None:
         """Gives all experts the same random values, which saves memory until they are packed."""
-        for projection, shape in enumerate(self._shapes):
+        for projection in self._projections:
+            shape = self._shapes[projection]
             values = torch.randn(shape, device=current_device().torch_device) / 1e3
             for expert in range(self._count):
                 self._receive(expert, projection, "weight", values)

@@ -101,7 +101,7 @@ def expert_gemv(
         return device.kernel_for_rows(by.family, 1), 0
 
     def launch(by: Projection, also: PackedWeight | None, out: Tensor, **own: Any) -> None:
-        (kernel, splits), gated = plan(by), by is experts.gate_up and not experts.up
+        (kernel, splits), gated = plan(by), experts.is_gated(by)
         grid = gemm_geometry.expert_gemv(
             device.card,
             kernel.constants,
@@ -115,6 +115,7 @@ def expert_gemv(
         grid = gemm_geometry.with_splits(device.card, kernel.constants, grid, splits, gated)
         own |= by.layout | {"out": out, "bias": by.bias, "n": by.n, "k": by.k}
         own["activation"] = facts.activations[experts.activation] if gated else facts.no_activation
+        own["ungated"] = experts.ungated and by is experts.gate_up
         if also:
             own |= {
                 "shared_packed": also.words,

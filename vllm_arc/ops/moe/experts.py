@@ -15,11 +15,12 @@ from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import packed_gemm, quantized_linear
 from vllm_arc.ops.activation import ACTIVATIONS as PLAIN_ACTIVATIONS
+from vllm_arc.ops.activation import RELU_SQUARED
 from vllm_arc.ops.kernel_lookup import instance_name, row_family
 from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.weight_formats import QuantizedWeight
 
-ACTIVATIONS = tuple(catalog_facts().activations)
+ACTIVATIONS = (*catalog_facts().activations, RELU_SQUARED)
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,18 @@ class Experts:
     count: int
     record_bytes: int
     records: Tensor | OffloadedExperts  # uint8 [count, record_bytes]
-    gate_up: Projection
+    gate_up: Projection  # the up projection alone, if the experts are ungated
     down: Projection
     activation: str
     up: Projection | None = None  # if it has another format; `gate_up` is then the gate alone
+
+    @property
+    def ungated(self) -> bool:
+        return self.activation == RELU_SQUARED
+
+    def is_gated(self, projection: Projection) -> bool:
+        """Returns whether the projection's launch computes a gate, an up and their activation."""
+        return projection is self.gate_up and not (self.up or self.ungated)
 
     def locate(self, topk_ids: Tensor) -> tuple[dict[str, Tensor], Tensor | None]:
         """Returns the kernels' argument that finds these experts, and memory that the caller must
@@ -128,17 +137,19 @@ def _round_up(width: int) -> int:
 def assemble(
     matrices: Sequence[Sequence[Matrix]],
     activation: str,
-    biases: tuple[Tensor, Tensor, Tensor] | None = None,
+    biases: Sequence[Tensor] | None = None,
     resident: int | None = None,
 ) -> Experts:
-    """Joins each expert's gate, up and down matrices, and the three biases [experts, n].
+    """Joins each expert's gate, up and down matrices, and the three biases [experts, n]. With
+    RELU_SQUARED there is no gate, and so there are two of each.
 
     With `resident`, the experts are kept in host memory, and only that many have room on the
     device.
     """
-    gate, up, down = matrices[0]
+    halves = 1 if activation == RELU_SQUARED else 2
+    gate, up, down = matrices[0][0], matrices[0][-2], matrices[0][-1]
     kinds = {tuple((m.label, m.family, m.n, m.k) for m in expert) for expert in matrices}
-    sizes = (gate.n, gate.k), (gate.n, gate.k), (gate.k, gate.n)
+    sizes = *[(gate.n, gate.k)] * halves, (gate.k, gate.n)
     if len(kinds) > 1 or tuple((m.n, m.k) for m in matrices[0]) != sizes:
         raise ValueError("its experts, or their gate and up projections, differ in format or size")
     apart = (gate.label, gate.family) != (up.label, up.family)
@@ -151,7 +162,7 @@ def assemble(
         )
     pieces: list[list[Tensor]] = [[] for _ in matrices]
     projections, offset = [], 0
-    for which in (slice(0, 2 - apart), slice(2, 3), *[slice(1, 2)] * apart):
+    for which in (slice(0, halves - apart), slice(halves, None), *[slice(1, 2)] * apart):
         with_zeros = any(m.zeros is not None for expert in matrices for m in expert[which])
         parts = [_parts(expert[which], with_zeros) for expert in matrices]
         first = matrices[0][which][0]

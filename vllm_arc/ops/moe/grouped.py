@@ -9,7 +9,7 @@ from vllm_arc.device import current_device
 from vllm_arc.device.base import Device, Kernel
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import choices
-from vllm_arc.ops.activation import gated_activation_of_halves
+from vllm_arc.ops.activation import gated_activation_of_halves, relu_squared
 from vllm_arc.ops.gemm_geometry import grouped_teams, tiled_columns
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div, group_threads
@@ -63,7 +63,7 @@ def grouped_mlp(
 
     def project(which: int, x: Tensor, out: Tensor) -> Tensor:
         projection, kernel = projections[which], kernels[which]
-        gated = projection is experts.gate_up and not experts.up
+        gated = experts.is_gated(projection)
         columns = tiled_columns(kernel.constants, device.manifest.tile_columns)
         teams = grouped_teams(device.card, kernel.constants, block_rows, projection.k)
         kernel.launch(
@@ -95,6 +95,8 @@ def grouped_mlp(
         x = gated_activation_of_halves(halves, experts.activation)
     else:
         x = project(0, x, x.new_empty((pairs, experts.gate_up.n)))
+    if experts.ungated:
+        x = relu_squared(x, in_place=True)
     x = project(1, x, x.new_empty((pairs, experts.down.n)))
     out = x.new_empty((count, width))
     device.kernels[instance_name("combine_experts", x.dtype)].launch(

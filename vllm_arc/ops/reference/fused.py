@@ -1,4 +1,4 @@
-"""References for RMSNorm, RoPE and the gated activations."""
+"""References for RMSNorm, RoPE and the activations."""
 
 import torch
 from torch.nn import functional
@@ -78,6 +78,10 @@ def qk_norm_rope_kv_write(
         rope.interleaved,
         rope.axis_of_pair,
     )
+
+
+def relu_squared(x: torch.Tensor) -> torch.Tensor:
+    return x.float().relu().square()
 
 
 def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from vllm_arc.ops.activation import RELU_SQUARED
 from vllm_arc.ops.moe.routing import Routing
-from vllm_arc.ops.reference.fused import gated_activation
+from vllm_arc.ops.reference.fused import gated_activation, relu_squared
 from vllm_arc.ops.reference.gemm import linear
 
 
@@ -30,15 +31,19 @@ def expert_mlp(
     topk_ids: torch.Tensor,
     weights: torch.Tensor,
 ) -> torch.Tensor:
-    """`matrices` has each expert's gate, up and down; `biases` is those three, [experts, n]."""
+    """`matrices` has each expert's gate, up and down; `biases` is those three, [experts, n].
+    Ungated experts have only up and down."""
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert, (gate, up, down) in enumerate(matrices):
+    for expert, (*inner, down) in enumerate(matrices):
         own = [None] * 3 if biases is None else [bias[expert] for bias in biases]
-        gated, linear_part = linear(x, gate, own[0]), linear(x, up, own[1])
-        if activation == "clamped_swiglu":
-            gated = gated.clamp(max=7)
-            hidden = gated * (1.702 * gated).sigmoid() * (linear_part.clamp(-7, 7) + 1)
+        halves = [linear(x, matrix, bias) for matrix, bias in zip(inner, own, strict=False)]
+        if activation == RELU_SQUARED:
+            hidden = relu_squared(*halves)
+        elif activation == "clamped_swiglu":
+            gated = halves[0].clamp(max=7)
+            hidden = gated * (1.702 * gated).sigmoid() * (halves[1].clamp(-7, 7) + 1)
         else:
-            hidden = gated_activation(torch.cat([gated, linear_part], dim=-1), activation)
-        out += (weights * (topk_ids == expert)).sum(-1, keepdim=True) * linear(hidden, down, own[2])
+            hidden = gated_activation(torch.cat(halves, dim=-1), activation)
+        share = (weights * (topk_ids == expert)).sum(-1, keepdim=True)
+        out += share * linear(hidden, down, own[-1])
     return out

@@ -1,4 +1,4 @@
-"""Self-test problems for RMSNorm, the gated activations, and RoPE with the KV cache write."""
+"""Self-test problems for RMSNorm, the activations, and RoPE with the KV cache write."""
 
 import torch
 
@@ -27,6 +27,10 @@ def activations(dtype: torch.dtype, width: int) -> Pairs:
             randn(dtype, 3, 2 * width),
             name,
         )
+
+
+def relu_squared(dtype: torch.dtype) -> Pairs:
+    yield from compare(activation.relu_squared, reference.relu_squared, randn(dtype, 3, 1163))
 
 
 def dflash_layers(dtype: torch.dtype) -> Pairs:
