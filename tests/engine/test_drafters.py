@@ -29,7 +29,7 @@ from tests.support.engines import (
     tiny_model,
 )
 from tests.support.images import IMAGE, tiny_processor, tiny_vision_model
-from tests.support.parity import FP16_WORST
+from tests.support.parity import FP16_ERROR, FP16_WORST
 from vllm_arc.ops import reference
 
 pytestmark = pytest.mark.usefixtures("main_device")
@@ -239,7 +239,12 @@ def test_drafts_are_the_references_and_replies_do_not_change(served, prefix):
     short = torch.cat(list(shortfalls(served, outputs, proposals)))
     print(f"{len(short)} drafts, {int((short > 0).sum())} differ, by {short[short > 0].tolist()}")
     # Rounding may turn a near tie, and those are rare.
-    assert len(short) > 30 and short.max() <= FP16_WORST and short.count_nonzero() < len(short) / 20
+    assert len(short) > 30 and short.count_nonzero() < len(short) / 20
+    # A quantized cache rounds more. One draft of DFlash2 on the hybrid falls 0.053 short.
+    is_coarse = "kv_cache_dtype" in served.case.options or (
+        served.case.drafter is drafters.DFlash2 and served.case.family == "qwen3.5"
+    )
+    assert short.max() <= (FP16_WORST if is_coarse else FP16_ERROR)
 
 
 def test_a_grammar_holds_for_drafts(served):
