@@ -114,6 +114,7 @@ SERVED = {
 # By the code that refuses them.
 REFUSED = {
     "config/model_config.py": "quantization_config",
+    "config/unsupported_options.py": "aux_output_config\nAttentionConfig: hisparse_config",
     "config/unsupported.py": """
         cpu_offload_gb offload_group_size
         SpeculativeConfig: rejection_sample_method enable_adaptive_verification
@@ -181,6 +182,7 @@ IGNORED = {
         CompilationConfig: encoder_cudagraph_token_budgets encoder_cudagraph_max_token_budget
         CompilationConfig: encoder_cudagraph_max_vision_items_per_batch
         CompilationConfig: encoder_cudagraph_max_frames_per_batch
+        CompilationConfig: compile_mm_encoder cudagraph_mm_encoder
     """,
     "vLLM ignores it too, with a warning.": "max_parallel_loading_workers",
     "vLLM fills them in from other options or from the model.": """
@@ -194,17 +196,5 @@ IGNORED = {
         SchedulerConfig: runner_type is_multimodal_model
         SpeculativeConfig: target_model_config target_parallel_config draft_model_config
         SpeculativeConfig: draft_parallel_config
-    """,
-}
-
-# Known gaps: these are not served, but nothing refuses them, and they reach vLLM's code unchanged.
-UNCHECKED = {
-    "It is a second way to the refused --enable-return-routed-experts.": "aux_output_config",
-    "They need NVIDIA's software.": """
-        ray_workers_use_nsight mm_ipc_gpu_memory_gb
-        AttentionConfig: hisparse_config
-    """,
-    "They would trace or capture the vision tower.": """
-        CompilationConfig: compile_mm_encoder cudagraph_mm_encoder
     """,
 }

@@ -29,7 +29,7 @@ def vllms_options():
 
 def classified():
     names = [*UNSERVED_OPTIONS, *KERNEL_OPTIONS]
-    for groups in (options.SERVED, options.REFUSED, options.IGNORED, options.UNCHECKED):
+    for groups in (options.SERVED, options.REFUSED, options.IGNORED):
         for line in "\n".join(groups.values()).splitlines():
             owner, _, fields = line.strip().rpartition(":")
             names += [f"{owner}.{field}" if owner else field for field in fields.split()]

@@ -240,6 +240,24 @@ def test_an_unserved_option_is_vllms_and_is_documented(name, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("option", "field", "value"),
+    [
+        ("aux_output_config", "enable_return_routed_experts", True),
+        ("attention_config", "hisparse_config", {}),
+    ],
+)
+def test_an_unserved_field_of_a_config_is_refused(configure, option, field, value):
+    with pytest.raises(ValueError, match=f"does not serve {field} in --{option.replace('_', '-')}"):
+        configure(**{option: {field: value}})
+
+
+def test_encoders_stay_eager_whatever_the_compilation_config_asks(configure):
+    asked = {"compile_mm_encoder": True, "cudagraph_mm_encoder": True}
+    resolved = configure(compilation_config=asked).compilation_config
+    assert not resolved.compile_mm_encoder and not resolved.cudagraph_mm_encoder
+
+
+@pytest.mark.parametrize(
     ("backend", "changes", "message"),
     [
         (None, {"head_size": 20}, "head size 20"),

@@ -92,6 +92,10 @@ def apply(config: VllmConfig) -> None:
     unfused = plain if settings.mode is None else settings.mode == CompilationMode.NONE
     settings.mode = CompilationMode.NONE if unfused else CompilationMode.DYNAMO_TRACE_ONCE
     settings.backend = ours
+    for option in ("compile_mm_encoder", "cudagraph_mm_encoder"):
+        if getattr(settings, option):
+            logger.info("vllm-arc runs image and audio encoders eagerly, so it ignores %s.", option)
+            setattr(settings, option, False)
 
     mode = settings.cudagraph_mode
     if model is None or model.enforce_eager or model.runner_type == "pooling":

@@ -30,8 +30,10 @@ UNSERVED_OPTIONS = (
     "kv_transfer_config",
     "mm_encoder_attn_dtype",
     "mm_encoder_only",
+    "mm_ipc_gpu_memory_gb",
     "monokernel",
     "prefill_context_parallel_size",
+    "ray_workers_use_nsight",
     "return_sampling_mask",
     "ubatch_size",
     "use_fp64_gumbel",
@@ -40,11 +42,19 @@ UNSERVED_OPTIONS = (
     "watermark_config",
     "weight_transfer_config",
 )
+# So do these fields of the options that take a whole config.
+UNSERVED_FIELDS = {
+    "attention-config": "hisparse_config",
+    "aux-output-config": "enable_return_routed_experts",
+}
 
 
 def refuse_options(arguments: EngineArgs) -> None:
-    """Raises ValueError if one of `UNSERVED_OPTIONS` is set, before vLLM acts on any of them."""
+    """Raises ValueError if an unserved option or field is set, before vLLM acts on any of them."""
     for name in UNSERVED_OPTIONS:
         value, default = getattr(arguments, name), getattr(EngineArgs, name, None)
         if value and value != default:
             raise ValueError(f"vllm-arc does not serve --{name.replace('_', '-')}. Leave it out.")
+    for flag, field in UNSERVED_FIELDS.items():
+        if getattr(getattr(arguments, flag.replace("-", "_")), field):
+            raise ValueError(f"vllm-arc does not serve {field} in --{flag}. Leave it out.")
