@@ -33,6 +33,21 @@ def set_default_loader(loader: type) -> None:
 
 
 @functools.cache
+def _pool_in_float32() -> None:
+    """Widens the input of a pooler's sigmoid, softmax or normalization.
+
+    vLLM does so only on a platform that serves whole models in float32. In bfloat16, the sigmoid
+    of every logit above 6.3 is 1, so a reranker's best documents would all tie.
+    """
+    from vllm.model_executor.layers.pooler.activations import PoolerActivation
+
+    original = PoolerActivation.forward
+    PoolerActivation.forward = lambda layer, x: original(
+        layer, [one.float() for one in x] if isinstance(x, list) else x.float()
+    )
+
+
+@functools.cache
 def prepare_worker(device: Device) -> None:
     """Replaces all that vLLM's model runner would take from CUDA or Triton, once per device."""
     from vllm.model_executor.layers.mamba import abstract as mamba
@@ -82,4 +97,5 @@ def prepare_worker(device: Device) -> None:
     mamba.get_mamba_num_speculative_blocks = gated_delta_backend.speculative_pages
     set_experts_method(moe_method.method_for)
     set_default_loader(ArcModelLoader)
+    _pool_in_float32()
     mla.register()

@@ -149,6 +149,8 @@ class ArcQuantizationConfig(QuantizationConfig):
         if not isinstance(layer, LinearBase | ParallelLMHead):
             return None
         layout, scheme = self.layout_of(layer, prefix), self._layers_scheme()
+        if prefix.rpartition(".")[2] in ("score", "classifier"):
+            scheme = None  # it has a row for each label, and its error would be the result's
         if isinstance(layer, ParallelLMHead) and layout is None:
             scheme = _head_scheme(self._scheme)
             if scheme is None:
