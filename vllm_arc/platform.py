@@ -88,6 +88,12 @@ class ArcPlatform(Platform):
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
     @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm_arc.config import encoder_decoder
+
+        encoder_decoder.check_request(processed_inputs)
+
+    @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:

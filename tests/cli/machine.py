@@ -42,7 +42,16 @@ class Machine:
         self._loader = loader
         self.driver("1.15.39122", "1.32.0")
         self.write("venv/site/vllm_arc-0.1.0.dist-info/METADATA", _OURS)
-        for name in ("vllm", "torchvision", "packaging", "gguf", "transformers", "pydantic"):
+        for name in (
+            "vllm",
+            "torchvision",
+            "packaging",
+            "gguf",
+            "transformers",
+            "pydantic",
+            "av",
+            "soundfile",
+        ):
             self.package(name, metadata.version(name))
         self.package("torch", "2.14.0+xpu")
         shutil.copy(Path(__file__).with_name("made_up_torch.py"), self.site / "torch.py")

@@ -128,6 +128,19 @@ def test_what_the_patches_for_loading_and_requests_replace():
     assert "LRUCacheWorkerLoRAManager(" in source("v1/worker/lora_model_runner_mixin.py")
 
 
+def test_what_the_patches_for_speech_and_pooling_replace():
+    assert "sampling_params.update_from_generation_config(" in source(
+        "v1/engine/input_processor.py"
+    )
+    audio = source("multimodal/media/audio.py")
+    assert "return load_audio_pyav(" in audio and "if needs_resampling" in audio
+    assert "attn_metadata.slot_mapping = slot_mapping" in source(
+        "model_executor/layers/attention/cross_attention.py"
+    )
+    assert "skip_compiled=skip_compiled" in source("v1/worker/gpu/model_runner.py")
+    assert "self.activation(logits)" in source("model_executor/layers/pooler/seqwise/heads.py")
+
+
 def test_what_the_patches_for_several_cards_replace():
     for module in ("v1/executor/multiproc_executor.py", "v1/engine/utils.py"):
         assert "with numa_utils.configure_subprocess(" in source(module)

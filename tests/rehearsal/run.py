@@ -64,6 +64,8 @@ def stages():
                 "modalities",
                 "cache_formats",
                 "lora_and_pooling",
+                "qwen3_pooling",
+                "speech",
                 "loading",
                 "requests",
             )

@@ -23,7 +23,7 @@ from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
 from vllm_arc.ops.span_attention import Span, Spans
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ArcAttentionMetadata:
     batch: attention.RaggedBatch
     causal: bool
@@ -31,6 +31,8 @@ class ArcAttentionMetadata:
     lengths: list[tuple[int, int]] | None = None
     plans: dict[object, Any] = field(default_factory=dict)  # made by one MLA layer for the others
     spans: Spans | None = None  # of the images whose tokens attend to each other
+    # For cross-attention, vLLM sets the slots of the encoder's outputs that are new in this step.
+    slot_mapping: torch.Tensor | None = None
 
 
 def _image_spans(step: CommonAttentionMetadata) -> Iterator[Span]:
@@ -253,4 +255,4 @@ class ArcAttentionBackend(AttentionBackend):
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
-        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
+        return attn_type != AttentionType.ENCODER  # a tower has MMEncoderAttention instead

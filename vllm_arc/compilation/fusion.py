@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.sequence import IntermediateTensors
 
@@ -59,6 +60,13 @@ def as_forward(graph: fx.Graph, kept: list[torch.Tensor] | None = None) -> Calla
     return forward
 
 
+def _unless_encoding(
+    fused: Callable[..., Any], plain: Callable[..., Any], /, *args: object, **kwargs: object
+) -> Any:
+    """Runs `plain` in a step that has an encoder's outputs, since the traced step had none."""
+    return (plain if get_forward_context().skip_compiled else fused)(*args, **kwargs)
+
+
 def _reason(error: Exception) -> str:
     cause = getattr(error, "inner_exception", error)
     return str(cause) if isinstance(cause, UntraceableError) else repr(cause)[:300]
@@ -98,7 +106,10 @@ def fuse(
                 trace_cache.store(entry, trace, config.compilation_config.traced_files)
             graph = to_graph(trace, module, ops)
             fused = passes.run(graph, longest)
-            module.forward = as_forward(graph, kept)
+            forward = as_forward(graph, kept)
+            if config.model_config.is_encoder_decoder:
+                forward = partial(_unless_encoding, forward, module.forward)
+            module.forward = forward
             report.fused += fused
         except Exception as error:  # Dynamo raises many types; _log() reports the fallback
             logger.debug("Tracing failed", exc_info=True)

@@ -58,6 +58,9 @@ def _choose_buckets(config: VllmConfig, mode: CUDAGraphMode) -> None:
     decode, mixed = _default_buckets(config)
     if settings.cudagraph_capture_sizes:
         decode = mixed = tuple(settings.cudagraph_capture_sizes)
+    if config.model_config.is_encoder_decoder:
+        # A step with a prompt also has the encoder's outputs, and so runs eagerly.
+        settings.prefill_cudagraph_capture_token_sizes = []
     tokens = min(
         settings.max_cudagraph_capture_size or scheduler.max_num_batched_tokens,
         scheduler.max_num_batched_tokens,

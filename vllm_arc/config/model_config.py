@@ -8,7 +8,7 @@ from vllm import AsyncEngineArgs, EngineArgs
 from vllm import envs as vllm_envs
 from vllm.config import ModelConfig
 
-from vllm_arc.config import cuda_only_models, hf_config, modalities
+from vllm_arc.config import cuda_only_models, encoder_decoder, hf_config, modalities
 from vllm_arc.config.kernel_options import drop_kernel_choices
 from vllm_arc.config.unsupported_options import refuse_options
 from vllm_arc.parallel import affinity
@@ -55,6 +55,7 @@ def check_and_create_model_config(
         raise configs.refuse("--quantization-config")
     hf_config.apply(model)
     modalities.apply(model)
+    encoder_decoder.fit_one_input_in_a_step(arguments, model)
     # vLLM would force its Triton attention on Gemma 4, because its layers have two head sizes.
     if (
         model.hf_text_config.model_type.startswith("gemma4")

@@ -13,7 +13,7 @@ from vllm import envs as vllm_envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_arc.config import additional_config, cuda_only_models
+from vllm_arc.config import additional_config, cuda_only_models, encoder_decoder
 from vllm_arc.ops import gated_delta, kv_cache_formats
 from vllm_arc.quantization import configs
 
@@ -203,7 +203,7 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
             f"latent attention with {kind} RoPE of these parameters",
             "It takes plain RoPE, or YaRN without an attention_factor.",
         )
-    yield model.is_encoder_decoder, "encoder-decoder models", use_a_decoder
+    yield from encoder_decoder.problems(config)
     yield (
         model.is_mm_prefix_lm and model.use_mla,
         "bidirectional attention within images together with latent attention",

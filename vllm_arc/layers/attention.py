@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, CrossAttention
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from vllm_arc.attention.backend import ArcAttentionImpl
@@ -187,7 +187,8 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
             scales = {"key_scale": layer._k_scale_float, "value_scale": layer._v_scale_float}
             layer.impl.kv_format = replace(kv_format, **scales)
             note = "scales of 1" if layer.impl.kv_format == kv_format else "the checkpoint's scales"
-        what = f"attention over {kv_format.name}" if kv_format else "attention"
+        what = "cross-attention" if isinstance(layer, CrossAttention) else "attention"
+        what += f" over {kv_format.name}" if kv_format else ""
         layer.impl.sees_spans = _sees_spans(layer)
         what += " with bidirectional images" * layer.impl.sees_spans
         return LayerBinding(

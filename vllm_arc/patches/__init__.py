@@ -38,7 +38,7 @@ def _before_an_engine() -> None:
     from vllm_arc.config import additional_config, gguf_arguments, model_config, sizing
     from vllm_arc.device import current_device
     from vllm_arc.gguf.locate import names_gguf
-    from vllm_arc.patches import engine_args, logs, modalities, parallel, requests, server
+    from vllm_arc.patches import engine_args, logs, modalities, parallel, requests, server, speech
     from vllm_arc.quantization import configs
 
     configs.register()
@@ -53,6 +53,7 @@ def _before_an_engine() -> None:
     parallel.apply()
     requests.apply()
     server.guard_every_route()
+    speech.apply()
 
 
 def _with_a_config() -> None:

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers.attention.cross_attention import create_cross_attention_backend
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.gpu.model_runner import ExecuteModelState
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.encoder_decoder import EncoderDecoderModelState
 
-from vllm_arc.attention.backend import ArcMetadataBuilder
+from vllm_arc.attention.backend import ArcAttentionBackend, ArcMetadataBuilder
 from vllm_arc.attention.gated_delta_backend import HybridModelState, StateBatchBuilder
 from vllm_arc.device import current_device
 from vllm_arc.ops.launch_geometry import ceil_div
@@ -25,7 +27,9 @@ from vllm_arc.ops.launch_geometry import ceil_div
 # These only make views of the runner's buffers. Any other, even a subclass, may have buffers of its
 # own to fill at each step.
 _STATELESS_BUILDERS = ArcMetadataBuilder, StateBatchBuilder
-_MODEL_STATES = DefaultModelState, HybridModelState
+# Cross-attention's has the encoder's lengths, which stay the same while the requests do.
+_CROSS_BUILDER = create_cross_attention_backend(ArcAttentionBackend).get_builder_cls()
+_MODEL_STATES = DefaultModelState, HybridModelState, EncoderDecoderModelState
 
 
 def _drafts_in_full(runner: Any, step: SchedulerOutput) -> bool:
@@ -48,7 +52,7 @@ class SteadyDecode:
         return (
             type(runner.model_state) in _MODEL_STATES
             and bool(builders)
-            and all(type(builder) in _STATELESS_BUILDERS for builder in builders)
+            and all(type(builder) in (*_STATELESS_BUILDERS, _CROSS_BUILDER) for builder in builders)
             and runner.lora_config is None
             and runner.masked_token_ids is None
             and not (runner.use_pp or runner.use_dcp or runner.dp_size > 1)
@@ -127,7 +131,7 @@ class SteadyDecode:
 
     def _advance(self) -> None:
         runner, batch, device = self._runner, self._batch, current_device()
-        tables, rope = runner.block_tables, runner.model_state.rope_state
+        tables, rope = runner.block_tables, getattr(runner.model_state, "rope_state", None)
         threads = device.manifest.subgroup_size
         device.kernels["advance_decode"].launch(
             ceil_div(tables.num_kv_cache_groups * batch.num_tokens, threads),
