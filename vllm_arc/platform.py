@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # vLLM would warn about VLLM_* variables that it does not know.
 vllm_envs.environment_variables.update(envs.VARIABLES)
 
+patches.install(patches.Stage.PLATFORM)
 _device = current_device()
 
 
@@ -54,6 +55,8 @@ class ArcPlatform(Platform):
         from vllm_arc.compilation import settings
 
         settings.apply(vllm_config)
+        # Neither SYCL runtime survives a fork.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
     @classmethod
     def get_compile_backend(cls) -> str:
@@ -82,9 +85,8 @@ class ArcPlatform(Platform):
         modalities.keep_spans_whole(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_arc.worker.worker.ArcWorker"
-        # Neither SYCL runtime survives a fork, and spawning breaks scripts that have no main
-        # guard, so LLM() keeps its engine in the caller's process. The server always spawns.
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        # Spawning breaks scripts that have no main guard, so LLM() keeps its engine in the caller's
+        # process. The server always spawns.
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
     @classmethod

@@ -1,6 +1,7 @@
 """The command line: its help, its two forms of output and its exit status."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -99,3 +100,13 @@ def test_a_checkout_in_which_nothing_is_installed():
     assert (result.returncode, result.stderr) == (1, "")
     messages = [finding["message"] for finding in json.loads(result.stdout)["findings"]]
     assert any("vllm-arc is not installed" in message for message in messages)
+
+
+@pytest.mark.slow
+def test_the_doctor_passes_where_nothing_has_bytecode_yet(tmp_path):
+    variables = {"PYTHONPYCACHEPREFIX": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [sys.executable, "-m", "vllm_arc.cli", "doctor"]
+    result = subprocess.run(
+        command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=False
+    )
+    assert result.returncode == 0 and "0 errors" in result.stdout, result.stdout

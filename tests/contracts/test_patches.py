@@ -4,6 +4,7 @@ vllm_surface.txt shows that a patched name exists; these tests show that it is s
 the patch expects. After a failure, search vllm_arc/patches/ for the name in the missing line.
 """
 
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ from transformers.models.llama import modeling_llama
 
 from vllm_arc.device.xpu import XpuDevice
 from vllm_arc.layers import rotary
+from vllm_arc.patches import failed_start, logs, refusals
 from vllm_arc.patches.torch_api import torch_replacements
 
 VLLM = Path(vllm.__file__).parent
@@ -152,3 +154,31 @@ def test_what_the_patches_for_several_cards_replace():
     assert "self._pp_transport.send(output.tensors" in source("v1/worker/gpu_worker.py")
     assert "executor.start_worker_monitor(inline=True)" in source("entrypoints/cli/serve.py")
     assert "def use_sequence_parallel_moe(" in source("config/parallel.py")
+
+
+def test_what_the_patches_for_starting_and_stopping_replace():
+    processes = source("v1/engine/utils.py")
+    assert "target=EngineCoreProc.run_engine_core" in processes
+    assert 'envs.is_set("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS")' in processes
+    spawners = processes + source("v1/utils.py") + source("v1/executor/multiproc_executor.py")
+    assert all(f'name=f"{name}' in spawners for name in failed_start.CHILD_PROCESSES)
+    for name in failed_start.CHILD_LOGGERS:
+        assert re.search(r'logger\.exception\("\w+ failed to start', source_of_module(name))
+    for name in failed_start.STARTING_A_CHILD:
+        assert "." in name or f'"{name}"' in source("v1/executor/abstract.py")
+    for name in refusals.CHECKING_MODULES:
+        assert importlib.util.find_spec(name)
+    assert "tqdm_class=DisabledTqdm" in source("model_executor/model_loader/weight_utils.py")
+    assert "= _run_in_subprocess(" in source("model_executor/models/registry.py")
+    assert "= _more_kv_cache_memory_hint(" in source("v1/core/kv_cache_planning.py")
+    assert "    set_ulimit()" in source("entrypoints/launchers/launcher.py")
+
+
+def source_of_module(name):
+    return Path(importlib.util.find_spec(name).origin).read_text()
+
+
+def test_the_corrected_lines_are_still_logged_there():
+    for name, pattern, _ in logs.CORRECTIONS:
+        words = re.match(r"\(?([\w -]+)", pattern)[1].strip()
+        assert f'"{words}' in source_of_module(name), (name, words)

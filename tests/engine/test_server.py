@@ -19,7 +19,7 @@ from benchmarks.load import mix
 from benchmarks.load.server import Server
 from tests.support.engines import SMOL
 from tests.support.requests import odd_requests
-from tests.support.servers import ROOT, free_port
+from tests.support.servers import ROOT, complaints, free_port
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 CITY = {
@@ -91,6 +91,16 @@ def server(request, tmp_path_factory):
 def chat(server, messages=QUESTION, **settings):
     settings = {"temperature": 0, "max_tokens": 24, **settings}
     return server.chat.completions.create(model=SMOL, messages=messages, **settings)
+
+
+def test_the_start_is_quiet_and_names_its_waits(server):
+    """First, since the log of a request may hold a warning."""
+    log = server.log.read_text()
+    assert not complaints(log)
+    waits = ["Starting the engine's process", "Loading safetensors", "Building kernels: 100%"]
+    waits += ["Tracing and fusing", "Capturing graphs: 100%", "Checking graphs: 100%"]
+    assert [wait for wait in waits if wait not in log] == []
+    assert ("Quantizing the weights to sym_int4" in log) == (server.scheme == "sym_int4")
 
 
 def test_chat(server):
@@ -215,8 +225,10 @@ def test_the_exit_status_tells_a_dead_engine_from_a_wanted_stop(server):
     children = psutil.Process(server.process.pid).children(recursive=True)
     (engine,) = (child for child in children if "EngineCore" in child.name())
     if server.scheme == "bf16":
+        before = len(server.log.read_text())
         engine.parent().terminate()
         assert server.process.wait(timeout=120) == 0
+        assert not complaints(server.log.read_text()[before:])
     else:
         engine.kill()
         assert server.process.wait(timeout=120) != 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,6 +22,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def complaints(log):
+    """Returns the lines that a healthy start or stop must not print. Paths may hold any word."""
+    pattern = r"warn|error|traceback|cuda|inductor|^W\d{4} "
+    lines = (re.sub(r"/\S+", "", line) for line in log.splitlines() if "Route: " not in line)
+    return [line for line in lines if re.search(pattern, line, re.IGNORECASE)]
+
+
 @dataclass
 class Server:
     process: subprocess.Popen
@@ -34,6 +42,12 @@ class Server:
                 return self
             time.sleep(0.5)
         raise AssertionError(f"The server did not start:\n{self.log.read_text()[-8000:]}")
+
+    def await_line(self, words):
+        deadline = time.monotonic() + 600
+        while words not in self.log.read_text():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.1)
 
     def survivors(self):
         """Returns the processes of its session, after a moment for the last ones to end."""

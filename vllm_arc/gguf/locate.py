@@ -7,6 +7,7 @@ import huggingface_hub
 from vllm.transformers_utils.repo_utils import get_model_path, hf_api, list_repo_files
 
 from vllm_arc.gguf.paths import PART, GgufError, is_gguf, part_names
+from vllm_arc.utils.progress import DownloadBar
 
 _TAGGED = re.compile(r"(?P<source>[^:]+):(?P<tag>\w[\w./-]*)")
 # A vision tower, an importance matrix or a draft, which repositories keep beside the model.
@@ -62,6 +63,7 @@ def locate(
             allow_patterns=part_names(name),
             cache_dir=download_dir,
             token=token,
+            tqdm_class=DownloadBar,
         )
     return Path(source, name).absolute()
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_tp_group
+from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
@@ -19,6 +20,9 @@ from vllm_arc.loading.tensor_order import NamedTensor
 from vllm_arc.patches import on_demand
 from vllm_arc.quantization import unpacked_layers
 from vllm_arc.quantization.configs import GgufConfig
+from vllm_arc.quantization.linear_method import quantizes_while_loading
+
+logger = init_logger(f"vllm.{__name__}")
 
 _NAMES_SHOWN = 8
 _DOWNLOAD_AGAIN = "Download it again, or check that its config.json belongs to these weights."
@@ -137,6 +141,8 @@ class ArcModelLoader(DefaultModelLoader):
         self._ledger = unused_weights.Ledger()
         if self._checks:
             missing_weights.mark_unfilled(model)
+        if quantizes_while_loading(model_config):
+            logger.info("Quantizing the weights to %s as they load", model_config.quantization)
         with self._naming_the_tensor(), on_demand.noting_dropped_weights(unused_weights.mark_used):
             super().load_weights(model, model_config)
         self._open.close()

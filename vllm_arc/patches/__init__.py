@@ -14,6 +14,7 @@ class Stage(enum.Enum):
     """A moment at which vLLM calls the plugin."""
 
     DISCOVERY = enum.auto()  # vLLM is looking for a platform
+    PLATFORM = enum.auto()  # it has chosen ours, and is importing it
     OTHER_PLATFORM = enum.auto()  # it is loading its general plugins, and did not choose ours
     ENGINE = enum.auto()  # it is loading its general plugins, and chose our platform
     CONFIG = enum.auto()  # it has built an engine's configuration
@@ -26,11 +27,20 @@ def _at_discovery() -> None:
     logs.silence_absent_torchcodec()
 
 
+def _with_our_platform() -> None:
+    from vllm_arc.patches import failed_start, logs
+
+    logs.apply_corrections()
+    failed_start.print_refusals_last()
+
+
 def _on_another_platform() -> None:
     from vllm.platforms import current_platform
 
-    from vllm_arc.patches import engine_args
+    from vllm_arc.patches import engine_args, failed_start
 
+    if current_platform.is_unspecified():
+        failed_start.print_refusals_last()  # vLLM is about to say that there is no device
     engine_args.add_device_flag_to(current_platform)
 
 
@@ -38,7 +48,19 @@ def _before_an_engine() -> None:
     from vllm_arc.config import additional_config, gguf_arguments, model_config, sizing
     from vllm_arc.device import current_device
     from vllm_arc.gguf.locate import names_gguf
-    from vllm_arc.patches import engine_args, logs, modalities, parallel, requests, server, speech
+    from vllm_arc.patches import (
+        engine_args,
+        engine_process,
+        logs,
+        modalities,
+        parallel,
+        refusals,
+        requests,
+        server,
+        speech,
+        stopping,
+        waits,
+    )
     from vllm_arc.quantization import configs
 
     configs.register()
@@ -47,30 +69,41 @@ def _before_an_engine() -> None:
     engine_args.set_batch_defaults(lambda: sizing.batch_defaults(current_device().total_memory()))
     engine_args.set_turboquant_boundary(additional_config.boundary_layers)
     engine_args.translate_model_names(names_gguf, gguf_arguments.translate)
+    engine_process.apply()
     logs.silence_our_scheduler()
     logs.silence_replaced_kernels()
     modalities.apply()
     parallel.apply()
+    refusals.advise_on_the_kv_cache()
     requests.apply()
     server.guard_every_route()
+    server.ask_for_no_more_files_than_allowed()
     speech.apply()
+    stopping.allow_time_to_exit()
+    if stopping.is_the_server():
+        stopping.let_ctrl_c_interrupt_the_start()
+    waits.apply()
 
 
 def _with_a_config() -> None:
-    from vllm_arc.patches import server
+    from vllm_arc.patches import failed_start, server
 
+    failed_start.forget()
     server.exit_with_an_error_when_the_engine_dies()
 
 
 def _before_a_worker() -> None:
     from vllm_arc.device import current_device
-    from vllm_arc.patches import worker
+    from vllm_arc.patches import logs, worker
 
+    if not current_device().is_gpu:
+        logs.silence_pageable_memory()
     worker.prepare_worker(current_device())
 
 
 _INSTALLERS = {
     Stage.DISCOVERY: _at_discovery,
+    Stage.PLATFORM: _with_our_platform,
     Stage.OTHER_PLATFORM: _on_another_platform,
     Stage.ENGINE: _before_an_engine,
     Stage.CONFIG: _with_a_config,

@@ -1,10 +1,12 @@
-"""Patches vLLM's HTTP server: its authentication and its exit status."""
+"""Patches vLLM's HTTP server: its authentication, its limit of files and its exit status."""
 
 import functools
+import resource
 import sys
 from typing import Any
 
 OPEN_PATHS = ("/health", "/metrics")
+_ENOUGH_FILES = 4096  # sixteen connections for each request of the largest default batch
 
 
 @functools.cache
@@ -31,6 +33,19 @@ def guard_every_route() -> None:
         return JSONResponse({"error": "Unauthorized"}, status_code=401)(scope, receive, send)
 
     authenticate.AuthenticationMiddleware.__call__ = call
+
+
+def ask_for_no_more_files_than_allowed() -> None:
+    """Raises the limit of open files as far as the system allows.
+
+    vLLM asks for 65,535. Where that is too many, it warns and keeps the old limit, often 1,024.
+    """
+    if launcher := sys.modules.get("vllm.entrypoints.launchers.launcher"):
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        if 0 <= allowed < 65535:
+            launcher.set_ulimit = functools.partial(
+                launcher.set_ulimit, target_soft_limit=max(allowed, _ENOUGH_FILES)
+            )
 
 
 def exit_with_an_error_when_the_engine_dies() -> None:

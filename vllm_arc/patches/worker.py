@@ -1,6 +1,7 @@
 """Patches a worker's process before vLLM makes its model runner."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -83,7 +84,10 @@ def prepare_worker(device: Device) -> None:
     # its compiled extension. With this, it keeps the pinned buffers and copies from them.
     buffer_utils.is_uva_available = lambda: False
     buffer_utils.NonUvaBuffer = MirroredBuffer
-    register_kernels(triton_overrides.by_name())
+    # vLLM looks into every object of every module, and one of torch's warns at any look.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`torch.distributed.reduce_op` is deprecated")
+        register_kernels(triton_overrides.by_name())
     # These classes are looked up by name when an engine starts, and no platform hook chooses them.
     mamba_hybrid.MambaHybridModelState = gated_delta_backend.HybridModelState
     ngram.NgramGPUSpeculator = ngram_speculator.NgramSpeculator

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from tqdm import tqdm
-from vllm.config import get_current_vllm_config
+from vllm.config import ModelConfig, get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_arc.device import current_device
@@ -41,6 +41,11 @@ _LAYERS_WITH_PLAIN_SHARDS = (
 )
 
 
+def quantizes_while_loading(model: ModelConfig) -> bool:
+    stored = model.quantization == "gguf" or model.model_arch_config.quantization_config
+    return model.quantization is not None and not stored
+
+
 class Progress:
     """The progress bar of the layers that are being packed."""
 
@@ -66,9 +71,15 @@ class Progress:
     def abandon(cls, layer: str, cause: ValueError) -> ValueError:
         """Ends a failed load, and returns the error to raise, which names the layer."""
         cls.reset()
+        config, otherwise = (
+            get_current_vllm_config_or_none(),
+            "a 16-bit one works with --quantization sym_int4",
+        )
+        if config and config.model_config and quantizes_while_loading(config.model_config):
+            otherwise = "if it is not, leave out --quantization"
         return ValueError(
             f"vllm-arc cannot load {layer}: {str(cause).rstrip('.')}. If the checkpoint is "
-            "damaged, download it again; a 16-bit one works with --quantization sym_int4."
+            f"damaged, download it again; {otherwise}."
         )
 
     @classmethod

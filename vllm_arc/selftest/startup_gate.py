@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 
 import torch
+from tqdm import tqdm
+from vllm.config import get_current_vllm_config_or_none
 
 from vllm_arc.device import DeviceError, current_device, use_device
 from vllm_arc.ops.weight_formats import WEIGHT_FORMATS
@@ -22,7 +24,9 @@ def _failures(chosen: Callable[[], Iterable[Check]]) -> list[Result]:
         return []
     device = current_device()
     logger.info("Self-testing the %s kernels on %s", device.manifest.target, device.card.name)
-    results = [checks.run(check) for check in due]
+    config = get_current_vllm_config_or_none()
+    shown = config is not None and config.load_config.use_tqdm_on_load
+    results = [checks.run(check) for check in tqdm(due, "Self-testing", disable=not shown)]
     verdicts.store(results)
     return [result for result in results if result.problem]
 

@@ -22,6 +22,7 @@ from vllm_arc.patches import on_demand
 from vllm_arc.quantization import draft_head
 from vllm_arc.quantization.linear_method import Progress
 from vllm_arc.scheduler import ADAPTER_FAILED
+from vllm_arc.utils.progress import waiting
 from vllm_arc.worker import kv_memory
 from vllm_arc.worker.graphs.step_graphs import StepGraphs
 from vllm_arc.worker.request_failures import EmptyMaskDetector
@@ -78,6 +79,7 @@ class ArcModelRunner(GPUModelRunner):
         # A layer learns only from its first inputs whether it must fall back to torch, so one step
         # runs before the report is logged.
         with (
+            waiting("Running a first step"),
             watchdog.deadline("its first step", watchdog.START_UP_STEPS),
             self._refusing_what_needs_cuda(),
         ):
@@ -86,7 +88,10 @@ class ArcModelRunner(GPUModelRunner):
         logger.info("The %s kernels that serve this model:\n  %s", device.manifest.target, lines)
         self.fusion_report = FusionReport()
         if self.compilation_config.mode != CompilationMode.NONE:
-            with watchdog.deadline("its first step", watchdog.START_UP_STEPS):
+            with (
+                waiting("Tracing and fusing the model"),
+                watchdog.deadline("its first step", watchdog.START_UP_STEPS),
+            ):
                 ops = self.kernel_report.ops
                 self.fusion_report = fuse(models, ops, self.vllm_config, step, traceable)
 

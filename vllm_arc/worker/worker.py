@@ -24,6 +24,7 @@ from vllm_arc.ops.arrivals import arrival_counters
 from vllm_arc.parallel import affinity, communicator, pipeline, rendezvous
 from vllm_arc.patches import on_demand
 from vllm_arc.selftest import startup_gate
+from vllm_arc.utils.progress import waiting
 from vllm_arc.worker import tower_trial
 from vllm_arc.worker.graphs import step_graphs
 from vllm_arc.worker.model_runner import ArcModelRunner
@@ -150,9 +151,10 @@ class ArcWorker(Worker):
         The ranks must agree, because making a new runner is a collective operation.
         """
         names = required_kernels(self.model_runner.kernel_report, self.vllm_config)
-        passed = startup_gate.admit_kernels(
-            names, self.model_config.dtype, self.cache_config.cache_dtype
-        )
+        with set_current_vllm_config(self.vllm_config):
+            passed = startup_gate.admit_kernels(
+                names, self.model_config.dtype, self.cache_config.cache_dtype
+            )
         return not communicator.first_problem(None if passed else "a kernel failed")
 
     def _keeps_its_towers(self) -> bool:
@@ -186,6 +188,7 @@ class ArcWorker(Worker):
         device = current_device()
         with (
             set_current_vllm_config(self.vllm_config),
+            waiting("Sizing the KV cache"),
             watchdog.deadline("its largest step", watchdog.START_UP_STEPS),
         ):
             layers = self.get_kv_cache_layer_configs().values()
@@ -216,7 +219,8 @@ class ArcWorker(Worker):
             # These are real steps through the scheduler's interface, so the first request finds the
             # runner's and the sampler's kernels built. vLLM's own warm-up would launch Triton.
             if current_device().is_gpu:
-                warmup_kernels(self.model_runner, super().execute_model, super().sample_tokens)
+                with waiting("Warming up"):
+                    warmup_kernels(self.model_runner, super().execute_model, super().sample_tokens)
         current_device().limit_memory()  # the driver now holds more memory of its own
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()

@@ -136,14 +136,13 @@ class StepGraphs:
     def _capture_and_check(
         self, runner: Any, wanted: list[tuple[CUDAGraphMode, int]], kind: str
     ) -> str | None:
+        quiet = not runner.load_config.use_tqdm_on_load
         try:
             self.drafts = DraftGraphs(runner) if DraftGraphs.suits(runner) else None
             with current_device().capturing(kind) as new_graph:
-                for bucket in tqdm(
-                    wanted, "Capturing graphs", disable=not runner.load_config.use_tqdm_on_load
-                ):
+                for bucket in tqdm(wanted, "Capturing graphs", disable=quiet):
                     self._capture(runner, new_graph, *bucket)
-            for bucket in wanted:
+            for bucket in tqdm(wanted, "Checking graphs", disable=quiet):
                 self._check(runner, *bucket)
         except Exception as error:
             # Drivers and torch raise many types, and eager steps can still serve after any of them.
