@@ -11,6 +11,7 @@ from vllm import EngineArgs
 
 from tests.plugin.stand_in import B580, GIB, Xpu
 from tests.support.images import describe_qwen3_5_4b
+from tests.support.published_shapes import describe
 from vllm_arc.config import sizing
 from vllm_arc.device import DeviceError, current_device, host_memory
 from vllm_arc.device.gpu import GpuDevice
@@ -159,29 +160,12 @@ def test_batches_grow_with_the_memory():
     assert sizes == sorted(set(sizes))
 
 
-QWEN3_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
-    "max_position_embeddings": 40960,
-}
-
-
 @pytest.fixture
 def qwen3_8b(tmp_path, monkeypatch):
     monkeypatch.setattr(current_device(), "total_memory", lambda: 12 * GIB)
 
     def configure(stored=None, **options):
-        config = transformers.Qwen3Config(
-            **QWEN3_8B, architectures=["Qwen3ForCausalLM"], dtype="bfloat16"
-        )
-        if stored:
-            config.quantization_config = stored
-        config.save_pretrained(tmp_path)
+        describe("Qwen/Qwen3-8B", tmp_path, **{"quantization_config": stored} if stored else {})
         return EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options).create_engine_config()
 
     return configure
@@ -202,7 +186,7 @@ def test_the_footprint_counts_every_parameter(qwen3_8b):
             }
         )
     )
-    assert needs.weight_bytes - awq.weight_bytes == 1.5 * needs.linear
+    assert needs.weight_bytes - awq.weight_bytes == (16 - 4.125) / 8 * needs.linear
 
 
 @pytest.mark.parametrize(
@@ -224,25 +208,53 @@ def test_the_bits_of_the_lm_head(options, bits, qwen3_8b):
     assert sizing.footprint(qwen3_8b(**{"quantization": "sym_int4", **options})).head_bits == bits
 
 
-def test_a_model_that_cannot_fit_is_refused_with_options_that_do(qwen3_8b):
-    def check(free=12 * GIB, **options):
-        sizing.check_fit(qwen3_8b(**options), "Arc B580", 12 * GIB, free)
+def advice_for(config, total=12 * GIB, free=12 * GIB):
+    """Returns the refusal's first line, and its ways to fit."""
+    with pytest.raises(ValueError, match="does not fit") as refusal:
+        sizing.check_fit(config, "Arc B580", total, free)
+    first, *ways = map(str.strip, str(refusal.value).splitlines())
+    return first, ways
 
-    with pytest.raises(
-        ValueError, match=r"15\.3 GiB for weights and 5\.6 GiB .* 40960 tokens"
-    ) as refusal:
-        check()
-    length = int(
-        str(refusal.value).split("--quantization sym_int4 --max-model-len ")[1].split(";")[0]
-    )
-    check(quantization="sym_int4", max_model_len=length)
+
+def test_a_model_that_cannot_fit_is_refused_with_options_that_do(qwen3_8b):
+    def check(**options):
+        sizing.check_fit(qwen3_8b(**options), "Arc B580", 12 * GIB, 12 * GIB)
+
+    first, (alone, two) = advice_for(qwen3_8b())
+    assert re.search(r"15\.3 GiB for weights and 5\.6 GiB .* 40960 tokens", first)
+    cache = "int8_per_token_head"
+    assert alone == f"--quantization sym_int8 --kv-cache-dtype {cache} --max-model-len 32768"
+    assert two.startswith("--tensor-parallel-size 2 ") and two.endswith("# with a second card")
+    check(quantization="sym_int8", kv_cache_dtype=cache, max_model_len=32768)
     check(quantization="sym_int4", max_model_len=-1)
-    with pytest.raises(ValueError, match="closing the other programs"):
-        check(free=5 * GIB, quantization="sym_int4", max_model_len=length)
-    with pytest.raises(ValueError, match="a smaller --kv-cache-memory-bytes"):
-        check(quantization="sym_int4", kv_cache_memory_bytes=10 * GIB)
-    with pytest.raises(ValueError, match="Use a smaller model"):
-        sizing.check_fit(qwen3_8b(), "Arc A310", 4 * GIB, 4 * GIB)
+    short = qwen3_8b(quantization="sym_int4", max_model_len=8192)
+    assert "closing the other programs" in advice_for(short, free=4 * GIB)[1][0]
+    large_cache = qwen3_8b(quantization="sym_int4", kv_cache_memory_bytes=10 * GIB)
+    assert advice_for(large_cache)[1][0] == "a smaller --kv-cache-memory-bytes"
+    assert advice_for(qwen3_8b(), GIB, GIB)[0].endswith("Use a smaller model.")
+
+
+def test_the_advice_keeps_the_context_before_it_shortens_it(qwen3_8b):
+    given = {"quantization": "sym_int8", "max_model_len": 40960}
+    _, (kept, two, shorter) = advice_for(qwen3_8b(**given))
+    assert kept == "--quantization sym_int4"
+    assert two == "--tensor-parallel-size 2  # with a second card"
+    length = int(shorter.removeprefix("--max-model-len "))
+    assert 2048 < length < 40960
+    for change in ({"quantization": "sym_int4"}, {"max_model_len": length}):
+        sizing.check_fit(qwen3_8b(**given | change), "Arc B580", 12 * GIB, 12 * GIB)
+
+
+def test_a_dense_model_is_offloaded_last_and_only_into_ram_that_is_there(qwen3_8b, monkeypatch):
+    config = qwen3_8b(max_model_len=16384, additional_config={"quantize_draft": False})
+    monkeypatch.setattr(host_memory, "available", lambda: 24 * GIB)
+    offloading, two = advice_for(config, 4 * GIB, 4 * GIB)[1]
+    gib = int(re.search(r"--cpu-offload-gb (\d+)  # much slower", offloading)[1])
+    options = {"quantization": "sym_int4", "kv_cache_dtype": "int8_per_token_head"}
+    fitted = qwen3_8b(**options, max_model_len=16384, cpu_offload_gb=gib)
+    sizing.check_fit(fitted, "Arc A310", 4 * GIB, 4 * GIB)
+    monkeypatch.setattr(host_memory, "available", lambda: GIB)
+    assert advice_for(config, 4 * GIB, 4 * GIB)[1] == [two]
 
 
 def test_offload_is_suggested_for_a_moe_model_that_is_too_large(tmp_path, monkeypatch):
@@ -266,11 +278,12 @@ def test_offload_is_suggested_for_a_moe_model_that_is_too_large(tmp_path, monkey
         sizing.check_fit(arguments.create_engine_config(), "Arc B580", 12 * GIB, 12 * GIB)
 
     with pytest.raises(ValueError, match="offload_expert_layers") as refusal:
-        check()
-    length, setting = re.search(
-        r"--max-model-len (\d+) --additional-config '(.*?)'", str(refusal.value)
+        check(max_model_len=32768, additional_config={"quantize_draft": False})
+    cache, setting = re.search(
+        r"--kv-cache-dtype (\w+) --additional-config '(.*?)'  # slower", str(refusal.value)
     ).groups()
-    check(max_model_len=int(length), additional_config=json.loads(setting))
+    assert json.loads(setting)["quantize_draft"] is False  # the user's own keys stay
+    check(max_model_len=32768, kv_cache_dtype=cache, additional_config=json.loads(setting))
     with pytest.raises(ValueError, match=r"need 60\.0 GiB of RAM"):
         check(None, additional_config=json.loads(setting))
     for wrong in (

@@ -4,6 +4,7 @@ import tokenizers
 import transformers
 
 from tests.support.engines import VOCABULARY, random_model, tiny_config
+from tests.support.published_shapes import describe
 
 SPECIAL = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 IDS = dict(
@@ -73,16 +74,6 @@ def tiny_vision_model(family, directory):
 
 def describe_qwen3_5_4b(directory):
     """Its shapes, without weights."""
-    text = {"hidden_size": 2560, "intermediate_size": 9216, "max_position_embeddings": 262144}
-    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
-    text["rope_parameters"] = {**rope, "mrope_interleaved": True, "mrope_section": [11, 11, 10]}
-    tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
-    transformers.Qwen3_5Config(
-        text_config={**text, "tie_word_embeddings": True, "mamba_ssm_dtype": "float32"},
-        vision_config=tower,
-        tie_word_embeddings=True,
-        architectures=["Qwen3_5ForConditionalGeneration"],
-        dtype="bfloat16",
-        **{f"{name}_token_id": token for name, token in IDS.items()},
-    ).save_pretrained(directory)
+    ids = {f"{name}_token_id": token for name, token in IDS.items()}
+    describe("Qwen/Qwen3.5-4B", directory, **ids)
     tiny_processor(side=4096).save_pretrained(directory)

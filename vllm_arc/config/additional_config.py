@@ -6,6 +6,9 @@ Each function takes anything with an `additional_config`: a `VllmConfig` or an `
 from dataclasses import dataclass
 from typing import Any
 
+# `vllm-arc quantize` notes its scheme under this key of config.json.
+SAVED_SCHEME = "vllm_arc_quantize"
+
 
 @dataclass(frozen=True)
 class Offload:
@@ -43,6 +46,19 @@ def quantize_draft(config: Any) -> bool:
     if not isinstance(wanted, bool):
         raise ValueError(f"quantize_draft must be true or false, not {wanted!r}.")
     return wanted
+
+
+def saved_scheme(config: Any) -> str | None:
+    """Returns the scheme with which `vllm-arc quantize` saved this `VllmConfig`'s model, if it did.
+
+    Such a checkpoint keeps its LM head in 16 bits, because some readers take one scheme for all
+    layers. The head is then treated as that scheme treats it while loading.
+    """
+    if not (saved := getattr(config.model_config.hf_config, SAVED_SCHEME, None)):
+        return None
+    if saved.get("version") != 1:
+        raise ValueError("A later vllm-arc has saved this checkpoint. Upgrade, or save it again.")
+    return saved["scheme"]
 
 
 def int8_head_by_default(config: Any) -> bool:

@@ -24,6 +24,10 @@ def skeleton(model: ModelConfig) -> tuple[Any, int]:
     has_images = type(model.hf_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if has_images and model.hf_config is not model.hf_text_config:
         kind, config = transformers.AutoModelForImageTextToText, model.hf_config
+    elif model.is_encoder_decoder:
+        kind, config = transformers.AutoModelForSpeechSeq2Seq, model.hf_config
+    elif model.attn_type == "encoder_only":
+        kind, config = transformers.AutoModel, model.hf_text_config
     else:
         kind, config = transformers.AutoModelForCausalLM, model.hf_text_config
     with torch.device("meta"):
@@ -62,7 +66,7 @@ def scale_down(model: ModelConfig) -> None:
     """Makes the model's processor scale large images down, to save their activations' memory."""
     if options := _smaller(model):
         model.multimodal_config.mm_processor_kwargs = options
-        logger.warning(
+        logger.info(
             "Memory is short, so images are scaled down as by --mm-processor-kwargs '%s'.",
             json.dumps(options),
         )

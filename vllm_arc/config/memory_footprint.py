@@ -1,28 +1,37 @@
 """Estimates how much memory a model needs, from its config alone."""
 
 import copy
+import functools
+import json
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 
 from vllm_arc.attention.gated_delta_backend import speculative_pages
-from vllm_arc.config import additional_config, images
+from vllm_arc.config import additional_config, images, stored_bits
 from vllm_arc.ops.kv_cache_formats import FORMATS, slot_bytes
+from vllm_arc.ops.launch_geometry import K_TILE_SIZE
 from vllm_arc.quantization import configs, draft_head
+
+if TYPE_CHECKING:
+    from vllm_arc.quantization.gguf_sizes import Sizes
 
 logger = init_logger(f"vllm.{__name__}")
 
 # Bits per weight of each --quantization scheme, counting a 16-bit scale for each group of 128.
 SCHEME_BITS = {"sym_int8": 8.125, "fp8": 8.0, "sym_int4": 4.125}
-# Reserved for activations and graphs when a context length is chosen or suggested.
-_WORKING_BYTES = 3 << 28
+# The estimate for activations and graphs, without drafts and for steps of up to that many tokens.
+_WORKING_BYTES, _WORKING_TOKENS = 3 << 28, 2048
 # In --cpu-offload-params this names the embedding table, whatever the model calls it.
 EMBEDDING = "embed_tokens"
+# A checkpoint's tower is taken to be stored as this layer would be.
+_TOWER_LAYER = "model.visual.blocks.0.attn.qkv"
 
 
 @dataclass(frozen=True)
@@ -42,19 +51,18 @@ class Footprint:
     top_k: int = 0  # experts per token
     offloaded: float = 0.0  # the share of the MoE layers whose experts are in host memory
     resident: int = 0  # how many experts of each of those layers are on the card too
-    default_head_bits: float = 16  # per weight of the LM head, if a load-time scheme decides
     draft_bytes: int = 0  # of an MTP layer and its copy of the LM head
     note: str = ""  # why the weights take more than their file does
     embedding_bytes: int = 0  # of an untied embedding table that is on the card
     host_weight_bytes: int = 0  # of the weights that --cpu-offload-gb keeps in host memory
+    unread: int = 0  # the part of `other` that a decode step does not read, such as a vision tower
+    in_flight: int = 0  # tokens that vLLM's cache holds beyond a sliding window
+    overhead_bytes: int = 0  # what the lower bounds leave out, apart from that and _WORKING_BYTES
+    moe_layers: int = 0
 
     def with_embedding_on_host(self) -> "Footprint":
         moved = self.host_weight_bytes + self.embedding_bytes
         return replace(self, embedding_bytes=0, host_weight_bytes=moved)
-
-    def with_scheme(self, name: str) -> "Footprint":
-        """Returns the footprint of this 16-bit model with `--quantization name`."""
-        return replace(self, bits=SCHEME_BITS[name], head_bits=self.default_head_bits)
 
     @property
     def host_bytes(self) -> int:
@@ -68,30 +76,37 @@ class Footprint:
         whole = max(whole - self.host_weight_bytes, self.host_bytes) + self.draft_bytes
         return int(whole - self.host_bytes * (1 - self.resident / max(self.expert_count, 1)))
 
+    @property
+    def step_bytes(self) -> int:
+        """Returns the weights that a decode step of one request reads."""
+        linear = self.linear - self.experts * (1 - self.top_k / max(self.expert_count, 1))
+        matrices = (linear * self.bits + self.head * self.head_bits) / 8
+        return int(matrices + 2 * (self.other - self.unread))
+
     def kv_bytes(self, tokens: int) -> int:
         """Returns the KV cache that one request of `tokens` tokens takes."""
         return sum(size * min(window or tokens, tokens) for size, window in self.caches)
 
+    def bytes_to_serve(self, tokens: int) -> int:
+        """Returns an estimate, not a bound, of all that an engine with this context takes."""
+        caches = sum(
+            size * (1 if window == 1 else min((window or tokens) + self.in_flight, tokens))
+            for size, window in self.caches
+        )
+        # A prefill step also copies one layer's offloaded experts to the card, and the graphs hold
+        # a second such copy.
+        copies = 2 * self.experts * self.bits / 8 / max(self.moe_layers, 1) if self.offloaded else 0
+        return int(self.weight_bytes + _WORKING_BYTES + caches + self.overhead_bytes + copies)
+
     def longest_within(self, memory: float, max_length: int) -> int:
-        """Returns the longest context that fits into `memory` bytes beside the weights.
+        """Returns the longest context that is estimated to fit into `memory` bytes.
 
         That is `max_length` itself, or else a multiple of 256 tokens, which may be 0.
         """
-        room = memory - self.weight_bytes - _WORKING_BYTES
-        lengths = (max_length, *range(max_length // 256 * 256, 0, -256))
-        return next((length for length in lengths if self.kv_bytes(length) <= room), 0)
-
-
-def _stored_bits(settings: Any) -> Iterator[int]:
-    """Yields every weight width, in bits, that a checkpoint's quantization_config names."""
-    if isinstance(settings, dict):
-        yield from (
-            settings[key]
-            for key in ("bits", "w_bit", "num_bits")
-            if isinstance(settings.get(key), int)
-        )
-        for value in settings.values():
-            yield from _stored_bits(value)
+        if self.bytes_to_serve(max_length) <= memory:
+            return max_length
+        lengths = range(256, max_length, 256)
+        return 256 * bisect_right(lengths, memory, key=self.bytes_to_serve)
 
 
 def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
@@ -131,56 +146,120 @@ def _draft_bytes(config: VllmConfig, linear: int, bits: float, head_bits: float)
     return int(total / 8)
 
 
-def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
-    """Returns the footprint of the unsharded model, built by Transformers on the meta device."""
-    model = config.model_config
+def _as_stored(model: ModelConfig) -> Footprint | None:
+    """Returns the weights' part of the footprint, for the checkpoint as it is and on one card."""
     try:
-        skeleton, tower = images.skeleton(model)
+        skeleton, towers = images.skeleton(model)
     except Exception as error:  # any model's constructor may raise anything
         logger.info("The model's size is not checked before loading: %r", error)
         return None
-    matrices = {id(p): p.numel() for p in skeleton.parameters() if p.dim() > 1}
-    for layer in skeleton.modules():
-        if isinstance(layer, torch.nn.Embedding):
-            matrices.pop(id(layer.weight), None)
-    head = matrices.pop(id(getattr(skeleton.get_output_embeddings(), "weight", None)), 0)
-    linear = sum(matrices.values())
-
-    stored = getattr(model.hf_config, "quantization_config", None) or {}
-    default = SCHEME_BITS.get(model.quantization, 4) if model.quantization else 16
-    bits = min(_stored_bits(stored), default=default)
-    small_head = additional_config.quantize_lm_head(config) or configs.stores_small_head(stored)
-    other = sum(p.numel() for p in skeleton.parameters()) - linear - head
-    # A vision tower is not quantized while loading, but a checkpoint's may be.
-    other += int(tower * (bits / 16 if stored else 1))
-    is_untied = head or model.runner_type == "pooling"
-    table = 2 * model.get_vocab_size() * model.get_hidden_size() if is_untied else 0
-    if model.runner_type == "pooling":
-        head = 0
-    by_default = SCHEME_BITS["sym_int8"] if additional_config.int8_head_by_default(config) else 16
-    while_loading = model.quantization in SCHEME_BITS and not stored
-    head_bits = bits if small_head else by_default if while_loading else 16
-    needs = Footprint(
-        linear, head, other, bits, head_bits, tuple(_caches(config)), default_head_bits=by_default
-    )
-    draft_bytes = _draft_bytes(config, linear, bits, head_bits)
-    needs = replace(needs, draft_bytes=draft_bytes, embedding_bytes=table)
-
-    # Transformers keeps each projection of a layer's experts in one tensor.
-    stacks = {
-        name: p for name, p in skeleton.named_parameters() if p.dim() == 3 and "conv" not in name
+    tables = {
+        id(m.weight): m.weight for m in skeleton.modules() if isinstance(m, torch.nn.Embedding)
     }
-    if not (model.is_moe and stacks):
+    output = getattr(skeleton.get_output_embeddings(), "weight", None)
+    head = 0 if output is None or id(output) in tables else output.numel()
+    matrices = {
+        name.removesuffix(".weight"): p
+        for name, p in skeleton.named_parameters()
+        if p.dim() > 1 and p is not output and id(p) not in tables
+    }
+    # Transformers keeps each projection of a layer's experts in one tensor.
+    stacks = [n for n, p in matrices.items() if model.is_moe and p.dim() == 3 and "conv" not in n]
+    sizes = {name: p.numel() for name, p in matrices.items()}
+    linear, experts = sum(sizes.values()), sum(sizes[name] for name in stacks)
+    other = sum(p.numel() for p in skeleton.parameters()) - linear - head
+
+    bits = head_bits = 16.0
+    if stored := getattr(model.hf_config, "quantization_config", None):
+        # A config names an expert's projections as the checkpoint does, one expert at a time.
+        names = {n: n.replace(".experts.", ".experts.0.").replace("gate_up", "up") for n in stacks}
+        taken = {
+            n: size * stored_bits.bits_of(stored, names.get(n, n)) for n, size in sizes.items()
+        }
+        # `bits` is that of the experts if there are any, and `other` makes up the difference.
+        bits = sum(taken[name] for name in stacks or taken) / (experts or linear)
+        other += round((sum(taken.values()) - linear * bits) / 16)
+        if configs.stores_small_head(stored):
+            head_bits = stored_bits.bits_of(stored, "lm_head")
+        towers = int(towers * stored_bits.bits_of(stored, _TOWER_LAYER) / 16)
+    return Footprint(
+        *(linear, head, other + towers, bits, head_bits, ()),
+        experts=experts,
+        expert_count=len(matrices[stacks[0]]) if stacks else 0,
+        top_k=model.get_num_experts_per_tok() if stacks else 0,
+        unread=towers + sum(table.numel() for table in tables.values() if table is not output),
+        moe_layers=len({name.rpartition(".")[0] for name in stacks}),
+    )
+
+
+def _overhead_bytes(needs: Footprint, config: VllmConfig) -> int:
+    """Returns an estimate of `Footprint.overhead_bytes`."""
+    model, scheduler = config.model_config, config.scheduler_config
+    hidden, drafts = model.get_hidden_size(), config.num_speculative_tokens
+    # A quantized row is padded to whole tiles.
+    total = (needs.bits < 16) * needs.linear * needs.bits / 8 * (-hidden % K_TILE_SIZE) / hidden
+    # A token's activations peak in the MLP. Each draft has its logits in 16 bits and in 32.
+    total += max(scheduler.max_num_batched_tokens - _WORKING_TOKENS, 0) * 32 * hidden
+    total += scheduler.max_num_seqs * drafts * 6 * model.get_vocab_size()
+    if (lora := config.lora_config) and "experts" in (lora.target_modules or ["experts"]):
+        # Each slot has both factors of an adapter for each projection of each expert.
+        rank = -(-(lora.max_expert_lora_rank or lora.max_lora_rank) // 16) * 16
+        projections = 3 * needs.expert_count * needs.moe_layers
+        total += lora.max_loras * 2 * rank * (projections * hidden + needs.experts / hidden)
+    if model.is_hybrid and config.cache_config.enable_prefix_caching:
+        # A request then has another copy of its recurrent states, but not of the drafts' pages.
+        states = sum(size for size, window in needs.caches if window == 1)
+        total += states / (1 + speculative_pages(config) if drafts else 1)
+    return int(total)
+
+
+# Building a skeleton takes up to a second, and the search for settings that fit asks many times.
+_counted: dict[str, Footprint | None] = {}
+
+
+def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
+    model = config.model_config
+    facts = model.hf_config.to_dict(), model.supports_multimodal_inputs, model.attn_type
+    if (key := json.dumps(facts, default=str)) not in _counted:
+        _counted[key] = _as_stored(model)
+    if (needs := _counted[key]) is None:
+        return None
+    bits, head_bits = needs.bits, needs.head_bits
+    scheme = None if getattr(model.hf_config, "quantization_config", None) else model.quantization
+    if scheme:
+        bits = SCHEME_BITS.get(scheme, 4)  # any other method has its settings in a side file
+    scheme = scheme or additional_config.saved_scheme(config)
+    if head_bits == 16 and additional_config.quantize_lm_head(config):
+        head_bits = SCHEME_BITS.get(scheme or "", SCHEME_BITS["sym_int8"])
+    elif scheme in SCHEME_BITS and additional_config.int8_head_by_default(config):
+        head_bits = SCHEME_BITS["sym_int8"]
+    caches = () if model.attn_type == "encoder_only" else tuple(_caches(config))
+    if model.is_encoder_decoder:
+        # Only the decoder's layers have caches. Each also holds the whole of the encoder's output.
+        (size, _), text = caches[0], model.hf_config
+        caches = ((size, None), (size * text.max_source_positions, 1)) * text.decoder_layers
+    if getattr(config.speculative_config, "method", None) == "mtp" and model.is_hybrid:
+        caches += (next(cache for cache in caches if cache[1] != 1),)  # its one layer attends
+    hidden = model.get_hidden_size()
+    is_untied = needs.head or model.runner_type == "pooling"
+    needs = replace(
+        needs,
+        embedding_bytes=2 * model.get_vocab_size() * hidden if is_untied else 0,
+        head=0 if model.runner_type == "pooling" else needs.head,
+        bits=bits,
+        head_bits=head_bits,
+        caches=caches,
+        draft_bytes=_draft_bytes(config, needs.linear, bits, head_bits),
+        in_flight=config.max_in_flight_tokens,
+    )
+    needs = replace(needs, overhead_bytes=_overhead_bytes(needs, config))
+    if not needs.experts:
         return needs
-    count, top_k = len(next(iter(stacks.values()))), model.get_num_experts_per_tok()
-    moe_layers, offload = len(stacks) // 2, additional_config.offload(config)
+    offload = additional_config.offload(config)
     return replace(
         needs,
-        experts=sum(p.numel() for p in stacks.values()),
-        expert_count=count,
-        top_k=top_k,
-        offloaded=min(offload.layers / max(moe_layers, 1), 1),
-        resident=offload.resident_in(0, count, top_k) or 0,
+        offloaded=min(offload.layers / needs.moe_layers, 1),
+        resident=offload.resident_in(0, needs.expert_count, needs.top_k) or 0,
     )
 
 
@@ -199,21 +278,27 @@ def _with_drafter(needs: Footprint, config: VllmConfig) -> Footprint:
     columns = 2 * heads * draft.get_head_size() + 3 * getattr(text, "intermediate_size", 0)
     weights = text.num_hidden_layers * text.hidden_size * columns
     bits = SCHEME_BITS.get(draft.quantization, 4) if draft.quantization else 16
-    return replace(
-        needs, other=needs.other + int(weights * bits / 16), caches=(*needs.caches, *_caches(own))
-    )
+    added, caches = int(weights * bits / 16), (*needs.caches, *_caches(own))
+    return replace(needs, other=needs.other + added, unread=needs.unread + added, caches=caches)
+
+
+@functools.lru_cache(1)
+def _gguf_sizes(path: Path, *version: int) -> "Sizes":
+    from vllm_arc.gguf import dialects
+    from vllm_arc.quantization.gguf_sizes import sizes_of
+
+    return sizes_of(dialects.read(path))
 
 
 def _with_gguf_sizes(needs: Footprint, path: Path) -> Footprint:
     """Takes the sizes from the file, whose types differ from tensor to tensor. `bits` becomes that
     of the experts if there are any, and `other` counts all the rest in units of 16 bits."""
-    from vllm_arc.gguf import dialects
-    from vllm_arc.quantization.gguf_sizes import sizes_of
-
-    sizes = sizes_of(dialects.read(path))
+    status = path.stat()
+    sizes = _gguf_sizes(path, status.st_size, status.st_mtime_ns)
     bits = 8 * sizes.experts / needs.experts if needs.experts else 0
     other = int(sizes.on_card - sizes.experts) // 2
-    needs = replace(needs, embedding_bytes=needs.embedding_bytes and int(sizes.embedding))
+    table = needs.embedding_bytes and int(sizes.embedding)
+    needs = replace(needs, embedding_bytes=table, unread=table // 2)
     return replace(needs, linear=needs.experts, bits=bits, head=0, other=other, note=sizes.cost())
 
 
@@ -231,18 +316,18 @@ def _with_weight_offload(needs: Footprint, config: VllmConfig) -> Footprint:
 
 
 def footprint(config: VllmConfig) -> Footprint | None:
-    """Returns one rank's footprint, or None for an encoder or a model unknown to Transformers."""
-    parallel = config.parallel_config
-    if (
-        config.model_config.attn_type == "encoder_only"
-        or (whole := _unsharded_footprint(config)) is None
-    ):
+    """Returns one rank's footprint, or None for a model that Transformers cannot build."""
+    model, parallel = config.model_config, config.parallel_config
+    if (whole := _unsharded_footprint(config)) is None:
         return None
-    if config.model_config.quantization == "gguf":
-        whole = _with_gguf_sizes(whole, Path(config.model_config.hf_config.gguf_path))
+    if model.quantization == "gguf":
+        whole = _with_gguf_sizes(whole, Path(model.hf_config.gguf_path))
     whole = _with_drafter(whole, config)
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     experts = whole.experts // ranks // parallel.data_parallel_size
+    # A KV head is not split, so some ranks hold the same one.
+    heads = 1 if model.use_mla else model.get_total_num_kv_heads()
+    kv_ranks = min(parallel.tensor_parallel_size, heads) * parallel.pipeline_parallel_size
     own = replace(
         whole,
         linear=(whole.linear - whole.experts) // ranks + experts,
@@ -250,7 +335,9 @@ def footprint(config: VllmConfig) -> Footprint | None:
         head=whole.head // ranks,
         other=whole.other // ranks,
         draft_bytes=whole.draft_bytes // ranks,
-        caches=tuple((size // ranks, window) for size, window in whole.caches),
+        caches=tuple((size // (ranks if w == 1 else kv_ranks), w) for size, w in whole.caches),
+        unread=whole.unread // ranks,
+        overhead_bytes=whole.overhead_bytes // ranks,
         embedding_bytes=whole.embedding_bytes // ranks,
     )
     return _with_weight_offload(own, config)
