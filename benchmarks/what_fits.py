@@ -1,13 +1,13 @@
-"""Prints the table of docs/manual/memory.md: the longest context that each model is estimated to
-have room for on each size of card. VLLM_ARC_DEVICE=cpu python -m benchmarks.what_fits"""
+"""Prints the table of docs/manual/memory.md, which is what `vllm-arc fit` estimates for four models
+on each size of card. VLLM_ARC_DEVICE=cpu python -m benchmarks.what_fits"""
 
 import tempfile
 
 from transformers import Qwen3Config
-from vllm import EngineArgs
 
-from vllm_arc.config import sizing
-from vllm_arc.device.cards import OFFERED_SHARE
+from vllm_arc.cli.fit import DESKTOP_GIB, plan
+from vllm_arc.cli.fit.planned_card import planning_for
+from vllm_arc.device.cards import Card
 
 CARD_GIB = (8, 12, 16, 24, 32)
 LONGEST = 32768
@@ -20,7 +20,7 @@ MODELS = {
 }
 
 
-def _row(name: str, scheme: str | None) -> str:
+def _rows(name: str) -> list[str]:
     hidden, width, layers, heads = MODELS[name]
     with tempfile.TemporaryDirectory() as directory:
         Qwen3Config(
@@ -31,18 +31,21 @@ def _row(name: str, scheme: str | None) -> str:
             num_attention_heads=heads,
             num_key_value_heads=8,
             tie_word_embeddings=name == "4B",
+            max_position_embeddings=LONGEST,
             dtype="bfloat16",
         ).save_pretrained(directory)
-        config = EngineArgs(
-            directory, quantization=scheme, skip_tokenizer_init=True
-        ).create_engine_config()
-    needs, share = sizing.footprint(config), config.cache_config.resolved_gpu_memory_utilization
-    assert needs
-    share *= OFFERED_SHARE
-    lengths = (needs.longest_within(share * gib * sizing.GIB, LONGEST) // 1024 for gib in CARD_GIB)
-    cells = " | ".join(f"{length}k" if length else "-" for length in lengths)
-    return f"| {name} | {scheme or '16-bit'} | {needs.weight_bytes / sizing.GIB:.1f} | {cells} |"
+        by_card = []
+        for gib in CARD_GIB:
+            with planning_for(Card("", "generic", 1, 1, memory=gib << 30), DESKTOP_GIB):
+                by_card.append(plan.plan(directory, [], None, None)["formats"])
+    rows = []
+    for formats in zip(*by_card, strict=True):
+        lengths = (one["longest_context"]["auto"] // 1024 for one in formats)
+        cells = " | ".join(f"{length}k" if length else "-" for length in lengths)
+        if (scheme := formats[0]["weights"]) != "fp8":  # which takes as much as sym_int8
+            rows.append(f"| {name} | {scheme} | {formats[0]['weight_gib']} | {cells} |")
+    return rows
 
 
 if __name__ == "__main__":
-    print(*[_row(name, s) for name in MODELS for s in (None, "sym_int8", "sym_int4")], sep="\n")
+    print(*[row for name in MODELS for row in _rows(name)], sep="\n")

@@ -1,8 +1,7 @@
 """Models of full size and random weights, on a GPU that is held to the memory of a B580."""
 
-import json
 import math
-import re
+import shlex
 
 import pytest
 import transformers
@@ -11,6 +10,10 @@ from PIL import Image
 from tests.support import devices
 from tests.support.engines import engine, generate, model_runner, random_prompts
 from tests.support.images import IMAGE, describe_qwen3_5_4b
+from tests.support.published_shapes import describe
+from vllm_arc.cli.fit import DESKTOP_GIB, plan
+from vllm_arc.cli.fit.planned_card import planning_for
+from vllm_arc.device.cards import DISCRETE
 
 pytestmark = pytest.mark.skipif(not devices.REHEARSING, reason="it needs a GPU")
 
@@ -53,15 +56,37 @@ def test_qwen3_5_4b_starts_without_flags(tmp_path):
         assert_serves(llm, photo)
 
 
+def serve_options(flags):
+    """Returns the engine's options that these arguments of `vllm serve` set."""
+    names = ("quantization", "kv_cache_dtype", "max_model_len", "additional_config")
+    names += ("speculative_config", "language_model_only", "cpu_offload_gb")
+    given = vars(plan.serve_parser().parse_args(flags))
+    return NO_FLAGS | {name: given[name] for name in names}
+
+
 def test_35b_a3b_runs_as_the_fit_check_suggests(tmp_path):
     transformers.Qwen3_5MoeTextConfig(
         architectures=["Qwen3_5MoeForCausalLM"], dtype="bfloat16"
     ).save_pretrained(tmp_path)
-    options = {**NO_FLAGS, "quantization": "sym_int4"}
-    with pytest.raises(ValueError, match="offload") as refusal, engine(tmp_path, **options):
+    asked = ["--quantization", "sym_int4", "--max-model-len", "32768"]
+    refused = pytest.raises(ValueError, match="offload_expert_layers")
+    with refused as refusal, engine(tmp_path, **serve_options(asked)):
         pass
-    advice = re.search(r"--max-model-len (\d+) --additional-config '(.*?)'", str(refusal.value))
-    print(advice[0])
-    options |= {"max_model_len": int(advice[1]), "additional_config": json.loads(advice[2])}
-    with engine(tmp_path, **options) as llm:
+    print(advice := str(refusal.value).splitlines()[1])
+    with engine(tmp_path, **serve_options(asked + shlex.split(advice, comments=True))) as llm:
+        assert llm.model_config.max_model_len == 32768
+        assert_serves(llm)
+
+
+@pytest.mark.parametrize(
+    ("name", "context"), [("Qwen/Qwen3-8B", 36352), ("Qwen/Qwen3.5-9B", 65536)]
+)
+def test_what_fit_prints_serves_its_context(name, context, tmp_path):
+    """The first is at the very end of what is estimated to fit, and the second has a drafter."""
+    describe(name, tmp_path)
+    with planning_for(DISCRETE[0xE20B], DESKTOP_GIB):
+        options = ["--language-model-only"] * ("3.5" in name)
+        print(command := plan.plan(str(tmp_path), options, None, context)["command"])
+    with engine(tmp_path, **serve_options(shlex.split(command)[3:])) as llm:
+        assert llm.model_config.max_model_len == context
         assert_serves(llm)

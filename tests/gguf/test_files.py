@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import re
 import shutil
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import gguf
 import huggingface_hub
 import pytest
 import torch
@@ -213,7 +215,9 @@ def hub(parts, tmp_path, monkeypatch):
             else:
                 listed = [{"rfilename": name} for name in files]
                 body = json.dumps({"id": REPOSITORY, "sha": COMMIT, "siblings": listed}).encode()
-            self.send_response(200 if body else 404)
+            if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                body = body[int(wanted[1]) : int(wanted[2]) + 1]
+            self.send_response(206 if wanted else 200 if body else 404)
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("X-Error-Code", "" if body else "EntryNotFound")
             self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
@@ -249,6 +253,28 @@ def test_a_tag_fetches_its_parts_and_nothing_else(hub, parts, llama, monkeypatch
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert config_of(f"{REPOSITORY}:Q4_K_M").model == config.model
     assert len(hub) == len(parts)
+
+
+def test_fit_takes_only_the_header_from_the_hub(hub, parts, tmp_path, monkeypatch, capfd):
+    from vllm_arc import cli
+    from vllm_arc.gguf import remote
+
+    header = min(tensor.data_offset for tensor in gguf.GGUFReader(parts[0]).tensors)
+    monkeypatch.setattr(remote, "_HEADER_BYTES", int(header))
+    reports = []
+    for name in (parts[0], f"hf.co/{REPOSITORY}:Q4_K_M"):
+        assert cli.main(["fit", str(name), "--card", "b580", "--json"]) == 0
+        reports.append(json.loads(capfd.readouterr().out))
+    assert reports[0]["formats"] == reports[1]["formats"]
+    assert [row["weights"] for row in reports[1]["formats"]] == ["gguf"]
+    assert reports[1]["command"].startswith(f"vllm serve {REPOSITORY}:Q4_K_M ")
+    assert not list((tmp_path / "hub").rglob("*.gguf"))
+
+    names = [f"Q4_K_M/{part.name}" for part in parts]
+    copy = dialects.read(remote.headers(REPOSITORY, names[0], None, tmp_path / "copy"))
+    whole = dialects.read(parts[0]).tensors
+    assert torch.equal(copy.tensor("rope_freqs.weight").data, whole["rope_freqs.weight"].data)
+    assert not copy.tensor("token_embd.weight").data[-1].any()
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from vllm_arc.device.errors import DeviceError
 
 COMMANDS = {
     "doctor": "check the cards, the driver and the installation, and say how to fix them",
+    "fit": "say which formats of a model fit a card, and print a command that serves it",
+    "quantize": "quantize a 16-bit checkpoint once, and save the result",
     "selftest": "run every kernel family against its reference on this device",
     "bench": "measure a model's latency, speed and memory",
     "report": "write a file to share, of this card's checks and speeds",

@@ -1,8 +1,9 @@
 """Arguments that several subcommands take."""
 
 import argparse
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,3 +32,18 @@ def engine_options(command: str, model: str, options: Sequence[str], **defaults:
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog=f"vllm-arc {command} MODEL --"))
     parser.set_defaults(model=model, disable_log_stats=True, **defaults)
     return EngineArgs.from_cli_args(parser.parse_args(list(options)))
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turns what Transformers or vLLM raises for a config into a ValueError of its message."""
+    from pydantic import ValidationError
+
+    try:
+        yield
+    except ValidationError as error:
+        raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from error
+    except ValueError:
+        raise
+    except Exception as error:  # a wrong value may cause an error of any type
+        raise ValueError(f"The config is refused ({type(error).__name__}: {error})") from error

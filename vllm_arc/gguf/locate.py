@@ -28,7 +28,7 @@ def _models_among(files: list[str]) -> list[str]:
     return sorted({part_names(name)[0] for name in wanted})
 
 
-def _choose(source: str, tag: str, files: list[str]) -> str:
+def choose(source: str, tag: str, files: list[str]) -> str:
     """Returns the model whose name ends in `tag`, in any case."""
     models = _models_among(files)
     ending = re.escape(PART.sub("", tag).removesuffix(".gguf"))
@@ -55,7 +55,7 @@ def locate(
     source = match["source"]
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         source = get_model_path(source, revision)
-    name = _choose(source, match["tag"], list_repo_files(source, revision=revision, token=token))
+    name = choose(source, match["tag"], list_repo_files(source, revision=revision, token=token))
     if not Path(source).is_dir():
         source = hf_api().snapshot_download(
             source,

@@ -131,17 +131,28 @@ def _mapped(tensor: gguf.ReaderTensor) -> GgufTensor:
     return GgufTensor(name, data.view(FLOATS.get(name, data.dtype)))
 
 
-def _read_part(path: Path) -> GgufFile:
+def _open(path: Path) -> tuple[_Reader, dict[str, Any]]:
+    """Returns the reader and the metadata of one part."""
     if not is_gguf(path):
         raise _refusal(path, "it is not a GGUF file", _DOWNLOAD_AGAIN)
     try:
         reader = _Reader(path)
-        metadata = reader.metadata()
+        return reader, reader.metadata()
     except GgufError:
         raise
     except (ValueError, LookupError, OverflowError, struct.error) as error:
         problem = f"its header is truncated or damaged ({error})"
         raise _refusal(path, problem, _DOWNLOAD_AGAIN) from None
+
+
+def extents(path: Path, name: str) -> list[tuple[int, int]]:
+    """Returns the offset and the size of the tensor `name`, if this part has it."""
+    found = (tensor for tensor in _open(path)[0].tensors if tensor.name == name)
+    return [(int(tensor.data_offset), int(tensor.n_bytes)) for tensor in found]
+
+
+def _read_part(path: Path) -> GgufFile:
+    reader, metadata = _open(path)
     prefix = f"{metadata.get('general.architecture')}."
     return GgufFile(
         path,
