@@ -35,7 +35,7 @@ def stages():
     return {
         **{tool: sanitized(tool) for tool in SANITIZERS},  # the longest first
         # A process for each model: in torch 2.11, Dynamo's guards keep a traced one alive.
-        "small-card": [*PYTEST, "-n2", *PRINTED, "tests/engine/test_small_card.py"],
+        "small-card": [*PYTEST, "-n4", *PRINTED, "tests/engine/test_small_card.py"],
         "kernels": [*PYTEST, *KERNEL_TESTS],
         "parity": [*PYTEST, *PRINTED, "tests/engine/test_parity.py"],
         "fusion": [
@@ -68,6 +68,7 @@ def stages():
                 "speech",
                 "loading",
                 "requests",
+                "quantize_command",
             )
         },
         "load": [*PYTEST, *PRINTED, "tests/engine/test_load.py"],

@@ -216,6 +216,22 @@ class QuantizedLinearMethod(LinearMethodBase):
             elif names:
                 yield ", ".join(names)
 
+    def awaiting_quantization(self) -> list[tuple[Tensor, None]]:
+        """Returns the weights that packing would quantize, unless this is an LM head."""
+        if self._is_head or not self._quantizer:
+            return []
+        self._check_complete()
+        for held, tensors in self._tensors.items():
+            n = sum(self._sizes[i] for i in held)
+            with self._naming_the_layer():
+                readers.read(tensors, self._layout, n, self._k)  # checks the shape
+        return [(tensors["weight"], None) for tensors in self._tensors.values()]
+
+    def _check_complete(self) -> None:
+        if missing := dict.fromkeys(self._missing()):
+            with self._naming_the_layer():
+                raise ValueError(f"the checkpoint lacks its {', and its '.join(missing)}")
+
     def pack_if_complete(self) -> None:
         if self.weights or any(self._missing()):
             return
@@ -279,9 +295,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         elif self._load_config.load_format == "dummy":
             shape, device = (sum(self._sizes), self._k), layer.weight.device
             self._receive("weight", torch.randn(shape, dtype=self._dtype, device=device).div_(1e3))
-        if missing := dict.fromkeys(self._missing()):
-            with self._naming_the_layer():
-                raise ValueError(f"the checkpoint lacks its {', and its '.join(missing)}")
+        self._check_complete()
         unpacked_layers.pack_complete_layers()
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -239,6 +239,15 @@ class ExpertsMethod(FusedMoEMethodBase):
         )
         return matrices
 
+    def awaiting_quantization(self) -> list[tuple[Tensor, tuple[int, int]]]:
+        """Returns the weights that packing would quantize, each with its expert and projection."""
+        if not self._quantizer:
+            return []
+        with self._naming_the_layer():
+            if missing := next(self._missing(), None):
+                raise ValueError(f"the checkpoint lacks {missing}")
+        return [(tensors["weight"], key) for key, tensors in self._tensors.items()]
+
     def pack_if_complete(self) -> None:
         if self.experts or any(self._missing()):
             return

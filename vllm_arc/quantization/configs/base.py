@@ -55,7 +55,7 @@ def lm_head_wanted() -> bool:
 def _head_scheme(scheme: str | None) -> str | None:
     """Returns the scheme for an LM head that is stored in 16 bits, or None to leave it so.
 
-    `scheme` is that of the other layers, and None in a quantized checkpoint.
+    `scheme` is that of the other layers, and None in another tool's quantized checkpoint.
     """
     from vllm.compilation import backends
 
@@ -151,8 +151,9 @@ class ArcQuantizationConfig(QuantizationConfig):
         layout, scheme = self.layout_of(layer, prefix), self._layers_scheme()
         if prefix.rpartition(".")[2] in ("score", "classifier"):
             scheme = None  # it has a row for each label, and its error would be the result's
-        if isinstance(layer, ParallelLMHead) and layout is None:
-            scheme = _head_scheme(self._scheme)
+        saved = additional_config.saved_scheme(get_current_vllm_config())
+        if isinstance(layer, ParallelLMHead) and (layout is None or saved):
+            layout, scheme = None, _head_scheme(self._scheme or saved)
             if scheme is None:
                 return None
         # Routers and a gated delta net's gates are tiny, and an error in them picks other experts
