@@ -1,5 +1,6 @@
 """`make serve`, as the openai client sees it, on a machine with no compiler."""
 
+import ast
 import json
 import os
 import random
@@ -61,7 +62,7 @@ def server(request, tmp_path_factory):
     port = free_port()
     arguments = f"--port {port} --enable-auto-tool-choice --tool-call-parser hermes"
     if request.param == "bf16":
-        arguments += " --api-key none"  # which is the client's
+        arguments += " --tool-strict-level parameter --api-key none"  # the key is the client's
     else:
         arguments += " --quantization sym_int4 --max-model-len 384 --block-size 16"
         arguments += " --num-gpu-blocks-override 26"
@@ -166,6 +167,20 @@ def test_tool_call(server):
     (call,) = reply.choices[0].message.tool_calls
     assert call.function.name == "visit"
     assert set(json.loads(call.function.arguments)) == {"city", "large"}
+
+
+@pytest.mark.parametrize("client", ["openai", "anthropic"])
+def test_the_manuals_tool_call(client, server, capsys):
+    """Runs the code of the recipe for agents, with this server's address and model in it."""
+    if server.scheme != "bf16":
+        pytest.skip("the other server has the recipe's strictness")
+    page = (ROOT / "docs/manual/recipes.md").read_text()
+    code = re.search(rf"```python\n(import {client}\b.*?)```", page, re.DOTALL)[1]
+    code = code.replace(":8000", f":{server.base_url.port}").replace('"local"', repr(SMOL))
+    exec(code.replace("4096", "96"), names := {})
+    name, _, arguments = capsys.readouterr().out.partition(" ")
+    assert name == "run_tests" and names["reply"].model == SMOL
+    assert ast.literal_eval(arguments) in [{"suite": "unit"}, {"suite": "integration"}]
 
 
 def test_with_a_key_only_health_and_metrics_answer_without_it(server):
