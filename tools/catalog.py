@@ -18,6 +18,8 @@ ROUTER_SIZES = (128, 512)
 # The most tokens of one sequence that each instance of the gated delta step takes. Its SLM grows
 # with them. More go through the chunked form.
 GDN_STEP_TOKENS = (1, 16)
+# The same for the Mamba-2 step, each with the largest state size that it takes.
+MAMBA_STEPS = ((1, 128), (16, 128), (8, 256))
 # Quantized GEMVs of up to this many rows can defer an RMSNorm and compute a side projection. Every
 # work-group adds up each row's squares, so with more rows a launch of the norm is cheaper.
 _FUSED_GEMV_ROWS = 16
@@ -446,6 +448,7 @@ def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
             dtype,
             {
                 "tokens": tokens,
+                "key_dims": 128,
                 "team_lanes": 8,
                 "passes": 2,
                 "sharing_threads": target.delta_step_threads,
@@ -460,6 +463,26 @@ def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
         header = f"gdn/{op}.hpp"
         yield _typed(op, header, struct, dtype, constants, large_registers=True, uses_tile=True)
     yield _typed("gate_chunks", "gdn/gate_chunks.hpp", "GateChunks", dtype)
+
+
+def _mamba(target: Target, dtype: str) -> Iterator[Instance]:
+    for tokens, size in MAMBA_STEPS:
+        yield _typed(
+            "mamba_step",
+            "mamba/step.hpp",
+            "MambaStep",
+            dtype,
+            {"tokens": tokens, "key_dims": size, "team_lanes": 8, "passes": 256 // size},
+            large_registers=not target.xmx,
+            tokens=tokens,
+            state=size,
+        )
+    for op, header, struct, constants, large in (
+        ("mamba_prepare", "mamba/prepare_chunks.hpp", "MambaPrepare", {}, not target.xmx),
+        ("mamba_scan", "mamba/scan_chunks.hpp", "MambaScan", asdict(target.mamba_scan), True),
+    ):
+        yield _typed(op, header, struct, dtype, constants, large_registers=large, uses_tile=True)
+    yield _typed("gated_norm", "mamba/gated_norm.hpp", "GatedNorm", dtype)
 
 
 def _runner() -> Iterator[Instance]:
@@ -514,5 +537,6 @@ def instances(target: Target) -> list[Instance]:
     for dtype in DTYPES:
         found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(target, dtype)]
         found += [*_tiled_gemms(target, dtype), *_moe(target, dtype), *_gated_delta(target, dtype)]
+        found += _mamba(target, dtype)
     found += [*_moe_dispatch(), *_runner(), *_probes()]
     return found + [one for change in target.alternatives for one in _alternatives(found, change)]

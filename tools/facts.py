@@ -81,6 +81,7 @@ def collect() -> dict[str, Any]:
         "router_sizes": catalog.ROUTER_SIZES,
         "gdn_head_size": _constant("gdn/sequence.hpp", "kHead"),
         "gdn_chunk_size": _constant("gdn/sequence.hpp", "kChunk"),
-        "gdn_conv_width": _constant("gdn/key_head.hpp", "kConvWidth"),
+        "gdn_conv_width": _constant("gdn/convolution.hpp", "kConvWidth"),
         "gdn_step_tokens": catalog.GDN_STEP_TOKENS,
+        "mamba_steps": catalog.MAMBA_STEPS,
     }

@@ -76,7 +76,7 @@ class GemmTiling:
 
 @dataclass(frozen=True)
 class ScanTiling:
-    """How a work-group of csrc/gdn/scan_chunks.hpp divides a state among sub-groups."""
+    """How a work-group of scan_chunks.hpp, in csrc/gdn/ or csrc/mamba/, divides a state."""
 
     slice: int  # key dimensions per sub-group
     teams: int  # sets of sub-groups, each of which takes one tile of the value dimensions
@@ -124,6 +124,7 @@ class Target:
     alternatives: tuple[Alternative, ...] = ()
     # By a format's name, replacing `quantized_gemv`.
     format_gemv: Mapping[str, tuple[GemvTiling, ...]] = field(default_factory=dict)
+    mamba_scan: ScanTiling = ScanTiling(32, teams=2, stages=2)
 
 
 def _xmx_prefill(dims: int, keys: int, teams: int, stages: int = 2) -> AttentionTiling:
@@ -226,6 +227,7 @@ XE2 = Target(
     },
     tiled_rows=range(17, 513),
     scan=ScanTiling(64, teams=4),
+    mamba_scan=ScanTiling(128, teams=4, stages=2),
     skinny_rows=_XMX_SKINNY_ROWS,
     alternatives=(
         NARROW_GEMV,
@@ -284,6 +286,7 @@ XEHPG = Target(
     },
     tiled_rows=range(17, 513),
     scan=ScanTiling(32, teams=4),
+    mamba_scan=ScanTiling(64, teams=8, stages=2),
     skinny_rows=_XMX_SKINNY_ROWS,
     alternatives=(
         FINE_TILED,

@@ -40,15 +40,15 @@ struct ShortSequence : Sequence {
 };
 
 // The entries of a value head's journal, in SLM.
-template <int kEntries>
+template <int kEntries, int kKeyDims>
 struct alignas(16) JournalEntries {
-  f32 keys[kEntries][kHead], corrections[kEntries][kHead], decays[kEntries];
+  f32 keys[kEntries][kKeyDims], corrections[kEntries][kHead], decays[kEntries];
 };
-template <>
-struct JournalEntries<0> {};
+template <int kKeyDims>
+struct JournalEntries<0, kKeyDims> {};
 
-// Where one value head's journal lies in its pages.
-template <class Kernel>
+// Where one value head's journal lies in its pages. Its keys have at most kKeyDims values.
+template <class Kernel, int kKeyDims>
 struct Journal {
   const Kernel& k;
   int value_head;
@@ -66,8 +66,9 @@ struct Journal {
 
   // Loads the entries to redo. Each sub-group takes one at a time, the last ones first, since they
   // have no convolution to do.
-  XE_FN void load(Local<JournalEntries<Kernel::kEntries>> to, const ShortSequence& sequence) const {
-    constexpr int kLaneDims = kHead / kSubgroupSize;
+  XE_FN void load(Local<JournalEntries<Kernel::kEntries, kKeyDims>> to,
+                  const ShortSequence& sequence) const {
+    constexpr int kLaneDims = kKeyDims / kSubgroupSize;
     const int first = subgroup_count() - 1 - subgroup_id();
     _Pragma("unroll 1") for (int e = first; e < sequence.redone; e += subgroup_count()) {
       const In<f32> from = entry(sequence.old_journal, e);
@@ -75,28 +76,30 @@ struct Journal {
       XE_UNROLL for (int i = 0; i < kLaneDims; ++i) {
         const int dim = i * kSubgroupSize + lane();
         key[i] = from[min(dim, k.key_size - 1)];
-        correction[i] = from[k.key_size + min(dim, k.value_size - 1)];
+        if (i * kSubgroupSize < kHead)
+          correction[i] = from[k.key_size + min(dim, k.value_size - 1)];
       }
       const f32 decay = from[k.key_size + k.value_size];
       XE_UNROLL for (int i = 0; i < kLaneDims; ++i) {
         const int dim = i * kSubgroupSize + lane();
         to->keys[e][dim] = dim < k.key_size ? key[i] : 0.f;
-        to->corrections[e][dim] = correction[i];
+        if (i * kSubgroupSize < kHead) to->corrections[e][dim] = correction[i];
       }
       if (lane() == 0) to->decays[e] = decay;
     }
   }
 
-  // Stores one entry of the sequence's new journal. A whole sub-group calls it.
+  // Stores one entry of the sequence's new journal, with the correction times `scale`. A whole
+  // sub-group calls it.
   XE_FN void store(const ShortSequence& sequence, int index, Local<f32> key, Local<f32> correction,
-                   f32 decay) const {
+                   f32 decay, f32 scale = 1.f) const {
     const In<i32> pages = sequence.pages + 2;
     if (pages[u32(index) / u32(k.page_entries)] <= 0) return;
     const Out<f32> to = entry(pages, index);
-    XE_UNROLL for (int first = 0; first < kHead; first += kSubgroupSize) {
+    XE_UNROLL for (int first = 0; first < kKeyDims; first += kSubgroupSize) {
       const int dim = first + lane();
       if (dim < k.key_size) to[dim] = key[dim];
-      if (dim < k.value_size) to[k.key_size + dim] = correction[dim];
+      if (first < kHead && dim < k.value_size) to[k.key_size + dim] = scale * correction[dim];
     }
     if (lane() == 0) to[k.key_size + k.value_size] = decay;
   }

@@ -1,19 +1,11 @@
-// The operations around the delta rule: the causal conv1d, the L2 norms of queries and keys, the
-// gates, and the gated RMSNorm of the output. They work on one key head and the `ratio` value heads
-// that share it. `member` numbers those value heads from 0.
+// The operations around the delta rule: the L2 norms of queries and keys, the gates, and the gated
+// RMSNorm of the output. They work on one key head and the `ratio` value heads that share it.
+// `member` numbers those value heads from 0.
 #pragma once
 
-#include "gdn/sequence.hpp"
+#include "gdn/convolution.hpp"
 
 namespace arc {
-
-inline constexpr int kConvWidth = 4;
-
-// One channel of the convolution: its index in a token's projection, and its index in the conv
-// weight and the conv state. They differ when the projection is grouped by key head.
-struct Channel {
-  int projected, conv;
-};
 
 // The layout and the elementwise operations of one key head.
 template <class Kernel>
@@ -59,9 +51,8 @@ struct KeyHead {
   }
 
   XE_FN Gates gates(const GateInputs& inputs) const {
-    const f32 a = to_float(inputs.of_decay) + inputs.bias;
-    const f32 softplus = a > 20.f ? a : xe::log1p(xe::exp(a));
-    return {-inputs.rate * softplus, k.beta_scale * fine_sigmoid(to_float(inputs.of_beta))};
+    const f32 step = softplus(to_float(inputs.of_decay) + inputs.bias);
+    return {-inputs.rate * step, k.beta_scale * fine_sigmoid(to_float(inputs.of_beta))};
   }
 
   // A sub-group holds a vector in registers, kLaneDims values in each lane.
@@ -115,59 +106,6 @@ struct KeyHead {
     const f32 factor = xe::rsqrt(subgroup_sum(squares) * fast_reciprocal(k.value_size) + k.epsilon);
     XE_UNROLL for (int i = 0; i < kLaneDims; ++i) {
       if (lane_dim(i) < k.value_size) to[lane_dim(i)] = from_float<T>(x[i] * factor);
-    }
-  }
-};
-
-// Slides the window over the next input, and returns the SiLU of the convolution.
-XE_FN f32 convolve(f32 (&window)[kConvWidth - 1], const f32 (&weight)[kConvWidth], f32 x) {
-  f32 sum = weight[kConvWidth - 1] * x;
-  XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
-    sum += weight[i] * window[i];
-    window[i] = i < kConvWidth - 2 ? window[i + 1] : x;
-  }
-  return sum * fine_sigmoid(sum);
-}
-
-// The causal convolution of one channel of a sequence, token by token. The conv state is the last
-// three inputs.
-template <class Kernel>
-struct Convolution {
-  using T = typename Kernel::T;
-  const Kernel& k;
-  In<T> inputs;
-  int conv, channels;
-  f32 weight[kConvWidth], window[kConvWidth - 1];
-
-  XE_FN Convolution(const KeyHead<Kernel>& of, const Sequence& sequence, Channel channel)
-      : k(of.k),
-        inputs(k.projected + sequence.first_token * k.projected_stride + channel.projected),
-        conv(channel.conv),
-        channels(of.channels()) {
-    XE_UNROLL for (int i = 0; i < kConvWidth; ++i) {
-      weight[i] = to_float(k.conv_weight[i * channels + conv]);
-    }
-  }
-
-  XE_FN f32 input(int t) const { return to_float(inputs[t * k.projected_stride]); }
-  XE_FN Out<T> state(int page) const { return k.conv_states + page * k.window_page_stride + conv; }
-
-  // Loads the three inputs before token t, from the conv state in page `source` where they precede
-  // this step.
-  XE_FN void seek(int t, int source) {
-    XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
-      const int at = t + i - (kConvWidth - 1);
-      window[i] = at >= 0      ? input(at)
-                  : source < 0 ? 0.f
-                               : to_float(state(source)[(t + i) * channels]);
-    }
-  }
-
-  XE_FN f32 push(f32 x) { return convolve(window, weight, x); }
-
-  XE_FN void store(int page) const {
-    XE_UNROLL for (int i = 0; i < kConvWidth - 1; ++i) {
-      state(page)[i * channels] = from_float<T>(window[i]);
     }
   }
 };

@@ -11,8 +11,8 @@
 // The decay commutes out of the solve, and every exponent is at most zero.
 #pragma once
 
+#include "gdn/chunk_dots.hpp"
 #include "gdn/key_head.hpp"
-#include "xe/uniform.hpp"
 
 namespace arc {
 
@@ -52,60 +52,9 @@ struct PrepareChunks {
   i32 grouped;
   f32 beta_scale;
 
-  static constexpr int kPitch = 2 * kHead;
-  static constexpr int kLocalBytes = kChunk * kPitch * 4;
+  static constexpr int kLocalBytes = kChunk * kVectorPitch * 4;
 
   using Head = KeyHead<PrepareChunks>;
-
-  // Convolves one channel for the chunk that begins at token `start`. Tokens past the end give
-  // zero. Only the first chunk reads the conv state, so that chunk also writes the new one, without
-  // a race.
-  XE_FN void convolve(f32 (&result)[kChunk], const Head& head, const Sequence& sequence, int start,
-                      Channel which) const {
-    Convolution<PrepareChunks> channel(head, sequence, which);
-    channel.seek(start, sequence.source);
-    XE_UNROLL for (int t = 0; t < kChunk; ++t) {
-      result[t] = channel.input(min(start + t, sequence.length - 1));
-    }
-    XE_UNROLL for (int t = 0; t < kChunk; ++t) {
-      const f32 value = channel.push(result[t]);
-      result[t] = start + t < sequence.length ? value : 0.f;
-    }
-    if (start == 0 && sequence.pages[0] > 0) {
-      channel.seek(sequence.length, sequence.source);
-      channel.store(sequence.pages[0]);
-    }
-  }
-
-  // Computes dots [2, kChunk, kChunk], which is Q K^T and then K K^T.
-  static XE_FN void compute_dots(Local<f32> dots, In<T> qk) {
-    constexpr int units = 4 * kChunk / kTileColumns;  // even, so a fused pair stays together
-    for (int unit = subgroup_id(); group_uniform(unit & ~1) < units; unit += subgroup_count()) {
-      const int which = unit & 1, row = 8 * (unit >> 1 & 1), column = (unit >> 2) * kTileColumns;
-      Accumulator<8> acc = {};
-      for (int k_offset = 0; k_offset < kHead; k_offset += 32) {
-        FragmentA<T, 8> a[2];
-        load_fragment_a(a, qk + row * kPitch, kPitch, 8, which * kHead + k_offset);
-        XE_UNROLL for (int step = 0; step < 2; ++step) {
-          PackedB pairs;
-          XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-            const auto key =
-                reinterpret_cast<In<u32>>(qk + (column + column_of(c)) * kPitch + kHead + k_offset);
-            XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-              pairs.pair[c][r] = key[chunk_pair_of(step, r)];
-            }
-          }
-          multiply_add(acc, a[step], to_fragment_b<T>(pairs));
-        }
-      }
-      XE_UNROLL for (int c = 0; c < kLaneColumns; ++c) {
-        XE_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-          dots[(which * kChunk + row + row_of(r)) * kChunk + column + column_of(c)] =
-              acc.value[c][r];
-        }
-      }
-    }
-  }
 
   // Computes column j of a value head's Write and Read matrices, by forward substitution.
   static XE_FN void solve(Out<T> to, Out<f32> head_gates, Local<f32> dots, int j) {
@@ -152,18 +101,14 @@ struct PrepareChunks {
       const bool live = dim < (vector < 2 ? key_size : value_size);
       f32 result[kChunk] = {};
       if (live) {
-        convolve(result, head, sequence, start,
-                 vector < 2 ? head.key_channel(vector, dim) : head.value_channel(vector - 2, dim));
+        const Channel channel =
+            vector < 2 ? head.key_channel(vector, dim) : head.value_channel(vector - 2, dim);
+        convolve_chunk(result, *this, sequence, start, channel, head.channels());
       }
       if (vector < 2) {
-        XE_UNROLL for (int t = 0; t < kChunk; ++t) staged[t * kPitch + i] = result[t];
+        XE_UNROLL for (int t = 0; t < kChunk; ++t) staged[t * kVectorPitch + i] = result[t];
       } else if (live) {
-        XE_UNROLL for (int half = 0; half < kChunk; half += 8) {
-          f32 eight[8];
-          XE_UNROLL for (int t = 0; t < 8; ++t) eight[t] = result[half + t];
-          store_floats(values + ((first_member + vector - 2) * value_size + dim) * kChunk + half,
-                       eight);
-        }
+        store_chunk<T>(values + ((first_member + vector - 2) * value_size + dim) * kChunk, result);
       }
     }
     for (u32 i = thread_id(); i < ratio * kChunk; i += thread_count()) {
@@ -176,7 +121,7 @@ struct PrepareChunks {
       gates[(3 * (first_member + member) + 2) * kChunk + t] = gate.beta;
     }
     barrier();
-    const Out<T> qk = vectors + i64(group_id()) * kChunk * kPitch;
+    const Out<T> qk = vectors + i64(group_id()) * kChunk * kVectorPitch;
     for (int v = subgroup_id(); v < 2 * kChunk; v += subgroup_count()) {
       head.normalize(staged + v * kHead, v & 1);
       for (int i = v * kHead + lane(); i < (v + 1) * kHead; i += kSubgroupSize) {
@@ -184,7 +129,7 @@ struct PrepareChunks {
       }
     }
     global_barrier();
-    compute_dots(staged, qk);
+    compute_dots<2, T>(staged, qk);
     barrier();
     for (u32 i = thread_id(); i < ratio * kChunk; i += thread_count()) {
       const i64 member = first_member + i / kChunk;

@@ -37,6 +37,7 @@ struct ScanChunks {
   i32 key_size;
   i32 value_size;
   i32 wide_states;
+  i32 f16_states;
 
   static constexpr int kSlices = kHead / C::kSlice;
   static constexpr int kSubgroups = C::kTeams * kSlices;
@@ -184,7 +185,7 @@ struct ScanChunks {
       }
     };
     if (sequence.source >= 0) {
-      const StatePage<T> from(*this, sequence.source, wide_states);
+      const StatePage from(*this, sequence.source);
       for_each_run([&](f32 (&run)[kLaneRows], int at) { from.load(run, at); });
     }
 
@@ -238,7 +239,7 @@ struct ScanChunks {
       });
     }
     if (sequence.pages[0] <= 0) return;
-    const StatePage<T> to(*this, sequence.pages[0], wide_states);
+    const StatePage to(*this, sequence.pages[0]);
     for_each_run([&](f32 (&run)[kLaneRows], int at) { to.store(at, run); });
   }
 };

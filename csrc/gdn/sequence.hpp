@@ -1,5 +1,5 @@
-// Where the Gated DeltaNet (GDN) kernels find a sequence's tokens and recurrent states. The helpers
-// take the kernel struct itself, and read the arguments that all GDN kernels name alike.
+// Where the Gated DeltaNet (GDN) and Mamba-2 kernels find a sequence's tokens and recurrent states.
+// The helpers take the kernel struct itself, and read the arguments that those kernels name alike.
 //
 // A sequence's states are in the pages that its row of the page table names. The state after a
 // step's last token goes to the step's own column of that row, so no state is ever copied.
@@ -12,7 +12,9 @@ namespace arc {
 using namespace xe;
 
 inline constexpr int kHead = 128;  // the largest head size of keys and values
-inline constexpr int kChunk = 16;  // tokens in a chunk of the chunked delta rule
+inline constexpr int kChunk = 16;  // tokens in a chunk of the chunked forms
+
+XE_FN f32 softplus(f32 x) { return x > 20.f ? x : xe::log1p(xe::exp(x)); }
 
 // Returns the page table's column for the state after `tokens` tokens. Without prefix caching it is
 // always the first.
@@ -60,20 +62,22 @@ XE_FN int row_of_chunk(In<i32> cu_q_lens, int rows, int chunk) {
   return low;
 }
 
-// One page of recurrent states, [value heads, value_size, key_size], in fp32 or in T. An access
-// must be aligned to its own size or to 16 bytes, whichever is less.
-template <class T>
+// One page of recurrent states, [value heads, value_size, key_size], in fp32, fp16 or bf16. An
+// access must be aligned to its own size or to 16 bytes, whichever is less.
 struct StatePage {
   Out<u8> base;
-  bool is_fp32;
+  bool is_fp32, is_f16;
 
   template <class Kernel>
-  XE_FN StatePage(const Kernel& k, int page, bool is_fp32)
-      : base(static_cast<Out<u8>>(k.states) + page * k.state_page_bytes), is_fp32(is_fp32) {}
+  XE_FN StatePage(const Kernel& k, int page)
+      : base(static_cast<Out<u8>>(k.states) + page * k.state_page_bytes),
+        is_fp32(k.wide_states),
+        is_f16(k.f16_states) {}
 
   template <int kCount>
   XE_FN void load(f32 (&values)[kCount], i64 at) const {
-    if (!is_fp32) return load_floats(values, reinterpret_cast<In<T>>(base) + at);
+    if (is_f16) return load_floats(values, reinterpret_cast<In<f16>>(base) + at);
+    if (!is_fp32) return load_floats(values, reinterpret_cast<In<bf16>>(base) + at);
     const In<f32> from = reinterpret_cast<In<f32>>(base) + at;
     if constexpr (kCount % 4) load_floats(values, from);
     XE_UNROLL for (int i = 0; i < (kCount % 4 ? 0 : kCount); i += 4) {
@@ -84,7 +88,8 @@ struct StatePage {
 
   template <int kCount>
   XE_FN void store(i64 at, const f32 (&values)[kCount]) const {
-    if (!is_fp32) return store_floats(reinterpret_cast<Out<T>>(base) + at, values);
+    if (is_f16) return store_floats(reinterpret_cast<Out<f16>>(base) + at, values);
+    if (!is_fp32) return store_floats(reinterpret_cast<Out<bf16>>(base) + at, values);
     const Out<f32> to = reinterpret_cast<Out<f32>>(base) + at;
     if constexpr (kCount % 4) store_floats(to, values);
     XE_UNROLL for (int i = 0; i < (kCount % 4 ? 0 : kCount); i += 4) {

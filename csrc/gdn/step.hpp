@@ -1,8 +1,8 @@
 // The recurrent form of Gated DeltaNet, for decodes and for the verification of draft tokens.
 #pragma once
 
-#include "gdn/journal.hpp"
 #include "gdn/key_head.hpp"
+#include "gdn/state_rows.hpp"
 #include "xe/arrival.hpp"
 #include "xe/divide.hpp"
 
@@ -14,8 +14,7 @@ namespace arc {
 //   S *= decay;  S += beta (v - S k) k^T;  output = S q
 //
 // Each work-group takes one value head of one sequence. The sub-groups share out the rows of the
-// state. Within a sub-group, a team of kTeamLanes lanes keeps kPasses rows in registers across all
-// the tokens.
+// state, and keep them in registers across all the tokens.
 //
 // The work-groups of a key head all convolve its query and key, and so all read that part of the
 // conv state. A step may overwrite the page that it reads, so the last reader stores that part.
@@ -54,39 +53,33 @@ struct DeltaStep {
   i32 key_size;
   i32 value_size;
   i32 grouped;       // whether the projections are grouped by key head, as in Qwen3-Next
-  i32 wide_states;   // whether the states are fp32 rather than T
+  i32 wide_states;   // whether the states are fp32
+  i32 f16_states;    // whether they are fp16; with neither they are bf16
   i32 sigmoid_gate;  // whether the output gate is a sigmoid rather than SiLU
   f32 beta_scale;
   f32 epsilon;
 
-  static constexpr int kRuns = kHead / (4 * C::kTeamLanes);  // runs of four values per lane and row
-  static constexpr int kTeams = kSubgroupSize / C::kTeamLanes;
-  static constexpr int kRows = kTeams * C::kPasses;  // state rows per sub-group
-  static_assert(8 % kRows == 0);
-
   // The four vectors of kHead values that a token gives a value head. The first three are
   // convolved.
   enum Vector { kQuery, kKey, kValue, kOutputGate };
-  static constexpr int kWindow = kConvWidth - 1, kChannels = 3 * kHead, kItems = 4 * kHead;
+  static constexpr int kChannels = 3 * kHead, kItems = 4 * kHead;
   static constexpr int kEntries = C::kTokens - 1;
+
+  using Rows = StateRows<DeltaStep, C>;
+  using History = ConvHistory<T, C::kTokens, kChannels>;
 
   struct alignas(16) Shared {
     // The output replaces the value, and KeyHead::output_factor replaces the output gate.
     f32 vectors[C::kTokens][kItems];
-    T history[kWindow + C::kTokens][kChannels];  // the conv state, and then the tokens' inputs
+    History history;
     // The last journal. The corrections of this step's tokens replace those that are redone.
-    JournalEntries<kEntries> journal;
+    JournalEntries<kEntries, kHead> journal;
     f32 decay[C::kTokens], beta[C::kTokens];
     i32 is_last_reader;
   };
   static constexpr int kLocalBytes = sizeof(Shared);
 
   using Head = KeyHead<DeltaStep>;
-
-  static XE_FN int row_of_pass(int pass) { return pass * kTeams + u32(lane()) / C::kTeamLanes; }
-  static XE_FN int dim_of(int run) {
-    return 4 * (run * C::kTeamLanes + u32(lane()) % C::kTeamLanes);
-  }
 
   // An item is one dimension of one Vector. Those past a head's size repeat its last dimension.
   struct Item {
@@ -103,8 +96,7 @@ struct DeltaStep {
   }
 
   // All that an item needs from memory. The first output gates also bring the tokens' Gates.
-  struct Inputs {
-    T weight[kConvWidth], window[kWindow], token[C::kTokens];
+  struct Inputs : ChannelInputs<T, C::kTokens> {
     typename Head::GateInputs gates;
   };
 
@@ -114,13 +106,8 @@ struct DeltaStep {
     const Item item = item_at(head, member, i);
     const bool is_gate = item.vector == kOutputGate;
     Inputs inputs = {};
-    const In<T> from = projected + sequence.first_token * projected_stride +
-                       (item.channel.projected + (is_gate ? head.output_gate_offset() : 0));
-    // Tokens are loaded four at a time, since Intel's compiler waits for each conditional load.
-    XE_UNROLL for (int t = 0; t < C::kTokens; ++t) {
-      if (t && t % 4 == 0 && t >= sequence.length) break;
-      inputs.token[t] = from[(t ? min(t, sequence.length - 1) : 0) * projected_stride];
-    }
+    inputs.load_tokens(*this, sequence,
+                       item.channel.projected + (is_gate ? head.output_gate_offset() : 0));
     if (is_gate) {
       inputs.weight[0] = norm_weight[item.dim];
       if (i % kHead < sequence.length) {
@@ -128,15 +115,7 @@ struct DeltaStep {
       }
       return inputs;
     }
-    XE_UNROLL for (int j = 0; j < kConvWidth; ++j) {
-      inputs.weight[j] = conv_weight[u32(j * head.channels() + item.channel.conv)];
-    }
-    if (sequence.source < 0) return inputs;
-    const In<T> page =
-        conv_states + sequence.source * window_page_stride + u32(sequence.redone * head.channels());
-    XE_UNROLL for (int j = 0; j < kWindow; ++j) {
-      inputs.window[j] = page[u32(j * head.channels() + item.channel.conv)];
-    }
+    inputs.load_window(*this, sequence, item.channel.conv, head.channels());
     return inputs;
   }
 
@@ -155,156 +134,26 @@ struct DeltaStep {
       shared->beta[i % kHead] = gates.beta;
       return;
     }
-    f32 weight[kConvWidth], window[kWindow];
-    XE_UNROLL for (int j = 0; j < kConvWidth; ++j) weight[j] = to_float(inputs.weight[j]);
-    XE_UNROLL for (int j = 0; j < kWindow; ++j) {
-      window[j] = to_float(shared->history[j][i] = inputs.window[j]);
-    }
-    XE_UNROLL for (int t = 0; t < C::kTokens; ++t) {
-      if (t && t >= length) break;
-      shared->history[kWindow + t][i] = inputs.token[t];
-    }
-    // This loop stays rolled, so that a token is rounded alike at every place in a step.
-    _Pragma("unroll 1") for (int t = 0; t < length; ++t) {
-      const f32 x = convolve(window, weight, to_float(shared->history[kWindow + t][i]));
-      shared->vectors[t][i] = item.live ? x : 0.f;
-    }
-  }
-
-  // A step of one token stores only in its own column.
-  static constexpr int kReach = kEntries > 0;
-
-  XE_FN void store_conv_states(Local<Shared> shared, const Head& head, int member,
-                               const ShortSequence& sequence) const {
-    _Pragma("unroll 1") for (int offset = -kReach; offset <= kReach; ++offset) {
-      const int t = sequence.token_of(offset), page = t < 0 ? 0 : sequence.pages[offset];
-      if (page <= 0) continue;
-      const Out<T> to = conv_states + page * window_page_stride;
-      const int rows = kWindow + (offset > 0 ? sequence.length - 1 : 0);
-      const u32 first = shared->is_last_reader ? 0 : kValue * kHead;
-      for (u32 i = first + thread_id(); i < kChannels; i += thread_count()) {
-        const Item item = item_at(head, member, i);
-        for (int j = 0; j < rows && item.live; ++j) {
-          to[u32(j * head.channels() + item.channel.conv)] = shared->history[t + 1 + j][i];
-        }
-      }
-    }
-  }
-
-  // kRows rows of a value head's state, in a sub-group's registers.
-  struct StateRows {
-    int row;
-    int at;  // the offset of the first row in a page
-    f32 state[C::kPasses][kRuns][4];
-  };
-
-  // Calls visit(values, address) for each run of four state values that this lane holds. A Run is
-  // four values as they are stored. kWhole says that key_size is kHead.
-  template <class Run, bool kWhole = false, class Visit>
-  XE_FN void for_each_run(StateRows& rows, int page, Visit visit) const {
-    const auto base = reinterpret_cast<Out<Run>>(StatePage<T>(*this, page, wide_states).base);
-    XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
-      const Out<Run> row = base + u32(rows.at + row_of_pass(p) * key_size + dim_of(0)) / 4;
-      XE_UNROLL for (int run = 0; run < kRuns; ++run) {
-        if (kWhole || dim_of(run) < key_size) visit(rows.state[p][run], row + run * C::kTeamLanes);
-      }
-    }
-  }
-
-  // A run of a 16-bit state stays packed in its first two floats, until advance().
-  template <bool kWhole>
-  XE_FN void load_runs(StateRows& rows, int page) const {
-    if (wide_states) {
-      for_each_run<Words, kWhole>(rows, page, [](f32 (&values)[4], Out<Words> from) {
-        const Words words = load_words(from);
-        XE_UNROLL for (int j = 0; j < 4; ++j) values[j] = bit_cast<f32>(words.word[j]);
-      });
-    } else {
-      for_each_run<u64, kWhole>(rows, page, [](f32 (&values)[4], Out<u64> from) {
-        const u64 run = *from;
-        values[0] = bit_cast<f32>(u32(run)), values[1] = bit_cast<f32>(u32(run >> 32));
-      });
-    }
-  }
-
-  // Starts loading kRows state rows. Nothing here uses the values, so the loads overlap with what
-  // follows.
-  XE_FN StateRows load_rows(int value_head, const ShortSequence& sequence, int row) const {
-    StateRows rows = {row, (value_head * value_size + row) * key_size};
-    if (row >= value_size || sequence.source < 0) return rows;
-    // Intel's compiler waits for a conditional load before it issues the next.
-    if (key_size == kHead) load_runs<true>(rows, sequence.source);
-    else load_runs<false>(rows, sequence.source);
-    return rows;
-  }
-
-  XE_FN void store_rows(StateRows& rows, int page) const {
-    if (wide_states) {
-      for_each_run<Words>(rows, page, [](f32 (&values)[4], Out<Words> to) {
-        Words words;
-        XE_UNROLL for (int j = 0; j < 4; ++j) words.word[j] = bit_cast<u32>(values[j]);
-        store_words(to, words);
-      });
-    } else {
-      for_each_run<u64>(rows, page, [](f32 (&values)[4], Out<u64> to) {
-        *to = bit_cast<u32>(values[0]) | u64(bit_cast<u32>(values[1])) << 32;
-      });
-    }
-  }
-
-  XE_FN void unpack(StateRows& rows) const {
-    if (wide_states) return;
-    XE_UNROLL for (int i = 0; i < C::kPasses * kRuns; ++i) {
-      f32 (&run)[4] = rows.state[i / kRuns][i % kRuns];
-      const u32 low = bit_cast<u32>(run[0]), high = bit_cast<u32>(run[1]);
-      run[0] = low_of<T>(low), run[1] = high_of<T>(low);
-      run[2] = low_of<T>(high), run[3] = high_of<T>(high);
-    }
-  }
-
-  // Each token starts from the rounded state, so results do not depend on the step's length.
-  XE_FN void pack(StateRows& rows) const {
-    if (wide_states) return;
-    XE_UNROLL for (int i = 0; i < C::kPasses * kRuns; ++i) {
-      f32 (&run)[4] = rows.state[i / kRuns][i % kRuns];
-      run[0] = bit_cast<f32>(pack_pair<T>(run[0], run[1]));
-      run[1] = bit_cast<f32>(pack_pair<T>(run[2], run[3]));
-    }
-  }
-
-  // Applies the last journal's entries to these rows, exactly as advance() did.
-  XE_FN void redo(StateRows& rows, Local<Shared> shared, int entries) const {
-    _Pragma("unroll 1") for (int e = 0; e < entries; ++e) {
-      unpack(rows);
-      const f32 decay = shared->journal.decays[e];
-      XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
-        // Only the lane that will overwrite a correction reads it.
-        const f32 delta = sum_of_lanes<C::kTeamLanes>(
-            dim_of(0) == 0 ? shared->journal.corrections[e][rows.row + row_of_pass(p)] : 0.f);
-        XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
-          f32& value = rows.state[p][i / 4][i % 4];
-          value = xe::fma(delta, shared->journal.keys[e][dim_of(i / 4) + i % 4], value * decay);
-        }
-      }
-      pack(rows);
-    }
+    History::convolve(&shared->history, i, inputs, kNoBias, length,
+                      [&](int t, f32 x) { shared->vectors[t][i] = item.live ? x : 0.f; });
   }
 
   // Runs the recurrence over all the tokens for these rows, and stores the states that are kept.
-  XE_FN void advance(StateRows& rows, Local<Shared> shared, const ShortSequence& sequence) const {
+  XE_FN void advance(Rows& rows, Local<Shared> shared, const ShortSequence& sequence) const {
+    constexpr int kRuns = Rows::kRuns;
     auto& state = rows.state;
     _Pragma("unroll 1") for (int t = 0; t < (kEntries ? sequence.length : 1); ++t) {
-      unpack(rows);
+      rows.unpack(*this);
       const Local<f32> values = shared->vectors[t] + kValue * kHead + rows.row;
       const f32 decay = shared->decay[t], beta = shared->beta[t];
       const auto element = [&](int which, int i) {
-        return shared->vectors[t][which * kHead + dim_of(i / 4) + i % 4];
+        return shared->vectors[t][which * kHead + Rows::dim_of(i / 4) + i % 4];
       };
-      const bool is_leader = dim_of(0) == 0;  // this lane reads v and writes the output
+      const bool is_leader = Rows::is_leader();  // this lane reads v and writes the output
       f32 key[4 * kRuns], output[C::kPasses] = {};
       XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) key[i] = element(kKey, i);
       XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
-        f32 delta = is_leader ? values[row_of_pass(p)] : 0.f;
+        f32 delta = is_leader ? values[Rows::row_of_pass(p)] : 0.f;
         XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
           delta -= (state[p][i / 4][i % 4] *= decay) * key[i];
         }
@@ -313,7 +162,8 @@ struct DeltaStep {
           state[p][i / 4][i % 4] = xe::fma(delta, key[i], state[p][i / 4][i % 4]);
         }
         if constexpr (kEntries > 0) {
-          if (t && is_leader) shared->journal.corrections[t - 1][rows.row + row_of_pass(p)] = delta;
+          if (t && is_leader)
+            shared->journal.corrections[t - 1][rows.row + Rows::row_of_pass(p)] = delta;
         }
       }
       XE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
@@ -322,13 +172,10 @@ struct DeltaStep {
       }
       XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
         output[p] = sum_of_lanes<C::kTeamLanes>(output[p]);
-        if (is_leader) values[row_of_pass(p)] = output[p];
+        if (is_leader) values[Rows::row_of_pass(p)] = output[p];
       }
-      pack(rows);
-      _Pragma("unroll 1") for (int offset = -kReach; offset <= kReach; ++offset) {
-        if (t != sequence.token_of(offset)) continue;
-        if (const int page = sequence.pages[offset]; page > 0) store_rows(rows, page);
-      }
+      rows.pack(*this);
+      rows.keep(*this, sequence, t);
     }
   }
 
@@ -342,8 +189,8 @@ struct DeltaStep {
 
     // The small loads go first, so that the convolution runs while the state arrives.
     Inputs inputs = load_inputs(head, member, sequence, thread_id());
-    StateRows rows = load_rows(value_head, sequence, subgroup_id() * kRows);
-    const Journal<DeltaStep> journal{*this, value_head};
+    Rows rows = Rows::load(*this, value_head, sequence, subgroup_id() * Rows::kCount);
+    const Journal<DeltaStep, kHead> journal{*this, value_head};
     if constexpr (kEntries > 0) journal.load(&shared->journal, sequence);
     _Pragma("unroll 1") for (u32 i = thread_id();;) {
       stage(shared, head, member, sequence.length, i, inputs);
@@ -360,9 +207,9 @@ struct DeltaStep {
     }
     barrier();
     while (rows.row < value_size) {
-      if constexpr (kEntries > 0) redo(rows, shared, sequence.redone);
+      if constexpr (kEntries > 0) rows.redo(*this, &shared->journal, sequence.redone);
       advance(rows, shared, sequence);
-      rows = load_rows(value_head, sequence, rows.row + subgroup_count() * kRows);
+      rows = Rows::load(*this, value_head, sequence, rows.row + subgroup_count() * Rows::kCount);
     }
     if (reports) shared->is_last_reader = reader.is_last_of(ratio);
     barrier();
@@ -378,7 +225,11 @@ struct DeltaStep {
                       shared->decay[t]);
       }
     }
-    store_conv_states(shared, head, member, sequence);
+    const u32 first = shared->is_last_reader ? 0 : kValue * kHead;
+    History::keep(&shared->history, *this, sequence, first, head.channels(), [&](u32 i) {
+      const Item item = item_at(head, member, i);
+      return item.live ? item.channel.conv : -1;
+    });
   }
 };
 

@@ -134,7 +134,8 @@ IGNORED = {
         max_async_kv_loads_per_step sleep_mode_backend sleep_mode_offload_cudagraph
         sleep_preserve_parameter_names enable_nccl_comm_suspend mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin video_pruning_method
-        replayssm_buffer_len mamba_cache_philox_rounds max_expert_lora_rank max_lora_cls_labels
+        mamba_config replayssm_buffer_len
+        mamba_cache_philox_rounds max_expert_lora_rank max_lora_cls_labels
         enable_mixed_moe_lora_format enable_moe_shared_loras
         OffloadConfig: uva prefetch
         SpeculativeConfig: draft_decode_context_parallel_size draft_enable_eplb speculator_options
@@ -145,8 +146,8 @@ IGNORED = {
         SpeculativeConfig: fly_window_size fly_entropy_threshold fly_entropy_top_k
     """,
     "They are for architectures that are not served.": """
-        engram_config swa_bounded_replay sparse_indexer_topk_backend mamba_config mamba_backend
-        mamba_ssu_algorithm mamba_prefill_backend kda_prefill_backend kda_decode_backend
+        engram_config swa_bounded_replay sparse_indexer_topk_backend
+        kda_prefill_backend kda_decode_backend
         AttentionConfig: minimax_m3_msa_decode_backend minimax_m3_indexer_cp indexer_kv_dtype
         AttentionConfig: indexer_decode_cp indexer_sparse_logits indexer_logits_dtype
         AttentionConfig: sparse_mla_shard_q sparse_mla_shard_q_mode sparse_mla_shard_q_min_tokens

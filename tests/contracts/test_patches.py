@@ -86,6 +86,19 @@ def test_what_the_patches_for_hybrids_drafts_and_images_replace():
     assert "self._clear_deepstack_input_embeds(inputs_embeds.size(0))" in vision
 
 
+def test_what_the_patches_for_mamba_and_ungated_experts_replace():
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    assert "  initialize_mamba_ssu_backend(" in source("v1/worker/gpu/model_runner.py")
+    # The error that is dropped must be the method's only one of that type, and its last statement.
+    method = inspect.getsource(FusedMoEConfig).partition("def __post_init__")[2].partition("@")[0]
+    _, last = method.split("raise NotImplementedError(")
+    assert re.fullmatch(r'\s*"is_act_and_mul=False [^"]*"\s*\)\s*', last)
+    assert "layer.get_cache_checkpoint_alignment()" in source(
+        "model_executor/layers/mamba/abstract.py"
+    )
+
+
 def test_what_the_patches_for_towers_and_modalities_rely_on():
     marks = source("model_executor/models/interfaces.py")
     assert "self._tower_model_names += " in marks and "self._language_model_names = " in marks

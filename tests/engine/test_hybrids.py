@@ -88,6 +88,7 @@ def test_every_length_to_200_and_8192(family, quantization, tmp_path):
     ("family", "options"),
     [
         ("qwen3-next", {"dtype": "float16"}),
+        slow("qwen3.5", {"dtype": "bfloat16", "mamba_ssm_cache_dtype": "float16"}),
         slow(
             "qwen3.5",
             {"dtype": "bfloat16", "enforce_eager": True, "mamba_ssm_cache_dtype": "float32"},

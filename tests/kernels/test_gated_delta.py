@@ -2,15 +2,15 @@
 
 import random
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import pytest
 import torch
 
 from tests.support import devices, memory
 from tests.support.memory import assert_matches, place
+from tests.support.state_pages import assert_same_pages, paged_batch
 from vllm_arc.ops import reference
-from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch, draft_pages, gated_delta
+from vllm_arc.ops.gated_delta import GatedDeltaParams, StateBatch, gated_delta
 from vllm_arc.selftest.problems.operands import copied
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
@@ -64,23 +64,7 @@ class Problem:
             narrow = states.dtype != torch.float32 and self.batch.short_tokens > 1
             assert_matches(out[: len(expected)], expected, 5 if narrow else 1)
         assert out[len(expected) :].isnan().all(), "padding rows were written"
-        torch.testing.assert_close(self.conv_states, conv_states, rtol=0, atol=0, equal_nan=True)
-        precision = torch.finfo(out.dtype).eps if chunked or states.dtype == out.dtype else 1e-5
-        journals = self.journal_pages()
-        for page, pair in enumerate(zip(self.states.cpu(), states.cpu(), strict=True)):
-            ours, theirs = (x.flatten(1) for x in pair)
-            if page in journals:
-                ours, theirs = ours.view(torch.float32), theirs.view(torch.float32)
-            assert torch.equal(ours.isnan(), theirs.isnan())
-            ours, theirs = ours.float().nan_to_num(), theirs.float().nan_to_num()
-            assert ((ours - theirs).norm(dim=-1) <= 2 * precision * theirs.norm(dim=-1)).all()
-
-    def journal_pages(self):
-        batch, pages = self.batch, set()
-        for row, (_, keeps) in enumerate(() if batch.journals is None else batch.journals.tolist()):
-            own = (int(batch.kv_lens[row]) - 1) // (batch.page_tokens or 1 << 30)
-            pages |= {*batch.page_table[row, own + 2 :].tolist()} if keeps else set()
-        return pages
+        assert_same_pages(self, conv_states, states, chunked)
 
 
 def problem(
@@ -91,6 +75,7 @@ def problem(
     wide=True,
     page_tokens=0,
     short_tokens=1,
+    state_dtype=None,
     **options,
 ):
     """`lengths` holds (q_len, kv_len) pairs; `heads` and `sizes` those of keys and of values.
@@ -108,38 +93,13 @@ def problem(
         EPSILON,
         **options,
     )
-    state_dtype, rows = torch.float32 if wide else dtype, 3 + short_tokens
-    columns = (
-        1
-        + draft_pages(short_tokens - 1, *sizes, state_dtype)
-        + (max(kv_len for _, kv_len in lengths) // page_tokens if page_tokens else 0)
-    )
-    table = (torch.randperm(len(lengths) * columns) + 1).view(-1, columns).int()
-    # As in vLLM, a page holds a conv state with spare rows, then the states, then padding.
-    conv_bytes = 2 * rows * channels
-    state_bytes = heads[1] * sizes[0] * sizes[1] * state_dtype.itemsize
-    pages = place(torch.full((table.numel() + 1, conv_bytes + state_bytes + 48), 255), torch.uint8)
-    conv_states = pages[:, :conv_bytes].view(dtype).unflatten(1, (rows, channels))
-    states = pages[:, conv_bytes:-48].view(state_dtype).unflatten(1, (heads[1], *sizes[::-1]))
-    for row, (q_len, kv_len) in zip(table, lengths, strict=True):
-        if kv_len > q_len:
-            page = row[(kv_len - q_len - 1) // page_tokens if page_tokens else 0]
-            conv_states[page, :3], states[page] = (
-                torch.randn(3, channels),
-                torch.randn(states.shape[1:]) / 16,
-            )
-    starts = [0, *accumulate(q_len for q_len, _ in lengths)]
-    kv_lens = place([kv_len for _, kv_len in lengths], torch.int32)
-    batch = StateBatch(kv_lens, place(starts, torch.int32), place(table), page_tokens, short_tokens)
-    if short_tokens > 1:
-        sources = [max(kv - q - 1, 0) // (page_tokens or kv or 1) for q, kv in lengths]
-        journals = place([[0, 1 < q <= short_tokens] for q, _ in lengths], torch.int32)
-        batch = replace(batch, sources=place(sources, torch.int32), journals=journals)
+    state_dtype, shape = state_dtype or (torch.float32 if wide else dtype), (heads[1], *sizes[::-1])
+    pages = paged_batch(lengths, channels, shape, dtype, state_dtype, page_tokens, short_tokens)
     # Both are slices of a wider projection, and two rows are padding.
-    both = memory.random(starts[-1] + 2, channels + rule.width + 2 * heads[1], dtype=dtype)
-    return Problem(
-        *both.split([channels + rule.width, 2 * heads[1]], 1), conv_states, states, batch, rule
+    both = memory.random(
+        sum(q for q, _ in lengths) + 2, channels + rule.width + 2 * heads[1], dtype=dtype
     )
+    return Problem(*both.split([channels + rule.width, 2 * heads[1]], 1), *pages, rule)
 
 
 @pytest.mark.parametrize("wide", [True, False], ids=["f32-state", "16-bit-state"])
@@ -166,6 +126,14 @@ def test_head_sizes(sizes):
 @pytest.mark.parametrize("wide", [True, False], ids=["f32-state", "16-bit-state"])
 def test_fifteen_drafts(wide):
     problem([(16, 25), (1, 4)], sizes=(128, 32), wide=wide, page_tokens=16, short_tokens=16).check()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"), [(torch.bfloat16, torch.float16), (torch.float16, torch.bfloat16)]
+)
+def test_states_in_the_other_16_bit_dtype(dtype, state_dtype):
+    for lengths in ([(1, 9), (1, 1)], [(18, 30)]):
+        problem(lengths, dtype, sizes=(64, 32), state_dtype=state_dtype).check()
 
 
 def test_a_sigmoid_gate_and_negative_eigenvalues():

@@ -32,6 +32,13 @@ MODELS = {
         {"hidden_size": 256, "intermediate_size": 384, "tie_word_embeddings": True},
         block_fp8,
     ),
+    "nemotron": ("nemotron-moe", {}, None),
+    # Both ranks have its one group, and its norm spans them.
+    "int4-granite4": (
+        "granite4",
+        {"num_local_experts": 0, "mamba_n_heads": 16, "mamba_d_head": 24},
+        (4, 64, True),
+    ),
     "mxfp4": ("gpt-oss", {"num_local_experts": 2}, gpt_oss_mxfp4),
 }
 # Two ranks share a block of 256 columns. The first has a tied head and the second reordered heads.

@@ -11,6 +11,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_arc.attention.selector import backend_path
 from vllm_arc.compilation import settings
+from vllm_arc.config import recurrent
 from vllm_arc.config.unsupported_options import UNSERVED_OPTIONS, refuse_options
 from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
@@ -103,7 +104,26 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
             {"speculative_config": {**NGRAM, "rejection_sample_method": "block"}},
             "rejection_sample_method",
         ),
-        ({"architecture": "Mamba"}, "recurrent and hybrid models other than"),
+        ({"architecture": "Mamba"}, "MambaForCausalLM"),
+        (
+            {"architecture": "Lfm2", "hf_overrides": {"layer_types": ["conv"] * 4}},
+            "the recurrent layer ShortConv",
+        ),
+        (
+            {"architecture": "NemotronH", "tensor_parallel_size": 16},
+            "128 Mamba-2 heads in 8 groups",
+        ),
+        (
+            {"architecture": "NemotronH", "hf_overrides": {"ssm_state_size": 512}},
+            "Mamba-2 heads of 64 with states of 512",
+        ),
+        (
+            {
+                "architecture": "FalconH1",
+                "speculative_config": {**NGRAM, "num_speculative_tokens": 8},
+            },
+            "more than 7 drafts",
+        ),
         ({"architecture": "Qwen3Next", "mamba_cache_dtype": "float32"}, "--mamba-cache-dtype"),
         (
             {
@@ -117,6 +137,14 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
 def test_refusals(configure, options, named):
     with pytest.raises(ValueError, match=f"vllm-arc does not serve .*{named}"):
         configure(**options)
+
+
+@pytest.mark.parametrize("architecture", ["NemotronH", "Qwen3Next"])
+def test_a_recipes_options_for_recurrent_layers(configure, architecture):
+    kernels = {"mamba_backend": "flashinfer", "mamba_ssu_algorithm": "horizontal"}
+    config = configure(architecture, dtype="bfloat16", mamba_ssm_cache_dtype="float16", **kernels)
+    assert recurrent.states(config).dtype == torch.float16
+    assert config.mamba_config.backend.name == "TRITON"  # the default, which nothing reads
 
 
 def drafter(directory, kind, method="draft_model", **settings):

@@ -56,6 +56,7 @@ def stages():
             for name in (
                 "moe",
                 "hybrids",
+                "mamba",
                 "speculation",
                 "mtp",
                 "drafters",

@@ -36,7 +36,7 @@ TYPES = {
 @pytest.mark.parametrize("everything", [False, slow(True)])
 def test_the_generic_kernels(card, everything):
     """They use no XMX, and the SYCL CPU device runs the same modules."""
-    some = checks.checks((torch.bfloat16,), 64, experts=True, hybrid=True)
+    some = checks.checks((torch.bfloat16,), 64, experts=True, hybrid=True, mamba=True)
     chosen = checks.checks() if everything else [c for c in some if c.quick or c.family == "probes"]
     with devices.using(f"{card}-generic") as device:
         assert [result for result in map(checks.run, chosen) if result.problem] == []

@@ -151,9 +151,80 @@ HYBRIDS = {
     "qwen3-next": ("Qwen3NextConfig", _GATED_DELTA | _SHARED_EXPERTS),
 }
 
+_NEMOTRON = {
+    "layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention"],
+    "num_hidden_layers": 4,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 40,
+    "ssm_state_size": 32,
+    "n_groups": 2,
+    "chunk_size": 32,
+}
+_NEMOTRON_EXPERTS = {
+    "layers_block_type": ["linear_attention", "full_attention", "linear_attention", "moe"],
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 192,  # like the real 1,856, an odd multiple of 64
+    "moe_shared_expert_intermediate_size": 384,
+    "routed_scaling_factor": 2.5,
+}
+_GRANITE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "mamba_n_heads": 6,
+    "mamba_d_head": 64,
+    "mamba_d_state": 32,
+    "mamba_chunk_size": 32,
+    "intermediate_size": 128,
+    "shared_intermediate_size": 256,
+    "num_local_experts": 4,
+    "position_embedding_type": "nope",
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.125,
+    "logits_scaling": 2.0,
+}
+MAMBA_MODELS = {
+    "nemotron-h": ("NemotronHConfig", _NEMOTRON),
+    "nemotron-moe": ("NemotronHConfig", _NEMOTRON | _NEMOTRON_EXPERTS),
+    "granite4": ("GraniteMoeHybridConfig", _GRANITE),
+    "falcon-h1": (
+        "FalconH1Config",
+        {
+            "mamba_d_ssm": 128,
+            "mamba_n_heads": 4,
+            "mamba_d_head": 32,
+            "mamba_d_state": 256,
+            "mamba_chunk_size": 32,
+            "mamba_rms_norm": True,
+            "ssm_multipliers": [0.5, 1.0, 0.75, 0.5, 1.5],
+        },
+    ),
+    "zamba2": (
+        "Zamba2Config",
+        {
+            "layers_block_type": ["linear_attention", "hybrid"],
+            "num_key_value_heads": 6,
+            "mamba_d_state": 16,
+            "chunk_size": 32,
+        },
+    ),
+    "mamba2": (
+        "Mamba2Config",
+        {
+            "intermediate_size": 384,
+            "num_heads": 6,
+            "state_size": 16,
+            "n_groups": 2,
+            "chunk_size": 32,
+            "time_step_limit": (0.01, 0.1),
+        },
+    ),
+}
+
 
 def tiny_config(family, **changes):
-    name, particulars = (TINY | MOE_MODELS | HYBRIDS)[family]
+    name, particulars = (TINY | MOE_MODELS | HYBRIDS | MAMBA_MODELS)[family]
     return getattr(transformers, name)(**{**SIZES, **particulars, **changes})
 
 

@@ -1,4 +1,4 @@
-"""The per-step metadata of gated delta net layers, on vLLM's hybrid cache."""
+"""The per-step metadata of gated delta net and Mamba-2 layers, on vLLM's hybrid cache."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,24 +7,17 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
+from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from vllm_arc.ops.gated_delta import StateBatch, draft_pages
 from vllm_arc.ops.row_launch import launch_per_request
+from vllm_arc.ops.state_pages import StateBatch
 
 
 def _page_tokens(config: VllmConfig) -> int:
     """Returns the tokens between the states that prefix caching keeps, or 0 if it is off."""
     cache = config.cache_config
     return cache.mamba_block_size if cache.enable_prefix_caching else 0
-
-
-def speculative_pages(config: VllmConfig) -> int:
-    """Returns the pages that a request holds for drafts, where vLLM would reserve one for each."""
-    text, stored = config.model_config.hf_text_config, config.cache_config.mamba_ssm_cache_dtype
-    dtype = torch.float32 if stored == "float32" else config.model_config.dtype
-    sizes = text.linear_key_head_dim, text.linear_value_head_dim
-    return draft_pages(config.num_speculative_tokens, *sizes, dtype)
 
 
 class StateBatchBuilder(AttentionMetadataBuilder):
@@ -51,6 +44,12 @@ class StateBatchBuilder(AttentionMetadataBuilder):
 
 
 class GatedDeltaBackend(GDNAttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[StateBatchBuilder]:
+        return StateBatchBuilder
+
+
+class Mamba2Backend(Mamba2AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[StateBatchBuilder]:
         return StateBatchBuilder

@@ -13,6 +13,9 @@ KERNEL_OPTIONS = {
     "attention_backend": None,
     "gdn_prefill_backend": None,
     "linear_backend": "auto",
+    "mamba_backend": EngineArgs.mamba_backend,
+    "mamba_prefill_backend": EngineArgs.mamba_prefill_backend,
+    "mamba_ssu_algorithm": None,
     "mm_encoder_attn_backend": None,
     "moe_backend": "auto",
 }
@@ -27,7 +30,7 @@ def _choice_to_drop(option: str, value: object) -> str | None:
     """Returns the name of the kernels that `value` chooses, unless that choice can stand."""
     name = getattr(value, "name", str(value))
     is_usable = option == "attention_backend" and _is_ours_or_usable(name.upper())
-    return None if value in (None, "auto") or is_usable else name
+    return None if value in (None, "auto", KERNEL_OPTIONS[option]) or is_usable else name
 
 
 def drop_kernel_choices(arguments: EngineArgs) -> None:

@@ -13,8 +13,7 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 
-from vllm_arc.attention.gated_delta_backend import speculative_pages
-from vllm_arc.config import additional_config, images, stored_bits
+from vllm_arc.config import additional_config, images, recurrent, stored_bits
 from vllm_arc.ops.kv_cache_formats import FORMATS, slot_bytes
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
 from vllm_arc.quantization import configs, draft_head
@@ -116,16 +115,15 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
     kinds = getattr(text, "layer_types", None) or [None] * layers
     kv_dtype = config.cache_config.cache_dtype
     skipped = set(config.cache_config.kv_cache_dtype_skip_layers)
+    states = recurrent.states(config) if recurrent.is_recurrent(model) else None
     for layer, kind in enumerate(kinds[:layers]):
+        if states and kind in ("linear_attention", "hybrid"):  # the second has attention too
+            yield states.nbytes * (1 + recurrent.speculative_pages(config)), 1
+        if kind in ("linear_attention", "mlp", "moe"):
+            continue
         shape = model.model_arch_config[layer]
         window = None if kind == "full_attention" else model.get_sliding_window()
-        if kind == "linear_attention":
-            state = (
-                text.linear_num_value_heads * text.linear_value_head_dim * text.linear_key_head_dim
-            )
-            state *= 1 + speculative_pages(config)
-            yield state * (4 if config.cache_config.mamba_ssm_cache_dtype == "float32" else 2), 1
-        elif model.use_mla:
+        if model.use_mla:
             yield 2 * shape.head_size, window
         elif kv_dtype in FORMATS and not skipped & {str(layer), "sliding_window" if window else ""}:
             yield shape.total_num_kv_heads * slot_bytes(kv_dtype, shape.head_size), window
@@ -209,7 +207,7 @@ def _overhead_bytes(needs: Footprint, config: VllmConfig) -> int:
     if model.is_hybrid and config.cache_config.enable_prefix_caching:
         # A request then has another copy of its recurrent states, but not of the drafts' pages.
         states = sum(size for size, window in needs.caches if window == 1)
-        total += states / (1 + speculative_pages(config) if drafts else 1)
+        total += states / (1 + recurrent.speculative_pages(config) if drafts else 1)
     return int(total)
 
 

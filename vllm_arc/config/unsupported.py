@@ -13,16 +13,15 @@ from vllm import envs as vllm_envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_arc.config import additional_config, cuda_only_models, encoder_decoder
-from vllm_arc.ops import gated_delta, kv_cache_formats
+from vllm_arc.config import additional_config, cuda_only_models, encoder_decoder, recurrent
+from vllm_arc.ops import gated_delta, kv_cache_formats, mamba
+from vllm_arc.ops.state_pages import CONV_WIDTH, STATE_DTYPES
 from vllm_arc.quantization import configs
 
 # Whether the problem applies (by its truth value), what is not served, and what to do instead.
 # The checks yield these lazily, so each may assume that no earlier one applied.
 Problem = tuple[object, str, str]
 
-# These are values of a Transformers config's model_type.
-_HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _SPECULATORS = (
     "DFlash2Speculator",
     "DFlashSpeculator",
@@ -36,37 +35,51 @@ _SPECULATORS = (
 _DFLASH_DRAFTERS = ("DFlashDraftModel", "DFlash2DraftModel")
 
 
-def _is_recurrent(model: ModelConfig) -> bool:
-    layer_types = getattr(model.hf_text_config, "layer_types", None) or ()
-    return model.is_hybrid or model.is_attention_free or "linear_attention" in layer_types
-
-
 def _hybrid_problems(config: VllmConfig) -> Iterator[Problem]:
-    text, cache = config.model_config.hf_text_config, config.cache_config
-    yield (
-        text.model_type not in _HYBRIDS,
-        "recurrent and hybrid models other than the Qwen3.5 family and Qwen3-Next",
-        "Use one of those, or a model with attention only.",
-    )
-    head_sizes = text.linear_key_head_dim, text.linear_value_head_dim
-    yield (
-        any(size not in gated_delta.HEAD_SIZES for size in head_sizes)
-        or text.linear_conv_kernel_dim != gated_delta.CONV_WIDTH,
-        f"gated delta heads of {head_sizes} with a convolution of {text.linear_conv_kernel_dim}",
-        "It takes multiples of 8 up to 128, and a convolution of 4.",
-    )
-    model_dtype = ("auto", str(config.model_config.dtype).removeprefix("torch."))
-    yield (
-        cache.mamba_cache_dtype not in model_dtype
-        or cache.mamba_ssm_cache_dtype not in (*model_dtype, "float32"),
-        "this --mamba-cache-dtype or --mamba-ssm-cache-dtype",
-        "Leave out the first, and make the second float32 or the model's dtype.",
-    )
+    model, drafts = config.model_config, config.num_speculative_tokens
+    name, layers = ", ".join(model.architectures), recurrent.unserved_layers_of(model)
+    yield layers, f"{name}, which has the recurrent layer {layers}", recurrent.WAY_OUT
     yield vllm_envs.VLLM_SSM_CONV_STATE_LAYOUT == "DS", "VLLM_SSM_CONV_STATE_LAYOUT=DS", "Unset it."
-    max_drafts = gated_delta.MAX_SHORT_TOKENS - 1
+    states = recurrent.states(config)
+    yield not states, f"the recurrent layers of {name}", recurrent.WAY_OUT
+    assert states
+    (heads, head_size, key_size), width = states.shape, states.conv_shape[0] - drafts + 1
+    if recurrent.kind(model) == "gdn":
+        yield (
+            not {key_size, head_size} <= {*gated_delta.HEAD_SIZES} or width != CONV_WIDTH,
+            f"gated delta heads of {key_size, head_size} with a convolution of {width}",
+            "It takes multiples of 8 up to 128, and a convolution of 4.",
+        )
+        max_drafts = gated_delta.MAX_SHORT_TOKENS - 1
+    else:
+        yield (
+            head_size not in mamba.HEAD_SIZES
+            or key_size not in mamba.STATE_SIZES
+            or width != CONV_WIDTH,
+            f"Mamba-2 heads of {head_size} with states of {key_size} and a convolution of {width}",
+            "It takes multiples of 8 up to 128 and 256, and a convolution of 4.",
+        )
+        ranks = config.parallel_config.tensor_parallel_size
+        yield (
+            heads % ranks or (states.groups > 1 and states.groups % ranks),
+            f"{heads} Mamba-2 heads in {states.groups} groups on {ranks} ranks",
+            "Choose a --tensor-parallel-size that divides both, or use --pipeline-parallel-size.",
+        )
+        max_drafts = mamba.max_short_tokens(key_size) - 1
     yield (
-        config.num_speculative_tokens > max_drafts,
-        f"more than {max_drafts} drafts on a hybrid model",
+        config.cache_config.mamba_cache_dtype
+        not in ("auto", str(model.dtype).removeprefix("torch.")),
+        "a --mamba-cache-dtype other than the model's",
+        "Use --mamba-ssm-cache-dtype, which sets the dtype of nearly all of a layer's state.",
+    )
+    yield (
+        states.dtype not in STATE_DTYPES,
+        f"--mamba-ssm-cache-dtype {config.cache_config.mamba_ssm_cache_dtype}",
+        "Use float32, float16 or bfloat16.",
+    )
+    yield (
+        drafts > max_drafts,
+        f"more than {max_drafts} drafts on this hybrid model",
         "Lower num_speculative_tokens.",
     )
 
@@ -114,7 +127,7 @@ def _drafter_problems(config: VllmConfig) -> Iterator[Problem]:
     )
     # A recurrent state cannot be taken back to the last accepted draft.
     yield (
-        is_separate and _is_recurrent(draft),
+        is_separate and recurrent.is_recurrent(draft),
         "a recurrent or hybrid model as the draft model",
         "Use a draft model with attention only, or the method mtp or dflash.",
     )
@@ -182,7 +195,7 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
             f"{name}, because it is an encoder that fills in masked tokens",
             f"For its embeddings, add --hf-overrides {shlex.quote(json.dumps(encoder))}.",
         )
-    if _is_recurrent(model):
+    if recurrent.is_recurrent(model):
         yield from _hybrid_problems(config)
     yield (
         model.use_mla and getattr(config.attention_config.backend, "name", "") == "TRITON_ATTN",

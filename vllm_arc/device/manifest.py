@@ -134,6 +134,7 @@ class CatalogFacts:
     gdn_step_tokens: list[int]  # the most tokens of a sequence that each step kernel takes
     # The kernels' `scale_coding` argument, by name.
     scale_codings: Mapping[str, int] = field(default_factory=dict)
+    mamba_steps: Sequence[Sequence[int]] = ()  # each step kernel's most tokens and largest state
 
 
 def _no_kernels(directory: Path) -> DeviceError:

@@ -16,6 +16,7 @@ from vllm_arc.layers import (
     gated_delta,
     linear,
     lora,
+    mamba,
     moe,
     norm,
     rotary,
@@ -37,6 +38,7 @@ def bind_kernels(
     binders = (
         attention.bind,
         gated_delta.bind,
+        mamba.bind,
         vision.bind,
         lora.bind,
         moe.bind,

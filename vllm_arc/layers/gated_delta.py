@@ -72,6 +72,6 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         return layer.out_proj(mixed)[0]
 
     Rebinding.GATED_DELTA.install(layer, forward)
-    Rebinding.GATED_DELTA_BACKEND.install(layer, lambda: GatedDeltaBackend)
+    Rebinding.RECURRENT_BACKEND.install(layer, lambda: GatedDeltaBackend)
     names = kernel_names(dtype, 1 + layer.vllm_config.num_speculative_tokens)
     return LayerBinding("gated delta net", names, op=op, repacked=True)

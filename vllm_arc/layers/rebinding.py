@@ -13,6 +13,7 @@ _LAYERS = "vllm.model_executor.layers"
 _MODELS = "vllm.model_executor.models"
 _ROPE = f"{_LAYERS}.rotary_embedding"
 _GATED_DELTA = f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention"
+_MAMBA = f"{_LAYERS}.mamba.mamba_mixer2"
 
 
 @unique
@@ -24,7 +25,17 @@ class Rebinding(Enum):
 
     ATTENTION = "forward", f"{_LAYERS}.attention.attention.Attention.forward"
     GATED_DELTA = "forward", f"{_GATED_DELTA}.forward", f"{_GATED_DELTA}.forward_cuda"
-    GATED_DELTA_BACKEND = "get_attn_backend", f"{_LAYERS}.mamba.abstract.MambaBase.get_attn_backend"
+    MAMBA = (
+        "forward",
+        f"{_MAMBA}.MambaMixer2.forward",
+        f"{_MAMBA}.MambaMixer2.conv_ssm_forward",
+        f"{_MAMBA}.Mixer2RMSNormGated.forward_native",
+    )
+    MAMBA_CHECKPOINTS = (
+        "get_cache_checkpoint_alignment",
+        f"{_MAMBA}.MambaMixer2.get_cache_checkpoint_alignment",
+    )
+    RECURRENT_BACKEND = "get_attn_backend", f"{_LAYERS}.mamba.abstract.MambaBase.get_attn_backend"
     VISION_ATTENTION = "forward", f"{_MODELS}.qwen2_5_vl.Qwen2_5_VisionAttention.forward"
     TOWER_ATTENTION = (
         "_forward_method",

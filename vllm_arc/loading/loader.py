@@ -15,7 +15,7 @@ from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
 from vllm_arc.device import DeviceError, watchdog
 from vllm_arc.gguf.paths import file_of
-from vllm_arc.loading import missing_weights, tensor_order, unused_weights
+from vllm_arc.loading import missing_weights, recurrent_layers, tensor_order, unused_weights
 from vllm_arc.loading.tensor_order import NamedTensor
 from vllm_arc.patches import on_demand
 from vllm_arc.quantization import unpacked_layers
@@ -92,6 +92,9 @@ class ArcModelLoader(DefaultModelLoader):
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
+        if model_config.runner_type == "draft":
+            # Nemotron's MTP head would keep one layer in the checkpoint's dtype.
+            model_config.hf_text_config.dtype = model_config.dtype
         with contextlib.ExitStack() as stack:
             if model_config.quantization == GgufConfig.get_name():
                 stack.enter_context(on_demand.quantizing_every_embedding(GgufConfig()))
@@ -101,6 +104,7 @@ class ArcModelLoader(DefaultModelLoader):
             ):
                 stack.enter_context(on_demand.embeddings_allocated_on_loading())
             model = super().create_model(vllm_config, model_config, prefix)
+        recurrent_layers.prepare(model)
         for layer in on_demand.tower_layers(model):
             on_demand.accept_flat_tower_names(layer)
             # A tower runs only large GEMMs, which quantizing would not speed up.

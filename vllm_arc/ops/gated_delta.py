@@ -14,14 +14,21 @@ from torch import Tensor
 from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import launch_geometry
-from vllm_arc.ops.arrivals import MAX_COUNTERS, arrival_counters
+from vllm_arc.ops.arrivals import arrival_counters
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div, divider
+from vllm_arc.ops.state_pages import (
+    CONV_WIDTH,
+    StateBatch,
+    check_pages,
+    page_arguments,
+    page_entries,
+    state_arguments,
+)
 from vllm_arc.ops.tensors import dense_rows
 
 _CHUNK, _HEAD = catalog_facts().gdn_chunk_size, catalog_facts().gdn_head_size
 HEAD_SIZES = range(8, _HEAD + 1, 8)
-CONV_WIDTH = catalog_facts().gdn_conv_width
 STEP_TOKENS = tuple(catalog_facts().gdn_step_tokens)  # of each instance of the step kernel
 MAX_SHORT_TOKENS = STEP_TOKENS[-1]
 
@@ -84,44 +91,6 @@ class GatedDeltaParams:
         return 2 * self.key_heads * self.key_size + self.width
 
 
-@dataclass(frozen=True, slots=True)
-class StateBatch:
-    """Describes a batch's sequences and the pages of their states.
-
-    A sequence's column of the page table is (kv_len - 1) // page_tokens, or 0 without
-    `page_tokens`. The state after its last token goes to that column. If a short sequence crosses
-    into a new block, it leaves the state at the end of the previous block in that block's column.
-    Page 0 is never written.
-
-    A short sequence with drafts keeps a journal, by which the rejected ones are undone
-    (csrc/gdn/journal.hpp). It takes the draft_pages() columns after its own: the first for the
-    state after its first token, and the others for the journal. Its own column is written only if
-    its last token ends a block.
-    """
-
-    kv_lens: Tensor  # int32 [S], new tokens included
-    cu_q_lens: Tensor  # int32 [S + 1]
-    page_table: Tensor  # int32 [S, columns]
-    page_tokens: int = 0  # tokens between saved states, for prefix caching
-    short_tokens: int = 1  # a sequence with no more new tokens than this takes the step kernel
-    sources: Tensor | None = None  # int32 [S]: overrides the column that the state is read from
-    has_short: bool = True  # False for either of these skips those kernels' launches
-    has_long: bool = True
-    # int32 [S, 2], with `sources`: how many entries to redo of the journal that follows the source
-    # column, and whether to keep a journal of this step.
-    journals: Tensor | None = None
-
-
-def page_entries(key_size: int, value_size: int, state_dtype: torch.dtype) -> int:
-    """Returns how many entries of a journal fit in the place of a value head's state."""
-    return key_size * value_size * state_dtype.itemsize // (4 * (key_size + value_size + 1))
-
-
-def draft_pages(drafts: int, key_size: int, value_size: int, state_dtype: torch.dtype) -> int:
-    """Returns the pages that a sequence with so many drafts needs beside its own."""
-    return drafts and 1 + ceil_div(drafts, page_entries(key_size, value_size, state_dtype))
-
-
 def kernel_names(dtype: torch.dtype, short_tokens: int = 1) -> list[str]:
     """Returns the step kernel and then the three kernels of the chunked form."""
     tokens = next(most for most in STEP_TOKENS if most >= short_tokens)
@@ -151,43 +120,15 @@ def _check(
     batch: StateBatch,
     rule: GatedDeltaParams,
 ) -> None:
-    tokens, sequences = out.shape[0], batch.kv_lens.shape[0]
+    tokens = out.shape[0]
     widths = rule.width, rule.channels + rule.width, 2 * rule.value_heads
     shapes = out.shape, projected.shape, gate_inputs.shape
     if shapes != tuple((tokens, width) for width in widths) or out.stride(1) != 1:
         raise ValueError(
             f"The output and the projections must have rows of {widths}, not {shapes}."
         )
-    size, drafts = rule.key_size, 0 if batch.journals is None else batch.short_tokens - 1
-    if not (
-        states.shape[1:] == (rule.value_heads, rule.value_size, size)
-        and states.stride()[1:] == (rule.value_size * size, size, 1)
-        and states.dtype in (torch.float32, out.dtype)
-        and (states.data_ptr() | states.stride(0) * states.element_size()) % 16 == 0
-        and conv_states.shape[1] >= CONV_WIDTH - 1 + drafts
-        and (conv_states.shape[2], *conv_states.stride()[1:]) == (rule.channels, rule.channels, 1)
-    ):
-        raise ValueError(
-            f"States of {list(states.shape)} in {states.dtype} and windows of "
-            f"{list(conv_states.shape)} are not this layer's, in dense, aligned pages."
-        )
-    if not (
-        batch.cu_q_lens.shape[0] == sequences + 1
-        and batch.page_table.shape[0] >= sequences
-        and (batch.sources is None or batch.sources.shape[0] >= sequences)
-        and batch.page_table.stride(1) == batch.kv_lens.stride(0) == batch.cu_q_lens.stride(0) == 1
-        and 1 <= batch.short_tokens <= MAX_SHORT_TOKENS
-        and batch.page_table.shape[1] > draft_pages(drafts, size, rule.value_size, states.dtype)
-        and (batch.journals is None or batch.journals.shape[0] >= sequences)
-        and (batch.journals is None or batch.sources is not None)
-    ):
-        raise ValueError(
-            "kv_lens, cu_q_lens, page_table and short_tokens do not describe one batch."
-        )
-    if sequences * rule.key_heads > MAX_COUNTERS:
-        raise ValueError(
-            f"A batch can have {MAX_COUNTERS // rule.key_heads} sequences, not {sequences}."
-        )
+    shape = rule.value_heads, rule.value_size, rule.key_size
+    check_pages(conv_states, states, batch, rule.channels, shape, rule.key_heads, MAX_SHORT_TOKENS)
 
 
 def gated_delta(
@@ -219,13 +160,7 @@ def gated_delta(
         "key_size": rule.key_size,
         "value_size": rule.value_size,
     }
-    pages = {
-        "page_table": batch.page_table,
-        "table_stride": batch.page_table.stride(0),
-        "page_tokens": batch.page_tokens,
-        "kv_lens": batch.kv_lens,
-        "sources": batch.sources,
-    }
+    pages, state = page_arguments(batch), state_arguments(states)
     inputs = {
         "projected": projected,
         "projected_stride": projected.stride(0),
@@ -240,11 +175,6 @@ def gated_delta(
         "decay_rates": rule.decay_rates,
         "dt_bias": rule.dt_bias,
         "beta_scale": rule.beta_scale,
-    }
-    state = {
-        "states": states,
-        "state_page_bytes": states.stride(0) * states.element_size(),
-        "wide_states": states.dtype == torch.float32,
     }
     output_stage = {
         "norm_weight": rule.norm_weight,

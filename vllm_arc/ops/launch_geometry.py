@@ -44,6 +44,19 @@ def delta_step_threads(
     return group_threads(card, subgroup_size, threads)
 
 
+def mamba_step(
+    card: Card, constants: Mapping[str, int], subgroup_size: int, groups: int, head_size: int
+) -> tuple[int, bool]:
+    """Returns the work-group size of the Mamba-2 step, and whether it applies the gated norm.
+
+    A work-group holds its head's whole state at once. Applying the norm saves a launch, but makes
+    each work-group wait for its stores, which would delay those of a next wave.
+    """
+    lanes = head_size // constants["passes"] * constants["team_lanes"]
+    threads = group_threads(card, subgroup_size, lanes)
+    return threads, constants["tokens"] == 1 and groups * threads <= card.threads * subgroup_size
+
+
 class SamplerGrid(NamedTuple):
     """The work-groups of the sampler's kernels. Parts are work-groups per row of logits."""
 

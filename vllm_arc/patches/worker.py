@@ -1,5 +1,6 @@
 """Patches a worker's process before vLLM makes its model runner."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,19 @@ def set_experts_method(choose: Callable[..., Any]) -> None:
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
     RoutedExperts._get_quant_method = choose
+
+
+def allow_ungated_experts() -> None:
+    """Drops the last check of vLLM's MoE config, which admits them only on its own platforms."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    finish = FusedMoEConfig.__post_init__
+
+    def finish_any(config: Any) -> None:
+        with contextlib.suppress(NotImplementedError):
+            finish(config)
+
+    FusedMoEConfig.__post_init__ = finish_any
 
 
 def set_default_loader(loader: type) -> None:
@@ -63,6 +77,7 @@ def prepare_worker(device: Device) -> None:
     from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 
     from vllm_arc.attention import gated_delta_backend, mla
+    from vllm_arc.config import recurrent
     from vllm_arc.loading.loader import ArcModelLoader
     from vllm_arc.parallel import pipeline
     from vllm_arc.quantization import moe_method
@@ -98,8 +113,11 @@ def prepare_worker(device: Device) -> None:
     model_runner.RejectionSampler = verifier.ArcVerifier
     # vLLM's copy needs CUDA kernels and a 16-bit head. Ours is made once the drafter has loaded.
     eagle.quantized_lm_head_copy = lambda lm_head, quantization: lm_head
-    mamba.get_mamba_num_speculative_blocks = gated_delta_backend.speculative_pages
+    mamba.get_mamba_num_speculative_blocks = recurrent.speculative_pages
+    # It would load Triton's or FlashInfer's Mamba-2 step, and log that the model runs on that.
+    model_runner.initialize_mamba_ssu_backend = lambda *_, **__: None
     set_experts_method(moe_method.method_for)
+    allow_ungated_experts()
     set_default_loader(ArcModelLoader)
     _pool_in_float32()
     mla.register()

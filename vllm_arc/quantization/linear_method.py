@@ -6,7 +6,7 @@ the device.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -150,14 +150,27 @@ class QuantizedLinearMethod(LinearMethodBase):
         self._shard_ids = list(getattr(layer, "shard_ids", range(len(self._sizes))))
         # Models hand tensors over either to the layer or to a parameter of the tensor's name.
         layer.load_weights = lambda weights: self._load_named(layer, weights)
+        self._add_placeholders(layer)
+        Progress.expect()
+
+    def divide_rows(self, layer: Any, parts: Sequence[tuple[int, bool]]) -> None:
+        """Says that the checkpoint's rows are these parts, each a size and whether the ranks divide
+        it. Every rank gets the other parts whole."""
+        self._sizes, self._shard_ids = [size for size, _ in parts], list(range(len(parts)))
+        self._rows = [
+            (layer.tp_rank * size // layer.tp_size, size // layer.tp_size) if divided else (0, size)
+            for size, divided in parts
+        ]
+        self._add_placeholders(layer)  # the model may have replaced their weight loaders
+
+    def _add_placeholders(self, layer: Any) -> None:
         for name, output_dim in TENSORS.items():
             placeholder: Any = torch.nn.Parameter(
-                torch.empty(0, dtype=params_dtype), requires_grad=False
+                torch.empty(0, dtype=self._dtype), requires_grad=False
             )
             placeholder.output_dim = output_dim
             placeholder.weight_loader = lambda _, *given, name=name: self._receive(name, *given)
             layer.register_parameter(name, placeholder)
-        Progress.expect()
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         layer.weight = self._tied = embed_tokens.weight

@@ -13,9 +13,12 @@ from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import gated_delta, kv_cache_formats
 from vllm_arc.ops.attention import KERNEL_HEAD_SIZES, MLA_HEAD_SIZE
 from vllm_arc.ops.kernel_lookup import instance_name, instances
+from vllm_arc.ops.mamba import STEPS as MAMBA_STEPS
+from vllm_arc.ops.mamba import kernel_names as mamba_kernels
 from vllm_arc.ops.tensors import suffix
 from vllm_arc.ops.weight_formats import INT4, WEIGHT_FORMATS
 from vllm_arc.selftest.problems import attention, fused, gdn, gemm, library, moe, probes, runner
+from vllm_arc.selftest.problems.mamba import mamba_layer
 from vllm_arc.selftest.problems.operands import Pairs
 from vllm_arc.selftest.runner_examples import EXAMPLES
 
@@ -166,6 +169,17 @@ def _attention(dtype: torch.dtype, served_head: int, cache: str) -> Iterator[Che
         yield check(f"{phase}, {name} heads of {head}", problem, names, quick, 0.03, runs)
 
 
+def _mamba(dtype: torch.dtype, served: bool) -> Iterator[Check]:
+    check = partial(_check, dtype, "mamba")
+    for index, (tokens, size) in enumerate(MAMBA_STEPS):
+        step, *chunked = mamba_kernels(dtype, size, tokens)
+        problem = partial(mamba_layer, state_size=size, short_tokens=tokens)
+        what = f"Mamba-2 step of {tokens} tokens, states of {size}"
+        yield check(what, problem, [step], served and index == 0)
+    problem = partial(mamba_layer, state_size=256, chunked=True)
+    yield check("chunked Mamba-2", problem, chunked, served)
+
+
 def _of_dtype(
     dtype: torch.dtype, served_head: int, experts: bool, hybrid: bool, cache: str
 ) -> Iterator[Check]:
@@ -263,13 +277,15 @@ def checks(
     experts: bool = False,
     hybrid: bool = False,
     cache: str = "auto",
+    mamba: bool = False,
 ) -> list[Check]:
     """Returns every check. The arguments after `dtypes` describe a model, and choose the quick
-    ones: attention at `head_size` over that `cache` format, and the MoE and gated delta kernels if
-    it has `experts` or is a `hybrid`."""
+    ones: attention at `head_size` over that `cache` format, and the MoE, gated delta and Mamba-2
+    kernels if it has `experts`, is a `hybrid` or has `mamba` layers."""
     head = next((size for size in _HEAD_SIZES if size >= head_size), 0)
     found = [
         *(check for dtype in dtypes for check in _of_dtype(dtype, head, experts, hybrid, cache)),
+        *(check for dtype in dtypes for check in _mamba(dtype, mamba)),
         *_without_dtype(experts),
     ]
     return found + [other for check in found for other in _of_alternatives(check)]

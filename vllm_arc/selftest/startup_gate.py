@@ -47,13 +47,14 @@ def admit(
     hybrid: bool = False,
     cache: str = "auto",
     quantized: bool = True,
+    mamba: bool = False,
 ) -> None:
     """Runs the quick checks in `dtype` before the weights load, and again any check that has failed
     before. Afterwards the current device has passed them; otherwise this raises DeviceError."""
 
     def chosen() -> Iterator[Check]:
         failed = {name for name, result in verdicts.load().items() if result.problem}
-        for check in checks.checks((dtype,), head_size, experts, hybrid, cache):
+        for check in checks.checks((dtype,), head_size, experts, hybrid, cache, mamba):
             needs_quantization = any(map(_is_for_quantized_weights, check.kernels))
             due = check.name in failed or (check.quick and (quantized or not needs_quantization))
             # Graphs are checked at every start, and an alternative tiling when it is chosen.

@@ -2,6 +2,7 @@
 
 from vllm.config import VllmConfig
 
+from vllm_arc.config.recurrent import is_recurrent
 from vllm_arc.device import current_device
 from vllm_arc.layers.kernel_report import KernelReport
 from vllm_arc.ops.kernel_lookup import instance_name, instances
@@ -24,7 +25,7 @@ def required_kernels(report: KernelReport, config: VllmConfig) -> set[str]:
 
     unused = {
         *(() if config.speculative_config else DRAFT_KERNELS),
-        *(() if model.is_hybrid else ["locate_states"]),
+        *(() if is_recurrent(model) else ["locate_states"]),
         *(() if model.uses_mrope else ["axis_positions"]),
     }
     dtypes = None, suffix(dtype), "f32"

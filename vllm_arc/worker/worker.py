@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_arc import envs
-from vllm_arc.config import modalities, sizing
+from vllm_arc.config import modalities, recurrent, sizing
 from vllm_arc.device import current_device, watchdog
 from vllm_arc.ops.arrivals import arrival_counters
 from vllm_arc.parallel import affinity, communicator, pipeline, rendezvous
@@ -103,9 +103,10 @@ class ArcWorker(Worker):
                 model.dtype,
                 model.get_head_size(),
                 model.is_moe,
-                model.is_hybrid,
+                recurrent.kind(model) == "gdn",
                 self.cache_config.cache_dtype,
                 quantized=model.quantization is not None,
+                mamba=recurrent.kind(model) == "mamba",
             )
             device = current_device()  # a failed self-test may have changed to the generic kernels
         logger.info(

@@ -31,6 +31,7 @@ from vllm_arc.ops.reference.gemm import (
     quantize_rows,
     round_to_int4,
 )
+from vllm_arc.ops.reference.mamba import gated_norm, mamba2
 from vllm_arc.ops.reference.moe import expert_mlp, route
 from vllm_arc.ops.reference.sampling import (
     draw,
@@ -50,11 +51,13 @@ __all__ = [
     "expert_mlp",
     "gated_activation",
     "gated_delta",
+    "gated_norm",
     "gather_columns",
     "gumbel_noise",
     "hadamard",
     "latent_attention",
     "linear",
+    "mamba2",
     "process_logits",
     "qk_norm_rope_kv_write",
     "quantize_rows",

@@ -10,7 +10,7 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from vllm_arc.attention.gated_delta_backend import speculative_pages
+from vllm_arc.config.recurrent import speculative_pages
 from vllm_arc.ops.launch_geometry import ceil_div
 
 _CONTEXT_TOKENS = 3  # tokens that a request has computed already, when a graph is checked

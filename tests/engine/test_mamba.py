@@ -1,0 +1,125 @@
+"""Models with Mamba-2 layers, against Transformers in float32."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.engine.test_decode_step import decode_step_launches
+from tests.support.engines import (
+    engine,
+    generate,
+    model_runner,
+    quantized_like_the_engine,
+    random_prompts,
+    tiny_model,
+)
+from tests.support.marks import slow
+from tests.support.parity import Reply, assert_close_in_fp16, assert_parity
+from tests.support.steady_decode import assert_steady_decode_changes_nothing
+from vllm_arc.config.memory_footprint import footprint
+from vllm_arc.device import current_device
+from vllm_arc.ops import quantize, reference
+from vllm_arc.worker.graphs.step_graphs import StepGraphs
+
+pytestmark = pytest.mark.usefixtures("main_device")
+
+# The last is longer than a step, so prefill is chunked, and mixed with decodes.
+PROMPTS = random_prompts(1, 12, 90)
+FP16, INT4 = {"dtype": "float16"}, {"dtype": "float16", "quantization": "sym_int4"}
+
+
+def in_int4(oracle):
+    """Transformers stacks a layer's experts. Granite's router is a plain linear layer in vLLM."""
+    for name, stack in oracle.named_parameters():
+        for matrix in stack.data if ".experts." in name else ():
+            weight = matrix.to(current_device().torch_device, torch.float16)
+            matrix.copy_(reference.dequantize(quantize.SCHEMES["sym_int4"](weight)))
+    return quantized_like_the_engine(oracle, "sym_int4")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("nemotron-moe", {}, INT4),
+        ("granite4", {}, FP16),
+        slow("granite4", {}, INT4),
+        slow("nemotron-h", {}, {"dtype": "bfloat16", "mamba_ssm_cache_dtype": "float16"}),
+        slow("nemotron-h", {}, INT4),
+        slow("nemotron-moe", {"moe_latent_size": 64}, FP16),
+        slow("falcon-h1", {}, FP16),
+        slow("zamba2", {}, FP16),
+        slow("mamba2", {}, FP16),
+    ],
+    ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,
+)
+def test_replayed_and_eager(family, changes, options, tmp_path):
+    oracle = tiny_model(family, tmp_path, **changes)
+    oracle = in_int4(oracle) if options is INT4 else oracle
+    with engine(tmp_path, max_num_batched_tokens=64, enable_prefix_caching=False, **options) as llm:
+        runner = model_runner(llm)
+        assert runner.fusion_report.problem is None and runner.cudagraph_manager.problem is None
+        assert runner.cudagraph_manager.dispatch(3, 3, 1).cg_mode.name == "FULL"
+        assert_parity(llm, oracle, PROMPTS)
+
+        states = [part[0].nbytes for layer in mixers(runner) for part in layer.kv_cache]
+        caches = footprint(runner.vllm_config).caches
+        assert sum(size for size, window in caches if window == 1) == sum(states)
+        if family.startswith("nemotron") and not changes:
+            inside, _ = decode_step_launches(llm)
+            assert not any(name.startswith("torch.") for name in inside[1:])
+            assert sum("mamba" in name or "gated_norm" in name for name in inside) >= 2
+        runner.cudagraph_manager = StepGraphs()
+        assert_parity(llm, oracle, PROMPTS)
+
+
+def mixers(runner):
+    return [layer for layer in runner.model.modules() if type(layer).__name__ == "MambaMixer2"]
+
+
+def add_mtp_head(model, directory):
+    """Its layers are copies of the model's, and it mostly looks at the last token."""
+    body, size, path = model.model, model.config.hidden_size, directory / "model.safetensors"
+    tensors = copy.deepcopy(load_file(path))
+    for source, layer in ((1, 0), (3, 1)):
+        for name in [name for name in tensors if f".layers.{source}." in name]:
+            tensors[f"mtp.layers.{layer}.{name.split('.', 3)[3]}"] = tensors[name].clone()
+    for name in ("0.enorm", "0.hnorm", "1.final_layernorm"):
+        tensors[f"mtp.layers.{name}.weight"] = body.norm_f.weight.data.clone()
+    tensors["mtp.layers.0.eh_proj.weight"] = torch.cat([8 * torch.eye(size), torch.eye(size)], 1)
+    save_file(tensors, path)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [("mtp", FP16), slow("mtp", INT4), slow("ngram", FP16), slow(None, FP16)],
+    ids=str,
+)
+def test_prefix_caching_and_drafts(method, options, tmp_path):
+    oracle = tiny_model("nemotron-moe", tmp_path, num_nextn_predict_layers=1)
+    oracle.model.embeddings.weight.data *= 128  # the next token depends mostly on the last
+    oracle.lm_head.weight.data[24:] /= 8  # and tokens recur
+    oracle.save_pretrained(tmp_path)
+    add_mtp_head(oracle, tmp_path)
+    oracle = in_int4(oracle) if options is INT4 else oracle
+    drafts = method and {"method": method, "num_speculative_tokens": 3}
+    if method == "ngram":
+        drafts |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    with engine(tmp_path, enable_prefix_caching=True, speculative_config=drafts, **options) as llm:
+        runner = model_runner(llm)
+        assert runner.fusion_report.problem is None and runner.cudagraph_manager.problem is None
+        block = runner.cache_config.mamba_block_size
+        shared, *endings = random_prompts(2 * block + 3, 1, block - 12)
+        generate(llm, [shared], max_tokens=1)
+        outputs = generate(llm, [shared + ending for ending in endings], max_tokens=24, logprobs=5)
+        assert all(output.num_cached_tokens for output in outputs)
+        # The second reply crossed into a new block, whose state its continuation starts from.
+        longer = [*outputs[1].prompt_token_ids, *outputs[1].outputs[0].token_ids]
+        outputs += generate(llm, [longer], max_tokens=24, logprobs=5)
+        assert_close_in_fp16([Reply.of(output, 24) for output in outputs], oracle)
+        assert_steady_decode_changes_nothing(llm)
+        if method:
+            metrics = {metric.name: metric for metric in llm.get_metrics()}
+            accepted = metrics["vllm:spec_decode_num_accepted_tokens"].value
+            assert 0 < accepted < 3 * metrics["vllm:spec_decode_num_drafts"].value
