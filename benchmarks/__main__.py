@@ -9,6 +9,7 @@ from benchmarks import (
     int4_row_sweep,
     launch_overhead,
     linear,
+    mamba,
     mla,
     moe,
     packed_attention,
@@ -28,7 +29,7 @@ def main() -> None:
     parser.add_argument("--no-build", action="store_true", help="the NVIDIA kernels are built")
     arguments = parser.parse_args()
     choose_device(not arguments.no_build)
-    families = linear, attention, mla, moe, gated_delta, packed_attention, sampler
+    families = linear, attention, mla, moe, gated_delta, mamba, packed_attention, sampler
     every = (case for family in families for case in family.cases())
     cases = [c for c in every if re.search(arguments.cases, c.name)]
     sweep, host = (re.search(arguments.cases, name) for name in ("cliffs", "launch"))

@@ -123,8 +123,17 @@ def _triton(
     return prefill
 
 
-def _batch_with_drafts(sequences: int, tokens: int) -> StateBatch:
-    """Returns a step that verifies drafts, after one of which half the drafts were accepted."""
+def state_batch(sequences: int, tokens: int, drafts: bool) -> StateBatch:
+    """Returns a decode or a prefill, or a step that verifies drafts after one of which half the
+    drafts were accepted."""
+    if not drafts:
+        return StateBatch(
+            _ints([tokens + (tokens == 1)] * sequences),
+            _ints(range(0, (sequences + 1) * tokens, tokens)),
+            _ints(range(1, sequences + 1))[:, None],
+            has_short=tokens == 1,
+            has_long=tokens > 1,
+        )
     return StateBatch(
         _ints([100] * sequences),
         _ints(range(0, (sequences + 1) * tokens, tokens)),
@@ -146,14 +155,7 @@ def rule_calls(
     params = GatedDeltaParams(
         KEY_HEADS, SIZE, conv_weight, rates.exp() / 8, bias, randn(SIZE), 1e-6
     )
-    batch = StateBatch(
-        _ints([tokens + (tokens == 1)] * sequences),
-        _ints(range(0, (sequences + 1) * tokens, tokens)),
-        _ints(range(1, sequences + 1))[:, None],
-        has_short=tokens == 1,
-        has_long=tokens > 1,
-    )
-    batch = _batch_with_drafts(sequences, tokens) if drafts else batch
+    batch = state_batch(sequences, tokens, drafts)
     rows, pages = sequences * tokens, batch.page_table.numel() + 1
     return [
         prepare(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from benchmarks import attention, gated_delta, linear, mla, moe, packed_attention, sampler
+from benchmarks import attention, gated_delta, linear, mamba, mla, moe, packed_attention, sampler
 from benchmarks.cases import Case
 from tools.estimate.device import EstimatingDevice, RandomAllocations, TorchKernels
 from tools.estimate.launches import Estimate, seconds
@@ -27,7 +27,7 @@ class CaseEstimate:
 
 def cases() -> Iterator[Case]:
     """Yields the cases of `make bench`, and some more at sizes that matter on Arc."""
-    for family in (linear, attention, mla, moe, gated_delta, packed_attention, sampler):
+    for family in (linear, attention, mla, moe, gated_delta, mamba, packed_attention, sampler):
         yield from family.cases()
     # These matter on Arc, whose kernels and plans change at other sizes than an NVIDIA GPU's.
     for rows in (8, 32, 128, 129, 512):

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import attention, gated_delta, linear, mla, moe, packed_attention
+from benchmarks import attention, gated_delta, linear, mamba, mla, moe, packed_attention
 from benchmarks.cases import Contender
 from tools.estimate.benchmark_cases import WIDE_HEADS
 from tools.estimate.device import EstimatingDevice, RandomAllocations
@@ -89,6 +89,9 @@ def problems() -> dict[str, Problem]:
     found["delta prefill 256"] = Problem(calls, 256, size, size, 3 * gated_delta.VALUE_HEADS)
     # Each token's query and key meet the 16 keys of its chunk.
     found["delta chunks 256"] = Problem(calls, 256, 16, size, 2 * gated_delta.KEY_HEADS, "prepare")
+    # Mamba-2's scan does two GEMMs with the state, and one with the chunk's 16 inputs.
+    calls, depth = partial(mamba.layer_calls, sequences=1, tokens=64), 2 * mamba.STATE_SIZE + 16
+    found["mamba prefill 64"] = Problem(calls, 64, mamba.HEAD_SIZE, depth, mamba.NEMOTRON.heads)
     return found
 
 
