@@ -79,6 +79,11 @@ class ArcPlatform(Platform):
             ray_cluster.prepare(parallel)
         patches.install(patches.Stage.CONFIG)
         scheduling = vllm_config.scheduler_config
+        if not scheduling.enable_chunked_prefill and (model := vllm_config.model_config):
+            # vLLM turns chunking off for some models after it has checked the size of a step. A
+            # prompt that fits no step would wait for ever.
+            longest = max(scheduling.max_num_batched_tokens, model.max_model_len)
+            scheduling.max_num_batched_tokens = longest
         if scheduling.scheduler_cls is None:
             name = "AsyncScheduler" if scheduling.async_scheduling else "Scheduler"
             scheduling.scheduler_cls = f"vllm_arc.scheduler.{name}"

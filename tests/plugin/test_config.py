@@ -96,7 +96,11 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
         ({"architecture": "Qwen3Moe", "enable_lora": True}, "LoRA adapters on a mixture"),
         ({"pipeline_parallel_size": 2, "speculative_config": NGRAM}, "with pipeline parallelism"),
         ({"decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
-        ({"architecture": "Flint"}, "FlintForCausalLM, because .* needs FlashInfer"),
+        (
+            {"architecture": "Flint", "model_impl": "vllm"},
+            "FlintForCausalLM, because .* needs FlashInfer",
+        ),
+        ({"architecture": "Beam"}, "BeamForCausalLM, because .* needs Triton's norms"),
         ({"cpu_offload_gb": 1}, "offloading"),
         ({"use_fp64_gumbel": True}, "--use-fp64-gumbel"),
         ({"additional_config": {"offload_expert_layers": "all"}}, "without experts"),

@@ -23,7 +23,7 @@ from vllm_arc.ops.qk_norm_rope import transform_queries, write_packed
 from vllm_arc.ops.span_attention import Span, Spans
 
 
-@dataclass(slots=True)
+@dataclass  # without slots, because vLLM's chunked local attention adds an attribute
 class ArcAttentionMetadata:
     batch: attention.RaggedBatch
     causal: bool
@@ -82,8 +82,8 @@ class ArcMetadataBuilder(AttentionMetadataBuilder):
             cu_q_lens=step.query_start_loc[: requests + 1],
             page_table=step.block_table_tensor,
             decodes=decodes,
-            decode_tokens=max(tokens, 1),
-            longest=step.max_seq_len,
+            decode_tokens=max(int(tokens), 1),  # chunked local attention counts in NumPy
+            longest=int(step.max_seq_len),
         )
         has_images = step.max_query_len > 1 and any((step.mm_req_doc_ranges or {}).values())
         if has_images and (spans := list(_image_spans(step))):

@@ -66,6 +66,9 @@ def _choose_buckets(config: VllmConfig, mode: CUDAGraphMode) -> None:
         scheduler.max_num_batched_tokens,
         scheduler.max_num_seqs * config.model_config.max_model_len,
     )
+    # For chunked local attention, as in Llama 4, the host makes new page tables at every step.
+    if config.model_config.attention_chunk_size:
+        settings.decode_cudagraph_capture_request_sizes = []
     settings.decode_cudagraph_capture_request_sizes = _buckets(
         decode if mode.has_full_cudagraphs() else (),
         settings.decode_cudagraph_capture_request_sizes,

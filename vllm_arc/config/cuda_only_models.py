@@ -6,11 +6,26 @@ import re
 import traceback
 from collections.abc import Iterator, Sequence
 
-# Each architecture, with the library that it needs. These would fail only once their layers are
+# Each architecture, with the kernels that it needs. These would fail only once their layers are
 # being made, so they are listed in order to be refused early.
-NEED_CUDA = {"FlintForCausalLM": "FlashInfer"}
+NEED_CUDA = {
+    "BeamForCausalLM": "Triton's norms",
+    "DeepseekV4ForCausalLM": "kernels for compressed sparse attention",
+    "FlintForCausalLM": "FlashInfer",
+    "HYV4ForCausalLM": "kernels for sparse latent attention",
+    "InklingForCausalLM": "FlashAttention 4",
+    "InklingForConditionalGeneration": "FlashAttention 4",
+    "MiMoV2FlashForCausalLM": "kernels for values that are narrower than keys",
+    "MiMoV2ForCausalLM": "kernels for values that are narrower than keys",
+}
+# vLLM's own code for these is not served, but Transformers' is. Longcat has experts that compute
+# nothing, which vLLM leaves to a Triton kernel.
+THROUGH_TRANSFORMERS = {"FlintForCausalLM", "LongcatFlashForCausalLM"}
 _CUDA_ONLY = re.compile(
-    r"cuda|nvidia|triton|flashinfer|flash_attn|active drivers|_OpNamespace|vllm\._\w*C\b", re.I
+    r"cuda|nvidia|triton|flashinfer|flash_attn|active drivers|_OpNamespace|vllm\._\w*C\b"
+    # Where Triton is off, vLLM leaves its kernels as plain functions, which take no grid.
+    r"|'function' object is not subscriptable",
+    re.I,
 )
 
 

@@ -6,6 +6,8 @@ from typing import Any
 from vllm.config import ModelConfig
 from vllm.logger import init_logger
 
+from vllm_arc.config import implied_settings
+
 logger = init_logger(f"vllm.{__name__}")
 
 
@@ -51,8 +53,21 @@ def _fix_dynamic_ntk(model: ModelConfig, rope: dict[str, Any]) -> None:
         )
 
 
+def _keep_temperature_tuning(model: ModelConfig) -> None:
+    """Makes Llama 4 scale its queries by position if its config says so, as Transformers does.
+
+    vLLM reads that switch only from the generation config, and defaults it by --max-model-len.
+    """
+    name = "attn_temperature_tuning"
+    if hasattr(model.hf_text_config, name) and name not in model.try_get_generation_config():
+        default = {name: getattr(model.hf_text_config, name)}
+        model.override_generation_config = default | model.override_generation_config
+
+
 def apply(model: ModelConfig) -> None:
-    """Corrects the RoPE settings of `model` in place."""
+    """Completes and corrects the config of `model` in place."""
+    implied_settings.fill_in(model.hf_text_config)
+    _keep_temperature_tuning(model)
     for rope in _rope_parameters(model.hf_text_config):
         _scale_queries_by_position(model.hf_text_config, rope)
         _fix_dynamic_ntk(model, rope)

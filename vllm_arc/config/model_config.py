@@ -42,6 +42,10 @@ def check_and_create_model_config(
     try:
         with cuda_only_models.refusing_what_cannot_be_imported():
             model = create()
+            has_way_round = cuda_only_models.THROUGH_TRANSFORMERS.intersection(model.architectures)
+            if has_way_round and arguments.model_impl == "auto":
+                arguments.model_impl = "transformers"
+                model = create()
     except (ValueError, OSError) as error:
         if unknown := re.search(r"Unknown quantization method: ([\w-]+)", str(error)):
             raise configs.refuse_method(unknown[1]) from None

@@ -184,7 +184,7 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
     model = config.model_config
     use_a_decoder = "Use a decoder model such as Llama, Qwen3, Gemma, gpt-oss or DeepSeek-V2."
     for name in model.architectures:
-        needs = cuda_only_models.NEED_CUDA.get(name)
+        needs = not model.using_transformers_backend() and cuda_only_models.NEED_CUDA.get(name)
         yield needs, f"{name}, because vLLM's code for it needs {needs} and CUDA", use_a_decoder
         # vLLM wraps a masked language model that its registry lacks as a causal decoder, even
         # with the pooling runner.

@@ -11,6 +11,7 @@ from vllm_arc.layers import (
     activation,
     attention,
     collectives,
+    corrections,
     drafters,
     embedding,
     gated_delta,
@@ -34,6 +35,7 @@ def bind_kernels(
     in_towers = on_demand.tower_layers(model)
     if draft is not None:
         model = torch.nn.ModuleDict({"target": model, "draft": draft})
+    corrections.apply(model, dtype)
     report = KernelReport()
     binders = (
         attention.bind,
@@ -47,6 +49,7 @@ def bind_kernels(
         embedding.bind,
         norm.bind,
         activation.bind,
+        activation.bind_mlp,
         rotary.bind,
         drafters.bind,
     )

@@ -152,7 +152,7 @@ def _rebind_forward(layer: Any) -> AttentionOp:
     op, original = AttentionOp(layer), layer.forward
 
     def forward(query: Tensor, key: Any, value: Any, *more: Any, **options: Any) -> Tensor:
-        if more or options:
+        if any(given is not None for given in (*more, *options.values())):
             return original(query, key, value, *more, **options)
         return op(query) if key is None or value is None else op(query, key, value)
 

@@ -15,10 +15,12 @@ from vllm.model_executor.models.qwen3_dflash2 import CandidateSelector, DFlashGr
 
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp
+from vllm_arc.layers.linear import LinearOp
 from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops import dflash
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.linear import linear
+from vllm_arc.quantization.weights import dense_weight
 
 
 @dataclass(eq=False)
@@ -71,7 +73,29 @@ def _score_candidates(
     return dflash.score_edges(*codes, candidates, logits, hidden, anchors)
 
 
+def _bind_glm_mtp(layer: Any) -> LayerBinding:
+    """vLLM clears the first position's embedding by assigning through a mask. Only for CUDA does
+    torch do that without reading the mask back to the host, which a graph cannot hold."""
+    weight = dense_weight(layer.eh_proj.weight.data)
+    project = LinearOp([weight], None)
+    del layer.eh_proj
+
+    def forward(
+        input_ids: Tensor, positions: Tensor, previous: Tensor, embedded: Tensor, step: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        embedded = embedded.masked_fill(positions[:, None] == 0, 0)
+        joined = project(torch.cat([layer.enorm(embedded), layer.hnorm(previous)], dim=1))
+        normed, _ = layer.shared_head.norm(*layer.mtp_block(positions, joined, None))
+        return normed, normed
+
+    Rebinding.GLM_MTP.install(layer, forward)
+    note = "torch's own operations to join the embedding and the hidden state"
+    return LayerBinding("MTP projection", weight.kernel_names, note, project, weight.nbytes)
+
+
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
+    if type(layer).__name__ == "Glm4MoeLiteMultiTokenPredictorLayer":
+        return _bind_glm_mtp(layer)
     if isinstance(layer, DFlashQwen3Model):
         Rebinding.DFLASH_CONTEXT.install(layer, partial(_store_context, layer))
         return LayerBinding("DFlash's context", [], "the kernels of the drafter's own layers")

@@ -124,15 +124,16 @@ class MoEOp(LayerOp):
 
 
 class PreroutedMoEOp(MoEOp):
-    """Serves Transformers' models, which choose the experts themselves."""
+    """Serves the models whose own code chooses the experts."""
 
     def run(  # type: ignore[override]
         self,
         x: Tensor,  # [tokens, hidden]
         topk_ids: Tensor,  # int32 [tokens, top_k]
         topk_weights: Tensor,  # float32 [tokens, top_k]
+        shared: Tensor | None = None,  # [tokens, hidden], the shared experts' output
     ) -> Tensor:
-        return self._all_experts(x, topk_ids, topk_weights)
+        return self._all_experts(x, topk_ids, topk_weights, shared)
 
 
 def _refuse(layer: Any, what: str) -> ValueError:
@@ -143,11 +144,12 @@ def _floats(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.data.to(current_device().torch_device, torch.float32)
 
 
-def _routing(layer: Any, output_scale: float) -> Routing:
+def _routing(layer: Any, output_scale: float) -> Routing | None:
+    """Returns the arguments of our router, or None if only the model's own function can route."""
     settings, expert_scales = layer.routed_experts, None
     if function := settings.custom_routing_function:
         if getattr(function, "__qualname__", "") != "Gemma4Router.routing_function":
-            raise _refuse(layer, "a routing function of their own")
+            return None
         expert_scales = function.__self__.per_expert_scale
     if settings.scoring_func not in ("softmax", "sigmoid"):
         raise _refuse(layer, f"{settings.scoring_func} scores")
@@ -165,6 +167,18 @@ def _routing(layer: Any, output_scale: float) -> Routing:
         _floats(bias),
         _floats(expert_scales),
     )
+
+
+def _route_by_the_model(
+    settings: Any, x: Tensor, logits: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the experts' input, the chosen experts and the weights of their outputs."""
+    weights, ids = settings.custom_routing_function(
+        hidden_states=x, gating_output=logits, topk=settings.top_k, renormalize=settings.renormalize
+    )
+    if settings.apply_router_weight_on_input:  # there is then one expert for each token
+        x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
+    return x, ids.int().contiguous(), (weights.float() * scale).contiguous()
 
 
 def _parallelize(layer: Any, op: MoEOp) -> Callable[[Tensor], Tensor]:
@@ -185,7 +199,9 @@ def _rebind_forward(layer: Any, experts: Experts, dtype: torch.dtype) -> MoEOp:
     guarded = (
         layer.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and shared and dtype == torch.float16
     )
-    op = MoEOp(experts, _routing(layer, 1.0 if guarded else scale), 1 / scale if guarded else 1.0)
+    routed_scale, shared_scale = (1.0, 1 / scale) if guarded else (scale, 1.0)
+    routing = _routing(layer, routed_scale)
+    op = (MoEOp if routing else PreroutedMoEOp)(experts, routing, shared_scale)
     reduce = _parallelize(layer, op)
 
     def forward(
@@ -194,9 +210,12 @@ def _rebind_forward(layer: Any, experts: Experts, dtype: torch.dtype) -> MoEOp:
         logits = router_logits if gate is None else gate(hidden_states)
         logits = logits[0] if isinstance(logits, tuple) else logits
         added = None if shared is None else shared(hidden_states)
+        x, choice = hidden_states if to_latent is None else to_latent(hidden_states)[0], [logits]
+        if routing is None:
+            x, *choice = _route_by_the_model(layer.routed_experts, x, logits, routed_scale)
         if to_latent is None:
-            return reduce(op(hidden_states, logits, added))
-        routed = from_latent(reduce(op(to_latent(hidden_states)[0], logits, None)))[0]
+            return reduce(op(x, *choice, added))
+        routed = from_latent(reduce(op(x, *choice, None)))[0]
         return routed if added is None else routed.add(reduce(added), alpha=op.shared_scale)
 
     Rebinding.MOE.install(layer, forward)
@@ -237,13 +256,14 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         names.append(instance_name("relu_squared", dtype))
     if type(layer).forward is MoERunner.forward:
         op = _rebind_forward(layer, experts, dtype)
-        assert op.routing
-        names.append(op.routing.kernel_name(dtype))
     elif type(layer).__name__ == "TransformersMoERunner":
         op = _rebind_transformers_forward(layer, experts)
-        notes.append("routing on torch's own operations")
     else:
         raise _refuse(layer, f"a {type(layer).__name__}")
+    if op.routing:
+        names.append(op.routing.kernel_name(dtype))
+    else:
+        notes.append("routing on torch's own operations")
     if op.expert_map is not None or op.dp_communicator is not None:
         notes.append("sharing among ranks on torch's own operations")
     scratch = 0

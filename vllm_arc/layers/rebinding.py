@@ -83,17 +83,27 @@ class Rebinding(Enum):
         f"{_ROPE}.deepseek_scaling_rope.DeepseekScalingRotaryEmbedding.forward_native",
         f"{_ROPE}.mrope.MRotaryEmbedding.forward_native",
     )
+    LONG_ROPE = (
+        "forward",
+        f"{_ROPE}.phi3_long_rope_scaled_rope.Phi3LongRoPEScaledRotaryEmbedding.forward",
+    )
 
     DFLASH_CONTEXT = (
         "precompute_and_store_context_kv",
         f"{_MODELS}.qwen3_dflash.DFlashQwen3Model.precompute_and_store_context_kv",
     )
+    GLM_MTP = "forward", f"{_MODELS}.glm4_moe_lite_mtp.Glm4MoeLiteMultiTokenPredictorLayer.forward"
     DFLASH_CONVOLUTION = "_convolve", f"{_MODELS}.qwen3_dflash2.DFlashGroupedConv._convolve"
     DFLASH_SELECTOR = "forward", f"{_MODELS}.qwen3_dflash2.CandidateSelector.forward"
 
     # Set on the tensor parallel group.
     ALL_REDUCE = "all_reduce", "vllm.distributed.parallel_state.GroupCoordinator.all_reduce"
     ALL_GATHER = "all_gather", "vllm.distributed.parallel_state.GroupCoordinator.all_gather"
+
+    # Set on an MLP of Transformers, whose forward a trial has shown to compute what this one does.
+    TRANSFORMERS_MLP = "forward", f"{_MODELS}.llama.LlamaMLP.forward"
+    BIASED_LOGITS = "compute_logits", f"{_MODELS}.phimoe.PhiMoEForCausalLM.compute_logits"
+    PER_LAYER_EMBEDDINGS = "forward", f"{_MODELS}.gemma3n.Gemma3nForCausalLM.forward"
 
     LORA_LINEAR = ("apply",)
     LORA_EMBEDDING = ("forward",)

@@ -10,6 +10,7 @@ from vllm.forward_context import is_forward_context_available
 from vllm.model_executor.layers.rotary_embedding import (
     DeepseekScalingRotaryEmbedding,
     MRotaryEmbedding,
+    Phi3LongRoPEScaledRotaryEmbedding,
     RotaryEmbedding,
 )
 
@@ -91,18 +92,25 @@ def _axis_of_pair(layer: Any) -> torch.Tensor:
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
     # Scaled variants (Llama 3, YaRN) only compute another table, so they are served too.
     multimodal = type(layer) is MRotaryEmbedding and layer.mrope_section
-    if not multimodal and getattr(type(layer), "forward_native", None) not in _PLAIN_ROTATIONS:
+    if type(layer) is Phi3LongRoPEScaledRotaryEmbedding:
+        # The table of the long factors follows that of the short ones, and an engine uses one.
+        start = layer.original_max_position_embeddings if layer.use_long_rope else 0
+        table, is_neox = layer.long_short_cos_sin_cache[start:], True
+        rebinding = Rebinding.LONG_ROPE
+    elif multimodal or getattr(type(layer), "forward_native", None) in _PLAIN_ROTATIONS:
+        table, is_neox, rebinding = layer.cos_sin_cache, layer.is_neox_style, Rebinding.ROPE
+    else:
         return None
-    cos, sin = layer.cos_sin_cache.to(current_device().torch_device, dtype).chunk(2, dim=-1)
+    cos, sin = table.to(current_device().torch_device, dtype).chunk(2, dim=-1)
     axes = _axis_of_pair(layer) if multimodal else None
-    op = RopeOp(RopeTables(cos, sin, not layer.is_neox_style, axes), layer.head_size)
+    op = RopeOp(RopeTables(cos, sin, not is_neox, axes), layer.head_size)
 
     def forward(
         positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         return (op(query, None, positions), None) if key is None else op(query, key, positions)
 
-    Rebinding.ROPE.install(layer, forward)
+    rebinding.install(layer, forward)
     return LayerBinding("rotary embedding", [instance_name("rotary", dtype)], op=op)
 
 

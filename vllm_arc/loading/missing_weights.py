@@ -78,6 +78,9 @@ def unfilled(model: torch.nn.Module, loaded: Set[str] | None, is_draft: bool) ->
     `loaded` holds the names that the model's loader reports, if it reports any.
     """
     packed = getattr(model, "packed_modules_mapping", {})
+    # Layers may share a parameter, which is then loaded under any one of its names.
+    names = model.named_parameters(remove_duplicate=False)
+    filled = {id(parameter) for name, parameter in names if name in (loaded or ())}
     for name, layer, parameter in _parameters(model):
         if is_draft and isinstance(layer, VocabParallelEmbedding):
             continue  # It may take the target's embedding and head instead.
@@ -87,7 +90,7 @@ def unfilled(model: torch.nn.Module, loaded: Set[str] | None, is_draft: bool) ->
             yield from _gaps(name, layer, parameter, packed)
         elif isinstance(getattr(layer, "quant_method", None), BaseKVCacheMethod):
             continue  # A cache's scales default to one.
-        elif loaded is not None and name not in loaded:
+        elif loaded is not None and id(parameter) not in filled:
             yield name
     # A buffer may have a default, but one that some layers load must be there for all.
     stored = {re.sub(r"\d+", "", name) for name in loaded or ()}

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from vllm_arc.device.base import Device
@@ -32,6 +32,33 @@ def allow_ungated_experts() -> None:
             finish(config)
 
     FusedMoEConfig.__post_init__ = finish_any
+
+
+@functools.cache
+def load_router_bias_among_experts() -> None:
+    """Loads a router's correction bias that the checkpoint keeps with the experts, as in Laguna.
+
+    vLLM hands every tensor under that prefix to the experts' loader, which passes over this one.
+    """
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    original = RoutedExperts.load_weights
+
+    def load_weights(layer: Any, weights: Iterable[tuple[str, Any]]) -> Iterator[str]:
+        taken = []
+
+        def others() -> Iterator[tuple[str, Any]]:
+            for name, tensor in weights:
+                if name == "e_score_correction_bias" and layer.e_score_correction_bias is not None:
+                    layer.e_score_correction_bias.data.copy_(tensor)
+                    taken.append(name)
+                else:
+                    yield name, tensor
+
+        yield from original(layer, others())
+        yield from taken
+
+    RoutedExperts.load_weights = load_weights
 
 
 def set_default_loader(loader: type) -> None:
@@ -118,6 +145,7 @@ def prepare_worker(device: Device) -> None:
     model_runner.initialize_mamba_ssu_backend = lambda *_, **__: None
     set_experts_method(moe_method.method_for)
     allow_ungated_experts()
+    load_router_bias_among_experts()
     set_default_loader(ArcModelLoader)
     _pool_in_float32()
     mla.register()

@@ -42,8 +42,12 @@ def _unsupported_feature(layer: Any) -> str | None:
         return f"the activation {layer.activation.value}"
     if (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta) != (None, None, None):
         return "a clamped activation of their own"
-    if layer.apply_router_weight_on_input or layer.hash_indices_table is not None:
-        return "weighted inputs or hashed routing"
+    if layer.apply_router_weight_on_input and (
+        layer.top_k > 1 or not layer.custom_routing_function
+    ):
+        return "weighted inputs, other than Llama 4's"
+    if layer.hash_indices_table is not None:
+        return "hashed routing"
     return None
 
 
@@ -131,6 +135,12 @@ class ExpertsMethod(FusedMoEMethodBase):
     ) -> bool:
         if shard_id is None or expert_id is None:
             self._load_all(part, name, loaded_weight)
+        elif name == "weight" and loaded_weight.dim() == 3 and loaded_weight.is_floating_point():
+            with self._naming_the_layer():  # Llama 4 passes all of this rank's experts at once
+                if len(loaded_weight) != self._count:
+                    raise ValueError(f"it has {len(loaded_weight)} experts, not {self._count}")
+                for local, tensor in enumerate(loaded_weight):
+                    self._receive(local, _SHARDS.index(shard_id), name, tensor)
         else:
             with self._naming_the_layer():
                 if not 0 <= expert_id < (count := self.moe.num_experts):
