@@ -20,7 +20,7 @@ CXX_FILES := $(filter csrc/%,$(SOURCES)) $(SIMULATOR_SOURCES) $\
   $(wildcard tools/estimate/*.hpp tests/*/*.[ch]pp tests/*/*.c tests/*/*.cuh)
 
 .PHONY: setup serve wheel test test-driver test-install test-slow lint format isa simulator simulate \
-  estimate bench rehearse clean
+  sweep estimate bench rehearse clean
 
 setup: $(BUILT)
 ifeq ($(DEVICE),cpu)
@@ -64,6 +64,10 @@ test-install: setup
 test-slow: export PYTHONDONTWRITEBYTECODE =
 test-slow: setup simulator
 	"$(BIN)/pytest" -m slow $(ARGS)
+
+sweep: export PYTHONDONTWRITEBYTECODE =
+sweep: setup
+	"$(BIN)/python" -m tests.sweep $(ARGS)
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check .

@@ -62,6 +62,8 @@ def stages():
                 "drafters",
                 "images",
                 "towers",
+                "glm_and_phi",
+                "corrections",
                 "modalities",
                 "cache_formats",
                 "lora_and_pooling",

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import KVBlockZeroer
 
 from vllm_arc.compilation.fusion import FusionReport, fuse
-from vllm_arc.config import cuda_only_models, sampling_params
+from vllm_arc.config import architectures, cuda_only_models, sampling_params
 from vllm_arc.device import current_device, watchdog
 from vllm_arc.layers import bind_kernels
 from vllm_arc.loading.damaged_files import naming_damaged_files
@@ -86,6 +86,7 @@ class ArcModelRunner(GPUModelRunner):
             step(self.decode_query_len)
         lines = "\n  ".join(self.kernel_report.lines())
         logger.info("The %s kernels that serve this model:\n  %s", device.manifest.target, lines)
+        architectures.warn_if_unconfirmed(self.model_config)
         self.fusion_report = FusionReport()
         if self.compilation_config.mode != CompilationMode.NONE:
             with (
