@@ -491,6 +491,8 @@ def _runner() -> Iterator[Instance]:
             yield Instance(snake_case(struct), f"runner/{header}.hpp", struct)
     constraints = "runner/constraints.hpp"
     yield Instance("token_lists", constraints, "TokenLists", constants={"longest_list": 1024})
+    copies = "runner/copy_ranges.hpp"
+    yield Instance("copy_ranges", copies, "CopyRanges", constants={"part_bytes": 1 << 16})
     histograms = {"passes": 3, "bins": 2048}
     yield Instance("weigh_tokens", "runner/truncation.hpp", "WeighTokens", constants=histograms)
     tiles, listed = {"tile_tokens": 256, "summary_words": 5}, {"most_tokens": 1024}

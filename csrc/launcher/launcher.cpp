@@ -32,8 +32,36 @@ nb::dict describe(uintptr_t queue) {
   facts["name"] = device.get_info<info::name>();
   facts["compute_units"] = device.get_info<info::max_compute_units>();
   facts["driver"] = device.get_info<info::driver_version>();
+  if (device.has(sycl::aspect::ext_intel_pci_address)) {
+    facts["pci_address"] = device.get_info<sycl::ext::intel::info::device::pci_address>();
+  }
   return facts;
 }
+
+// Pinned host memory, which kernels reach at the same address as the host. torch's allocator would
+// round its size up to a power of two, and keep it after it is freed.
+class HostMemory {
+ public:
+  HostMemory(uintptr_t queue, size_t bytes)
+      : queue_(queue_at(queue)), data_(sycl::aligned_alloc_host(4096, bytes, queue_)) {
+    if (!data_) throw std::bad_alloc();
+  }
+  HostMemory(const HostMemory&) = delete;
+
+  ~HostMemory() {
+    try {
+      queue_.wait();  // a queued kernel may still use the memory
+      sycl::free(data_, queue_);
+    } catch (const sycl::exception&) {  // the device is lost, which the next launch reports
+    }
+  }
+
+  uintptr_t data_ptr() const { return reinterpret_cast<uintptr_t>(data_); }
+
+ private:
+  sycl::queue queue_;
+  void* data_;
+};
 
 sycl::kernel build(sycl::queue& queue, const nb::bytes& module, const std::string& name,
                    const std::vector<std::string>& driver_options, bool is_cpu_binary) {
@@ -161,6 +189,9 @@ NB_MODULE(_launcher, module) {
   arc::Recording::bind<const sycl::kernel*>(module);
   module.def("repeat", &arc::repeat, nb::arg("queue"), nb::arg("launches"),
              nb::arg("blocking") = true);
+  nb::class_<arc::HostMemory>(module, "HostMemory")
+      .def(nb::init<uintptr_t, size_t>())
+      .def("data_ptr", &arc::HostMemory::data_ptr);
   nb::class_<arc::SyclGraph>(module, "SyclGraph")
       .def_static("is_supported", &arc::SyclGraph::is_supported)
       .def_static("has_native_recording", &arc::SyclGraph::has_native_recording)

@@ -3,10 +3,12 @@
 It uses the product's own XpuDevice. No kernel executes, so it tells what reached the card.
 """
 
+import ctypes
 import gc
 import json
 import os
 import sys
+import time
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -126,6 +128,42 @@ def graphs():
         _kept_until_exit.append(_capture_and_replay(device, kind, False)[0])
         _kept_until_exit[-1].replay()
     return found
+
+
+def sleeping():
+    """Holds segments as a model does, and a graph of each kind, and drops them, twice over."""
+    device, rounds = current_device(), []
+    sizes = [size << 20 for size in (*[2] * 50, *[20] * 40, *[48] * 40, *[160] * 20, 1200)]
+    for _ in range(2):
+        with torch_xpu.segments(sizes):
+            kinds = device.supported_graphs()
+            graphs = [_capture_and_replay(device, kind, True) for kind in kinds]
+            replays = {count for _, found in graphs for count in found["replays"]}
+            awake = torch_xpu.counted("card_bytes")
+            del graphs
+            allocator = _allocator()
+        rounds.append({"awake": awake, "replays": [*replays], **allocator})
+    start, at_first = time.monotonic(), torch_xpu.counted("card_bytes")
+    while (
+        asleep := torch_xpu.counted("card_bytes")
+    ) > awake / 30 and time.monotonic() < start + 90:
+        time.sleep(0.25)
+    seconds = time.monotonic() - start
+    return {"rounds": rounds, "at first": at_first, "asleep": asleep, "seconds": seconds}
+
+
+def host_memory():
+    """Pins the bytes of a 27B model's embedding table, and launches a kernel beside them."""
+    device, size = current_device(), 248_320 * 5120 * 2
+    _dispatched(device, lambda: _launch(device, "copy_ranges", 2, 64))
+    before, memory = torch_xpu.counted("card_bytes"), device.pin(size)
+    ctypes.memset(memory.data_ptr() + size - 1, 7, 1)
+    return {
+        "last byte": ctypes.string_at(memory.data_ptr() + size - 1, 1)[0],
+        "launched": _dispatched(device, lambda: _launch(device, "copy_ranges", 2, 64)),
+        "on the card": (torch_xpu.counted("card_bytes") - before) / size,
+        "address": device.pci_address,
+    }
 
 
 def graph_checks():

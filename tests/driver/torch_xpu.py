@@ -29,7 +29,8 @@ native_attempts = 0
 
 
 def counted(what):
-    """Counts the "kernels" that reached a card, or the "exports" of memory from one."""
+    """Counts the "kernels" that reached a card, the "exports" of memory from one, or the
+    "card_bytes" that the driver holds."""
     return ctypes.c_uint64.in_dll(ctypes.CDLL(None), f"stand_in_{what}").value
 
 
@@ -53,6 +54,16 @@ class Buffer:
 @cache
 def _memory(device):
     return _sycl.allocate(_queue(device, 0), c_size_t(1 << 20))
+
+
+@contextlib.contextmanager
+def segments(sizes):
+    """Holds memory on the card, and frees it as torch's allocator does in empty_cache()."""
+    queue = _queue(_device, 0)
+    held = [c_void_p(_sycl.allocate(queue, c_size_t(size))) for size in sizes]
+    yield
+    for memory in held:
+        _sycl.release(queue, memory)
 
 
 def init():

@@ -22,6 +22,7 @@
 #include <mutex>
 #include <sstream>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 using u32 = uint32_t;
@@ -29,13 +30,14 @@ using u64 = uint64_t;
 
 // What has reached the cards, which tests read through ctypes.
 extern "C" {
-u64 stand_in_kernels, stand_in_exports;
+u64 stand_in_kernels, stand_in_exports, stand_in_card_bytes;
 }
 
 namespace {
 
 constexpr u64 kSparseBytes = 1ull << 38;
 constexpr int kFirstBus = 3;
+constexpr u32 kCardRegion = 2;  // as a mask of memory regions
 constexpr u32 kMostCommands = 1 << 22;
 
 struct Hardware {
@@ -74,8 +76,15 @@ class Card {
       case DRM_IOCTL_XE_GEM_CREATE: {
         auto* buffer = static_cast<drm_xe_gem_create*>(data);
         buffer->handle = new_buffer(buffer->size);
+        if (buffer->placement == kCardRegion) {
+          stand_in_card_bytes += on_card_[buffer->handle] = buffer->size;
+        }
         return 0;
       }
+      case DRM_IOCTL_GEM_CLOSE:
+        stand_in_card_bytes -=
+            std::exchange(on_card_[static_cast<drm_gem_close*>(data)->handle], 0);
+        return 0;
       case DRM_IOCTL_PRIME_HANDLE_TO_FD: {  // the file tells a buffer's size, and shares nothing
         auto* shared = static_cast<drm_prime_handle*>(data);
         ++stand_in_exports;
@@ -105,8 +114,7 @@ class Card {
       case DRM_IOCTL_XE_EXEC: execute(static_cast<drm_xe_exec*>(data)); return 0;
       case DRM_IOCTL_XE_WAIT_USER_FENCE:
       case DRM_IOCTL_XE_VM_DESTROY:
-      case DRM_IOCTL_XE_EXEC_QUEUE_DESTROY:
-      case DRM_IOCTL_GEM_CLOSE: return 0;
+      case DRM_IOCTL_XE_EXEC_QUEUE_DESTROY: return 0;
     }
     errno = EINVAL;
     return -1;
@@ -281,6 +289,7 @@ class Card {
   char* memory_;
   std::vector<u64> offsets_{0, 1 << 21};  // in the file, by handle; the last is the next buffer's
   std::map<u64, Mapping> mappings_;       // by their address on the card
+  std::map<u32, u64> on_card_;  // the bytes of the buffers in the card's memory, by handle
   u32 last_id_ = 0;
 };
 

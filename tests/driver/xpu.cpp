@@ -82,6 +82,8 @@ void* allocate(sycl::queue* queue, size_t bytes) {
   return sycl::aligned_alloc_device(512, bytes, *queue);
 }
 
+void release(sycl::queue* queue, void* memory) { sycl::free(memory, *queue); }
+
 void finish(sycl::queue* queue) { queue->wait_and_throw(); }
 
 // Null if the runtime refuses.

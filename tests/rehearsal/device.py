@@ -44,6 +44,13 @@ class CudaDevice(GpuDevice):
     def driver(self):
         return f"CUDA {torch.version.cuda}"
 
+    def pin(self, size):
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def release_cached_memory(self):
+        torch._C._cuda_clearCublasWorkspaces()  # oneDNN keeps none in torch's allocator
+        super().release_cached_memory()
+
     def _launcher(self):
         return _launcher()
 

@@ -79,6 +79,10 @@ class Device(ABC):
     matmul_rate: ClassVar[float] = 100e12
     # Whether a model's first start tunes its plans without being asked to.
     tunes_itself: ClassVar[bool] = False
+    # How long the driver may keep freed memory for reuse, during which it does not count as free.
+    reuse_seconds: ClassVar[float] = 0
+    # The memory that the largest step allocates, once kv_cache_budget() has measured it.
+    step_bytes = 0
 
     def __init__(self, target: str | None = None, kernel_directory: Path | None = None) -> None:
         self._target = target or envs.kernels()
@@ -112,6 +116,11 @@ class Device(ABC):
     def is_integrated(self) -> bool:
         """Returns whether this is a GPU whose memory is the system's RAM."""
         return False
+
+    @property
+    def pci_address(self) -> str | None:
+        """Returns the card's address, as in 0000:03:00.0, if it is an Intel card on the bus."""
+        return None
 
     def in_order_of_preference(self) -> list[int]:
         """Returns the indices that select() takes, the best device first."""
@@ -168,6 +177,22 @@ class Device(ABC):
     def max_free_memory(self) -> int:
         """Returns free_memory(), but with no allowance for other programs' unknown share."""
         return self.free_memory()
+
+    def known_free_memory(self) -> int | None:
+        """Returns free_memory(), or None if that is only an assumption."""
+        return self.free_memory()
+
+    def reserved_memory(self) -> int:
+        """Returns the bytes that this process holds, including those cached for later tensors."""
+        return self.allocated_memory()
+
+    @abstractmethod
+    def release_cached_memory(self) -> None:
+        """Hands the memory of freed tensors back to the driver."""
+
+    def pin(self, size: int) -> Any:
+        """Returns the owner of `size` bytes of pinned host memory, which has a data_ptr()."""
+        return self._launcher().HostMemory(self._queue_getter()(), size)
 
     @abstractmethod
     def allocated_memory(self) -> int:

@@ -1,6 +1,7 @@
 """The SYCL CPU device: the shipped generic kernels, on torch's ordinary CPU tensors."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import resource
@@ -81,6 +82,9 @@ class CpuDevice(Device):
 
     def allocated_memory(self) -> int:
         return psutil.Process().memory_info().rss
+
+    def release_cached_memory(self) -> None:
+        ctypes.CDLL(None).malloc_trim(0)
 
     def kv_cache_budget(
         self, share: float, min_bytes: int, largest_step: Callable[[], None]

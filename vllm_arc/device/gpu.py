@@ -70,6 +70,12 @@ class GpuDevice(Device):
     def allocated_memory(self) -> int:
         return self.api.memory_allocated(self._index)
 
+    def reserved_memory(self) -> int:
+        return self.api.memory_reserved(self._index)
+
+    def release_cached_memory(self) -> None:
+        self.api.empty_cache()
+
     def peak_memory(self) -> int:
         return self.api.max_memory_reserved(self._index)
 
@@ -82,6 +88,10 @@ class GpuDevice(Device):
         if free >= total:
             return _ALL_FREE
         return free or "it reports none"
+
+    def known_free_memory(self) -> int | None:
+        is_known = self.is_integrated or isinstance(self._reported_free_memory(), int)
+        return self.free_memory() if is_known else None
 
     def max_free_memory(self) -> int:
         if isinstance(self._reported_free_memory(), int):
@@ -131,7 +141,7 @@ class GpuDevice(Device):
         self.synchronize()
         peak = self.api.max_memory_reserved(self._index)
         self.api.empty_cache()
-        transient = peak - self.api.memory_reserved(self._index)
+        transient = self.step_bytes = peak - self.api.memory_reserved(self._index)
         total = self.total_memory()
         return min(int(total * share) - peak, self.free_memory() - transient - total // 50)
 

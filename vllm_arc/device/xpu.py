@@ -43,6 +43,7 @@ class XpuDevice(GpuDevice):
     torch_type = "xpu"
     dist_backend = "xccl"
     tunes_itself = True
+    reuse_seconds = 15  # on Battlemage, Intel's driver keeps about a tenth of the card for 10 s
 
     @property
     def _properties(self) -> Any:
@@ -85,6 +86,11 @@ class XpuDevice(GpuDevice):
     @property
     def is_integrated(self) -> bool:
         return self._properties.is_integrated_gpu
+
+    @property
+    def pci_address(self) -> str | None:
+        torch.xpu.init()
+        return self._launcher().describe(self._queue_getter()()).get("pci_address")
 
     def supported_graphs(self) -> tuple[str, ...]:
         """Asks the queue.

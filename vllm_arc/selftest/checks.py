@@ -229,6 +229,7 @@ def _without_dtype(experts: bool) -> Iterator[Check]:
     yield check("top-k and top-p", runner.truncation, ["draw_token", "weigh_tokens"])
     names = ["positions", "slot_mappings"]
     yield check("positions and cache slots", runner.bookkeeping, names, True)
+    yield check("copies to and from host memory", runner.host_copies, ["copy_ranges"])
     names = [instance_name("count_nans", "f32")]
     yield check("greedy sampling, f32", partial(runner.sampler, torch.float32), names)
     names = [instance_name("scan_logits", "f32")]

@@ -26,6 +26,7 @@ def required_kernels(report: KernelReport, config: VllmConfig) -> set[str]:
     unused = {
         *(() if config.speculative_config else DRAFT_KERNELS),
         *(() if is_recurrent(model) else ["locate_states"]),
+        *(() if config.cache_config.kv_offloading_size else ["copy_ranges"]),
         *(() if model.uses_mrope else ["axis_positions"]),
     }
     dtypes = None, suffix(dtype), "f32"

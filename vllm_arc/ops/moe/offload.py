@@ -1,23 +1,12 @@
 """Keeps experts in host memory, with an LRU cache on the device. See csrc/moe/offload.hpp."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from vllm_arc.device import current_device
+from vllm_arc.device import current_device, pinned_memory
 from vllm_arc.ops import launch_geometry
-
-
-def _host_records(count: int, size: int) -> Iterator[Tensor]:
-    """Yields `count` pinned buffers of `size` bytes. torch rounds a pinned allocation up to a power
-    of two, so they are allocated in batches of just under such a size."""
-    while count:
-        batch = max(min(1 << (count * size).bit_length() - 1, 1 << 30) // size, 1)
-        yield from torch.empty(
-            (batch, size), dtype=torch.uint8, device="cpu", pin_memory=current_device().is_gpu
-        )
-        count -= batch
 
 
 class OffloadedExperts:
@@ -25,7 +14,7 @@ class OffloadedExperts:
 
     def __init__(self, records: Iterable[Tensor], count: int, size: int, resident: int) -> None:
         device, resident = current_device().torch_device, min(resident, count)
-        self._on_host = list(_host_records(count, size))
+        self._on_host = [row for slab in pinned_memory.slabs(count, size) for row in slab]
         # At first the slots hold the first experts.
         self.slots = torch.empty((resident, size), dtype=torch.uint8, device=device)
         for index, (stored, record) in enumerate(zip(self._on_host, records, strict=True)):

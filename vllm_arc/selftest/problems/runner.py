@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from vllm_arc.device import current_device
+from vllm_arc.device import current_device, pinned_memory
 from vllm_arc.ops import reference, sampling
+from vllm_arc.ops.copy_ranges import copy_ranges
 from vllm_arc.selftest.problems.operands import Pairs, ints, randn, to_device
 
 
@@ -102,3 +103,17 @@ def bookkeeping() -> Pairs:
     actual = [*positions.tolist(), *lengths.tolist(), *slots.tolist()]
     same = torch.tensor(actual) == torch.tensor([7, 15, 16, 17, 8, 18, 0, 39, 63, 16, 17, -1])
     yield same, torch.ones(len(same))
+
+
+def host_copies() -> Pairs:
+    """Sends two ranges to pinned memory and back, one of them unaligned, and exchanges them."""
+    values, cut = torch.randint(256, (1 << 17,), dtype=torch.uint8), 70_000
+    source, target = to_device(values), to_device(torch.zeros_like(values))
+    host, rest = pinned_memory.empty(len(values) + 1), len(values) - cut
+    at, out = host.data_ptr(), source.data_ptr()
+    for ranges in (
+        [[at, out, cut], [at + cut + 1, out + cut, rest]],
+        [[target.data_ptr() + rest, at, cut], [target.data_ptr(), at + cut + 1, rest]],
+    ):
+        copy_ranges(torch.tensor(ranges, dtype=torch.uint64))
+    yield target, values.roll(rest)
