@@ -70,10 +70,11 @@ class ArcPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """Refuses what is not served, fits the defaults to the card, and names our classes."""
-        from vllm_arc.config import modalities, sizing, unsupported
+        from vllm_arc.config import host_offload, modalities, sizing, unsupported
 
         unsupported.refuse_unsupported(vllm_config)
         sizing.fit_defaults(vllm_config, current_device().total_memory())
+        host_offload.choose_kv_offloading_spec(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.use_ray:
             ray_cluster.prepare(parallel)
@@ -156,6 +157,9 @@ class ArcPlatform(Platform):
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return _device.is_gpu and super().is_pin_memory_available()
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -99,7 +99,7 @@ class Scheduler(scheduler.Scheduler):
         )
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        output = model_runner_output
+        output, is_cache_suspect = model_runner_output, False
         for request_id, nans in (output.num_nans_in_logits or {}).items():
             if nans and request_id in self.requests:
                 error = _ERRORS.get(nans) or RequestError("nan_logits", NAN_MESSAGE)
@@ -113,7 +113,11 @@ class Scheduler(scheduler.Scheduler):
                 # window may have freed some of them already, so the whole prefix cache goes.
                 if nans != NO_TOKEN_LEFT:
                     self.kv_cache_manager.evict_blocks(set(range(self.kv_cache_config.num_blocks)))
-        return super().update_from_output(scheduler_output, output)
+                    is_cache_suspect = True
+        results = super().update_from_output(scheduler_output, output)
+        if is_cache_suspect:  # only now, or the failed request would still offload its last blocks
+            self.reset_connector_cache()
+        return results
 
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):

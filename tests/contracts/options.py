@@ -48,6 +48,11 @@ SERVED = {
         enable_mamba_shared_prefix_checkpoint
         CacheConfig: cache_dtype
     """,
+    "host memory": """
+        enable_sleep_mode kv_offloading_size max_num_inflight_kv_loads max_async_kv_loads_per_step
+        cpu_offload_gb cpu_offload_params
+        OffloadConfig: uva
+    """,
     "scheduling": """
         max_num_batched_tokens max_num_scheduled_tokens max_num_seqs max_num_active_seqs
         max_num_queued_reqs max_num_queued_tokens enable_chunked_prefill watermark
@@ -116,12 +121,11 @@ REFUSED = {
     "config/model_config.py": "quantization_config",
     "config/unsupported_options.py": "aux_output_config\nAttentionConfig: hisparse_config",
     "config/unsupported.py": """
-        cpu_offload_gb offload_group_size
         SpeculativeConfig: rejection_sample_method enable_adaptive_verification
         SpeculativeConfig: parallel_drafting prefill_context_kv_only
     """,
     "attention/selector.py": "AttentionConfig: backend_per_kind",
-    "vLLM, since it needs sleep mode": "checkpoint_prepare_on_startup",
+    "config/host_offload.py": "offload_group_size offload_backend",
 }
 
 # By the reason why they have no effect.
@@ -129,21 +133,22 @@ IGNORED = {
     "They tune a feature that is refused.": """
         dcp_comm_backend dcp_q_replicate dcp_kv_cache_interleave_size cp_kv_cache_interleave_size
         elastic_ep_max_dp_size eplb_config dbo_decode_token_threshold dbo_prefill_token_threshold
-        dbo_schedule fault_tolerance_config offload_backend cpu_offload_params offload_num_in_group
-        offload_prefetch_step offload_params kv_offloading_backend max_num_inflight_kv_loads
-        max_async_kv_loads_per_step sleep_mode_backend sleep_mode_offload_cudagraph
-        sleep_preserve_parameter_names enable_nccl_comm_suspend mm_encoder_fp8_scale_path
+        dbo_schedule fault_tolerance_config offload_num_in_group offload_prefetch_step
+        offload_params mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin video_pruning_method
         mamba_config replayssm_buffer_len
         mamba_cache_philox_rounds max_expert_lora_rank max_lora_cls_labels
         enable_mixed_moe_lora_format enable_moe_shared_loras
-        OffloadConfig: uva prefetch
+        OffloadConfig: prefetch
         SpeculativeConfig: draft_decode_context_parallel_size draft_enable_eplb speculator_options
         SpeculativeConfig: suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests
         SpeculativeConfig: suffix_decoding_corpus_tokens suffix_decoding_max_spec_factor
         SpeculativeConfig: suffix_decoding_min_token_prob synthetic_acceptance_rates
         SpeculativeConfig: synthetic_acceptance_length dspark_draft_topk xpress_topc
         SpeculativeConfig: fly_window_size fly_entropy_threshold fly_entropy_top_k
+    """,
+    "Our sleep keeps every weight, frees every graph, and uses no NCCL.": """
+        sleep_preserve_parameter_names sleep_mode_offload_cudagraph enable_nccl_comm_suspend
     """,
     "They are for architectures that are not served.": """
         engram_config swa_bounded_replay sparse_indexer_topk_backend

@@ -40,11 +40,14 @@ OWNERS = {
     "_forward_method": "vllm.model_executor.custom_op.CustomOp",
     "_fused_kv_bias": "vllm.model_executor.models.qwen3_dflash.DFlashQwen3Model",
     "_fused_kv_weight": "vllm.model_executor.models.qwen3_dflash.DFlashQwen3Model",
+    "_idle_state_callbacks": "vllm.v1.engine.core.EngineCore",
     "_k_scale_float": f"{_LAYERS}.attention.attention.set_default_quant_scales",
     "_layer": f"{_LAYERS}.fused_moe.runner.shared_experts.SharedExperts",
     "_lora_adapters": "vllm.v1.engine.llm_engine.LLMEngine",
     "_map_global_expert_id_to_local_expert_id": f"{_LAYERS}.fused_moe.routed_experts.RoutedExperts",
     "_pending_isends": "vllm.distributed.parallel_state.GroupCoordinator",
+    "_reset_caches": "vllm.v1.engine.core.EngineCore",
+    "_send_finish_outputs_to_client": "vllm.v1.engine.core.EngineCoreProc",
     "_v_scale_float": f"{_LAYERS}.attention.attention.set_default_quant_scales",
 }
 # Attributes that the scan would take for vLLM's, by whose they are.

@@ -195,3 +195,25 @@ def test_the_corrected_lines_are_still_logged_there():
     for name, pattern, _ in logs.CORRECTIONS:
         words = re.match(r"\(?([\w -]+)", pattern)[1].strip()
         assert f'"{words}' in source_of_module(name), (name, words)
+
+
+def test_what_the_patches_for_sleep_offloading_and_metrics_replace():
+    core, executor = source("v1/engine/core.py"), source("v1/executor/abstract.py")
+    assert "self._process_input_queue()" in core and "self._notify_idle_state_callbacks()" in core
+    assert "client_idx, call_id, method_name, args = request" in core
+    assert 'self.collective_rpc("sleep",' in executor
+    assert 'self.collective_rpc("wake_up",' in executor
+    assert "set_offloader(create_offloader(" in source("v1/worker/gpu/model_runner.py")
+    assert "model = self.create_model(" in source("model_executor/model_loader/base_loader.py")
+    routes = source("entrypoints/serve/instrumentator/__init__.py")
+    assert "    from .metrics import attach_router" in routes  # at the call, and so after our patch
+
+
+def test_no_new_part_of_the_runner_keeps_addresses():
+    """Sleep moves every tensor, so ArcModelRunner.resume() must renew each table of addresses."""
+    files = (VLLM / "v1/worker/gpu").rglob("*.py")
+    assert {file.name for file in files if ".data_ptr()" in file.read_text()} == {
+        "block_table.py",
+        "model_runner.py",  # which only compares them
+        *("pcp_manager.py", "prompt_embeds.py"),  # which are refused
+    }

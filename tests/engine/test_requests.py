@@ -146,9 +146,11 @@ class TestOnOneEngine:
         assert reply(llm, gone).finish_reason == "error"
         assert reply(llm, kept).token_ids == expected
 
-    def test_sleep_is_refused_and_pauses_nothing(self, llm):
-        with pytest.raises(ValueError, match="does not serve sleep mode"):
+    def test_a_sleep_that_fails_pauses_nothing(self, llm, monkeypatch):
+        monkeypatch.setattr("vllm_arc.device.host_memory.available", lambda: 0)
+        with pytest.raises(RuntimeError, match=r"keeps its memory: .* of RAM. Sleep level 2"):
             llm.sleep()
+        assert not llm.llm_engine.is_sleeping() and reply(llm).token_ids
 
     def test_ctrl_c_takes_effect_between_steps(self, llm, monkeypatch, request):
         runner = model_runner(llm)

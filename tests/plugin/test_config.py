@@ -101,7 +101,18 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
             "FlintForCausalLM, because .* needs FlashInfer",
         ),
         ({"architecture": "Beam"}, "BeamForCausalLM, because .* needs Triton's norms"),
-        ({"cpu_offload_gb": 1}, "offloading"),
+        ({"offload_group_size": 2}, "offloading by prefetching. Use --cpu-offload-gb"),
+        ({"cpu_offload_params": {"embed_tokens"}}, "--cpu-offload-params without a size"),
+        ({"kv_offloading_size": -1}, "--kv-offloading-size -1"),
+        ({"kv_offloading_size": 1, "enable_prefix_caching": False}, "without prefix caching"),
+        (
+            {
+                "architecture": "Qwen3Moe",
+                "data_parallel_size": 2,
+                "additional_config": {"sleep_after_minutes": 5},
+            },
+            "sleep_after_minutes for a mixture",
+        ),
         ({"use_fp64_gumbel": True}, "--use-fp64-gumbel"),
         ({"additional_config": {"offload_expert_layers": "all"}}, "without experts"),
         (
@@ -149,6 +160,19 @@ def test_a_recipes_options_for_recurrent_layers(configure, architecture):
     config = configure(architecture, dtype="bfloat16", mamba_ssm_cache_dtype="float16", **kernels)
     assert recurrent.states(config).dtype == torch.float16
     assert config.mamba_config.backend.name == "TRITON"  # the default, which nothing reads
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        *(({"sleep_after_minutes": x}, "must be a number") for x in (-1, "5m", True, float("nan"))),
+        ({"sleep_after_minutes": 5, "sleep_level": 0}, "must be 1, for weights in RAM"),
+        ({"sleep_level": 2}, "needs sleep_after_minutes"),
+    ],
+)
+def test_a_wrong_idle_sleep_is_named(configure, settings, message):
+    with pytest.raises(ValueError, match=message):
+        configure(additional_config=settings)
 
 
 def drafter(directory, kind, method="draft_model", **settings):

@@ -313,3 +313,37 @@ def test_qwen3_5_4b_starts_on_a_b580_without_flags(tmp_path, monkeypatch):
     chosen = EngineArgs(str(tmp_path), max_model_len=262144).create_engine_config()
     with pytest.raises(ValueError, match="--max-model-len"):
         sizing.check_fit(chosen, "Arc B580", total, free)
+
+
+def test_an_untied_embedding_moves_to_the_host_only_if_that_decides(qwen3_8b, monkeypatch):
+    """In int8 the model takes 8.3 GiB, of which the table is 1.16 GiB."""
+    monkeypatch.setattr(host_memory, "available", lambda: 24 * GIB)
+
+    def moves(free, **options):
+        config = qwen3_8b(quantization="sym_int8", **options)
+        for _ in range(2):
+            sizing.check_fit(config, "Arc B580", 12 * GIB, free * GIB)
+        settings = config.offload_config.uva
+        assert settings.cpu_offload_gb in (0, 2 * 151936 * 4096 / GIB)
+        return settings.cpu_offload_params == {"embed_tokens"}
+
+    assert not moves(12) and not moves(12, max_model_len=8192)
+    assert (
+        moves(8.5) and moves(12, max_model_len=20480) and moves(12, kv_cache_memory_bytes=4 * GIB)
+    )
+    assert not moves(12, max_model_len=20480, hf_overrides={"tie_word_embeddings": True})
+    with pytest.raises(ValueError, match="does not fit"):
+        moves(7)
+    monkeypatch.setattr(type(current_device()), "is_integrated", True)
+    with pytest.raises(ValueError, match="does not fit"):
+        moves(12, max_model_len=20480)
+
+
+def test_offloaded_weights_count_against_the_ram_and_not_the_card(qwen3_8b, monkeypatch):
+    config = qwen3_8b(cpu_offload_gb=6, max_model_len=4096)
+    assert sizing.footprint(config).weight_bytes == 2 * 8_190_735_360 - 6 * GIB
+    monkeypatch.setattr(host_memory, "available", lambda: 7 * GIB)
+    sizing.check_fit(config, "Arc B580", 12 * GIB, 12 * GIB)
+    monkeypatch.setattr(host_memory, "available", lambda: 5 * GIB)
+    with pytest.raises(ValueError, match=r"need 6\.0 GiB of RAM.*--cpu-offload-gb"):
+        sizing.check_fit(config, "Arc B580", 12 * GIB, 12 * GIB)

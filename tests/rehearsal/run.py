@@ -72,8 +72,10 @@ def stages():
                 "loading",
                 "requests",
                 "quantize_command",
+                "host_offload",
             )
         },
+        "sleep": [*PYTEST, *PRINTED, "tests/engine/test_sleep.py"],
         "load": [*PYTEST, *PRINTED, "tests/engine/test_load.py"],
         "features": [*PYTEST, "tests/engine/test_features.py"],
         "quantization": [*PYTEST, "tests/engine/test_quantization.py"],

@@ -8,6 +8,7 @@ from typing import Any
 
 # `vllm-arc quantize` notes its scheme under this key of config.json.
 SAVED_SCHEME = "vllm_arc_quantize"
+_LONGEST_IDLE_MINUTES = 10**7  # a timer takes no more than some centuries
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class Offload:
         if layer >= self.layers:
             return None
         return min(self.resident or max(experts // 4, top_k), experts)
+
+
+@dataclass(frozen=True)
+class IdleSleep:
+    """Says when a server falls asleep by itself, and at which of vLLM's levels."""
+
+    minutes: float
+    level: int
 
 
 def _given(config: Any) -> dict[str, Any]:
@@ -102,3 +111,20 @@ def offload(config: Any) -> Offload:
             "offload_expert_layers."
         )
     return Offload(float("inf") if layers == "all" else layers, resident)
+
+
+def idle_sleep(config: Any) -> IdleSleep | None:
+    """Returns what `sleep_after_minutes` and `sleep_level` ask for, or None for never."""
+    given = _given(config)
+    minutes, level = given.get("sleep_after_minutes", 0), given.get("sleep_level", 1)
+    if type(minutes) not in (int, float) or not 0 <= minutes <= _LONGEST_IDLE_MINUTES:
+        raise ValueError(
+            f"sleep_after_minutes must be a number of minutes, or 0 for never, not {minutes!r}."
+        )
+    if type(level) is not int or level not in (1, 2):
+        raise ValueError(
+            f"sleep_level must be 1, for weights in RAM, or 2, for weights on disk, not {level!r}."
+        )
+    if "sleep_level" in given and "sleep_after_minutes" not in given:
+        raise ValueError("sleep_level needs sleep_after_minutes. Add that, or leave it out.")
+    return IdleSleep(minutes, level) if minutes else None

@@ -17,6 +17,7 @@ from vllm_arc.config import additional_config, images, recurrent, stored_bits
 from vllm_arc.ops.kv_cache_formats import FORMATS, slot_bytes
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
 from vllm_arc.quantization import configs, draft_head
+from vllm_arc.quantization.host_weights import EMBEDDING
 
 if TYPE_CHECKING:
     from vllm_arc.quantization.gguf_sizes import Sizes
@@ -27,8 +28,6 @@ logger = init_logger(f"vllm.{__name__}")
 SCHEME_BITS = {"sym_int8": 8.125, "fp8": 8.0, "sym_int4": 4.125}
 # The estimate for activations and graphs, without drafts and for steps of up to that many tokens.
 _WORKING_BYTES, _WORKING_TOKENS = 3 << 28, 2048
-# In --cpu-offload-params this names the embedding table, whatever the model calls it.
-EMBEDDING = "embed_tokens"
 # A checkpoint's tower is taken to be stored as this layer would be.
 _TOWER_LAYER = "model.visual.blocks.0.attn.qkv"
 
@@ -295,7 +294,7 @@ def _with_gguf_sizes(needs: Footprint, path: Path) -> Footprint:
     sizes = _gguf_sizes(path, status.st_size, status.st_mtime_ns)
     bits = 8 * sizes.experts / needs.experts if needs.experts else 0
     other = int(sizes.on_card - sizes.experts) // 2
-    table = needs.embedding_bytes and int(sizes.embedding)
+    table = needs.embedding_bytes and int(sizes.token_table)
     needs = replace(needs, embedding_bytes=table, unread=table // 2)
     return replace(needs, linear=needs.experts, bits=bits, head=0, other=other, note=sizes.cost())
 

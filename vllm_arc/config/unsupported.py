@@ -13,7 +13,13 @@ from vllm import envs as vllm_envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_arc.config import additional_config, cuda_only_models, encoder_decoder, recurrent
+from vllm_arc.config import (
+    additional_config,
+    cuda_only_models,
+    encoder_decoder,
+    host_offload,
+    recurrent,
+)
 from vllm_arc.ops import gated_delta, kv_cache_formats, mamba
 from vllm_arc.ops.state_pages import CONV_WIDTH, STATE_DTYPES
 from vllm_arc.quantization import configs
@@ -249,9 +255,7 @@ def _parallel_problems(config: VllmConfig) -> Iterator[Problem]:
 
 
 def _engine_problems(config: VllmConfig) -> Iterator[Problem]:
-    offload = config.offload_config
-    offloading = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
-    yield offloading, "weight offloading", "Try --quantization sym_int4, or expert offload."
+    yield from host_offload.problems(config)
     yield (
         config.lora_config
         and (config.model_config.is_moe or config.model_config.runner_type == "pooling"),

@@ -8,7 +8,8 @@ from dataclasses import replace
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
-from vllm_arc.config.memory_footprint import EMBEDDING, Footprint
+from vllm_arc.config.memory_footprint import Footprint
+from vllm_arc.quantization.host_weights import EMBEDDING
 
 logger = init_logger(f"vllm.{__name__}")
 

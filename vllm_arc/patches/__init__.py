@@ -45,18 +45,26 @@ def _on_another_platform() -> None:
 
 
 def _before_an_engine() -> None:
-    from vllm_arc.config import additional_config, gguf_arguments, model_config, sizing
+    from vllm_arc.config import (
+        additional_config,
+        gguf_arguments,
+        host_offload,
+        model_config,
+        sizing,
+    )
     from vllm_arc.device import current_device
     from vllm_arc.gguf.locate import names_gguf
     from vllm_arc.patches import (
         engine_args,
         engine_process,
         logs,
+        metrics,
         modalities,
         parallel,
         refusals,
         requests,
         server,
+        sleep,
         speech,
         stopping,
         waits,
@@ -64,6 +72,7 @@ def _before_an_engine() -> None:
     from vllm_arc.quantization import configs
 
     configs.register()
+    host_offload.register_kv_offloading_spec()
     engine_args.around_model_config(model_config.check_and_create_model_config)
     engine_args.default_to_absolute_positions()
     engine_args.set_batch_defaults(lambda: sizing.batch_defaults(current_device().total_memory()))
@@ -72,12 +81,14 @@ def _before_an_engine() -> None:
     engine_process.apply()
     logs.silence_our_scheduler()
     logs.silence_replaced_kernels()
+    metrics.apply()
     modalities.apply()
     parallel.apply()
     refusals.advise_on_the_kv_cache()
     requests.apply()
     server.guard_every_route()
     server.ask_for_no_more_files_than_allowed()
+    sleep.apply()
     speech.apply()
     stopping.allow_time_to_exit()
     if stopping.is_the_server():

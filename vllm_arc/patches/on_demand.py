@@ -70,6 +70,58 @@ def embeddings_without_memory(applies: Callable[[], bool]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def first_model_made_within(context: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """Makes the model's layers within `context`, whatever the loader, but not its drafter's."""
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    original = BaseModelLoader.create_model
+
+    def create_model(*args: Any, **kwargs: Any) -> Any:
+        BaseModelLoader.create_model = original
+        with context:
+            return original(*args, **kwargs)
+
+    BaseModelLoader.create_model = create_model
+    try:
+        yield
+    finally:
+        BaseModelLoader.create_model = original
+
+
+@contextlib.contextmanager
+def after_making_16_bit_weights(then: Callable[[Any], None]) -> Iterator[None]:
+    """Calls `then` with each unquantized linear layer, embedding and head that gets its weight.
+
+    vLLM's offloader is shown only the decoder layers, and only once each is complete.
+    """
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    def followed(original: Callable[..., None]) -> Callable[..., None]:
+        def create_weights(method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+            original(method, layer, *args, **kwargs)
+            then(layer)
+
+        return create_weights
+
+    originals = UnquantizedLinearMethod.create_weights, UnquantizedEmbeddingMethod.create_weights
+    UnquantizedLinearMethod.create_weights = followed(originals[0])
+    UnquantizedEmbeddingMethod.create_weights = followed(originals[1])
+    try:
+        yield
+    finally:
+        UnquantizedLinearMethod.create_weights = originals[0]
+        UnquantizedEmbeddingMethod.create_weights = originals[1]
+
+
+def forget_shared_rotary_tables() -> None:
+    """Keeps a later engine of this process from sharing the RoPE layers of one that is asleep."""
+    from vllm.model_executor.layers import rotary_embedding
+
+    rotary_embedding._ROPE_DICT.clear()
+
+
+@contextlib.contextmanager
 def noting_dropped_weights(note: Callable[[torch.Tensor], None]) -> Iterator[None]:
     """Calls `note` with each checkpoint tensor that a model's `WeightsMapper` drops.
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm import SamplingParams
-from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.core_client import InprocClient
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.llm_engine import LLMEngine
@@ -117,29 +116,9 @@ def _stop_after_a_failed_step() -> None:
     LLMEngine.step = step
 
 
-def _refuse_sleep() -> None:
-    """Refuses sleep mode before the engine acts on it.
-
-    vLLM would pause the scheduler before the worker fails, and no request would run again.
-    """
-    original, refusal = EngineCore.sleep, "vllm-arc does not serve sleep mode."
-
-    @functools.wraps(original)
-    def sleep(core: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
-        if level >= 1:
-            raise ValueError(f"{refusal} To give the card's memory back, delete the engine.")
-        return original(core, level, *args, **kwargs)
-
-    def release_kv_cache_memory(*_: object, **__: object) -> None:
-        raise ValueError(f"{refusal} The KV cache stays allocated while the engine lives.")
-
-    EngineCore.sleep, EngineCore.release_kv_cache_memory = sleep, release_kv_cache_memory
-
-
 @functools.cache
 def apply() -> None:
     """Applies every patch of this module, once per process."""
     _validate_sampling_params_on_arrival()
     _load_lora_on_arrival()
     _stop_after_a_failed_step()
-    _refuse_sleep()

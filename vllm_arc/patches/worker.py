@@ -135,6 +135,7 @@ def prepare_worker(device: Device) -> None:
     ngram.NgramGPUSpeculator = ngram_speculator.NgramSpeculator
     speculator.DraftLogitsCache = sampled_drafts.NoDraftLogits
     dflash2.CandidateSampler._cache_draft_logits = lambda *_: None
+    model_runner.create_offloader = lambda config: None  # quantization/host_weights.py offloads
     model_runner.PPHandler = pipeline.SampledTokens
     model_runner.Sampler = sampler.ArcSampler
     model_runner.RejectionSampler = verifier.ArcVerifier

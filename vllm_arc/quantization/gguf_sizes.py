@@ -24,7 +24,7 @@ class Sizes:
     added: float = 0  # the part of `on_card` that conversions add
     types: Counter[str] = field(default_factory=Counter)  # the number of tensors of each
     converted: Counter[str] = field(default_factory=Counter)
-    embedding: float = 0  # the embedding table's part of `on_card`
+    token_table: float = 0  # the embedding table's part of `on_card`
 
     def summary(self) -> str:
         types = ", ".join(f"{count} {name}" for name, count in self.types.most_common())
@@ -64,7 +64,7 @@ def sizes_of(file: GgufFile) -> Sizes:
         sizes.in_file += tensor.data.nbytes
         sizes.on_card += size
         sizes.experts += size * bool(tensors.EXPERTS.fullmatch(in_model))
-        sizes.embedding += size * (name == "token_embd.weight")
+        sizes.token_table += size * (name == "token_embd.weight")
         sizes.types[tensor.type] += 1
         if in_blocks and tensor.type in CONVERTED:
             sizes.converted[tensor.type] += 1

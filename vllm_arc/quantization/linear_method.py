@@ -20,6 +20,7 @@ from vllm_arc.device import current_device
 from vllm_arc.ops import quantize
 from vllm_arc.ops.weight_formats import QuantizedWeight
 from vllm_arc.quantization import act_order, readers, shards, unpacked_layers
+from vllm_arc.quantization.host_weights import HostWeights
 from vllm_arc.quantization.weights import Plain, Weight, after_zeros, multiply
 
 # What a linear layer may have in a checkpoint, and which dimension runs over its outputs.
@@ -151,6 +152,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         # Models hand tensors over either to the layer or to a parameter of the tensor's name.
         layer.load_weights = lambda weights: self._load_named(layer, weights)
         self._add_placeholders(layer)
+        self._offload = HostWeights.mover_for(layer, self._name)
         Progress.expect()
 
     def divide_rows(self, layer: Any, parts: Sequence[tuple[int, bool]]) -> None:
@@ -252,6 +254,7 @@ class QuantizedLinearMethod(LinearMethodBase):
             if sum(map(len, self._tensors)) != len(self._sizes):
                 raise ValueError("the checkpoint has it both fused and in parts")
             self.weights = self._packed()
+        self._offload(tensor for weight in self.weights for tensor in weight.tensors)
         Progress.advance(self._load_config.use_tqdm_on_load)
 
     def _packed(self) -> list[Weight]:

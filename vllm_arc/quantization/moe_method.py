@@ -22,6 +22,7 @@ from vllm_arc.ops import activation
 from vllm_arc.ops.moe import experts
 from vllm_arc.ops.weight_formats import INT8, QuantizedWeight
 from vllm_arc.quantization import readers, shards, unpacked_layers, widening
+from vllm_arc.quantization.host_weights import HostWeights
 from vllm_arc.quantization.linear_method import TENSORS, Progress
 from vllm_arc.quantization.weights import check_weight
 
@@ -113,6 +114,7 @@ class ExpertsMethod(FusedMoEMethodBase):
                     self._load_all, part, name
                 )  # gpt-oss bypasses the loader
                 layer.register_parameter(f"{part}_{name}", placeholder)
+        self._offload = HostWeights.mover_for(layer, self._name)
         Progress.expect()
 
     @contextlib.contextmanager
@@ -271,6 +273,8 @@ class ExpertsMethod(FusedMoEMethodBase):
             self._tensors.clear()
             matrices = [[packed[e, p] for p in projections] for e in every]
             self.experts = experts.assemble(matrices, self._activation, biases, self._resident)
+        if isinstance(self.experts.records, Tensor):
+            self._offload([self.experts.records])
         Progress.advance(self._load_config.use_tqdm_on_load)
 
     def _receive_dummies(self) -> None:

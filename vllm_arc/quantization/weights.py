@@ -28,14 +28,18 @@ class Weight:
     kernel_names: Sequence[str]
 
     @property
-    def nbytes(self) -> int:
+    def tensors(self) -> list[Tensor]:
         stored = self.stored
         parts = (
             [stored]
             if isinstance(stored, Tensor)
             else [getattr(stored, f.name) for f in fields(stored)]
         )
-        return sum(part.nbytes for part in parts if isinstance(part, Tensor))
+        return [part for part in parts if isinstance(part, Tensor)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
 
 
 def _kind(part: Plain) -> object:

@@ -6,13 +6,13 @@ So they are those of the model as it is really built: quantized, sharded and fus
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_arc.device import current_device
+from vllm_arc.device import current_device, pinned_memory
 from vllm_arc.ops import choices
 from vllm_arc.ops.choices import Choice, Problem
 from vllm_arc.ops.deferred_norm import DeferredNorm
@@ -66,6 +66,16 @@ def choosing(answer: Callable[[Problem], Choice | None]) -> Iterator[None]:
         device.choices = before
 
 
+def _is_on_the_host(argument: Any) -> bool:
+    """Returns whether an op's argument is a weight that --cpu-offload-gb has moved."""
+    parts = (
+        [getattr(argument, f.name) for f in fields(argument)]
+        if is_dataclass(argument)
+        else [argument]
+    )
+    return any(isinstance(part, Tensor) and pinned_memory.holds(part) for part in parts)
+
+
 def record(step: Callable[[], object]) -> dict[Problem, list[Call]]:
     """Runs `step` on the planners' own plans, and returns the calls that have each problem."""
     found: dict[Problem, list[Call]] = {}
@@ -85,6 +95,8 @@ def record(step: Callable[[], object]) -> dict[Problem, list[Call]]:
         call = running[-1]
         # The bus sets the time of offloaded experts, and a call changes which are resident.
         if "experts" in call.arguments and not torch.is_tensor(call.arguments["experts"].records):
+            return
+        if any(map(_is_on_the_host, call.arguments.values())):  # the bus sets their time too
             return
         calls = found.setdefault(problem, [])
         if not calls or calls[-1] is not call:

@@ -13,10 +13,10 @@ from vllm_arc.device import DeviceError, current_device
 
 
 def _extent(view: Tensor) -> tuple[int, int]:
-    """Returns the range of bytes that a view spans in its storage."""
+    """Returns the range of bytes that a view spans in its storage, with its last page's padding."""
     last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-    begin = int(view.storage_offset())
-    return begin * view.element_size(), (begin + last + 1) * view.element_size()
+    begin, length = int(view.storage_offset()), max(last + 1, len(view) * view.stride(0))
+    return begin * view.element_size(), (begin + length) * view.element_size()
 
 
 def materialize(planned: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -13,13 +13,14 @@ from vllm.v1.worker.utils import KVBlockZeroer
 
 from vllm_arc.compilation.fusion import FusionReport, fuse
 from vllm_arc.config import architectures, cuda_only_models, sampling_params
-from vllm_arc.device import current_device, watchdog
+from vllm_arc.device import DeviceError, current_device, watchdog
 from vllm_arc.layers import bind_kernels
 from vllm_arc.loading.damaged_files import naming_damaged_files
 from vllm_arc.loading.loader import refuse_unloaded_embeddings
 from vllm_arc.loading.lora_manager import CheckingLoRAManager
 from vllm_arc.patches import on_demand
 from vllm_arc.quantization import draft_head
+from vllm_arc.quantization.host_weights import HostWeights
 from vllm_arc.quantization.linear_method import Progress
 from vllm_arc.scheduler import ADAPTER_FAILED
 from vllm_arc.utils.progress import waiting
@@ -36,16 +37,20 @@ class ArcModelRunner(GPUModelRunner):
 
     _steady: SteadyDecode | None = None  # the last step's batch, if the next step may repeat it
     allows_steady_decode = False
+    _missed_steps: list[Any] | None = None  # those that came while its memory was parked
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Loads the weights, and binds our kernels to the layers of the model and of its draft."""
         Progress.reset()
+        self.host_weights = HostWeights(self.vllm_config)
         with (
+            on_demand.first_model_made_within(self.host_weights.choosing()),
             naming_damaged_files(self.vllm_config),
             self._refusing_what_needs_cuda(),
             on_demand.embeddings_without_memory(draft_head.is_making_a_sharing_draft),
         ):
             super().load_model(*args, **kwargs)
+        self.host_weights.log()
         if self.sampler is not None:
             self.sampler.compute_nans = True  # the scheduler fails a request by this count
             self._empty_masks = EmptyMaskDetector(self.sampler)
@@ -121,6 +126,8 @@ class ArcModelRunner(GPUModelRunner):
         super().add_requests(scheduler_output)
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._missed_steps is not None:
+            return self._execute_asleep(scheduler_output, self._missed_steps)
         if self._steady and self._steady.is_repeated_by(scheduler_output):
             self.execute_model_state = self._steady.execute(scheduler_output)
             return None
@@ -133,6 +140,13 @@ class ArcModelRunner(GPUModelRunner):
                 self.get_model(), scheduler_output.total_num_scheduled_tokens
             )
         return output
+
+    def _execute_asleep(self, scheduler_output: Any, missed: list[Any]) -> Any:
+        """Takes a step that only says which requests have ended, and touches no tensor."""
+        if scheduler_output.total_num_scheduled_tokens:
+            raise DeviceError("The engine is asleep. Wake it up first.")
+        missed.append(scheduler_output)
+        return self.kv_connector.no_forward(scheduler_output)
 
     def sample(self, hidden_states: torch.Tensor, input_batch: Any, grammar_output: Any) -> Any:
         """Samples, and marks in `num_nans` the requests that must fail (request_failures.py)."""
@@ -163,6 +177,23 @@ class ArcModelRunner(GPUModelRunner):
         self.cudagraph_manager.capture(self)
         if self.allows_steady_decode:
             current_device().kernels["advance_decode"]  # the first look-up builds it
+
+    def release_graphs(self) -> None:
+        """Prepares for sleep. No step can run until resume()."""
+        self._steady = self.execute_model_state = None
+        self._missed_steps = self._missed_steps or []
+        self.cudagraph_manager.release(self)
+
+    @torch.inference_mode()
+    def resume(self) -> None:
+        """Renews all that holds the addresses of tensors, which sleep has changed."""
+        missed, self._missed_steps = self._missed_steps or [], None
+        self.block_tables.init_block_table_layout_tensors()
+        self._init_kv_zero_meta()
+        for step in missed:
+            self.finish_requests(step)
+            self.free_states(step)
+        self.capture_graphs()
 
     def shutdown(self) -> None:
         self._steady = None

@@ -14,7 +14,6 @@ from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.attention.cross_attention import create_cross_attention_backend
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
-from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.gpu.model_runner import ExecuteModelState
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.encoder_decoder import EncoderDecoderModelState
@@ -57,7 +56,6 @@ class SteadyDecode:
             and runner.masked_token_ids is None
             and not (runner.use_pp or runner.use_dcp or runner.dp_size > 1)
             and not runner.parallel_config.enable_eplb
-            and runner.kv_connector is NO_OP_KV_CONNECTOR
             and runner.vllm_config.ec_transfer_config is None
             and runner.aux_output_connector is None
             and runner.pcp_manager is None
@@ -122,7 +120,9 @@ class SteadyDecode:
         )
         if runner.uses_inputs_embeds:
             runner.model_state.prepare_inputs_embeds({}, batch, requests)
+        runner.kv_connector.pre_forward(step, batch)
         runner.cudagraph_manager.run_fullgraph(self._bucket)
+        runner.kv_connector.finish_forward()
         return self._state
 
     def logits(self) -> Tensor:

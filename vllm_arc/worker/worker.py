@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,16 +20,19 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_arc import envs
 from vllm_arc.config import modalities, recurrent, sizing
-from vllm_arc.device import current_device, watchdog
+from vllm_arc.device import DeviceError, current_device, watchdog
+from vllm_arc.gguf.paths import file_of
 from vllm_arc.ops.arrivals import arrival_counters
 from vllm_arc.parallel import affinity, communicator, pipeline, rendezvous
 from vllm_arc.patches import on_demand
 from vllm_arc.selftest import startup_gate
 from vllm_arc.utils.progress import waiting
 from vllm_arc.worker import tower_trial
+from vllm_arc.worker.card_readings import CardReadings
 from vllm_arc.worker.graphs import step_graphs
 from vllm_arc.worker.model_runner import ArcModelRunner
 from vllm_arc.worker.required_kernels import required_kernels
+from vllm_arc.worker.sleep import WEIGHTS, Sleep
 from vllm_arc.worker.tuned_plans import TunedPlans
 
 logger = init_logger(f"vllm.{__name__}")
@@ -41,6 +45,12 @@ _starting: "weakref.WeakSet[ArcWorker]" = weakref.WeakSet()  # at most one
 
 def _any_running() -> bool:
     return bool(_running or _starting)
+
+
+def _files_of(model: Any) -> dict[Path, int]:
+    """Returns when each file of a local checkpoint was written. One from the hub cannot change."""
+    files = [Path(path)] if (path := file_of(model.hf_config)) else Path(model.model).glob("*")
+    return {file: file.stat().st_mtime_ns for file in files if file.is_file()}
 
 
 class _OutputWithDeadline(AsyncModelRunnerOutput):
@@ -128,7 +138,7 @@ class ArcWorker(Worker):
         If one of them fails its self-test, the device changes to the generic kernels and the model
         is loaded again. It is also loaded again, without its towers, if none of those can run.
         """
-        threads = torch.get_num_threads()
+        threads, self._checkpoint = torch.get_num_threads(), _files_of(self.model_config)
         while True:
             super().load_model(load_dummy_weights=load_dummy_weights)
             # vLLM has limited torch to one thread, but on the CPU device torch does real work.
@@ -141,6 +151,7 @@ class ArcWorker(Worker):
             elif self._keeps_its_towers():
                 break
             self._recreate_model_runner()
+        self._sleep, self._expects_reload = Sleep(self.model_runner), False
         arrival_counters(current_device())  # before the memory is measured, and outside any graph
         current_device().limit_memory()
         with set_current_vllm_config(self.vllm_config):
@@ -224,6 +235,7 @@ class ArcWorker(Worker):
                     warmup_kernels(self.model_runner, super().execute_model, super().sample_tokens)
         current_device().limit_memory()  # the driver now holds more memory of its own
         set_random_seed(self.model_config.seed)
+        self._readings = CardReadings(self.parallel_config.data_parallel_index, self.rank)
         freeze_gc_heap()
         _running.add(self)
         return CompilationTimes(language_model=self.model_runner.fusion_report.seconds, encoder=0.0)
@@ -245,8 +257,34 @@ class ArcWorker(Worker):
             output = super().sample_tokens(grammar_output)
         return _OutputWithDeadline(output) if isinstance(output, AsyncModelRunnerOutput) else output
 
+    def card_readings(self) -> dict[str, Any]:
+        return self._readings.read(is_asleep=bool(self._sleep.parked))
+
+    def sleep(self, level: int = 1) -> str | None:
+        """Returns why it failed, as wake_up() does. patches/sleep.py raises that."""
+        others = [worker.model_runner for worker in _running if worker is not self]
+        problem = self._sleep.fall_asleep(level, others)
+        self._expects_reload = level == 2 and not problem
+        return problem
+
+    def wake_up(self, tags: list[str] | None = None) -> str | None:
+        with set_current_vllm_config(self.vllm_config):
+            return self._sleep.wake(tags)
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        self._sleep.drop_kv_cache()  # vLLM discards nothing else
+
+    def _refuse_if_asleep(self, what: str) -> None:
+        if WEIGHTS in self._sleep.parked:
+            raise DeviceError(f"The engine is asleep. Wake it up before {what}.")
+
+    def compute_weight_checksums(self) -> dict[str, str]:
+        self._refuse_if_asleep("compute_weight_checksums")
+        return super().compute_weight_checksums()
+
     def _refuse_if_repacked(self, what: str) -> None:
         """Refuses `what` if layers keep packed weights outside the parameters that vLLM saves."""
+        self._refuse_if_asleep(what)
         if kinds := self.model_runner.kernel_report.repacked:
             raise ValueError(
                 f"vllm-arc does not serve {what} for this model, because it has repacked its "
@@ -262,6 +300,13 @@ class ArcWorker(Worker):
         super().save_tensorized_model(*args, **kwargs)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM's users call this after a sleep of level 2. Ours has brought the weights back, so
+        packed ones, which cannot be reloaded, are right unless the checkpoint has changed."""
+        self._refuse_if_asleep("reload_weights")
+        is_routine, self._expects_reload = self._expects_reload and not (args or kwargs), False
+        is_current = is_routine and self._checkpoint == _files_of(self.model_config)
+        if is_current and self.model_runner.kernel_report.repacked:
+            return
         self._refuse_if_repacked("reload_weights")
         super().reload_weights(*args, **kwargs)
 

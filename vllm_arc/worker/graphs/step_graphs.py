@@ -68,15 +68,19 @@ class StepGraphs:
         self.kind: str | None = None  # the key of KINDS that is in use
         self.problem: str | None = None  # why steps run eagerly, if they do
         self.seconds = 0.0
+        self._checked_kind: str | None = None  # the kind whose replays have matched eager steps
 
     def capture(self, runner: Any) -> None:
-        """Captures every bucket, and keeps the graphs only if all of them match an eager step."""
+        """Captures every bucket, and keeps the graphs only if all of them match an eager step.
+
+        After release(), it captures the kind that has passed once, and does not check it again.
+        """
         sizes, start = buckets(runner.vllm_config), time.perf_counter()
         # The largest bucket comes first, so that the others reuse its memory.
         wanted = sorted(
             ((mode, size) for mode in sizes for size in sizes[mode]), key=lambda b: -b[1]
         )
-        if not wanted:
+        if not wanted or (self.problem and not self._checked_kind):
             return
         with ArcCommunicator.alone():
             self.problem = first_problem(self._capture_the_best_kind(runner, wanted))
@@ -92,9 +96,11 @@ class StepGraphs:
             runner.speculator.propose = self.drafts.propose
         self._decode_query_len = runner.decode_query_len
         self._sizes, self.seconds = sizes, time.perf_counter() - start
+        was_checked, self._checked_kind = self._checked_kind, self.kind
         logger.info(
-            "Graphs captured and checked in %.1f s, as %s: whole for %s decoding requests%s, "
+            "Graphs captured %s in %.1f s, as %s: whole for %s decoding requests%s, "
             "piecewise for %s tokens",
+            "again" if was_checked else "and checked",
             self.seconds,
             KINDS[str(self.kind)],
             [size // self._decode_query_len for size in sizes[FULL]],
@@ -109,7 +115,7 @@ class StepGraphs:
 
         Each rank chooses for its own card.
         """
-        kinds = current_device().graphs_to_try()
+        kinds = (self._checked_kind,) if self._checked_kind else current_device().graphs_to_try()
         for kind, following in zip_longest(kinds, kinds[1:]):
             if not (problem := self._capture_and_check(runner, wanted, kind)):
                 self.kind = kind
@@ -126,6 +132,13 @@ class StepGraphs:
                 )
         return problem
 
+    def release(self, runner: Any) -> None:
+        """Drops the graphs, since the tensors whose addresses they hold are about to move."""
+        if self.drafts:
+            del runner.speculator.propose
+        self._sizes = {FULL: [], PIECEWISE: []}
+        self._discard()
+
     def _discard(self) -> None:
         """Drops the graphs and frees their memory."""
         self._graphs.clear()
@@ -136,13 +149,15 @@ class StepGraphs:
     def _capture_and_check(
         self, runner: Any, wanted: list[tuple[CUDAGraphMode, int]], kind: str
     ) -> str | None:
-        quiet = not runner.load_config.use_tqdm_on_load
+        quiet = bool(self._checked_kind) or not runner.load_config.use_tqdm_on_load
         try:
             self.drafts = DraftGraphs(runner) if DraftGraphs.suits(runner) else None
             with current_device().capturing(kind) as new_graph:
                 for bucket in tqdm(wanted, "Capturing graphs", disable=quiet):
                     self._capture(runner, new_graph, *bucket)
-            for bucket in tqdm(wanted, "Checking graphs", disable=quiet):
+            for bucket in tqdm(
+                () if self._checked_kind else wanted, "Checking graphs", disable=quiet
+            ):
                 self._check(runner, *bucket)
         except Exception as error:
             # Drivers and torch raise many types, and eager steps can still serve after any of them.
