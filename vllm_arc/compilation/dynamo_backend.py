@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map
+from transformers.utils import ModelOutput
 from vllm.sequence import IntermediateTensors
 
 from vllm_arc.compilation.trace_format import Trace, UntraceableError, record
@@ -62,8 +63,12 @@ def trace_call(
     finally:
         _receiver.reset(token)
         appended, kept[earlier:] = kept[earlier:], []
-    names = list(returned.tensors) if isinstance(returned, IntermediateTensors) else None
-    returned = tuple(returned.tensors.values()) if names else returned
+    names = container = None
+    if isinstance(returned, ModelOutput):  # as the text part of a multimodal model returns
+        container = [type(returned).__module__, type(returned).__name__]
+    if container or isinstance(returned, IntermediateTensors):
+        named = dict(returned.items())
+        names, returned = list(named), tuple(named.values())
     results = tree_leaves((returned, appended))  # the hidden states for a drafter come in a list
     if len(traces) != 1 or not all(isinstance(r, Tensor) and r.dim() == 0 for r in results):
         raise UntraceableError("it does not return just tensors, from one graph")
@@ -74,5 +79,6 @@ def trace_call(
     ordered, appended = tree_map(lambda position: computed[int(position)], (returned, appended))
     output["args"] = [{"tuple": list(ordered)} if type(returned) is tuple else ordered]
     output["args"] += [appended] if appended else []
-    output["names"] = names  # the keys of a pipeline stage's IntermediateTensors
+    output["names"] = names  # the keys of a ModelOutput, or of a pipeline's IntermediateTensors
+    output["container"] = container
     return traces[0]

@@ -1,6 +1,7 @@
 """Replaces the forward pass of a loaded model with its fused program."""
 
 import inspect
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from transformers.utils import ModelOutput
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
@@ -47,15 +49,20 @@ def as_forward(graph: fx.Graph, kept: list[torch.Tensor] | None = None) -> Calla
     names = [node.meta["input"] for node in inputs]
     name, dim = next((n.meta["input"], dim) for n in inputs for dim in n.meta["token_dims"])
     handed_on = graph.output_node().meta.get("names")
+    container = graph.output_node().meta.get("container")
+    output_class: Any = container and getattr(sys.modules[container[0]], container[1])
+    if container and not issubclass(output_class, ModelOutput):
+        raise UntraceableError(f"its trace returns a {container[1]}")
 
     def forward(*args: object, **kwargs: object) -> Any:
         given = tensor_inputs(args, kwargs)
         result, *appended = program(given[name].shape[dim], *map(given.__getitem__, names))
         if appended and kept is not None:
             kept.extend(appended[0])
-        return (
-            IntermediateTensors(dict(zip(handed_on, result, strict=True))) if handed_on else result
-        )
+        if not handed_on:
+            return result
+        named = dict(zip(handed_on, result, strict=True))
+        return output_class(**named) if output_class else IntermediateTensors(named)
 
     return forward
 

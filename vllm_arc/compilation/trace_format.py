@@ -206,7 +206,7 @@ def to_graph(trace: Trace, module: torch.nn.Module, ops: Mapping[str, LayerOp]) 
                 kind, target, tuple(_decode(entry["args"], nodes)), kwargs, name
             )
         if entry.get("names"):
-            node.meta["names"] = entry["names"]
+            node.meta |= {"names": entry["names"], "container": entry["container"]}
         if "shape" in entry:
             node.meta |= {"shape": tuple(entry["shape"]), "dtype": _resolve(entry["dtype"])}
         nodes.append(node)
