@@ -86,10 +86,13 @@ def test_a_span_that_no_step_can_hold_fails_alone(tmp_path, log):
 
 @pytest.mark.slow
 def test_the_server_answers_what_it_cannot_take_with_a_400(tmp_path):
-    Oracle("gemma4", tmp_path)
+    config = Oracle("gemma4", tmp_path).model.config
+    config.audio_config = transformers.Gemma4AudioConfig()  # its weights are never looked for
+    config.save_pretrained(tmp_path)
     template = "{% for part in messages[0].content %}<|{{ part.type }}|>{% endfor %}"
     flags = ["--enforce-eager", "--max-num-batched-tokens=96", "--max-num-seqs=4"]
     flags += ["--kv-cache-memory-bytes=64M", f"--chat-template={template}"]
+    flags += ["--trust-request-mm-kwargs"]
     picture(224, 160).save(png := io.BytesIO(), "PNG")
     with wave.open(wav := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, 16000, 0, "NONE", ""))
@@ -157,3 +160,11 @@ def test_images_are_scaled_down_when_memory_is_short(family, tmp_path):
     photo = processor.info.parse_mm_data({"image": picture(3000, 3000)})
     (place,) = processor(FAMILIES[family].image, photo)["mm_placeholders"]["image"]
     assert (1900 if expected else 0) < place.get_num_embeds() <= 2048
+
+
+def test_paligemma_is_refused(tmp_path):
+    transformers.PaliGemmaConfig(
+        architectures=["PaliGemmaForConditionalGeneration"]
+    ).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="does not serve PaliGemma"):
+        EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()

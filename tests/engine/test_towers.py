@@ -1,9 +1,14 @@
 """The towers of other families than Qwen3's, and Gemma's image spans, against Transformers."""
 
+import re
+from types import SimpleNamespace
+
 import numpy
 import pytest
 from vllm.config.model import _FLOAT16_NOT_SUPPORTED_MODELS
 
+from tests.support import drafters
+from tests.support.checkpoints import linear_layers, vllm_packed
 from tests.support.engines import engine, model_runner, quantized_like_the_engine
 from tests.support.marks import slow
 from tests.support.parity import FP16_ERROR, assert_close_in_bf16, assert_close_in_fp16, errors_of
@@ -19,6 +24,11 @@ MODES = {
     "int4-eager": {"quantization": "sym_int4", "enforce_eager": True},
     "bf16": {"dtype": "bfloat16"},
 }
+OTHER_MODES = {
+    "measured": {"kv_cache_memory_bytes": None},  # profiles the largest image or video
+    "transformers": {"model_impl": "transformers"},
+    "one-kind-of-page": {"disable_hybrid_kv_cache_manager": True},
+}
 NAMED = ("gemma3", "gemma4", "mistral3", "qwen2.5-vl", "glimmer")
 IN_CI = {"gemma3": "int4-eager", "gemma4": "replayed", "qwen2.5-vl": "eager"}
 IN_CI |= {"mistral3": "eager", "glimmer": "eager"}
@@ -26,6 +36,12 @@ CASES = [
     (family, mode) if IN_CI.get(family) == mode else slow(family, mode)
     for family in FAMILIES
     for mode in (MODES if family in NAMED else ["replayed"])
+]
+CASES += [slow(family, "measured") for family in ("gemma4", "glimmer")]
+CASES += [
+    slow("gemma3", "transformers"),
+    slow("gemma4", "transformers"),
+    slow("gemma4", "one-kind-of-page"),
 ]
 
 
@@ -64,18 +80,18 @@ def assert_a_causal_mask_would_fail(replies, oracle):
 @pytest.mark.parametrize(("family", "mode"), CASES)
 def test_images_beside_text(family, mode, tmp_path):
     oracle = Oracle(family, tmp_path)
-    with serving(tmp_path, **MODES[mode]) as llm:
+    with serving(tmp_path, **(MODES | OTHER_MODES)[mode]) as llm:
         runner = model_runner(llm)
         replies, _ = ask_about(llm, conversations(oracle, FAMILIES[family].image))
         report = "\n".join(runner.kernel_report.lines())
-        assert "tower attention x2" in report or "vision attention x2" in report
+        assert bool(re.search("(tower|vision) attention x2", report)) == ("unified" not in family)
         assert "after all" not in report
         if "eager" not in mode:
             assert runner.fusion_report.problem is None and runner.cudagraph_manager.kind
     if "int4" in mode:
         quantized_like_the_engine(oracle.model, "sym_int4")
     (assert_close_in_bf16 if mode == "bf16" else assert_close_in_fp16)(replies, oracle)
-    if family in ("gemma3", "gemma4"):
+    if family in ("gemma3", "gemma4", "gemma4-unified"):
         assert_a_causal_mask_would_fail(replies, oracle)
 
 
@@ -114,3 +130,34 @@ def test_a_video(family, tmp_path):
     assert_close_in_fp16(replies, oracle)
     if family == "gemma4":
         assert_a_causal_mask_would_fail(replies, oracle)
+
+
+@pytest.mark.slow
+def test_spans_with_drafts(tmp_path):
+    oracle, photo = Oracle("gemma4", tmp_path), picture(224, 160)
+    text = SimpleNamespace(config=oracle.model.config.text_config, model=SimpleNamespace(layers=[]))
+    text.save_pretrained = lambda _: None
+    drafter = drafters.Gemma4Assistant(text, tmp_path)
+    chosen = {"method": "mtp", "model": str(drafter.directory), "num_speculative_tokens": 7}
+    first, second = (oracle.prompt(f"Look<|image|>{end}", [photo]) for end in ("!", "?"))
+    with serving(tmp_path, speculative_config=chosen, block_size=16) as llm:
+        whole, _ = ask_about(llm, [first], new_tokens=12)
+        cached, (output,) = ask_about(llm, [second], prompt_logprobs=None)
+        assert output.num_cached_tokens and model_runner(llm).cudagraph_manager.kind
+    for replies in (whole, cached):
+        assert_close_in_fp16(replies, oracle)
+
+
+@pytest.mark.slow
+def test_a_quantized_checkpoint_with_a_16_bit_tower(tmp_path):
+    oracle = Oracle("gemma3", tmp_path)
+    tree = SimpleNamespace(
+        named_modules=lambda: (
+            (f"language_model.model.{name}", layer)
+            for name, layer in linear_layers(oracle.model.get_decoder())
+        )
+    )
+    vllm_packed(tree, tmp_path, "gptq", 4, 64, True)
+    with serving(tmp_path, enforce_eager=True) as llm:
+        replies, _ = ask_about(llm, conversations(oracle, "<boi>"))
+    assert_close_in_fp16(replies, oracle)

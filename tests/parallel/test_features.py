@@ -5,6 +5,7 @@ import pytest
 from tests.engine.test_images import noise
 from tests.engine.test_lora_and_pooling import adapter
 from tests.engine.test_speculation import OPTIONS, mixed_requests
+from tests.engine.test_towers import conversations
 from tests.support.checkpoints import with_separate_experts
 from tests.support.drafts import add_head, predictable_model
 from tests.support.engines import (
@@ -16,7 +17,8 @@ from tests.support.engines import (
     tiny_model,
 )
 from tests.support.images import IMAGE, tiny_processor, tiny_vision_model
-from tests.support.parity import FP16_ERROR, Reply, assert_close_in_fp16
+from tests.support.parity import FP16_ERROR, Reply, assert_close_in_bf16, assert_close_in_fp16
+from tests.support.towers import Oracle, ask_about
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("main_device")]
 
@@ -80,3 +82,12 @@ def test_decompressed_mla_after_a_prefix_hit_and_an_int8_head(tmp_path):
         outputs = [generate(llm, [tokens[:n]], max_tokens=8, logprobs=5)[0] for n in (200, 400)]
     assert outputs[1].num_cached_tokens >= 128
     assert_close_in_fp16([Reply.of(output, 8) for output in outputs], oracle)
+
+
+def test_image_spans_and_a_split_tower(tmp_path):
+    oracle = Oracle("gemma3", tmp_path)
+    with engine(
+        tmp_path, skip_tokenizer_init=False, tensor_parallel_size=2, dtype="bfloat16"
+    ) as llm:
+        replies, _ = ask_about(llm, conversations(oracle, "<boi>"))
+    assert_close_in_bf16(replies, oracle)

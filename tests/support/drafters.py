@@ -250,6 +250,7 @@ class Gemma4Assistant:
 
     def __init__(self, model, directory, **options):
         sizes = {"hidden_size": 128, "vocab_size_per_layer_input": 0, **DENSE_GEMMA}
+        sizes["vocab_size"] = model.config.vocab_size
         config = transformers.Gemma4AssistantConfig(
             text_config=tiny_config("gemma4", num_kv_shared_layers=2, **sizes),
             backbone_hidden_size=model.config.hidden_size,

@@ -261,7 +261,7 @@ def quantized_like_the_engine(model, scheme, lm_head=None):
     `lm_head` is the value of `quantize_lm_head`, or None if that is not given.
     """
     head = scheme if lm_head else None
-    if lm_head is None and not model.config.tie_word_embeddings:
+    if lm_head is None and not getattr(model.config, "tie_word_embeddings", False):
         head = "sym_int8"
     has_tower = hasattr(getattr(model, "config", None), "vision_config")  # which stays in 16 bits
     decoder = set((model.get_decoder() if has_tower else model).modules())

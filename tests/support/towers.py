@@ -48,22 +48,26 @@ def _gemma3():
     return config, hf.Gemma3Processor(pixels, words, image_seq_length=36)
 
 
-def _gemma4(text, tower, audio=None):
+_GEMMA4_TOWER = {**TOWER, "num_key_value_heads": 2, "head_dim": 72, "position_embedding_size": 320}
+
+
+def _gemma4(text, tower, audio=None, name="Gemma4"):
     """An image has up to 70 tokens, which is nearly three sliding windows."""
     kinds = ("boi", "eoi", "image", "boa", "audio", "video")
     words = byte_tokenizer(**{f"{kind}_token": f"<|{kind}|>" for kind in (*kinds, "eoa")})
     sizes = {"patch_size": 4, "pooling_kernel_size": 2}
-    processor = hf.Gemma4Processor(
-        hf.Gemma4AudioFeatureExtractor(),
-        hf.Gemma4ImageProcessor(**sizes, max_soft_tokens=70),
+    processor = getattr(hf, f"{name}Processor")(
+        getattr(hf, f"{name}AudioFeatureExtractor")(),
+        getattr(hf, f"{name}ImageProcessor")(**sizes, max_soft_tokens=70),
         words,
-        hf.Gemma4VideoProcessor(**sizes, num_frames=2),
+        getattr(hf, f"{name}VideoProcessor")(**sizes, num_frames=2),
         image_seq_length=70,
     )
-    tower = {**TOWER, **sizes, **tower, "num_key_value_heads": 2, "head_dim": 72}
-    config = hf.Gemma4Config(
-        text_config=_text("gemma4", **DENSE_GEMMA, **text),
-        vision_config={**tower, "position_embedding_size": 320, "default_output_length": 70},
+    text = _text("gemma4", **DENSE_GEMMA, **text)
+    del text["model_type"]
+    config = getattr(hf, f"{name}Config")(
+        text_config=text,
+        vision_config={**tower, **sizes, "default_output_length": 70},
         audio_config=audio,
         eoa_token_index=words.eoa_token_id,
         **_ids(words, *kinds),
@@ -72,14 +76,20 @@ def _gemma4(text, tower, audio=None):
 
 
 def _large_gemma4():
-    return _gemma4({"use_bidirectional_attention": "vision"}, {"standardize": True})
+    return _gemma4({"use_bidirectional_attention": "vision"}, _GEMMA4_TOWER | {"standardize": True})
+
+
+def _unified_gemma4():
+    """It has no tower, and projects its patches directly."""
+    embedder = {"mm_embed_dim": 128, "output_proj_dims": 128, "num_soft_tokens": 70}
+    return _gemma4({"use_bidirectional_attention": "vision"}, embedder, name="Gemma4Unified")
 
 
 def _small_gemma4():
     """As E2B and E4B: causal images, embeddings for each layer, clipping and an audio tower."""
     text = {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": _TEXT["vocab_size"]}
     audio = {"hidden_size": 64, "num_hidden_layers": 1, "output_proj_dims": 64}
-    return _gemma4(text, {"use_clipped_linears": True}, audio)
+    return _gemma4(text, _GEMMA4_TOWER | {"use_clipped_linears": True}, audio)
 
 
 def _mistral3():
@@ -189,6 +199,7 @@ FAMILIES = {
     "gemma3": Family(_gemma3, "<boi>"),
     "gemma4": Family(_large_gemma4, "<|image|>", "<|video|>"),
     "gemma4-small": Family(_small_gemma4, "<|image|>"),
+    "gemma4-unified": Family(_unified_gemma4, "<|image|>"),
     "mistral3": Family(_mistral3, "[IMG]"),
     "qwen2.5-vl": Family(_qwen2_5_vl, _QWEN.format("image"), _QWEN.format("video")),
     "glimmer": Family(_glimmer, "<|patch|>", "<|video|>"),
@@ -245,6 +256,11 @@ class Oracle(torch.nn.Module):
                 value = torch.nn.functional.pad(value, (0, len(tokens) - len(prompt)))
                 value = value * self.marks_images
             inputs[name] = value.to(dtype) if name.startswith("pixel_values") else value
+        if self.model.config.model_type == "gemma4_unified":
+            # Its forward() would mask otherwise than its generate(), which agrees with Gemma 4.
+            embeds, kinds = self.model.get_input_embeddings()(ids), inputs["mm_token_type_ids"]
+            masks = self.model.create_masks_for_generate
+            inputs["attention_mask"] = masks(self.model.config, embeds, None, None, None, kinds)
         self.model.model.rope_deltas = None
         return self.model(ids, use_cache=False, **inputs)
 

@@ -8,6 +8,7 @@ ENGINE_TESTS = {
     "BertModel": "tests/engine/test_lora_and_pooling.py",
     "Gemma3ForConditionalGeneration": "tests/engine/test_towers.py",
     "Gemma4ForConditionalGeneration": "tests/engine/test_towers.py",
+    "Gemma4UnifiedForConditionalGeneration": "tests/engine/test_towers.py",
     "Idefics3ForConditionalGeneration": "tests/engine/test_towers.py",
     "InternVLForConditionalGeneration": "tests/engine/test_towers.py",
     "LlavaForConditionalGeneration": "tests/engine/test_towers.py",

@@ -224,6 +224,11 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
         )
     yield from encoder_decoder.problems(config)
     yield (
+        model.is_mm_prefix_lm and model.hf_config.model_type == "paligemma",
+        "PaliGemma, whose whole prompt is bidirectional, while vLLM makes only its images so",
+        "Use Gemma 3 or Gemma 4.",
+    )
+    yield (
         model.is_mm_prefix_lm and model.use_mla,
         "bidirectional attention within images together with latent attention",
         "Add --language-model-only.",
