@@ -89,7 +89,7 @@ def test_the_server_answers_what_it_cannot_take_with_a_400(tmp_path):
     config = Oracle("gemma4", tmp_path).model.config
     config.audio_config = transformers.Gemma4AudioConfig()  # its weights are never looked for
     config.save_pretrained(tmp_path)
-    template = "{% for part in messages[0].content %}<|{{ part.type }}|>{% endfor %}"
+    template = "{{ messages[0].content }}"
     flags = ["--enforce-eager", "--max-num-batched-tokens=96", "--max-num-seqs=4"]
     flags += ["--kv-cache-memory-bytes=64M", f"--chat-template={template}"]
     flags += ["--trust-request-mm-kwargs"]
@@ -113,7 +113,7 @@ def test_the_server_answers_what_it_cannot_take_with_a_400(tmp_path):
             chat(audio)
         with pytest.raises(openai.BadRequestError, match="attend to each other"):
             chat(image, mm_processor_kwargs={"max_soft_tokens": 140})
-        assert chat(image).usage.prompt_tokens > 70
+        assert chat(image).usage.prompt_tokens == 9 * 7 + 2  # with its two marks
 
 
 @pytest.mark.parametrize(
