@@ -12,6 +12,7 @@ from vllm_arc.device import current_device
 from vllm_arc.ops import quantize, reference
 from vllm_arc.ops.activation import gated_activation
 from vllm_arc.ops.moe import experts
+from vllm_arc.ops.moe.adapters import ExpertAdapters
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.routing import Routing, route
 
@@ -39,18 +40,31 @@ def expert_layer(int4: bool, count: int = EXPERTS) -> experts.Experts:
     return experts.assemble(packed, "silu")
 
 
-def layer_calls(layer: experts.Experts, tokens: int) -> list[Call]:
+def layer_calls(
+    layer: experts.Experts, tokens: int, adapters: ExpertAdapters | None = None
+) -> list[Call]:
     """Returns calls that route `tokens` tokens among the layer's experts and run those experts."""
     routing = Routing(layer.count, TOP_K)
 
     def call(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        return expert_mlp(x, layer, *route(logits, routing))
+        return expert_mlp(x, layer, *route(logits, routing), adapters=adapters)
 
     return [partial(call, *pair) for pair in _inputs(tokens, layer.count)]
 
 
 def expert_calls(tokens: int, int4: bool, count: int = EXPERTS) -> list[Call]:
     return layer_calls(expert_layer(int4, count), tokens)
+
+
+def _adapted_calls(tokens: int) -> list[Call]:
+    """Returns calls of the int4 layer in which every token has one adapter of rank 16."""
+    layer, where = expert_layer(True), current_device().torch_device
+    lora_indices = torch.zeros(tokens, dtype=torch.int64, device=where)
+    adapters = ExpertAdapters.empty(layer, 1, 16, DTYPE, lora_indices)
+    for a, b in adapters.matrices(0):
+        a.normal_(0, 0.02)
+        b.normal_(0, 0.02)
+    return layer_calls(layer, tokens, adapters)
 
 
 def experts_used(tokens: int) -> float:
@@ -128,3 +142,5 @@ def cases() -> Iterator[Case]:
                 partial(expert_calls, tokens, int4),
                 peers,
             )
+        # Its work is counted as the int4 layer's alone, so the two rates show what LoRA costs.
+        yield Case(f"moe int4 with LoRA {tokens}", *work, partial(_adapted_calls, tokens), {})

@@ -416,6 +416,10 @@ def _repacking() -> Iterator[Instance]:
 
 def _moe(target: Target, dtype: str) -> Iterator[Instance]:
     yield _typed("combine_experts", "moe/dispatch.hpp", "CombineExperts", dtype)
+    # Meteor Lake would spill with four rows.
+    lora, block = "moe/expert_lora.hpp", {"rows": 4 if target.xmx else 2, "ranks": 4}
+    yield _typed("expert_lora_shrink", lora, "ExpertLoraShrink", dtype, block | {"max_splits": 16})
+    yield _typed("expert_lora_expand", lora, "ExpertLoraExpand", dtype, block)
     for name, row in {**_KERNEL_FORMATS, "plain": _UNQUANTIZED}.items():
         tilings = (row is _UNQUANTIZED and target.plain_experts) or target.experts
         yield from _format_gemms(

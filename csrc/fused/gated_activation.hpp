@@ -26,10 +26,10 @@ struct GatedActivation {
     const u32 row = u32(group_id()) / groups_per_row;
     const int i = ((group_id() - row * groups_per_row) * thread_count() + thread_id()) * kRun;
     if (i >= width) return;
-    f32 gate[kRun], up[kRun];
-    load_floats(gate, x + row * row_stride + i);
+    f32 gates[kRun], up[kRun];
+    load_floats(gates, x + row * row_stride + i);
     load_floats(up, x + row * row_stride + up_offset + i);
-    XE_UNROLL for (int j = 0; j < kRun; ++j) up[j] *= activate(gate[j], activation);
+    XE_UNROLL for (int j = 0; j < kRun; ++j) up[j] = gate(gates[j], up[j], activation);
     store_floats(out + i64(row) * width + i, up);
   }
 };

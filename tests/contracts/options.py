@@ -95,7 +95,8 @@ SERVED = {
     """,
     "LoRA": """
         enable_lora max_loras max_lora_rank max_cpu_loras lora_dtype lora_target_modules
-        enable_lora_embedding_modules default_mm_loras
+        enable_lora_embedding_modules default_mm_loras max_expert_lora_rank
+        enable_mixed_moe_lora_format
         LoRAConfig: target_modules enable_embedding_modules
     """,
     "fusion and graphs": """
@@ -137,8 +138,7 @@ IGNORED = {
         offload_params mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin video_pruning_method
         mamba_config replayssm_buffer_len
-        mamba_cache_philox_rounds max_expert_lora_rank max_lora_cls_labels
-        enable_mixed_moe_lora_format enable_moe_shared_loras
+        mamba_cache_philox_rounds max_lora_cls_labels
         OffloadConfig: prefetch
         SpeculativeConfig: draft_decode_context_parallel_size draft_enable_eplb speculator_options
         SpeculativeConfig: suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests

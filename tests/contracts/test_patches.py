@@ -156,6 +156,16 @@ def test_what_the_patches_for_speech_and_pooling_replace():
     assert "self.activation(logits)" in source("model_executor/layers/pooler/seqwise/heads.py")
 
 
+def test_what_the_patches_for_lora_on_experts_replace():
+    assert "for lora_cls in _all_lora_classes:" in source("lora/utils.py")
+    manager = source("lora/model_manager.py")
+    assert "= get_supported_lora_modules(self.model)" in manager
+    assert "if module_name not in self.packed_modules:" in manager
+    assert "expected_lora_lst.extend(packed_modules_mapping[module])" in source(
+        "lora/worker_manager.py"
+    )
+
+
 def test_what_the_patches_for_several_cards_replace():
     for module in ("v1/executor/multiproc_executor.py", "v1/engine/utils.py"):
         assert "with numa_utils.configure_subprocess(" in source(module)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.engine import test_expert_lora as experts
 from tests.engine.test_images import noise
 from tests.engine.test_lora_and_pooling import adapter
 from tests.engine.test_speculation import OPTIONS, mixed_requests
@@ -44,6 +45,14 @@ def test_adapters(tmp_path):
         )
     for oracle, output in zip(oracles, outputs, strict=True):
         assert_close_in_fp16([Reply.of(output, 8)], oracle)
+
+
+@pytest.mark.parametrize(("family", "by_experts"), [("gpt-oss", False), ("qwen3-moe", True)])
+def test_adapters_on_experts(family, by_experts, tmp_path):
+    oracles = experts.three_adapters(tiny_model(family, tmp_path), tmp_path)
+    options = {"max_loras": 3, "enforce_eager": True, "enable_expert_parallel": by_experts}
+    with engine(tmp_path, tensor_parallel_size=2, **options | experts.OPTIONS) as llm:
+        experts.assert_each_matches(llm, oracles)
 
 
 @pytest.mark.parametrize("quantization", [None, "sym_int8"])

@@ -93,7 +93,10 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
         ({"quantization": "torchao"}, "torchao quantization.*sym_int4"),
         ({"quantization": "bitsandbytes"}, "bitsandbytes quantization.*sym_int4"),
         ({"additional_config": {"quantize_lm_head": True}}, "quantize_lm_head"),
-        ({"architecture": "Qwen3Moe", "enable_lora": True}, "LoRA adapters on a mixture"),
+        (
+            {"architecture": "Qwen3Moe", "enable_lora": True, "data_parallel_size": 2},
+            "LoRA adapters on a mixture of experts with data parallelism",
+        ),
         ({"pipeline_parallel_size": 2, "speculative_config": NGRAM}, "with pipeline parallelism"),
         ({"decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
         (

@@ -67,6 +67,7 @@ def stages():
                 "modalities",
                 "cache_formats",
                 "lora_and_pooling",
+                "expert_lora",
                 "qwen3_pooling",
                 "speech",
                 "loading",

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
 from vllm_arc.ops.attention import MLA_HEAD_SIZE
-from vllm_arc.ops.mla import MLASizes, MLAWeights
+from vllm_arc.ops.mla import AdaptedMLAWeights, MLASizes, MLAWeights
 
 
 class MLAInnerAttention(Attention):
@@ -82,8 +82,15 @@ class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
         It applies the layer to the identity, which gives its weight in any quantization format.
         """
         like = self.kv_a_layernorm.weight
-        matrix = self.kv_b_proj(torch.eye(self._rank, dtype=like.dtype, device=like.device))[0]
-        self.mla_attn.weights = MLAWeights(self.mla_attn.sizes, matrix.T)
+        layer, sizes = self.kv_b_proj, self.mla_attn.sizes
+        base = getattr(layer, "base_layer", layer)  # within a LoRA layer
+        matrix = base(torch.eye(self._rank, dtype=like.dtype, device=like.device))[0].T
+        if base is layer:
+            self.mla_attn.weights = MLAWeights(sizes, matrix)
+        else:
+            a, b = layer.lora_a_stacked[0][:, 0], layer.lora_b_stacked[0][:, 0]
+            indices = layer.punica_wrapper.lora_indices
+            self.mla_attn.weights = AdaptedMLAWeights(sizes, matrix, a, b, indices)
 
     @property
     def into_latent(self) -> Tensor:

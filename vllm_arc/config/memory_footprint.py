@@ -200,7 +200,7 @@ def _overhead_bytes(needs: Footprint, config: VllmConfig) -> int:
     total += scheduler.max_num_seqs * drafts * 6 * model.get_vocab_size()
     if (lora := config.lora_config) and "experts" in (lora.target_modules or ["experts"]):
         # Each slot has both factors of an adapter for each projection of each expert.
-        rank = -(-(lora.max_expert_lora_rank or lora.max_lora_rank) // 16) * 16
+        rank = lora.max_expert_lora_rank or lora.max_lora_rank
         projections = 3 * needs.expert_count * needs.moe_layers
         total += lora.max_loras * 2 * rank * (projections * hidden + needs.experts / hidden)
     if model.is_hybrid and config.cache_config.enable_prefix_caching:

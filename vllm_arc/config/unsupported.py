@@ -252,6 +252,12 @@ def _parallel_problems(config: VllmConfig) -> Iterator[Problem]:
         "expert offload with --enable-expert-parallel",
         "Leave one of them out.",
     )
+    # The ranks share the experts, but each gives its adapters other slots.
+    yield (
+        parallel.data_parallel_size > 1 and config.lora_config and config.model_config.is_moe,
+        "LoRA adapters on a mixture of experts with data parallelism",
+        "Use --tensor-parallel-size, or a server for each card.",
+    )
     yield (
         parallel.distributed_executor_backend == "external_launcher",
         "--distributed-executor-backend external_launcher",
@@ -262,9 +268,8 @@ def _parallel_problems(config: VllmConfig) -> Iterator[Problem]:
 def _engine_problems(config: VllmConfig) -> Iterator[Problem]:
     yield from host_offload.problems(config)
     yield (
-        config.lora_config
-        and (config.model_config.is_moe or config.model_config.runner_type == "pooling"),
-        "LoRA adapters on a mixture of experts, or on an embedding or reranking model",
+        config.lora_config and config.model_config.runner_type == "pooling",
+        "LoRA adapters on an embedding or reranking model",
         "Merge the adapter into the checkpoint.",
     )
     yield vllm_envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it."

@@ -19,6 +19,7 @@ UNSERVED_OPTIONS = (
     "enable_hc_sp",
     "enable_layerwise_nvtx_tracing",
     "enable_mamba_cache_stochastic_rounding",
+    "enable_moe_shared_loras",
     "enable_prompt_embeds",
     "enable_return_routed_experts",
     "enable_tower_connector_lora",

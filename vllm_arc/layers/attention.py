@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.attention import Attention, CrossAttention
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
@@ -140,7 +141,11 @@ def _bind_mla(layer: MLAInnerAttention, dtype: torch.dtype) -> LayerBinding:
     op = MLAAttentionOp(layer, mla.scratch_size(sizes, dtype, layer.longest + _LARGEST_PAGE))
     Rebinding.ATTENTION.install(layer, lambda plain, rotated, latent: op(plain, rotated, latent))
     note = "torch's batched product for the absorbed weights"
-    if decompressed := prefill_kernel(dtype, sizes.key, sizes.value):
+    lora = get_current_vllm_config().lora_config
+    if lora and is_in_target_modules("kv_b_proj", lora.target_modules):
+        op.scratch = 0  # one step's requests would each need other decompressed keys
+        note += " and their LoRA, in long prefills too"
+    elif decompressed := prefill_kernel(dtype, sizes.key, sizes.value):
         names.append(decompressed)
         note += ", and its matrix product to decompress long prefills"
     else:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_arc.layers.kernel_report import LayerBinding
@@ -28,6 +29,11 @@ class ArcPunicaWrapper(PunicaWrapperBase):
         self._token_lora_indices.fill_(-1)
         self._sampler_indices.fill_(-1)
         self._embeddings_indices.zero_()
+
+    @property
+    def lora_indices(self) -> Tensor:
+        """The whole buffer with each token's slot, or -1."""
+        return self._token_lora_indices
 
     def update_metadata(self, *mapping: Any, **_: object) -> None:
         self._update_base_metadata(*mapping[:4])
@@ -64,28 +70,26 @@ class ArcPunicaWrapper(PunicaWrapperBase):
 class LoRAOp(LayerOp):
     """Runs vLLM's own code for a base layer and its LoRAs, as a single node of a trace."""
 
-    apply: Callable[[Tensor], Tensor]
+    apply: Callable[..., Tensor]
     width: int
     dtype: torch.dtype
 
-    def run(self, x: Tensor) -> Tensor:
+    def run(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Maps activations [..., k], or an embedding's token ids [...], to [..., width]."""
-        return self.apply(x)
+        return self.apply(x) if bias is None else self.apply(x, bias.data)
 
-    def empty_outputs(self, x: Tensor) -> list[Tensor]:
+    def empty_outputs(self, x: Tensor, bias: Tensor | None = None) -> list[Tensor]:
         rows = x.shape[:-1] if x.is_floating_point() else x.shape
         return [x.new_empty((*rows, self.width), dtype=self.dtype)]
 
 
 def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
-    if not isinstance(layer, BaseLayerWithLoRA):
-        return None
+    if not isinstance(layer, BaseLayerWithLoRA) or isinstance(layer.base_layer, MoERunner):
+        return None  # moe.bind gives the experts their adapters
     op, width = None, getattr(layer, "input_size", 0)
     if isinstance(layer.base_layer, LinearBase):
         op = gemm = LoRAOp(layer.apply, sum(layer.output_slices), dtype)
-        Rebinding.LORA_LINEAR.install(
-            layer, lambda x, bias=None: gemm(x) if bias is None else gemm(x) + bias
-        )
+        Rebinding.LORA_LINEAR.install(layer, lambda x, bias=None: gemm(x, bias))
     elif hasattr(layer.base_layer, "embedding_dim"):
         op = look_up = LoRAOp(layer.forward, layer.base_layer.embedding_dim, dtype)
         Rebinding.LORA_EMBEDDING.install(layer, lambda ids: look_up(ids))

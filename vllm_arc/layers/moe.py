@@ -19,6 +19,7 @@ from vllm_arc.layers.linear import LinearOp
 from vllm_arc.layers.rebinding import Rebinding
 from vllm_arc.ops.deferred_norm import DeferredNorm, NormWeights
 from vllm_arc.ops.kernel_lookup import instance_name
+from vllm_arc.ops.moe import adapters as expert_adapters
 from vllm_arc.ops.moe.expert_gemv import SharedExperts, expert_gemv, max_tokens
 from vllm_arc.ops.moe.experts import Experts
 from vllm_arc.ops.moe.mlp import expert_mlp
@@ -45,12 +46,15 @@ class MoEOp(LayerOp):
     expert_map: Tensor | None = None  # int32 [experts]: each one's index on this rank, or -1
     dp_communicator: Any = None  # set if the experts are spread over data parallel ranks
     shared_mlp: SharedMLP | None = None  # set by the pass that takes over computing `shared`
+    adapters: expert_adapters.ExpertAdapters | None = None
 
     @property
     def max_fused_rows(self) -> int:
-        """The most tokens at which the layer runs on expert_gemv()."""
+        """The most tokens at which the layer runs on run_gemv()."""
         assert self.routing
-        return 0 if self.dp_communicator else max_tokens(self.experts, self.routing.top_k)
+        if self.dp_communicator or self.adapters:
+            return 0
+        return max_tokens(self.experts, self.routing.top_k)
 
     def run(
         self,
@@ -105,7 +109,8 @@ class MoEOp(LayerOp):
     ) -> Tensor:
         if self.dp_communicator is None:
             ids = self._local_ids(topk_ids)
-            return expert_mlp(x, self.experts, ids, weights, shared, self.shared_scale, shared_gate)
+            added = shared, self.shared_scale, shared_gate
+            return expert_mlp(x, self.experts, ids, weights, *added, self.adapters)
         # Every rank runs its experts on the tokens of all ranks, padded to one count.
         most = max(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist())
         padding, start = (0, 0, 0, most - len(x)), most * self.dp_communicator.rank_in_group
@@ -266,6 +271,9 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
         notes.append("routing on torch's own operations")
     if op.expert_map is not None or op.dp_communicator is not None:
         notes.append("sharing among ranks on torch's own operations")
+    op.adapters = getattr(layer, "adapters", None)  # from an ExpertsWithLoRA around the layer
+    if op.adapters:
+        names += expert_adapters.kernel_names(dtype)
     scratch = 0
     if isinstance(experts.records, OffloadedExperts):
         scratch = experts.records.max_spare_bytes
@@ -274,6 +282,5 @@ def bind(layer: Any, dtype: torch.dtype) -> LayerBinding | None:
             f"in host memory, with {len(experts.records.slots)} of {experts.count} resident"
         )
     read = layer.routed_experts.top_k * experts.record_bytes
-    return LayerBinding(
-        f"{experts.label} experts", names, "; ".join(notes), op, read, scratch, repacked=True
-    )
+    what = f"{experts.label} experts" + " with LoRA" * bool(op.adapters)
+    return LayerBinding(what, names, "; ".join(notes), op, read, scratch, repacked=True)

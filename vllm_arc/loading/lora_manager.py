@@ -2,11 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
+from itertools import chain
 from typing import Any
 
+from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
+from vllm.lora.peft_helper import PEFTHelper
+from vllm.lora.utils import get_adapter_absolute_path
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers.linear import LinearBase
+
+from vllm_arc.loading import expert_adapters
+from vllm_arc.loading.expert_lora import ExpertsWithLoRA
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -39,9 +47,51 @@ class CheckingLoRAManager(LRUCacheWorkerLoRAManager):
             mapping = replace(mapping, **rows)
         self._adapter_manager.set_adapter_mapping(mapping)
 
+    def _expert_layers(self) -> dict[str, ExpertsWithLoRA]:
+        modules = self._adapter_manager.modules
+        return {name: one for name, one in modules.items() if isinstance(one, ExpertsWithLoRA)}
+
+    def accept_every_expert_layout(self) -> None:
+        """Lifts vLLM's limit to one layout for each model, and keeps it from joining experts."""
+        manager = self._adapter_manager
+        for name, layer in self._expert_layers().items():
+            leaf, manager.packed_modules[name] = name.rpartition(".")[2], []
+            manager.packed_modules_mapping[leaf] = [
+                leaf + s for s in expert_adapters.suffixes(layer)
+            ]
+
+    def _join_experts(self, adapter: Any, lora_request: Any) -> Iterator[str]:
+        """Leaves one entry in the adapter for each MoE layer, and yields reasons to refuse it."""
+        manager = self._adapter_manager
+        path = cache(lambda: get_adapter_absolute_path(lora_request.lora_path))
+        settings = cache(lambda: PEFTHelper.from_local_dir(path(), None))
+
+        def take(name: str, suffix: str) -> Any:
+            weights = manager._get_lora_layer_weights(adapter, name + suffix)
+            manager._pop_lora_weights(adapter, [name + suffix])
+            return weights
+
+        def scaling(name: str, parameter: str) -> float:
+            return settings().get_rank_and_scaling(f"{name}.{parameter}")[1]
+
+        for name, layer in self._expert_layers().items():
+            try:
+                joined = expert_adapters.read(layer, partial(take, name), partial(scaling, name))
+            except ValueError as error:
+                yield f"its {name}{error}"
+            else:
+                adapter.loras |= {name: joined} if joined else {}
+        # vLLM would pass over weights that no layer takes.
+        if get_pp_group().world_size == 1 and self.lora_config.target_modules is None:
+            names = chain(manager.modules, *manager.packed_modules.values())
+            taken = {id(manager._get_lora_layer_weights(adapter, name)) for name in names}
+            for name, weights in adapter.loras.items():
+                if "expert" in name and id(weights) not in taken:
+                    yield f"this model has no {name}. Serve the base model that it was trained on."
+
     def _load_adapter(self, lora_request: Any) -> Any:
         adapter = super()._load_adapter(lora_request)
-        for problem in self._problems(adapter):
+        for problem in chain(self._problems(adapter), self._join_experts(adapter, lora_request)):
             raise ValueError(
                 f"vllm-arc cannot load the adapter {lora_request.lora_name}: {problem}"
             )

@@ -11,7 +11,7 @@ from vllm_arc.ops.launch_geometry import ceil_div
 from vllm_arc.ops.tensors import dense_rows, packed_rows
 
 _CODES, _NO_ACTIVATION = catalog_facts().activations, catalog_facts().no_activation
-# Only the expert GEMM has gpt-oss's clamped SwiGLU.
+# Only experts have gpt-oss's clamped SwiGLU.
 ACTIVATIONS = tuple(name for name in _CODES if name != "clamped_swiglu")
 RELU_SQUARED = "relu_squared"  # of an MLP that has no gate projection
 _THREADS = 256
@@ -43,13 +43,7 @@ def gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
 def gated_activation_of_halves(halves: torch.Tensor, activation: str) -> torch.Tensor:
     """Returns activation(gate) * up [rows, n] for the two as one contiguous [2, rows, n]."""
     _, rows, width = halves.shape
-    return _launch(
-        halves.new_empty((rows, width)),
-        halves,
-        width,
-        rows * width,
-        activation_code(activation, 2 * width),
-    )
+    return _launch(halves.new_empty((rows, width)), halves, width, rows * width, _CODES[activation])
 
 
 def relu_squared(x: torch.Tensor, in_place: bool = False) -> torch.Tensor:

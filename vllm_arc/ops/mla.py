@@ -79,6 +79,35 @@ class MLAWeights:
         return torch.bmm(latents, self.values.mT).transpose(0, 1)
 
 
+class AdaptedMLAWeights(MLAWeights):
+    """Adds each token's LoRA adapter to `kv_b_proj`, in the absorbed form only."""
+
+    def __init__(
+        self, sizes: MLASizes, weight: Tensor, a: Tensor, b: Tensor, lora_indices: Tensor
+    ) -> None:
+        """The slots are `a` [adapters, r, rank] and `b` [adapters, heads * (nope + value), r]."""
+        super().__init__(sizes, weight)
+        self._a, self._lora_indices = a, lora_indices
+        self._b = b.unflatten(1, (sizes.heads, -1)).split([sizes.nope, sizes.value], 2)
+
+    def _own(self, shrunk: Tensor) -> Tensor:
+        """Zeroes all but each token's own adapter in [T, heads, adapters, r]."""
+        slots = torch.arange(len(self._a), device=shrunk.device)
+        return shrunk.where(
+            self._lora_indices[: len(shrunk), None, None, None] == slots[:, None], 0
+        )
+
+    def absorb(self, plain: Tensor, rotated: Tensor) -> Tensor:
+        queries = super().absorb(plain, rotated)
+        shrunk = self._own(torch.einsum("thn,shnr->thsr", plain, self._b[0]))
+        queries[..., : self.sizes.rank] += torch.einsum("thsr,src->thc", shrunk, self._a)
+        return queries
+
+    def values_of(self, mixed: Tensor) -> Tensor:
+        shrunk = self._own(torch.einsum("thc,src->thsr", mixed[..., : self.sizes.rank], self._a))
+        return super().values_of(mixed) + torch.einsum("thsr,shvr->thv", shrunk, self._b[1])
+
+
 def scratch_size(sizes: MLASizes, dtype: torch.dtype, keys: int) -> int:
     """Returns the elements of scratch memory for contexts of up to `keys`, or 0 if no kernel takes
     the decompressed heads."""

@@ -90,6 +90,24 @@ def _pool_in_float32() -> None:
 
 
 @functools.cache
+def _wrap_experts_for_lora() -> None:
+    """Puts our LoRA layer for experts ahead of vLLM's, and lets the shared experts' gate have one.
+
+    In the Transformers backend that gate has a second name, and vLLM looks only at the first.
+    """
+    from vllm.lora import model_manager, utils
+
+    from vllm_arc.loading.expert_lora import ExpertsWithLoRA
+
+    utils._all_lora_classes = ExpertsWithLoRA, *utils._all_lora_classes
+    original = model_manager.get_supported_lora_modules
+    model_manager.get_supported_lora_modules = lambda model: [
+        *original(model),
+        "shared_expert_gate",
+    ]
+
+
+@functools.cache
 def prepare_worker(device: Device) -> None:
     """Replaces all that vLLM's model runner would take from CUDA or Triton, once per device."""
     from vllm.model_executor.layers.mamba import abstract as mamba
@@ -149,4 +167,5 @@ def prepare_worker(device: Device) -> None:
     load_router_bias_among_experts()
     set_default_loader(ArcModelLoader)
     _pool_in_float32()
+    _wrap_experts_for_lora()
     mla.register()

@@ -98,9 +98,10 @@ class ExpertsMethod(FusedMoEMethodBase):
         self._span: tuple[int, int] | None = shards.expert_span(
             width, parallel.tp_rank, parallel.tp_size
         )
+        self._own_span = slice(*self._span)
         self._local = layer._map_global_expert_id_to_local_expert_id
         self._global = {self._local(expert): expert for expert in range(self.moe.num_experts)}
-        self._shapes = (width, hidden_size), (width, hidden_size), (hidden_size, width)
+        self.shapes = (width, hidden_size), (width, hidden_size), (hidden_size, width)
         self._count, self._dtype = num_experts, params_dtype
         self._activation = _ACTIVATIONS[layer.activation.value]
         self._projections = (0, 1, 2) if layer.activation.is_gated else (0, 2)
@@ -154,8 +155,15 @@ class ExpertsMethod(FusedMoEMethodBase):
     def _load_all(self, part: str, name: str, tensors: Tensor) -> None:
         """Takes gpt-oss's one tensor for all experts, in which gate and up rows alternate. The
         model passes only this rank's part."""
-        if self.moe.moe_parallel_config.tp_size > 1:
+        if (parallel := self.moe.moe_parallel_config).tp_size > 1:
             self._span = None
+            if (part, name) == ("w13", "weight"):  # only the last rank's part may be smaller
+                own = tensors.shape[1] // 2
+                start = max(
+                    parallel.tp_rank * own,
+                    self.shapes[0][0] - own * (parallel.tp_size - parallel.tp_rank),
+                )
+                self._own_span = slice(start, start + own)
         if tensors.dtype == torch.uint8 and name == "weight":
             name = "weight_packed"
         with self._naming_the_layer():
@@ -163,6 +171,10 @@ class ExpertsMethod(FusedMoEMethodBase):
                 own = {2: tensor} if part == "w2" else {0: tensor[::2], 1: tensor[1::2]}
                 for projection, rows in own.items():
                     self._receive(expert, projection, name, rows)
+
+    def own_part(self) -> tuple[list[int], slice]:
+        """Returns the numbers of this rank's experts, and its range of their intermediate size."""
+        return [self._global[expert] for expert in range(self._count)], self._own_span
 
     def load_projection(self, projection: int, name: str, tensors: Sequence[Tensor]) -> None:
         """Takes the tensor `name` of one projection of every expert, each of them whole."""
@@ -205,7 +217,7 @@ class ExpertsMethod(FusedMoEMethodBase):
     def _read(self, expert: int, projection: int) -> Tensor | QuantizedWeight:
         """Returns this rank's part of one projection, on the device."""
         tensors, layout = self._tensors[expert, projection], self._layout_of(expert, projection)
-        device, (n, k) = current_device().torch_device, self._shapes[projection]
+        device, (n, k) = current_device().torch_device, self.shapes[projection]
         if self._span is None:
             packed = "weight_packed" in tensors
             n, k = tensors["weight_packed" if packed else "weight"].shape
@@ -280,7 +292,7 @@ class ExpertsMethod(FusedMoEMethodBase):
     def _receive_dummies(self) -> None:
         """Gives all experts the same random values, which saves memory until they are packed."""
         for projection in self._projections:
-            shape = self._shapes[projection]
+            shape = self.shapes[projection]
             values = torch.randn(shape, device=current_device().torch_device) / 1e3
             for expert in range(self._count):
                 self._receive(expert, projection, "weight", values)

@@ -15,6 +15,7 @@ from vllm_arc.ops.attention import KERNEL_HEAD_SIZES, MLA_HEAD_SIZE
 from vllm_arc.ops.kernel_lookup import instance_name, instances
 from vllm_arc.ops.mamba import STEPS as MAMBA_STEPS
 from vllm_arc.ops.mamba import kernel_names as mamba_kernels
+from vllm_arc.ops.moe import adapters
 from vllm_arc.ops.tensors import suffix
 from vllm_arc.ops.weight_formats import INT4, WEIGHT_FORMATS
 from vllm_arc.selftest.problems import attention, fused, gdn, gemm, library, moe, probes, runner
@@ -137,6 +138,7 @@ def _moe(dtype: torch.dtype, served: bool) -> Iterator[Check]:
             what = f"{name} experts in groups of {size}, {rows} tokens"
             yield check(what, problem, names, quick, also_runs=runs)
     problem = partial(moe.routed_experts, weight_format=None, group_size=128, tokens=3, resident=2)
+    yield check("LoRA on experts", moe.adapted_experts, adapters.kernel_names(dtype))
     yield check("offloaded experts", problem, ["admit_experts", "fetch_experts"], served)
 
 

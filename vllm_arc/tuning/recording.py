@@ -98,6 +98,8 @@ def record(step: Callable[[], object]) -> dict[Problem, list[Call]]:
             return
         if any(map(_is_on_the_host, call.arguments.values())):  # the bus sets their time too
             return
+        if call.arguments.get("adapters"):
+            return  # its gate and up projections run apart, on the plan for both
         calls = found.setdefault(problem, [])
         if not calls or calls[-1] is not call:
             calls.append(call)

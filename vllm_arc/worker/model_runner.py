@@ -69,6 +69,7 @@ class ArcModelRunner(GPUModelRunner):
     def load_lora_model(self, *args: Any, **kwargs: Any) -> torch.nn.Module:
         model = super().load_lora_model(*args, **kwargs)
         self.lora_manager.__class__ = CheckingLoRAManager  # vLLM has no hook for another class
+        self.lora_manager.accept_every_expert_layout()
         return model
 
     def prepare_kernels(self) -> None:

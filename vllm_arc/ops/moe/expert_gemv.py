@@ -1,6 +1,6 @@
 """The experts' MLP in decode: a GEMV for each token-expert pair, in two launches.
 
-Gate and up projections of different formats take two more.
+Gate and up projections of different formats take two more, and LoRA adapters another four.
 """
 
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from vllm_arc.device import current_device
 from vllm_arc.device.base import Kernel
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import choices, deferred_norm, gemm_geometry
-from vllm_arc.ops.activation import gated_activation_of_halves
 from vllm_arc.ops.deferred_norm import NO_NORM, DeferredNorm, NormWeights
 from vllm_arc.ops.kernel_lookup import row_family
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
+from vllm_arc.ops.moe.adapters import ExpertAdapters
 from vllm_arc.ops.moe.experts import Experts, Projection
 from vllm_arc.ops.packed_gemm import OUTPUT_MULTIPLE
 from vllm_arc.ops.quantized_linear import PackedWeight
@@ -75,11 +75,13 @@ def expert_gemv(
     shared_gate: Tensor | None = None,  # [tokens, 1], logits whose sigmoid multiplies that output
     residual: Tensor | None = None,  # [tokens, hidden], given with `norm`
     norm: NormWeights | None = None,
+    adapters: ExpertAdapters | None = None,  # not with a deferred norm, or shared experts' weights
 ) -> tuple[Tensor, DeferredNorm | None]:
     """Returns the layer's output plus the residual, and the `norm` of that sum."""
     device, values, facts = current_device(), deferred_norm.values_of(x), catalog_facts()
     (tokens, top_k), columns = topk_ids.shape, device.manifest.tile_columns
     check_operands(values, experts, topk_ids, weights, shared, shared_gate)
+    experts = experts.apart if adapters else experts
     folded = shared if isinstance(shared, SharedExperts) else None
     slots = top_k + (folded.count if folded else 0)
     common: dict[str, Any] = NO_NORM | {
@@ -115,7 +117,7 @@ def expert_gemv(
         grid = gemm_geometry.with_splits(device.card, kernel.constants, grid, splits, gated)
         own |= by.layout | {"out": out, "bias": by.bias, "n": by.n, "k": by.k}
         own["activation"] = facts.activations[experts.activation] if gated else facts.no_activation
-        own["ungated"] = experts.ungated and by is experts.gate_up
+        own["ungated"] = experts.ungated and by is experts.gate_up and not adapters
         if also:
             own |= {
                 "shared_packed": also.words,
@@ -128,11 +130,13 @@ def expert_gemv(
         inputs = x.consumer_arguments(with_hidden=False, with_squares=True)
     else:
         inputs = {"x": packed_rows(x)}
-    if experts.up:
-        halves = values.new_empty((2, tokens * slots, experts.up.n))
-        for half, by in zip(halves, (experts.gate_up, experts.up), strict=True):
+    if experts.up or adapters:
+        halves = values.new_empty((len(experts.inner), tokens * slots, experts.gate_up.n))
+        for half, by in zip(halves, experts.inner, strict=True):
             launch(by, None, half, **inputs)
-        activated = gated_activation_of_halves(halves, experts.activation)
+        if adapters:
+            adapters.add(adapters.gate_up, halves, inputs["x"], common["topk_ids"])
+        activated = experts.activate(halves)
     else:
         activated = values.new_empty((tokens * slots, experts.gate_up.n))
         launch(experts.gate_up, folded.gate_up if folded else None, activated, **inputs)
@@ -148,6 +152,8 @@ def expert_gemv(
         deferred, producing = deferred_norm.produce(out, residual, norm, tiles * columns)
         inputs |= producing
     launch(experts.down, folded.down if folded else None, out, **inputs)
+    if adapters:
+        adapters.add(adapters.down, out, activated, common["topk_ids"], weights=inputs["weights"])
     return out, deferred
 
 

@@ -5,7 +5,8 @@ moved by one copy.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from vllm_arc.device import current_device
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import packed_gemm, quantized_linear
 from vllm_arc.ops.activation import ACTIVATIONS as PLAIN_ACTIVATIONS
-from vllm_arc.ops.activation import RELU_SQUARED
+from vllm_arc.ops.activation import RELU_SQUARED, gated_activation_of_halves, relu_squared
 from vllm_arc.ops.kernel_lookup import instance_name, row_family
 from vllm_arc.ops.moe.offload import OffloadedExperts
 from vllm_arc.ops.weight_formats import QuantizedWeight
@@ -98,6 +99,32 @@ class Experts:
     def is_gated(self, projection: Projection) -> bool:
         """Returns whether the projection's launch computes a gate, an up and their activation."""
         return projection is self.gate_up and not (self.up or self.ungated)
+
+    @cached_property
+    def apart(self) -> "Experts":
+        """The same records, with a launch of its own for each of the gate and up projections."""
+        if not self.is_gated(both := self.gate_up):
+            return self
+        # A record has the gate's words and then the up projection's, and likewise their scales.
+        starts = {name: at for name, at in both.layout.items() if "offset" in name and at >= 0}
+        ends = [*list(starts.values())[1:], self.down.layout["words_offset"]]
+        middles = {name: (starts[name] + end) // 2 for name, end in zip(starts, ends, strict=True)}
+        biases = (
+            [None] * 2 if both.bias is None else [b.contiguous() for b in both.bias.chunk(2, 1)]
+        )
+        up = replace(both, layout=both.layout | middles, bias=biases[1])
+        return replace(self, gate_up=replace(both, bias=biases[0]), up=up)
+
+    @property
+    def inner(self) -> list[Projection]:
+        """The launches that come before the activation."""
+        return [self.gate_up, *filter(None, [self.up])]
+
+    def activate(self, halves: Tensor) -> Tensor:
+        """Maps the results [len(inner), rows, n] of launches without an activation to [rows, n]."""
+        if self.ungated:
+            return relu_squared(halves[0], in_place=True)
+        return gated_activation_of_halves(halves, self.activation)
 
     def locate(self, topk_ids: Tensor) -> tuple[dict[str, Tensor], Tensor | None]:
         """Returns the kernels' argument that finds these experts, and memory that the caller must

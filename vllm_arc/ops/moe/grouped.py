@@ -9,10 +9,10 @@ from vllm_arc.device import current_device
 from vllm_arc.device.base import Device, Kernel
 from vllm_arc.device.manifest import catalog_facts
 from vllm_arc.ops import choices
-from vllm_arc.ops.activation import gated_activation_of_halves, relu_squared
 from vllm_arc.ops.gemm_geometry import grouped_teams, tiled_columns
 from vllm_arc.ops.kernel_lookup import instance_name
 from vllm_arc.ops.launch_geometry import ceil_div, group_threads
+from vllm_arc.ops.moe.adapters import ExpertAdapters, SortedRows
 from vllm_arc.ops.moe.experts import Experts
 
 _ACTIVATION_CODES, _NO_ACTIVATION = catalog_facts().activations, catalog_facts().no_activation
@@ -30,8 +30,10 @@ def grouped_mlp(
     weights: Tensor,  # [tokens, top_k]
     records: Mapping[str, object],  # the kernel's `records` or `addresses`
     addend: Mapping[str, object],  # the kernel's `addend` and `addend_scale`
+    adapters: ExpertAdapters | None = None,
 ) -> Tensor:
     """Returns what expert_mlp() does, for contiguous operands."""
+    experts = experts.apart if adapters else experts
     device, projections = (
         current_device(),
         [experts.gate_up, experts.down, *filter(None, [experts.up])],
@@ -88,16 +90,18 @@ def grouped_mlp(
         )
         return out
 
-    if experts.up:
-        halves = x.new_empty((2, pairs, experts.up.n))
-        project(0, x, halves[0])
-        project(2, x, halves[1])
-        x = gated_activation_of_halves(halves, experts.activation)
-    else:
-        x = project(0, x, x.new_empty((pairs, experts.gate_up.n)))
-    if experts.ungated:
-        x = relu_squared(x, in_place=True)
-    x = project(1, x, x.new_empty((pairs, experts.down.n)))
+    order = SortedRows(blocks, tokens, block_rows)
+    halves = x.new_empty((len(experts.inner), pairs, experts.gate_up.n))
+    for which, half in zip((0, 2), halves, strict=False):
+        project(which, x, half)
+    if adapters:
+        adapters.add(adapters.gate_up, halves, x, topk_ids, order)
+    activated = halves[0] if experts.is_gated(experts.gate_up) else experts.activate(halves)
+    del halves, half
+    x = project(1, activated, x.new_empty((pairs, experts.down.n)))
+    if adapters:
+        adapters.add(adapters.down, x, activated, topk_ids, order)
+    del activated
     out = x.new_empty((count, width))
     device.kernels[instance_name("combine_experts", x.dtype)].launch(
         count,

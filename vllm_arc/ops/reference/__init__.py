@@ -32,7 +32,7 @@ from vllm_arc.ops.reference.gemm import (
     round_to_int4,
 )
 from vllm_arc.ops.reference.mamba import gated_norm, mamba2
-from vllm_arc.ops.reference.moe import expert_mlp, route
+from vllm_arc.ops.reference.moe import adapted_expert_mlp, expert_mlp, route
 from vllm_arc.ops.reference.sampling import (
     draw,
     gumbel_noise,
@@ -42,6 +42,7 @@ from vllm_arc.ops.reference.sampling import (
 )
 
 __all__ = [
+    "adapted_expert_mlp",
     "add_lora",
     "add_rms_norm",
     "as_cached",

@@ -47,3 +47,29 @@ def expert_mlp(
         share = (weights * (topk_ids == expert)).sum(-1, keepdim=True)
         out += share * linear(hidden, down, own[-1])
     return out
+
+
+def adapted_expert_mlp(
+    x: torch.Tensor,
+    matrices: Sequence[Sequence[torch.Tensor]],
+    activation: str,
+    biases: Sequence[torch.Tensor] | None,
+    topk_ids: torch.Tensor,
+    weights: torch.Tensor,
+    adapters: Sequence[Sequence[tuple[torch.Tensor, torch.Tensor]]],
+    lora_indices: torch.Tensor,
+) -> torch.Tensor:
+    """Merges each token's adapter into the experts. An adapter has A [experts, rank, k] and B
+    [experts, n, rank] for each projection, and a negative index stands for none."""
+    out = expert_mlp(x, matrices, activation, biases, topk_ids, weights)
+    for slot, factors in enumerate(adapters):
+        merged = [
+            [
+                m.float() + b[e].float() @ a[e].float()
+                for m, (a, b) in zip(own, factors, strict=True)
+            ]
+            for e, own in enumerate(matrices)
+        ]
+        adapted = expert_mlp(x, merged, activation, biases, topk_ids, weights)
+        out = adapted.where(lora_indices[: len(x), None] == slot, out)
+    return out

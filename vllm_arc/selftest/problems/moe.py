@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_arc.ops import reference
 from vllm_arc.ops.deferred_norm import NormWeights
 from vllm_arc.ops.moe import experts
+from vllm_arc.ops.moe.adapters import ExpertAdapters
 from vllm_arc.ops.moe.expert_gemv import as_shared_experts, expert_gemv
 from vllm_arc.ops.moe.mlp import expert_mlp
 from vllm_arc.ops.moe.routing import Routing, route
@@ -65,6 +66,35 @@ def routed_experts(
         expected += gate.float().sigmoid() * reference.linear(activated, down)
     assert deferred
     yield expert_gemv(deferred, layer, *chosen, shared, shared_gate=to_device(gate))[0], expected
+
+
+def adapted_experts(dtype: torch.dtype) -> Pairs:
+    """Tokens take turns with two adapters and none, in decode and in the grouped GEMM."""
+    shapes = (64, 256), (64, 256), (256, 64)
+    stored = [[randn(dtype, *shape) / 16 for shape in shapes] for _ in range(4)]
+    layer = experts.assemble(
+        [[experts.pack(to_device(m), dtype) for m in e] for e in stored], "silu"
+    )
+    lora_indices = (torch.arange(11) + 2) % 3 - 1
+    adapters = ExpertAdapters.empty(layer, 2, 8, dtype, to_device(lora_indices))
+    factors = [
+        [(randn(dtype, 4, 8, k) / 8, randn(dtype, 4, n, 8) / 8) for n, k in shapes]
+        for _ in range(2)
+    ]
+    for slot, own in enumerate(factors):
+        for views, pair in zip(adapters.matrices(slot), own, strict=True):
+            views[0].copy_(pair[0])
+            views[1].copy_(pair[1])
+    for tokens in (1, 11):
+        x, chosen = (
+            randn(dtype, tokens, 256),
+            reference.route(torch.randn(tokens, 4), Routing(4, 2)),
+        )
+        topk_ids, weights = map(to_device, chosen)
+        yield (
+            expert_mlp(to_device(x), layer, topk_ids, weights, adapters=adapters),
+            reference.adapted_expert_mlp(x, stored, "silu", None, *chosen, factors, lora_indices),
+        )
 
 
 def grouped_routing() -> Pairs:
