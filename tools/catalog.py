@@ -19,7 +19,7 @@ ROUTER_SIZES = (128, 512)
 # with them. More go through the chunked form.
 GDN_STEP_TOKENS = (1, 16)
 # The same for the Mamba-2 step, each with the largest state size that it takes.
-MAMBA_STEPS = ((1, 128), (16, 128), (8, 256))
+MAMBA_STEPS = ((1, 128), (8, 128), (16, 128), (8, 256))
 # Quantized GEMVs of up to this many rows can defer an RMSNorm and compute a side projection. Every
 # work-group adds up each row's squares, so with more rows a launch of the norm is cheaper.
 _FUSED_GEMV_ROWS = 16
@@ -470,21 +470,27 @@ def _gated_delta(target: Target, dtype: str) -> Iterator[Instance]:
 
 
 def _mamba(target: Target, dtype: str) -> Iterator[Instance]:
+    ahead = int(target.name != "generic")  # Meteor Lake has no registers to load anything early
     for tokens, size in MAMBA_STEPS:
+        constants = {"tokens": tokens, "key_dims": size, "team_lanes": 8, "passes": 256 // size}
+        constants |= {"threads": 512, "ahead": 0}
+        if tokens == 1:  # It waits for memory, so a core must hold several work-groups.
+            constants |= {"threads": 384, "groups_per_core": 2, "ahead": ahead}
         yield _typed(
             "mamba_step",
             "mamba/step.hpp",
             "MambaStep",
             dtype,
-            {"tokens": tokens, "key_dims": size, "team_lanes": 8, "passes": 256 // size},
-            large_registers=not target.xmx,
+            constants,
+            large_registers=size > 128 or not target.xmx,
             tokens=tokens,
             state=size,
         )
-    for op, header, struct, constants, large in (
-        ("mamba_prepare", "mamba/prepare_chunks.hpp", "MambaPrepare", {}, not target.xmx),
-        ("mamba_scan", "mamba/scan_chunks.hpp", "MambaScan", asdict(target.mamba_scan), True),
+    for struct, header, constants, large in (
+        ("MambaPrepare", "prepare", {"threads": 256, "groups_per_core": 3}, not target.xmx),
+        ("MambaScan", "scan", {**asdict(target.mamba_scan), "ahead": ahead}, True),
     ):
+        op, header = snake_case(struct), f"mamba/{header}_chunks.hpp"
         yield _typed(op, header, struct, dtype, constants, large_registers=large, uses_tile=True)
     yield _typed("gated_norm", "mamba/gated_norm.hpp", "GatedNorm", dtype)
 

@@ -227,7 +227,7 @@ XE2 = Target(
     },
     tiled_rows=range(17, 513),
     scan=ScanTiling(64, teams=4),
-    mamba_scan=ScanTiling(128, teams=4, stages=2),
+    mamba_scan=ScanTiling(64, teams=4, stages=2),
     skinny_rows=_XMX_SKINNY_ROWS,
     alternatives=(
         NARROW_GEMV,

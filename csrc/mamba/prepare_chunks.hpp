@@ -52,6 +52,7 @@ struct MambaPrepare {
   i32 value_blocks;
   i32 matrix_pitch;
 
+  static constexpr int kSubgroups = C::kThreads / kSubgroupSize;  // at most
   static constexpr int kLocalBytes = kChunk * kChunk * 4;
 
   using Layout = MambaLayout<MambaPrepare>;

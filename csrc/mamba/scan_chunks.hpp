@@ -13,8 +13,7 @@ namespace arc {
 //
 // The accumulators' columns are dimensions of a head, and each work-group takes C::kTeams tiles of
 // them. A team takes one tile, and each of its members C::kSlice of the state's dimensions. No
-// member needs another's state, so a chunk has one barrier, and the members' outputs are added up
-// after the next chunk's.
+// member needs another's state, and their shares of a chunk's outputs are added up during the next.
 //
 // A launch covers kHead of the state's dimensions. Each later `part` adds to the outputs.
 template <class C>
@@ -59,15 +58,30 @@ struct MambaScan {
 
   static constexpr int kReadAt = Queries::kBytes + KeysTransposed::kBytes;
   static constexpr int kStageBytes = kReadAt + Read::kBytes;
-  static constexpr int kLocalBytes = C::kStages * kStageBytes + 2 * kSlices * 2 * Sums::kFloats * 4;
+  // Chunks alternate between two places for their outputs. Where that would cost a core some of
+  // its work-groups, they share one, and have a second barrier.
+  static constexpr int kStagesBytes = C::kStages * kStageBytes,
+                       kSumsBytes = kSlices * 2 * Sums::kFloats * 4;
+  static constexpr int kPlaces =
+      kAsynchronousFills || kStagesBytes + 2 * kSumsBytes <= 32 << 10 ? 2 : 1;
+  static constexpr int kLocalBytes = kStagesBytes + kPlaces * kSumsBytes;
 
-  // Where a work-group's inputs for one chunk are.
+  // Where a work-group's inputs for one chunk are. Later chunks are read early without a check, so
+  // the buffers must have C::kStages + 1 spare ones at their ends.
   struct Chunk {
     In<T> vectors, values, matrices;
     In<f32> gates;
   };
 
-  // What a lane needs of a chunk besides the SLM tiles. It is loaded one chunk ahead.
+  XE_FN Chunk after(const Chunk& chunk, i64 count) const {
+    const int heads = key_heads * ratio;
+    return {chunk.vectors + count * (key_heads * parts * kChunk * kVectorPitch),
+            chunk.values + count * (heads * value_size * kChunk),
+            chunk.matrices + count * (kChunk * matrix_pitch),
+            chunk.gates + count * (heads * 3 * kChunk)};
+  }
+
+  // What a lane needs of a chunk besides the SLM tiles. With C::kAhead it is loaded a chunk early.
   struct LaneInputs {
     PackedB x;
     f32 write[kLaneRows][2], decay[2][kLaneRows], last_decay;
@@ -90,23 +104,23 @@ struct MambaScan {
     }
   }
 
-  // The loads of a chunk have only one chunk's time, which is less than DRAM takes.
-  XE_FN void prefetch(const Chunk& from, int head, int first_column) const {
-    constexpr u32 kLine = kLineBytes / 2, kValueLines = kColumns * kChunk / kLine;
-    if constexpr (!kAsynchronousFills) {
-      XE_UNROLL for (u32 i = 0; i < kChunk * kVectorPitch / kLine; i += kThreads) {
-        prefetch_line_near(from.vectors + (i + thread_id()) * kLine % (kChunk * kVectorPitch));
-      }
+  // A chunk's loads have only one chunk's time, which is less than DRAM takes. So each thread asks
+  // for a line of the vectors, where fills are not early already, and for one of the other inputs.
+  static XE_FN void prefetch_vectors(In<T> vectors) {
+    constexpr u32 kLine = kLineBytes / 2, kLines = kChunk * kVectorPitch / kLine;
+    XE_UNROLL for (u32 i = 0; i < kLines; i += kThreads) {
+      prefetch_line_near(vectors + (i + thread_id()) % kLines * kLine);
     }
-    const u32 i = kThreads - 1 - thread_id();
-    if (i < kValueLines) {
-      prefetch_line(from.values +
-                    min(first_column * kChunk + i * kLine, u32(value_size - 1) * kChunk));
-    } else if (i < kValueLines + 2) {
-      prefetch_line(from.gates + (i - kValueLines) * kChunk);
-    } else if (!kAsynchronousFills && i < kValueLines + 2 + kChunk) {
-      prefetch_line(from.matrices + (i - kValueLines - 2) * matrix_pitch + head * kChunk);
-    }
+  }
+
+  // Returns this thread's line of the other inputs. Spare threads repeat the last of the values.
+  XE_FN In<u8> other_line(const Chunk& chunk, int head, int first_column) const {
+    const int i = thread_id() - kChunk - 2;
+    if (i < -2)
+      return reinterpret_cast<In<u8>>(chunk.matrices + thread_id() * matrix_pitch + head * kChunk);
+    if (i < 0) return reinterpret_cast<In<u8>>(chunk.gates + (i + 2) * kChunk);
+    const int column = first_column + min(i * kLineBytes / (2 * kChunk), kColumns - 1);
+    return reinterpret_cast<In<u8>>(chunk.values + min(column, value_size - 1) * kChunk);
   }
 
   // Columns past the head's end repeat its last one and are not stored.
@@ -172,10 +186,10 @@ struct MambaScan {
     XE_UNROLL for (int half = 0; half < 2; ++half) multiply_add(outputs[half], read[half], x);
   }
 
-  // Returns where a member leaves eight rows of a chunk's outputs. Chunks alternate in two places.
+  // Returns where a member leaves eight rows of a chunk's outputs.
   static XE_FN Sums sums_of(Local<u8> local, u32 chunk, int slice, int half) {
-    return {reinterpret_cast<Local<f32>>(local + C::kStages * kStageBytes) +
-            ((chunk % 2 * kSlices + slice) * 2 + half) * Sums::kFloats};
+    return {reinterpret_cast<Local<f32>>(local + kStagesBytes) +
+            ((chunk % kPlaces * kSlices + slice) * 2 + half) * Sums::kFloats};
   }
 
   // Adds up a chunk's outputs, and stores `rows` x `columns` of them, eight to a thread.
@@ -183,7 +197,7 @@ struct MambaScan {
     for (u32 i = thread_id(); i < kChunk * kColumns / 8; i += kThreads) {
       const u32 row = i / (kColumns / 8), column = i % (kColumns / 8) * 8;
       if (row >= rows || column >= columns) continue;
-      const Out<T> run = to + u32(row * out_stride + column);
+      const Out<T> run = to + (row * u32(out_stride) + column);
       f32 total[8] = {};
       if (part) load_floats(total, run);
       XE_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
@@ -204,25 +218,25 @@ struct MambaScan {
     const int team = u32(subgroup_id()) % C::kTeams, slice = u32(subgroup_id()) / C::kTeams;
     const int first_column = (id - index * blocks) * kColumns;
     const int column = first_column + team * kTileColumns;
-    const int chunks = ceil_div(sequence.length, kChunk), first = first_chunk(cu_q_lens, row);
-    const auto chunk_at = [&](int chunk) {
-      const u32 at = first + min(chunk, chunks - 1);
-      const u64 own = at * heads + head;
-      return Chunk{vectors + u64((at * key_heads + group) * parts + part) * kChunk * kVectorPitch,
-                   values + own * u32(value_size * kChunk),
-                   matrices + u64(at) * u32(kChunk * matrix_pitch), gates + own * 3 * kChunk};
-    };
+    const int chunks = ceil_div(sequence.length, kChunk);
+    const Chunk own = {vectors + (group * parts + part) * kChunk * kVectorPitch,
+                       values + head * value_size * kChunk, matrices, gates + head * 3 * kChunk};
+    Chunk ahead = after(own, first_chunk(cu_q_lens, row));
     const auto stage = [&](u32 chunk) { return local + chunk % C::kStages * kStageBytes; };
-    const auto fill_chunk = [&](int chunk) {
-      if (chunk < chunks) fill(stage(chunk), chunk_at(chunk), head);
+    const auto fill_chunk = [&](int chunk, const Chunk& from) {
+      if (chunk < chunks) fill(stage(chunk), from, head);
       commit_fills();
     };
+    Out<T> to_rows = out + sequence.first_token * out_stride + head * value_size + first_column;
     const auto store_chunk = [&](int chunk) {
-      const Out<T> to = out + (sequence.first_token + chunk * kChunk) * out_stride;
-      store_outputs(to + head * value_size + first_column, local, chunk,
-                    sequence.length - chunk * kChunk, value_size - first_column);
+      store_outputs(to_rows, local, chunk, sequence.length - chunk * kChunk,
+                    value_size - first_column);
+      to_rows += kChunk * out_stride;
     };
-    XE_UNROLL for (int chunk = 0; chunk < C::kStages - 1; ++chunk) fill_chunk(chunk);
+    XE_UNROLL for (int chunk = 0; chunk < C::kStages - 1; ++chunk)
+        fill_chunk(chunk, after(ahead, chunk));
+    In<u8> line = other_line(after(ahead, C::kStages), head, first_column);
+    const u32 line_stride = other_line(after(ahead, C::kStages + 1), head, first_column) - line;
 
     State state = {};
     const auto for_each_run = [&](auto visit) {
@@ -242,20 +256,25 @@ struct MambaScan {
     }
 
     LaneInputs next;
-    fetch(next, chunk_at(0), column);
+    if constexpr (C::kAhead) fetch(next, ahead, column);
     _Pragma("unroll 1") for (int chunk = 0; chunk < chunks; ++chunk) {
+      if constexpr (!C::kAhead) fetch(next, ahead, column);
       const LaneInputs inputs = next;
-      fetch(next, chunk_at(chunk + 1), column);
-      prefetch(chunk_at(chunk + C::kStages + 1), head, first_column);
+      ahead = after(ahead, 1);
+      if constexpr (C::kAhead) fetch(next, ahead, column);
+      if constexpr (!kAsynchronousFills) prefetch_vectors(after(ahead, C::kStages).vectors);
+      line += line_stride;
+      if (subgroup_id() * kSubgroupSize < kChunk + 2 + kColumns / 2) prefetch_line(line);
       await_fills<C::kStages - 2>();
       barrier();
-      fill_chunk(chunk + C::kStages - 1);
+      fill_chunk(chunk + C::kStages - 1, after(ahead, C::kStages - 2));
+      if (chunk) store_chunk(chunk - 1);
       Accumulator<8> outputs[2] = {};
       advance(outputs, state, stage(chunk), inputs, slice);
+      if constexpr (kPlaces == 1) barrier();
       XE_UNROLL for (int half = 0; half < 2; ++half) {
         sums_of(local, chunk, slice, half).store(team, outputs[half]);
       }
-      if (chunk) store_chunk(chunk - 1);
     }
     barrier();
     store_chunk(chunks - 1);

@@ -61,6 +61,7 @@ struct MambaStep {
   // The items of a token are the dimensions of its query, then of its key, then of its value.
   static constexpr int kValues = 2 * C::kKeyDims, kItems = kValues + kHead;
   static constexpr int kEntries = C::kTokens - 1;
+  static constexpr int kSubgroups = C::kThreads / kSubgroupSize;  // at most
 
   using Layout = MambaLayout<MambaStep>;
   using Rows = StateRows<MambaStep, C>;
@@ -107,7 +108,8 @@ struct MambaStep {
   // Runs the recurrence over all the tokens for these rows, and stores the states that are kept.
   XE_FN void advance(Rows& rows, Local<Shared> shared, const ShortSequence& sequence, int head,
                      f32 skip) const {
-    _Pragma("unroll 1") for (int t = 0; t < (kEntries ? sequence.length : 1); ++t) {
+    // Without this loop, the compiler would read B and C early, and keep them for the next rows.
+    _Pragma("unroll 1") for (int t = 0; t < (C::kAhead ? 1 : sequence.length); ++t) {
       rows.unpack(*this);
       const Local<f32> token = shared->vectors[t];
       const f32 decay = shared->decay[t], dt = shared->dt[t];
@@ -145,10 +147,10 @@ struct MambaStep {
     const auto conv_at = [&](u32 i) { return conv_of(group, head, i); };
 
     // The small loads go first, so that the convolution runs while the state arrives. There are
-    // more items than threads, so each thread has two in flight.
+    // more items than threads, so with C::kAhead each has two in flight.
     const u32 threads = thread_count();
-    Item first = load_item(sequence, conv_at(thread_id()));
-    Item second = load_item(sequence, conv_at(thread_id() + threads));
+    const Item first = load_item(sequence, conv_at(thread_id()));
+    const Item second = load_item(sequence, C::kAhead ? conv_at(thread_id() + threads) : -1);
     const int timed = threads - 1 - thread_id();  // the token whose dt this thread computes
     const T dt_input = layout.dt_input(sequence.first_token + min(timed, length - 1), head);
     const f32 bias = dt_bias[head], rate = decay_rates[head], skip = skips[head];
@@ -156,10 +158,10 @@ struct MambaStep {
     const Journal<MambaStep, C::kKeyDims> journal{*this, head};
     if constexpr (kEntries > 0) journal.load(&shared->journal, sequence);
     stage(shared, length, thread_id(), first);
-    _Pragma("unroll 1") for (u32 i = thread_id() + threads;;) {
-      stage(shared, length, i, second);
-      if ((i += threads) >= kValues + value_size) break;
-      second = load_item(sequence, conv_at(i));
+    if constexpr (C::kAhead) stage(shared, length, thread_id() + threads, second);
+    _Pragma("unroll 1") for (u32 i = thread_id() + threads * (1 + C::kAhead);
+                             i < kValues + value_size; i += threads) {
+      stage(shared, length, i, load_item(sequence, conv_at(i)));
     }
     if (timed < length) {
       const f32 dt = shared->dt[timed] = layout.time_step(dt_input, bias);

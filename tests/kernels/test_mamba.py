@@ -99,12 +99,14 @@ def test_batches(lengths, stored, dtype):
     ],
     ids=str,
 )
+@pytest.mark.slow_if_simulated
 def test_heads_and_sizes(heads, sizes):
     for lengths in ([(1, 4)], [(1, 2), (21, 25)]):
         problem(lengths, heads=heads, sizes=sizes).check()
 
 
 @pytest.mark.parametrize(("tokens", "sizes", "stored"), [(16, (32, 128), F32), (8, (24, 256), F16)])
+@pytest.mark.slow_if_simulated
 def test_the_most_drafts(tokens, sizes, stored):
     lengths = [(tokens, 19), (1, 4)]
     problem(lengths, sizes=sizes, stored=stored, page_tokens=16, short_tokens=tokens).check()
@@ -159,8 +161,9 @@ def test_8192_tokens(each_device):
     problem([(tokens, tokens)], F16, sizes=(32, 128)).check()
 
 
-@pytest.mark.parametrize("accepted", [0, 2, pytest.param(4, marks=pytest.mark.slow_if_simulated)])
+@pytest.mark.parametrize("accepted", [0, 2, 4])
 @pytest.mark.parametrize(("known", "stored"), [(7, F16), (13, F32), (11, BF16), (16, F32)], ids=str)
+@pytest.mark.slow_if_simulated
 def test_rejected_drafts_leave_no_trace(accepted, known, stored):
     """A step verifies four drafts beside a decode, at and across a block's end. The next step must
     be exactly what it is after the accepted tokens alone, one by one."""
@@ -190,9 +193,10 @@ def test_rejected_drafts_leave_no_trace(accepted, known, stored):
 
 
 @pytest.mark.parametrize(("sizes", "stored"), [((40, 200), F32), ((8, 16), F16)], ids=str)
+@pytest.mark.slow_if_simulated
 def test_steps_with_drafts_that_cross_a_block_and_fall_back(sizes, stored):
     """The journal of the smaller heads takes two pages."""
-    steps = problem([(4, 40)], F16, (1, 3), sizes, stored, page_tokens=16, short_tokens=4)
+    steps = problem([(4, 40)], BF16, (1, 3), sizes, stored, page_tokens=16, short_tokens=4)
     begin, source, redone = 9, 2, 0
     for accepted in (3, 0, 0, 2, 1):
         steps.batch.kv_lens.fill_(begin + 4)
@@ -223,6 +227,7 @@ def test_pages_beyond_four_gibibytes():
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow_if_simulated
 def test_random_batches(seed):
     draw = random.Random(seed)
     q_lens = [

@@ -49,11 +49,11 @@ def mamba_step(
 ) -> tuple[int, bool]:
     """Returns the work-group size of the Mamba-2 step, and whether it applies the gated norm.
 
-    A work-group holds its head's whole state at once. Applying the norm saves a launch, but makes
+    A work-group holds its head's whole state at once if it can. Applying the norm saves a launch, but makes
     each work-group wait for its stores, which would delay those of a next wave.
     """
     lanes = head_size // constants["passes"] * constants["team_lanes"]
-    threads = group_threads(card, subgroup_size, lanes)
+    threads = group_threads(card, subgroup_size, min(lanes, constants["threads"]))
     return threads, constants["tokens"] == 1 and groups * threads <= card.threads * subgroup_size
 
 

@@ -33,7 +33,6 @@ _CHUNK, _HEAD = catalog_facts().gdn_chunk_size, catalog_facts().gdn_head_size
 STEPS = tuple(catalog_facts().mamba_steps)  # the most tokens and the largest state of each kernel
 HEAD_SIZES = range(8, _HEAD + 1, 8)
 STATE_SIZES = range(8, max(size for _, size in STEPS) + 1, 8)
-_PREPARE_THREADS = 2 * _HEAD
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +118,9 @@ def kernel_names(dtype: torch.dtype, state_size: int, short_tokens: int = 1) -> 
 
 def chunk_scratch(out: Tensor, params: MambaParams, sequences: int) -> dict[str, Tensor]:
     """Allocates what the chunked kernels pass on, which is smaller than the projection."""
-    chunks, parts = out.shape[0] // _CHUNK + sequences, ceil_div(params.state_size, _HEAD)
+    scan = current_device().manifest.kernels[instance_name("mamba_scan", out.dtype)]
+    spare = scan.constants["stages"] + 1  # which it reads ahead into
+    chunks, parts = out.shape[0] // _CHUNK + sequences + spare, ceil_div(params.state_size, _HEAD)
     return {
         "vectors": out.new_empty((chunks, params.groups, parts, _CHUNK, 2 * _HEAD)),
         "values": out.new_empty((chunks, params.width, _CHUNK)),
@@ -246,9 +247,9 @@ def mamba2(
         )
     if batch.has_long:
         scratch = chunk_scratch(out, params, sequences)
-        chunks, _, parts, *_ = scratch["vectors"].shape
+        chunks, parts = len(out) // _CHUNK + sequences, scratch["vectors"].shape[2]
         common |= {**scratch, "parts": parts, "matrix_pitch": scratch["matrices"].shape[2]}
-        threads = group_threads(device.card, lanes, _PREPARE_THREADS)
+        threads = group_threads(device.card, lanes, device.kernels[prepare].constants["threads"])
         blocks = ceil_div(params.width, threads)
         device.kernels[prepare].launch(
             chunks * (params.groups + blocks),
