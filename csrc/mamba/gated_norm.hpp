@@ -42,7 +42,8 @@ struct GatedGroup {
     if (reinterpret_cast<u64>(gates) % 16 == 0) {
       load_floats(z, gates + i);
     } else {
-      XE_UNROLL for (int j = 0; j < 8; ++j) z[j] = to_float(gates[i + j]);
+      // Without the limit, the compiler would take these loads for the aligned one.
+      XE_UNROLL for (int j = 0; j < 8; ++j) z[j] = to_float(gates[min<u32>(i + j, size - 1)]);
     }
     XE_UNROLL for (int j = 0; j < 8; ++j) {
       run.gated[j] = y[j] * (z[j] * sigmoid(z[j]));

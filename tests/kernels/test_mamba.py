@@ -12,13 +12,14 @@ from tests.support.state_pages import assert_same_pages, paged_batch
 from vllm_arc.ops import launch_geometry, reference
 from vllm_arc.ops.mamba import GatedNorm, MambaParams, gated_norm, mamba2
 from vllm_arc.ops.state_pages import StateBatch
+from vllm_arc.selftest import checks
 from vllm_arc.selftest.problems.operands import copied
 
 pytestmark = pytest.mark.usefixtures("gpu_sized_groups")
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 # The chunked kernels round six operands of the tile to 16 bits.
-CHUNKED_ROUNDINGS = 3
+CHUNKED_ROUNDINGS = 2
 
 
 @dataclass
@@ -35,21 +36,29 @@ class Problem:
         mamba2(out, *vars(self).values())
         return out[: int(self.batch.cu_q_lens[-1])]
 
+    def with_own_pages(self, **changes):
+        pages = {"conv_states": self.conv_states.clone(), "states": self.states.clone()}
+        return replace(self, **pages, **changes)
+
     def check(self):
-        copy = copied(self, torch.device("cpu"))
+        """The norm would magnify the error of an output that nearly cancels, so it is checked
+        apart, on the kernels' own outputs."""
+        copy = copied(replace(self, norm=None), torch.device("cpu"))
         expected, conv_states, states = (
             x.to(self.states.device)
             for x in (reference.mamba2(*vars(copy).values()), copy.conv_states, copy.states)
         )
-        out, chunked = self.run(), self.batch.has_long
+        y, chunked = self.with_own_pages(norm=None).run(), self.batch.has_long
         # A 16-bit state is rounded after each token, and a near tie may go the other way.
         narrow = states.dtype != F32 and self.batch.short_tokens > 1
         if chunked or narrow:
-            eps = max(torch.finfo(out.dtype).eps, torch.finfo(states.dtype).eps * narrow)
-            errors, sizes = (x.norm(dim=-1) for x in (out - expected, expected))
-            assert (errors <= CHUNKED_ROUNDINGS * eps * sizes).all()
-        else:  # the output is rounded before its norm and after it
-            assert_matches(out, expected, 2)
+            eps = max(torch.finfo(y.dtype).eps, torch.finfo(states.dtype).eps * narrow)
+            errors, sizes = (x.norm(dim=-1) for x in (y - expected, expected))
+            assert (errors <= CHUNKED_ROUNDINGS * eps * sizes.clamp(min=sizes.median())).all()
+        else:
+            assert_matches(y, expected)
+        normed = reference.gated_norm(y, self.projected, self.norm, self.params.groups)
+        assert_matches(self.run(), normed)
         assert_same_pages(self, conv_states, states, chunked)
 
 
@@ -116,14 +125,14 @@ def test_the_most_drafts(tokens, sizes, stored):
 def test_limits_of_dt_and_other_norms(lengths):
     usual = problem(lengths, heads=(2, 4), sizes=(16, 16))
     replace(usual, params=replace(usual.params, dt_limits=(0.5, 0.9))).check()
-    for norm in (None, replace(usual.norm, weight=None), replace(usual.norm, gate_last=True)):
+    for norm in (replace(usual.norm, weight=None), replace(usual.norm, gate_last=True)):
         replace(usual, norm=norm).check()
 
 
 def test_the_step_gives_the_same_without_its_norm(monkeypatch):
     """A batch of more than one wave leaves the norm to a launch of its own."""
     fused = problem([(1, 4), (1, 1)], heads=(2, 6), sizes=(24, 16))
-    apart = replace(fused, conv_states=fused.conv_states.clone(), states=fused.states.clone())
+    apart = fused.with_own_pages()
     expected, plan = fused.run(), launch_geometry.mamba_step
     monkeypatch.setattr(launch_geometry, "mamba_step", lambda *given: (plan(*given)[0], False))
     assert_matches(apart.run(), expected.float())
@@ -169,7 +178,7 @@ def test_rejected_drafts_leave_no_trace(accepted, known, stored):
     be exactly what it is after the accepted tokens alone, one by one."""
     lengths = [(5, known + 5), (1, 4)]
     mixed = problem(lengths, sizes=(16, 32), stored=stored, page_tokens=16, short_tokens=5)
-    plain = replace(mixed, conv_states=mixed.conv_states.clone(), states=mixed.states.clone())
+    plain = mixed.with_own_pages()
     mixed.check()
 
     def decode(within, token, end, source=None, redone=0):
@@ -258,3 +267,10 @@ def test_bad_arguments_are_named():
         replace(good, batch=replace(good.batch, short_tokens=17)).run()
     with pytest.raises(ValueError, match="its norm's weight"):
         replace(good, norm=GatedNorm(good.norm.weight[:8], 1e-5)).run()
+
+
+@pytest.mark.slow
+def test_the_self_test_has_room_to_spare():
+    """An output that nearly cancels must not fail a good card."""
+    results = [checks.run(check) for check in checks.checks() if check.family == "mamba"]
+    assert len(results) == 10 and max(result.error for result in results) < 0.7
