@@ -12,7 +12,7 @@ LEVELS = [
     ["aliases", "envs", "utils"],
     ["device"],
     ["gguf", "ops"],
-    ["config.additional_config", "patches.on_demand", "scheduler"],
+    ["config.additional_config", "config.recurrent", "patches.on_demand", "scheduler"],
     ["attention", "parallel", "quantization", "selftest"],
     ["config", "layers", "loading", "tuning"],
     ["compilation"],

@@ -1,21 +1,25 @@
 """Models with Mamba-2 layers, against Transformers in float32."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests.engine.test_decode_step import decode_step_launches
+from tests.support import checkpoints
 from tests.support.engines import (
     engine,
     generate,
+    loaded,
     model_runner,
     quantized_like_the_engine,
     random_prompts,
     tiny_model,
 )
 from tests.support.marks import slow
+from tests.support.memory import place
 from tests.support.parity import Reply, assert_close_in_fp16, assert_parity
 from tests.support.steady_decode import assert_steady_decode_changes_nothing
 from vllm_arc.config.memory_footprint import footprint
@@ -31,7 +35,7 @@ FP16, INT4 = {"dtype": "float16"}, {"dtype": "float16", "quantization": "sym_int
 
 
 def in_int4(oracle):
-    """Transformers stacks a layer's experts. Granite's router is a plain linear layer in vLLM."""
+    """Transformers stacks a layer's experts, which are then no linear layers."""
     for name, stack in oracle.named_parameters():
         for matrix in stack.data if ".experts." in name else ():
             weight = matrix.to(current_device().torch_device, torch.float16)
@@ -76,6 +80,40 @@ def test_replayed_and_eager(family, changes, options, tmp_path):
 
 def mixers(runner):
     return [layer for layer in runner.model.modules() if type(layer).__name__ == "MambaMixer2"]
+
+
+def like_lightning(model, directory):
+    """NVIDIA's mix of NVFP4 and FP8, with scales for the KV cache."""
+    checkpoints.modelopt(model, directory, "MIXED_PRECISION", side_file=True)
+    tensors = copy.deepcopy(load_file(path := directory / "model.safetensors"))
+    scales = {f"backbone.layers.1.mixer.{x}_proj.{x}_scale": torch.tensor(0.5) for x in "kv"}
+    save_file(tensors | scales, path)
+
+
+WRITERS = {
+    "int4": partial(checkpoints.vllm_packed, layout="awq", bits=4, group_size=64, symmetric=False),
+    "int8": partial(checkpoints.vllm_packed, layout="gptq", bits=8, group_size=-1, symmetric=True),
+    "fp8": partial(checkpoints.compressed, preset="FP8_DYNAMIC"),
+    "mxfp4": partial(checkpoints.compressed, preset="MXFP4A16"),
+    "nvfp4": like_lightning,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("label", WRITERS)
+def test_nemotrons_experts_in_each_kind_of_checkpoint(label, tmp_path):
+    widths = {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712}
+    model = tiny_model("nemotron-moe", tmp_path, n_routed_experts=3, **widths)  # it chooses all
+    oracle = checkpoints.with_separate_experts(WRITERS[label], model, tmp_path)
+    with loaded(tmp_path, kv_cache_dtype="fp8" if label == "nvfp4" else "auto") as runner:
+        ours, theirs = (one.model.layers[3].mixer for one in (runner.model, oracle))
+        assert ours.experts.routed_experts.quant_method.experts.label == label
+        for tokens in (1, 4):  # the expert GEMV, and the grouped GEMM
+            x = torch.randn(tokens, 192).half()
+            expected = theirs(x.float()[None])[0].detach()
+            assert (ours(place(x)).cpu() - expected).norm() < 0.003 * expected.norm()
+        if label == "nvfp4":
+            assert runner.model.model.layers[1].mixer.attn._k_scale_float == 0.5
 
 
 def add_mtp_head(model, directory):

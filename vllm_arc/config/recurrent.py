@@ -4,6 +4,7 @@ The sizes come from vLLM's class for the model, so no architecture's config is r
 """
 
 import copy
+import inspect
 import math
 import sys
 from collections.abc import Iterable
@@ -59,7 +60,7 @@ def unserved_layers(classes: Iterable[object]) -> str:
     from vllm.model_executor.layers.mamba.abstract import MambaBase
 
     layers = (one for one in classes if isinstance(one, type) and issubclass(one, MambaBase))
-    names = {layer.__name__ for layer in layers if not layer.__abstractmethods__}
+    names = {layer.__name__ for layer in layers if not inspect.isabstract(layer)}
     return ", ".join(sorted(names - _SERVED_LAYERS))
 
 
@@ -82,7 +83,7 @@ def states(config: VllmConfig) -> States | None:
     shapes = model_class.get_mamba_state_shape_from_config(config)
     if [len(shape) for shape in shapes] != [2, 3]:
         return None
-    return States(*shapes, dtype=model_class.get_mamba_state_dtype_from_config(config)[1])
+    return States(shapes[0], shapes[1], model_class.get_mamba_state_dtype_from_config(config)[1])
 
 
 def speculative_pages(config: VllmConfig) -> int:

@@ -49,13 +49,15 @@ class MambaOp(LayerOp):
             mamba.chunk_scratch(out.zero_(), self.params, min(self.max_sequences, len(out)))
             return
         norm = None if self.communicator else self.norm
-        mamba.mamba2(out, projected, *self.layer.kv_cache, batch, self.params, norm)
+        conv_states, states = self.layer.kv_cache
+        mamba.mamba2(out, projected, conv_states, states, batch, self.params, norm)
 
 
 def _op_of(layer: Any, dtype: torch.dtype) -> MambaOp:
     # vLLM's layer ignores the config's limits of dt and its order of the gate and the norm.
     text, conv, norm = layer.model_config.hf_text_config, layer.conv1d, layer.norm
     weight = conv.weight.data[:, 0].T.to(dtype).contiguous()
+    dt_min, dt_max = getattr(text, "time_step_limit", None) or (0.0, math.inf)
     params = mamba.MambaParams(
         layer.n_groups // layer.tp_size,
         layer.head_dim,
@@ -65,7 +67,7 @@ def _op_of(layer: Any, dtype: torch.dtype) -> MambaOp:
         -layer.A.data.float(),
         layer.dt_bias.data.float(),
         layer.D.data.float(),
-        tuple(getattr(text, "time_step_limit", None) or (0.0, math.inf)),
+        (dt_min, dt_max),
     )
     gated_norm = mamba.GatedNorm(
         norm.weight.data.to(dtype) if norm.use_rms_norm else None,
