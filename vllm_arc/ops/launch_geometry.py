@@ -49,8 +49,8 @@ def mamba_step(
 ) -> tuple[int, bool]:
     """Returns the work-group size of the Mamba-2 step, and whether it applies the gated norm.
 
-    A work-group holds its head's whole state at once if it can. Applying the norm saves a launch, but makes
-    each work-group wait for its stores, which would delay those of a next wave.
+    A work-group holds its head's whole state at once if it can. Applying the norm saves a launch,
+    but makes each work-group wait for its stores, which would delay those of a next wave.
     """
     lanes = head_size // constants["passes"] * constants["team_lanes"]
     threads = group_threads(card, subgroup_size, min(lanes, constants["threads"]))
