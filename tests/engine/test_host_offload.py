@@ -15,6 +15,7 @@ from tests.support.engines import (
     tiny_model,
 )
 from tests.support.marks import cases
+from vllm_arc.config import weight_offload
 from vllm_arc.config.memory_footprint import footprint
 from vllm_arc.device import pinned_memory
 from vllm_arc.device.parking import storages_of
@@ -98,6 +99,17 @@ def test_which_weights_move(family, options, names, tmp_path):
         assert runner.host_weights.nbytes == sum(weight.nbytes for weight in moved.values())
         if family == "qwen3.5":
             assert footprint(runner.vllm_config).host_weight_bytes == runner.host_weights.nbytes
+
+
+def test_a_table_that_decides_the_fit_moves_by_itself(tmp_path, main_device, monkeypatch):
+    tiny_model("llama", tmp_path)
+    lines = []
+    monkeypatch.setattr(weight_offload.logger, "info", lambda text, *_: lines.append(text))
+    monkeypatch.setattr(main_device, "total_memory", lambda: 1 << 29)
+    with loaded(tmp_path) as runner:
+        moved = [name for name, p in runner.model.named_parameters() if pinned_memory.holds(p)]
+    assert moved == ["model.embed_tokens.weight"]
+    assert len(lines) == 1 and "goes to host RAM" in lines[0]
 
 
 def test_a_name_that_matches_nothing_is_refused(tmp_path):

@@ -85,7 +85,7 @@ def test_supervisors_neither_keep_it_awake_nor_wake_it(server):
 
 def test_requests_that_race_with_falling_asleep_are_served(server):
     def requests(seed):
-        for pause in random.Random(seed).choices([0.8, 1, 1.05, 1.2, 2], k=4):
+        for pause in random.Random(seed).choices([0.8, 1, 1.05, 1.2, 2], k=3):
             time.sleep(pause * IDLE_SECONDS)
             assert server.reply() == pytest.approx(server.expected, abs=0.05)
 

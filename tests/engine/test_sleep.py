@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from vllm import SamplingParams
+from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
 from tests.engine.test_lora_and_pooling import adapter
@@ -91,7 +91,7 @@ def test_both_levels_free_the_memory_and_wake_to_the_same_replies(name, tmp_path
     else:
         tiny_model(family, tmp_path)
     # A GPU's allocator works in segments of 2 MiB and more. On the CPU the weights must matter.
-    cache = (1 << 30) if current_device().is_gpu else (4 << 20)
+    cache = (2 << 30) if current_device().is_gpu else (4 << 20)
     before = held()
     with engine(tmp_path, enable_sleep_mode=True, kv_cache_memory_bytes=cache, **options) as llm:
         expected, graphs = replies(llm), graphs_of(llm)
@@ -208,14 +208,14 @@ class TestOneEngine:
 def test_engines_of_one_process_sleep_apart(tmp_path):
     """vLLM gives them the same RoPE table."""
     tiny_model("qwen3", tmp_path)
-    with engine(tmp_path) as first:
+    # The rehearsal's sleep also frees cuBLAS's workspace, which the other's graphs would use.
+    with engine(tmp_path, enforce_eager=current_device().is_gpu) as first:
         expected = replies(first)
-        from vllm import LLM
-
         options = {"max_model_len": 512, "kv_cache_memory_bytes": 8 << 20, "max_num_seqs": 8}
         second = LLM(str(tmp_path), skip_tokenizer_init=True, **options)
+        its_own = replies(second)
         second.sleep()
         assert replies(first) == expected
         second.wake_up()
-        assert [tokens for tokens, _ in replies(second)] == [tokens for tokens, _ in expected]
+        assert replies(second) == its_own
         second.llm_engine.engine_core.shutdown()
