@@ -139,7 +139,11 @@ PREFIXES = {
 def test_a_prefix_from_the_host_gives_what_one_on_the_card_does(name, tmp_path, monkeypatch):
     monkeypatch.setattr(pinned_memory, "_SLAB_BYTES", 1 << 20)
     family, options = PREFIXES[name]
-    model = checkpoint(family, tmp_path, options, max_position_embeddings=1024)
+    # The tiny DeepSeek's own YaRN ends at 512 positions.
+    rope = (
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}} if "deep" in family else {}
+    )
+    model = checkpoint(family, tmp_path, options, max_position_embeddings=1024, **rope)
     options = {"enable_prefix_caching": True, "max_model_len": 1024, **options}
     with engine(model, kv_offloading_size=0.05, **options) as llm:
         runner, prompts = model_runner(llm), random_prompts(900, 601)

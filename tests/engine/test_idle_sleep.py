@@ -19,7 +19,7 @@ IDLE_SECONDS = 0.3
 
 class Client(httpx.Client):
     def complete(self):
-        body = {"prompt": random_prompts(9)[0], "max_tokens": 4, "temperature": 0, "logprobs": 0}
+        body = {"prompt": random_prompts(40)[0], "max_tokens": 4, "temperature": 0, "logprobs": 0}
         return self.post("/v1/completions", json=body)
 
     def reply(self):
@@ -42,15 +42,16 @@ class Client(httpx.Client):
             assert time.monotonic() < deadline
 
 
-@pytest.fixture(scope="module", params=[1, slow(2)], ids=["one card", "two cards"])
+@pytest.fixture(scope="module", params=[None, slow("tensor"), slow("pipeline")])
 def server(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("server")
-    tiny_model("qwen3", directory)
+    tiny_model("qwen3", directory, num_hidden_layers=3)
     tiny_processor().tokenizer.save_pretrained(directory)
-    settings = {"sleep_after_minutes": IDLE_SECONDS / 60, "sleep_level": request.param}
+    ranks = 2 if request.param else 1
+    settings = {"sleep_after_minutes": IDLE_SECONDS / 60, "sleep_level": ranks}
     arguments = [
         f"--additional-config={json.dumps(settings)}",
-        f"--tensor-parallel-size={request.param}",
+        f"--{request.param or 'tensor'}-parallel-size={ranks}",
         *("--max-model-len=64", "--max-num-seqs=2", "--kv-cache-memory-bytes=4000000"),
         *("--kv-offloading-size=0.01", "--block-size=16", "-cc.mode=0"),
         "--worker-cls=tests.engine.taken_card.Worker",
@@ -61,8 +62,9 @@ def server(request, tmp_path_factory):
         serving(directory, directory / "log", *arguments, **variables) as server,
         Client(base_url=server.await_health().url, timeout=300) as client,
     ):
-        client.taken, client.log, client.ranks = taken, server.log, request.param
-        client.expected = client.reply()
+        client.taken, client.log, client.ranks = taken, server.log, ranks
+        client.reply()
+        client.expected = client.reply()  # from a cached prefix, which the host keeps
         yield client
 
 

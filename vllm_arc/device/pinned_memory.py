@@ -31,7 +31,7 @@ def empty(size: int) -> Tensor:
     where = device.torch_device
     storage = torch._C._construct_storage_from_data_pointer(signed(owner.data_ptr()), where, size)
     _owners[storage] = owner
-    return torch.empty(0, dtype=torch.uint8, device=where).set_(storage, 0, (size,), (1,))
+    return torch.empty(0, dtype=torch.uint8, device=where).set_(storage)
 
 
 def slabs(rows: int, size: int) -> list[Tensor]:

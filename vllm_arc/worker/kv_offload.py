@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.v1.kv_offload.base import DevicePointers, OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
@@ -76,12 +77,14 @@ class ArcOffloadingSpec(CPUOffloadingSpec):
 
     def get_worker(self, kv_caches: Any) -> OffloadingWorker:
         size = self.kv_bytes_per_chunk // self.config.parallel.world_size // 16 * 16
-        if not self.num_chunks:
+        # The scheduler counts the chunks by the first stage's layers, and another may have more.
+        count = get_pp_group().broadcast_object(self.num_chunks)
+        if not count:
             raise ValueError(
                 "--kv-offloading-size has no room for one block of this model's KV cache, which "
                 f"takes {self.kv_bytes_per_chunk / 2**30:.3g} GiB. Raise it."
             )
-        if (wanted := self.num_chunks * size) > (ram := host_memory.available()):
+        if (wanted := count * size) > (ram := host_memory.available()):
             raise ValueError(
                 f"--kv-offloading-size needs {wanted / 2**30:.1f} GiB of RAM for this card, but "
                 f"only {ram / 2**30:.1f} GiB is available beside the model. Lower it."
@@ -91,4 +94,4 @@ class ArcOffloadingSpec(CPUOffloadingSpec):
             wanted / 2**30,
             self.cpu_info.cpu_kv_cache_size_tokens or 0,
         )
-        return HostPages(self.num_chunks, size, kv_caches.tensors[0].tensor.untyped_storage())
+        return HostPages(count, size, kv_caches.tensors[0].tensor.untyped_storage())
