@@ -543,6 +543,14 @@ def _probes() -> Iterator[Instance]:
         )
 
 
+def _staging() -> Iterator[Instance]:
+    header = "staging/slots.hpp"
+    yield Instance("publish_slot", header, "PublishSlot")
+    yield Instance("gather_slots", header, "GatherSlots")
+    for dtype in (*DTYPES, "f32"):
+        yield _typed("sum_slots", header, "SumSlots", dtype)
+
+
 def instances(target: Target) -> list[Instance]:
     """Returns every kernel instance that is built for `target`."""
     found = list(_repacking())
@@ -550,5 +558,5 @@ def instances(target: Target) -> list[Instance]:
         found += [*_attention(target, dtype), *_gemm(target, dtype), *_fused(target, dtype)]
         found += [*_tiled_gemms(target, dtype), *_moe(target, dtype), *_gated_delta(target, dtype)]
         found += _mamba(target, dtype)
-    found += [*_moe_dispatch(), *_runner(), *_probes()]
+    found += [*_moe_dispatch(), *_runner(), *_staging(), *_probes()]
     return found + [one for change in target.alternatives for one in _alternatives(found, change)]

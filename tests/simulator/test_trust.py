@@ -37,7 +37,8 @@ TYPES = {
 def test_the_generic_kernels(card, everything):
     """They use no XMX, and the SYCL CPU device runs the same modules."""
     some = checks.checks((torch.bfloat16,), 64, experts=True, hybrid=True, mamba=True)
-    chosen = checks.checks() if everything else [c for c in some if c.quick or c.family == "probes"]
+    some = [c for c in some if c.quick or c.family in ("probes", "staging")]
+    chosen = checks.checks() if everything else some
     with devices.using(f"{card}-generic") as device:
         assert [result for result in map(checks.run, chosen) if result.problem] == []
     families = {kernel.name: kernel.family for kernel in device.manifest.kernels.values()}

@@ -18,7 +18,17 @@ from vllm_arc.ops.mamba import kernel_names as mamba_kernels
 from vllm_arc.ops.moe import adapters
 from vllm_arc.ops.tensors import suffix
 from vllm_arc.ops.weight_formats import INT4, WEIGHT_FORMATS
-from vllm_arc.selftest.problems import attention, fused, gdn, gemm, library, moe, probes, runner
+from vllm_arc.selftest.problems import (
+    attention,
+    fused,
+    gdn,
+    gemm,
+    library,
+    moe,
+    probes,
+    runner,
+    staging,
+)
 from vllm_arc.selftest.problems.mamba import mamba_layer
 from vllm_arc.selftest.problems.operands import Pairs
 from vllm_arc.selftest.runner_examples import EXAMPLES
@@ -213,6 +223,8 @@ def _of_dtype(
     yield check("fused", "rotary and cache write", fused.rope, names, True)
     names = [instance_name(op, dtype) for op in ("block_convolution", "score_edges")]
     yield check("fused", "DFlash2's layers", fused.dflash_layers, names)
+    names = ["publish_slot", "gather_slots", instance_name("sum_slots", dtype)]
+    yield check("staging", "host staging", staging.collectives, names)
     yield check(
         "runner", "greedy sampling", runner.sampler, [instance_name("count_nans", dtype)], True
     )
@@ -239,6 +251,8 @@ def _without_dtype(experts: bool) -> Iterator[Check]:
     yield check("chat sampling, f32", partial(runner.chat, torch.float32), names)
     names = [instance_name("top_logprobs", "f32")]
     yield check("logprobs, f32", partial(runner.logprobs, torch.float32), names)
+    in_f32, sums = partial(staging.collectives, torch.float32), instance_name("sum_slots", "f32")
+    yield Check("staging", "host staging, f32", None, in_f32, kernels=(sums,))
     for what, problem in (
         ("chained loads", probes.chases),
         ("streamed loads", probes.stream),

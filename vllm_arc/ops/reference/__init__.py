@@ -40,6 +40,7 @@ from vllm_arc.ops.reference.sampling import (
     top_k_top_p,
     top_logprobs,
 )
+from vllm_arc.ops.reference.staging import sum_of_ranks
 
 __all__ = [
     "adapted_expert_mlp",
@@ -70,6 +71,7 @@ __all__ = [
     "round_to_int4",
     "route",
     "score_edges",
+    "sum_of_ranks",
     "top_k_top_p",
     "top_logprobs",
     "write_cache",
