@@ -81,6 +81,11 @@ sycl::kernel build(sycl::queue& queue, const nb::bytes& module, const std::strin
       .ext_oneapi_get_kernel(symbol);
 }
 
+uintptr_t level_zero_context(uintptr_t queue) {
+  return reinterpret_cast<uintptr_t>(
+      sycl::get_native<sycl::backend::ext_oneapi_level_zero>(queue_at(queue).get_context()));
+}
+
 void submit(sycl::queue& queue, const sycl::kernel& kernel, size_t groups, size_t threads,
             const std::byte* arguments, size_t bytes) {
   // Pointers inside the struct stay resident: the runtime turns indirect access on for every
@@ -186,6 +191,7 @@ NB_MODULE(_launcher, module) {
   nb::set_leak_warnings(false);
   module.def("cpu_queue", &arc::cpu_queue);
   module.def("describe", &arc::describe);
+  module.def("level_zero_context", &arc::level_zero_context);
   arc::Recording::bind<const sycl::kernel*>(module);
   module.def("repeat", &arc::repeat, nb::arg("queue"), nb::arg("launches"),
              nb::arg("blocking") = true);

@@ -51,6 +51,14 @@ class CudaDevice(GpuDevice):
         torch._C._cuda_clearCublasWorkspaces()  # oneDNN keeps none in torch's allocator
         super().release_cached_memory()
 
+    def _map(self, address, size):
+        self.synchronize()  # makes the context current
+        portable_and_mapped = 3
+        torch.cuda.check_error(
+            torch.cuda.cudart().cudaHostRegister(address, size, portable_and_mapped)
+        )
+        return address
+
     def _launcher(self):
         return _launcher()
 

@@ -122,6 +122,21 @@ class Device(ABC):
         """Returns the card's address, as in 0000:03:00.0, if it is an Intel card on the bus."""
         return None
 
+    @property
+    def uuid(self) -> str:
+        """Returns what tells this card from others of its kind. An Intel GPU's holds its slot."""
+        return ""
+
+    @property
+    def can_preempt(self) -> bool:
+        """Returns whether the device can stop a running thread, to let other work through."""
+        return True
+
+    @property
+    def longest_spin(self) -> float:
+        """Returns the seconds for which a kernel may wait for another card."""
+        return 10.0
+
     def in_order_of_preference(self) -> list[int]:
         """Returns the indices that select() takes, the best device first."""
         return [0]
@@ -163,6 +178,17 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def synchronize_stream(self) -> None:
+        """Waits for the current stream alone."""
+        self.synchronize()
+
+    def map_host_memory(self, memory: torch.Tensor) -> torch.Tensor:
+        """Pins `memory`, which is whole pages of uint8, and returns it as kernels can take it.
+
+        It stays mapped until the process ends.
+        """
+        return memory
 
     @abstractmethod
     def seed(self, seed: int) -> None: ...

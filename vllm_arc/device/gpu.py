@@ -14,7 +14,7 @@ from vllm_arc.device.cards import OFFERED_SHARE
 from vllm_arc.device.errors import DeviceError
 from vllm_arc.device.gpu_graph import GpuGraph, GpuLaunchList, SyclGraph
 from vllm_arc.device.graphs import Graph
-from vllm_arc.device.memory_pool import MemoryPool
+from vllm_arc.device.memory_pool import MemoryPool, signed
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -29,6 +29,7 @@ class GpuDevice(Device):
     is_gpu = True
     _has_warned = False
     _own_share: ClassVar[float | None] = None  # the limit that limit_memory() set last
+    _mapped: ClassVar[list[torch.Tensor]] = []  # host memory that must outlive the driver's mapping
 
     @functools.cached_property
     def _index(self) -> int:
@@ -60,6 +61,26 @@ class GpuDevice(Device):
 
     def synchronize(self) -> None:
         self.api.synchronize(self._index)
+
+    def synchronize_stream(self) -> None:
+        self.api.current_stream(self._index).synchronize()
+
+    @property
+    def uuid(self) -> str:
+        return str(self.api.get_device_properties(self._index).uuid)
+
+    def _map(self, address: int, size: int) -> int:
+        """Has the driver map those bytes of host memory, and returns their address on the card."""
+        raise NotImplementedError
+
+    def map_host_memory(self, memory: torch.Tensor) -> torch.Tensor:
+        address = self._map(memory.data_ptr(), memory.nbytes)
+        self._mapped.append(memory)
+        storage = torch._C._construct_storage_from_data_pointer(
+            signed(address), self.torch_device, memory.nbytes
+        )
+        empty = torch.empty(0, dtype=torch.uint8, device=self.torch_device)
+        return empty.set_(storage, 0, memory.shape, memory.stride())
 
     def seed(self, seed: int) -> None:
         self.api.manual_seed_all(seed)

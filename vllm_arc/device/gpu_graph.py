@@ -99,6 +99,8 @@ class SyclGraph(_LauncherGraph):
 class GpuLaunchList(_LauncherGraph, LaunchList):
     """A launch list on a GPU. It holds only the addresses of its tensors, which the pool keeps."""
 
+    runs_while_captured = True
+
     def _new_recorder(self) -> Recorder:
         return Recorder(self._launcher, _unowned_on_a_gpu)
 

@@ -1,6 +1,7 @@
 """Graphs: device work that is captured once and then replayed, in full or piecewise."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
@@ -15,6 +16,8 @@ class Graph(ABC):
     """A list of steps to replay: captured pieces, and the calls that run between them."""
 
     _capturing: ClassVar["Graph | None"] = None
+    # Whether our launches also run while they are captured.
+    runs_while_captured: ClassVar[bool] = False
 
     def __init__(self, piecewise: bool) -> None:
         self._piecewise = piecewise
@@ -22,6 +25,7 @@ class Graph(ABC):
         # Whether the captured code also computes on host tensors, with the same results each time.
         self.has_host_work = False
         self.steps: list[Callable[[], object]] = []
+        self._announced: Counter[Callable[[int], None]] = Counter()  # in the open piece
 
     @abstractmethod
     def _begin(self) -> None:
@@ -38,6 +42,8 @@ class Graph(ABC):
     def _set_open(self, wanted: bool) -> None:
         if self._open != wanted:
             self._open = False
+            self.steps += [partial(function, count) for function, count in self._announced.items()]
+            self._announced.clear()
             self._begin() if wanted else self._end()
             self._open = wanted
 
@@ -56,6 +62,23 @@ class Graph(ABC):
     def replay(self) -> None:
         for step in self.steps:
             step()
+
+
+def is_capturing() -> bool:
+    """Returns whether work that is queued now goes into a graph."""
+    return Graph._capturing is not None and Graph._capturing._open
+
+
+def announce(function: Callable[[int], None]) -> None:
+    """Makes each replay call `function(count)` before it queues the piece that is being captured.
+
+    `count` is how often that piece has announced the function.
+    """
+    graph = Graph._capturing
+    assert graph is not None
+    graph._announced[function] += 1
+    if graph.runs_while_captured:
+        function(1)
 
 
 def outside_graphs(function: Callable[..., None], *tensors: torch.Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""Lists the GPUs through Level Zero itself, below SYCL and torch.
+"""What only Level Zero itself offers, below SYCL and torch: its list of GPUs, and mapped memory.
 
 A broken driver can crash or hang its caller, and a started one does not survive a fork.
 """
@@ -6,13 +6,15 @@ A broken driver can crash or hang its caller, and a started one does not survive
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from ctypes import byref, c_char, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
 from vllm_arc.device.errors import DeviceError
 
 _INIT_GPU_ONLY = 1
 _STRUCTURE_DEVICE_PROPERTIES = 3
+_STRUCTURE_HOST_ALLOCATION = 0x16
+_STRUCTURE_SYSTEM_MEMORY = 0x20037
 _STRUCTURE_PCI_PROPERTIES = 0x10008
 _TYPE_GPU = 1
 _FLAG_INTEGRATED = 1
@@ -49,6 +51,18 @@ class _PciProperties(ctypes.Structure):
         ("address", c_uint32 * 4),
         ("unread", c_uint64 * 2),
     )
+
+
+class _SystemMemory(ctypes.Structure):
+    """ze_external_memmap_sysmem_ext_desc_t"""
+
+    _fields_ = (("stype", c_uint32), ("next", c_void_p), ("address", c_void_p), ("size", c_uint64))
+
+
+class _HostAllocation(ctypes.Structure):
+    """ze_host_mem_alloc_desc_t"""
+
+    _fields_ = (("stype", c_uint32), ("next", c_void_p), ("flags", c_uint32))
 
 
 class Gpu(NamedTuple):
@@ -102,3 +116,18 @@ def gpus() -> Iterator[Gpu]:
                 listed.append((place, found.device_id, integrated))
     for number, (_, device_id, integrated) in enumerate(sorted(listed, key=lambda gpu: gpu[0])):
         yield Gpu(number, device_id, integrated)
+
+
+def map_host_memory(context: int, address: int, size: int) -> int:
+    """Makes whole pages of this process a host allocation of `context`, and returns its address.
+
+    SYCL has a call for this only from 2026.2 on, whereas the driver has had it since 25.40.
+    """
+    pages = _SystemMemory(_STRUCTURE_SYSTEM_MEMORY, None, address, size)
+    wanted, mapped = (
+        _HostAllocation(_STRUCTURE_HOST_ALLOCATION, ctypes.addressof(pages)),
+        c_void_p(),
+    )
+    allocate = ctypes.CDLL("libze_loader.so.1").zeMemAllocHost
+    _call(allocate, c_void_p(context), byref(wanted), c_size_t(size), c_size_t(0), byref(mapped))
+    return mapped.value or 0

@@ -23,6 +23,14 @@ def wall_seconds(action: Callable[[], object], wait: bool = True) -> float:
     return time.perf_counter() - start
 
 
+def copy_bandwidth() -> float:
+    """Returns a copy's bandwidth in GB/s. The data is random, as some cards compress memory."""
+    source = torch.rand(1 << 25, device=current_device().torch_device)
+    target = torch.empty_like(source)
+    fastest = min(wall_seconds(lambda: target.copy_(source)) for _ in range(20))
+    return 2 * source.nbytes / fastest / 1e9
+
+
 def capture_calls(graph: Graph, calls: Sequence[Callable[[], object]]) -> None:
     """Captures calls that are only timed, so that their results do not matter."""
 

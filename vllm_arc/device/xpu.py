@@ -92,6 +92,23 @@ class XpuDevice(GpuDevice):
         torch.xpu.init()
         return self._launcher().describe(self._queue_getter()()).get("pci_address")
 
+    @property
+    def can_preempt(self) -> bool:
+        return self.card.target == "xe2"
+
+    @property
+    def longest_spin(self) -> float:
+        """Stays well under the times after which Linux resets a card.
+
+        Those are 5 s for a job, and 640 ms for work that does not yield to other work.
+        """
+        return 2.0 if self.can_preempt else 0.25
+
+    def _map(self, address: int, size: int) -> int:
+        torch.xpu.init()
+        context = self._launcher().level_zero_context(self._queue_getter()())
+        return level_zero.map_host_memory(context, address, size)
+
     def supported_graphs(self) -> tuple[str, ...]:
         """Asks the queue.
 
