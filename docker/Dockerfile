@@ -56,9 +56,10 @@ ENV VLLM_ARC_DEVICE=cpu
 USER 10001
 
 FROM server AS xpu
+# oneCCL's transport needs libatomic.
 RUN --mount=source=docker/install-system,target=/install-system \
     --mount=from=driver,source=/driver,target=/driver \
-    /install-system /driver/*.deb
+    /install-system /driver/*.deb libatomic1
 COPY --from=packages-xpu /opt/venv /opt/venv
 ENV VLLM_ARC_DEVICE=xpu
 USER 10001

@@ -13,6 +13,7 @@ from pathlib import Path
 # csrc/xe/spirv.hpp names built-ins that differ between releases, so an icpx on PATH is not used.
 DPCPP_VERSION = "2025.3.2"
 LLAMA_CPP_BUILD = 9222
+ONECCL_WHEELS = "oneccl==2022.1.2", "impi-rt==2021.19.3", "modified-libfabric==2.6.14"
 CHECKERS = {"docker-compose": "5.5.1", "shellcheck": "0.11.0"}
 
 
@@ -89,6 +90,18 @@ def ocloc() -> Path:
                     "later, and set OCLOC."
                 )
     return wrapper
+
+
+def oneccl() -> Path:
+    """Returns the site-packages of a prefix that holds only PyPI's oneCCL and its transport."""
+    prefix = cache_directory() / ONECCL_WHEELS[0].replace("==", "-")
+    with _locked("oneccl"):
+        if not (complete := prefix / ".complete").exists():
+            print(f"Fetching oneCCL (900 MB, once) into {prefix}", flush=True)
+            install = "pip", "install", "--quiet", "--no-deps", "--ignore-installed", "--prefix"
+            subprocess.run([sys.executable, "-m", *install, prefix, *ONECCL_WHEELS], check=True)
+            complete.touch()
+    return next(prefix.glob("lib/python*/site-packages"))
 
 
 def gpu_driver() -> Path:

@@ -78,7 +78,8 @@ def test_the_final_images_have_no_compiler_and_no_root(target):
         stage, body = STAGES[stage]
         steps = body + steps
     installed = re.findall(r" /install-system (.*)", steps)
-    assert set(" ".join(installed).split()) <= {"python3", "ca-certificates", "/driver/*.deb"}
+    allowed = {"python3", "ca-certificates", "/driver/*.deb", "libatomic1"}
+    assert set(" ".join(installed).split()) <= allowed
     assert re.findall(r"^USER (.*)", steps, re.M) == ["10001"]
     assert f"VLLM_ARC_DEVICE={target}" in steps
 

@@ -120,6 +120,10 @@ class Card {
     return -1;
   }
 
+  void store(u64 address, u64 value, int bytes = 8) {
+    if (char* to = host_address(address)) memcpy(to, &value, bytes);
+  }
+
  private:
   struct Mapping {
     u64 bytes;
@@ -233,10 +237,6 @@ class Card {
     return address - start < mapping.bytes ? mapping.host + (address - start) : nullptr;
   }
 
-  void store(u64 address, u64 value, int bytes = 8) {
-    if (char* to = host_address(address)) memcpy(to, &value, bytes);
-  }
-
   // The commands' names are those of Intel's programmer's reference manuals.
   void walk_batch(u64 address) {
     enum { kBatchEnd = 0x0a, kStoreData = 0x20, kFlush = 0x26, kBatchStart = 0x31 };
@@ -323,6 +323,9 @@ int open_path(const char* path, int flags, int mode) {
 }  // namespace
 
 extern "C" {
+
+// Does what a kernel's store to that address would: nothing, unless the driver has bound it.
+void stand_in_store(int card, u64 address, u64 value) { cards()[card].store(address, value); }
 
 int open(const char* path, int flags, ...) {
   va_list rest;

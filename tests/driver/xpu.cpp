@@ -84,6 +84,10 @@ void* allocate(sycl::queue* queue, size_t bytes) {
 
 void release(sycl::queue* queue, void* memory) { sycl::free(memory, *queue); }
 
+int is_host(sycl::queue* queue, void* pointer) {
+  return sycl::get_pointer_type(pointer, queue->get_context()) == sycl::usm::alloc::host;
+}
+
 void finish(sycl::queue* queue) { queue->wait_and_throw(); }
 
 // Null if the runtime refuses.

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
@@ -83,3 +84,30 @@ def await_workers(parallel: Any, rank: int, address: str) -> dist.Store | None:
     if store is not None:
         roll_call(store, "the start", own, range(size))
     return store
+
+
+@dataclass
+class Group:
+    """Some ranks that choose a link together. All of them make the same calls in the same order."""
+
+    kind: str  # as vLLM names it, such as "tp"
+    members: list[int]  # their global ranks
+    rank: int  # this process's place among them
+    store: dist.Store
+    on_one_machine: bool = True
+    _steps: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def next_store(self) -> dist.Store:
+        """Returns a part of the store that is the same on every rank, and still empty."""
+        self._steps += 1
+        return dist.PrefixStore(f"arc/{self.kind}/{self.members[0]}/{self._steps}", self.store)
+
+    def exchange(self, step: str, answer: Any) -> list[Any]:
+        """Returns every rank's `answer`."""
+        # This waits for two timeouts, since another rank may spend one on a hung link.
+        own = self.members[self.rank]
+        return roll_call(self.next_store(), f"{step} ({self.kind})", own, self.members, answer, 2)
