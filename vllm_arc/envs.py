@@ -9,6 +9,7 @@ DEVICES = ("auto", "xpu", "cpu")
 KERNELS = ("auto", "xe2", "xehpg", "generic")
 GRAPHS = ("auto", "native", "sycl", "list")
 TUNE = ("auto", "stored", "off", "short", "full", "again")
+COLLECTIVES = ("auto", "host", "peer", "kernels", "copies")
 _NO_LIMIT = 1e6  # seconds; the longest timeout, which also stands for none
 
 
@@ -51,8 +52,13 @@ def tune() -> str:
 
 
 def collectives() -> str:
-    """Returns "host" if ranks must communicate through host memory, and otherwise "auto"."""
-    return _choice("VLLM_ARC_COLLECTIVES", ("auto", "host"))
+    """Returns which links between cards are tried: one of `COLLECTIVES`."""
+    return _choice("VLLM_ARC_COLLECTIVES", COLLECTIVES)
+
+
+def collective_graphs() -> bool:
+    """Returns whether a step's graph may hold its collectives."""
+    return _choice("VLLM_ARC_COLLECTIVE_GRAPHS", ("auto", "off")) == "auto"
 
 
 def _seconds(name: str) -> float | None:
@@ -97,4 +103,5 @@ VARIABLES: dict[str, Callable[[], object]] = {
     "VLLM_ARC_STEP_TIMEOUT": step_timeout,
     "VLLM_ARC_RANK_TIMEOUT": rank_timeout,
     "VLLM_ARC_COLLECTIVES": collectives,
+    "VLLM_ARC_COLLECTIVE_GRAPHS": collective_graphs,
 }

@@ -1,11 +1,14 @@
+import os
+
 import pytest
 import torch
 
-from tests.support import gguf_files
+from tests.support import devices, gguf_files
 from tests.support.checkpoints import block_fp8, gpt_oss_mxfp4, vllm_packed, with_separate_experts
 from tests.support.engines import engine, generate, tiny_model
 from tests.support.images import tiny_processor
 from tests.support.parity import FP16_ERROR
+from tests.support.servers import ROOT
 
 NEW_TOKENS = 10
 GATES = ("lm_head", "in_proj_a", "in_proj_b")
@@ -48,9 +51,17 @@ GGUF_FILES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def ranks_share_the_gpu(monkeypatch):
+    if devices.REHEARSING:
+        paths = ROOT / "tests/rehearsal/site", ROOT, os.environ.get("PYTHONPATH", ROOT)
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
+
+
 @pytest.fixture
 def checkpoint(request, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ARC_SELFTEST", "off")
+    monkeypatch.setenv("VLLM_ARC_COLLECTIVES", "kernels")  # or else the clock would choose
     monkeypatch.setenv("ZE_AFFINITY_MASK", "2,3")
     if request.param in GGUF_FILES:
         family, changes = GGUF_FILES[request.param]

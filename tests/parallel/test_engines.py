@@ -1,7 +1,9 @@
 """Two ranks give what one process gives."""
 
 import contextlib
+import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -17,7 +19,7 @@ from tests.parallel.conftest import GGUF_FILES, MODELS, NEW_TOKENS
 from tests.support.engines import engine, generate, random_prompts
 from tests.support.marks import slow
 from tests.support.servers import ROOT, free_port, serving
-from vllm_arc import envs
+from vllm_arc import cli, envs
 
 PROMPTS = random_prompts(3, 12, 90, 30)
 SPLITS = {
@@ -95,8 +97,59 @@ def first_of_two_machines():
 def test_one_machine(split, checkpoint, assert_as_one_process):
     replies, reports = replies_and_reports(checkpoint, **SPLITS[split])
     assert [report["mask"] for report in reports] == ["2", "3"]
-    assert ("all-reduce x1: gloo" in reports[0]["kernels"]) == (split != "pp")
+    for report in reports:
+        assert ("all-reduce x1: host staging by kernels" in report["kernels"]) == (split != "pp")
+        assert report["collectives in graphs"] == (report["fused norms"] > 0) == (split != "pp")
+        assert report["pipeline"] == ("host staging through gloo" if split == "pp" else None)
     assert_as_one_process(replies)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
+@pytest.mark.parametrize("split", ["tp", "pp"])
+def test_the_peer_path(split, checkpoint, assert_as_one_process, monkeypatch):
+    monkeypatch.setenv("VLLM_ARC_COLLECTIVES", "peer")
+    replies, (report, _) = replies_and_reports(checkpoint, **SPLITS[split])
+    assert report["pipeline"] == "gloo" if split == "pp" else "x1: gloo" in report["kernels"]
+    assert_as_one_process(replies)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
+@pytest.mark.parametrize(
+    ("worker", "said"),
+    [
+        ("FailsInACapture", "It cannot be recorded"),
+        ("ReplaysWrongly", "differs from an eager step"),
+    ],
+)
+def test_a_bad_capture_keeps_the_pieces(worker, said, checkpoint, assert_as_one_process, capfd):
+    replies, reports = replies_and_reports(checkpoint, worker, **SPLITS["tp"])
+    assert not any(report["collectives in graphs"] for report in reports)
+    assert re.search(f"Graphs cannot hold the collectives.*{said}", "".join(capfd.readouterr()))
+    assert_as_one_process(replies)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
+def test_the_commands_take_two_ranks(checkpoint, capfd, monkeypatch):
+    monkeypatch.setenv("VLLM_ARC_TUNE", "off")  # so that it is put back
+    options = "--json", "--", "--tensor-parallel-size=2", "--enforce-eager", "--dtype=float16"
+    assert cli.main(["bench", str(checkpoint), "--pairs", "8-4", "--rounds", "1", *options]) == 0
+    result = json.loads(capfd.readouterr().out)
+    assert result["card"].startswith("2 x ") and result["bandwidth"].endswith(" in all")
+    assert result["rows"][0]["tokens_per_second"] > 0 and result["rows"][0]["peak_memory_gib"] > 0
+    small = "--max-model-len=8", "--max-num-seqs=1", "--max-num-batched-tokens=8"
+    assert cli.main(["tune", str(checkpoint), *options, *small, SERVER[-1]]) == 0
+    ranks = json.loads(capfd.readouterr().out)["ranks"]
+    assert [(rank["problem"], bool(rank["steps"])) for rank in ranks] == [(None, True)] * 2
+
+
+@pytest.mark.parametrize("command", ["bench", "tune"])
+def test_the_commands_refuse_data_parallelism(command, tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("VLLM_ARC_TUNE", "off")
+    assert cli.main([command, str(tmp_path), "--", "--data-parallel-size=2"]) == 1
+    assert "Leave out --data-parallel-size" in capfd.readouterr().err
 
 
 @pytest.mark.slow
@@ -125,12 +178,12 @@ def test_four_ranks(checkpoint, assert_as_one_process, monkeypatch):
 
 
 @pytest.mark.parametrize("checkpoint", ["int4-hybrid-moe"], indirect=True)
-def test_a_flipped_byte_means_host_staging(checkpoint, assert_as_one_process, capfd):
+def test_a_flipped_byte_means_host_staging(checkpoint, assert_as_one_process, capfd, monkeypatch):
+    monkeypatch.setenv("VLLM_ARC_COLLECTIVES", "peer")
     replies, reports = replies_and_reports(checkpoint, "FlipsAByte", **SPLITS["tp"])
     assert all("host staging through shared memory" in report["kernels"] for report in reports)
-    assert "on its rank 1 it gives wrong bytes in an all-reduce of 1 MiB" in "".join(
-        capfd.readouterr()
-    )
+    said = "on its rank 1 it gives wrong values in an all-reduce 25 of 25 times at 10 KiB"
+    assert said in "".join(capfd.readouterr())
     assert_as_one_process(replies)
 
 

@@ -27,6 +27,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("main_device")]
 @pytest.fixture(autouse=True)
 def no_selftest(monkeypatch):
     monkeypatch.setenv("VLLM_ARC_SELFTEST", "off")
+    monkeypatch.setenv("VLLM_ARC_COLLECTIVES", "kernels")
 
 
 def test_adapters(tmp_path):

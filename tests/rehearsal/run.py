@@ -49,6 +49,12 @@ def stages():
             *("env", "VLLM_ARC_GRAPHS=list", *PYTEST, *PRINTED, "-k", "not triton"),
             *(f"tests/engine/test_{name}.py" for name in ("decode_step", "parity", "speculation")),
         ],
+        # NCCL refuses two ranks on one GPU, so only host staging can be rehearsed.
+        "links": [*PYTEST, "tests/parallel/test_links.py", "tests/parallel/test_trials.py"],
+        "two-ranks": [
+            *(*PYTEST, "-n3", "--dist=load", "tests/parallel/test_engines.py", "-k"),
+            "(one_machine and (dense or hybrid) and not gguf) or bad_capture",
+        ],
         "tuning": [*PYTEST, "tests/tuning"],
         "first-start": [*PYTEST, "tests/engine/test_first_start.py"],
         **{

@@ -1,6 +1,6 @@
 """What passes between pipeline stages: a step's activations forward, and its tokens back.
 
-Both are small and go through the host, so a pipeline needs neither peer access nor oneCCL.
+The activations take the group's link. The tokens are few, and always go through the host.
 """
 
 from typing import Any
@@ -11,23 +11,38 @@ from torch import Tensor
 from vllm.sequence import IntermediateTensors
 from vllm.v1.worker.gpu.pp_utils import PendingRecv, PPHandler, compute_need_sampled_mask
 
+from vllm_arc.device import current_device
+
 
 class Activations:
-    """Sends a stage's intermediate tensors to the next stage, through gloo."""
+    """Sends a stage's intermediate tensors to the next stage. Their shapes go ahead, by gloo."""
 
     def __init__(self) -> None:
         self._sending: list[Any] = []
 
     def send(self, tensors: dict[str, Tensor], group: Any) -> None:
-        # The tensors are copied, since the next replay of a graph overwrites them.
-        on_host = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         for handle in self._sending:
             handle.wait()
-        group._pending_isends.clear()  # gloo's handles never report that they are complete
-        self._sending = group.isend_tensor_dict(on_host)
+        device, link, to = current_device(), group.device_communicator.link, group.rank_in_group + 1
+        # On the peer path the next stage's card spins from when it has the shapes until the tensors
+        # come, which a card that cannot be preempted must not do for a whole step.
+        if not device.can_preempt:
+            device.synchronize_stream()
+        layouts = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+        self._sending = [group.isend_object(layouts, dst=to)]
+        # A link sends a copy, so the next replay of a graph may overwrite the tensors.
+        self._sending += [link.send(t.contiguous(), to) for t in tensors.values() if t.numel()]
 
     def recv(self, group: Any) -> IntermediateTensors:
-        return IntermediateTensors(group.recv_tensor_dict())
+        link, source = group.device_communicator.link, group.rank_in_group - 1
+        tensors = {
+            name: torch.empty(shape, dtype=dtype, device=current_device().torch_device)
+            for name, (shape, dtype) in group.recv_object(src=source).items()
+        }
+        for tensor in tensors.values():
+            if tensor.numel():
+                link.receive(tensor, source)
+        return IntermediateTensors(tensors)
 
 
 class SampledTokens(PPHandler):

@@ -20,10 +20,11 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_arc import envs
 from vllm_arc.config import modalities, recurrent, sizing
-from vllm_arc.device import DeviceError, current_device, watchdog
+from vllm_arc.device import DeviceError, current_device, timing, watchdog
 from vllm_arc.gguf.paths import file_of
 from vllm_arc.ops.arrivals import arrival_counters
 from vllm_arc.parallel import affinity, communicator, pipeline, rendezvous
+from vllm_arc.parallel.link_check import Workload
 from vllm_arc.patches import on_demand
 from vllm_arc.selftest import startup_gate
 from vllm_arc.utils.progress import waiting
@@ -64,10 +65,18 @@ class _OutputWithDeadline(AsyncModelRunnerOutput):
 
     def get_output(self) -> Any:
         with watchdog.deadline("a step"):
-            return self._output.get_output()
+            output = self._output.get_output()
+        communicator.raise_if_failed()
+        return output
 
     def get_kv_connector_output(self) -> Any:
         return self._output.get_kv_connector_output()
+
+
+def _watched(output: Any) -> Any:
+    """Returns a step's output, but never one that a failed collective has spoilt."""
+    communicator.raise_if_failed()
+    return _OutputWithDeadline(output) if isinstance(output, AsyncModelRunnerOutput) else output
 
 
 class ArcWorker(Worker):
@@ -126,7 +135,9 @@ class ArcWorker(Worker):
             init_worker_distributed_environment(
                 self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
             )
-        communicator.connect_groups()
+        dtype, tokens = self.model_config.dtype, self.scheduler_config.max_num_batched_tokens
+        activations = tokens * self.model_config.get_hidden_size() * dtype.itemsize
+        communicator.connect_groups(Workload(dtype, activations))
         if self.parallel_config.pipeline_parallel_size > 1:
             self._pp_transport = pipeline.Activations()
         set_random_seed(self.model_config.seed)
@@ -244,9 +255,24 @@ class ArcWorker(Worker):
         """Returns what `vllm-arc tune` prints of this rank."""
         return self.tuned_plans.results()
 
+    def peak_memory(self) -> int:
+        """Returns the most bytes that this rank has held, for `vllm-arc bench`."""
+        return current_device().peak_memory()
+
+    def bandwidth_facts(self) -> dict[str, Any]:
+        """Returns what `vllm-arc bench` needs to tell this rank's share of its bandwidth."""
+        card = current_device().card
+        return {
+            "card": card.name,
+            "bandwidth": card.bandwidth or timing.copy_bandwidth(),
+            "is_rated": bool(card.bandwidth),
+            "weight_bytes": self.model_runner.kernel_report.weight_bytes,
+        }
+
     def execute_model(self, scheduler_output: Any) -> Any:
         with watchdog.deadline("a step"):
-            return super().execute_model(scheduler_output)
+            output = super().execute_model(scheduler_output)
+        return _watched(output)
 
     def execute_dummy_batch(self, *args: Any, **kwargs: Any) -> Any:
         with watchdog.deadline("a step for the other ranks' sake"):
@@ -255,7 +281,7 @@ class ArcWorker(Worker):
     def sample_tokens(self, grammar_output: Any) -> Any:
         with watchdog.deadline("a step"):
             output = super().sample_tokens(grammar_output)
-        return _OutputWithDeadline(output) if isinstance(output, AsyncModelRunnerOutput) else output
+        return _watched(output)
 
     def card_readings(self) -> dict[str, Any]:
         return self._readings.read(is_asleep=bool(self._sleep.parked))

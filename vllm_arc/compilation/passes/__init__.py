@@ -12,6 +12,7 @@ from torch import fx
 
 from vllm_arc.compilation.passes import (
     attention,
+    collectives,
     deferred_norm,
     linear,
     moe,
@@ -37,6 +38,7 @@ def in_order(longest: int) -> dict[str, Pass]:
         "shared experts": moe.fold_shared_experts,
         "side projection": linear.fold_side_projection,
         "deferred RMSNorm": deferred_norm.defer_norm,
+        "all-reduce + RMSNorm": collectives.fold_norm,
     }
 
 

@@ -4,10 +4,11 @@ vLLM's runner asks its graph manager how to pad a batch, and then has it run the
 takes that manager's place.
 """
 
+import contextlib
 import gc
 import time
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -22,6 +23,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm_arc.device import current_device
 from vllm_arc.device.graphs import KINDS, Graph
 from vllm_arc.ops.packed_gemm import SCRATCH_BYTES
+from vllm_arc.parallel import communicator
 from vllm_arc.parallel.communicator import ArcCommunicator, first_problem
 from vllm_arc.worker.graphs.draft_graphs import DraftGraphs
 from vllm_arc.worker.graphs.dummy_step import DummyStep, output_tensors
@@ -69,6 +71,7 @@ class StepGraphs:
         self.problem: str | None = None  # why steps run eagerly, if they do
         self.seconds = 0.0
         self._checked_kind: str | None = None  # the kind whose replays have matched eager steps
+        self.holds_collectives = False
 
     def capture(self, runner: Any) -> None:
         """Captures every bucket, and keeps the graphs only if all of them match an eager step.
@@ -82,8 +85,10 @@ class StepGraphs:
         )
         if not wanted or (self.problem and not self._checked_kind):
             return
-        with ArcCommunicator.alone():
-            self.problem = first_problem(self._capture_the_best_kind(runner, wanted))
+        self.holds_collectives = self._capture_with_collectives(runner, wanted)
+        if not self.holds_collectives:
+            with ArcCommunicator.alone():
+                self.problem = first_problem(self._capture_the_best_kind(runner, wanted))
         if self.problem:
             self._discard()
             logger.warning(
@@ -99,14 +104,44 @@ class StepGraphs:
         was_checked, self._checked_kind = self._checked_kind, self.kind
         logger.info(
             "Graphs captured %s in %.1f s, as %s: whole for %s decoding requests%s, "
-            "piecewise for %s tokens",
+            "piecewise for %s tokens%s",
             "again" if was_checked else "and checked",
             self.seconds,
             KINDS[str(self.kind)],
             [size // self._decode_query_len for size in sizes[FULL]],
             " and their drafts" if self.drafts else "",
             sizes[PIECEWISE],
+            ", with the collectives inside" if self.holds_collectives else "",
         )
+
+    def _capture_with_collectives(
+        self, runner: Any, wanted: list[tuple[CUDAGraphMode, int]]
+    ) -> bool:
+        """Returns whether graphs that hold the collectives match eager steps on every rank."""
+        has_failed_before = self._checked_kind and not self.holds_collectives
+        if has_failed_before or not communicator.graphs_may_hold_collectives():
+            return False
+        # A rank that fails halfway may stall the others, so each first finds a kind that works.
+        with ArcCommunicator.alone():
+            self._capture_the_best_kind(runner, wanted[-1:])
+        kind, *others = communicator.of_all_ranks(self.kind)
+        self._discard()
+        problem: str | None = "the ranks have no kind of graph in common"
+        if kind and set(others) == {kind}:
+            with ArcCommunicator.in_graphs():
+                problem = self._capture_and_check(runner, wanted, kind, together=True)
+        if not problem:
+            self.kind = kind
+            return True
+        communicator.recover()
+        self._discard()
+        self._checked_kind = None  # the pieces have yet to be checked
+        logger.warning(
+            "Graphs cannot hold the collectives, so they end at each one, which is right but "
+            "slower: %s. VLLM_ARC_COLLECTIVE_GRAPHS=off skips this attempt.",
+            problem,
+        )
+        return False
 
     def _capture_the_best_kind(
         self, runner: Any, wanted: list[tuple[CUDAGraphMode, int]]
@@ -147,23 +182,45 @@ class StepGraphs:
         torch.accelerator.empty_cache()
 
     def _capture_and_check(
-        self, runner: Any, wanted: list[tuple[CUDAGraphMode, int]], kind: str
+        self,
+        runner: Any,
+        wanted: list[tuple[CUDAGraphMode, int]],
+        kind: str,
+        together: bool = False,
     ) -> str | None:
-        quiet = bool(self._checked_kind) or not runner.load_config.use_tqdm_on_load
-        try:
-            self.drafts = DraftGraphs(runner) if DraftGraphs.suits(runner) else None
-            with current_device().capturing(kind) as new_graph:
-                for bucket in tqdm(wanted, "Capturing graphs", disable=quiet):
-                    self._capture(runner, new_graph, *bucket)
-            for bucket in tqdm(
-                () if self._checked_kind else wanted, "Checking graphs", disable=quiet
-            ):
-                self._check(runner, *bucket)
-        except Exception as error:
-            # Drivers and torch raise many types, and eager steps can still serve after any of them.
-            logger.debug("Graph capture failed", exc_info=True)
-            return str(error).partition("\n")[0].rstrip(".") or repr(error)
-        return None
+        """Returns the first problem. With `together`, all ranks stop at the same part."""
+        with contextlib.closing(self._parts(runner, wanted, kind)) as parts:
+            while True:
+                problem, is_done = None, False
+                try:
+                    is_done = not next(parts, False)
+                except Exception as error:
+                    # Drivers and torch raise many types, and eager steps can still serve after any.
+                    logger.debug("Graph capture failed", exc_info=True)
+                    problem = str(error).partition("\n")[0].rstrip(".") or repr(error)
+                    if together:
+                        communicator.interrupt()
+                if (problem := first_problem(problem) if together else problem) or is_done:
+                    return problem
+
+    def _parts(
+        self, runner: Any, wanted: list[tuple[CUDAGraphMode, int]], kind: str
+    ) -> Generator[bool, None, None]:
+        """Captures and checks the buckets, and pauses wherever the ranks may have to agree."""
+        self.drafts = DraftGraphs(runner) if DraftGraphs.suits(runner) else None
+        is_quiet = bool(self._checked_kind) or not runner.load_config.use_tqdm_on_load
+        with current_device().capturing(kind) as new_graph:
+            for bucket in tqdm(wanted, "Capturing graphs", disable=is_quiet):
+                self._capture(runner, new_graph, *bucket)
+                yield True
+        unchecked = () if self._checked_kind else wanted
+        for mode, size in tqdm(unchecked, "Checking graphs", disable=is_quiet):
+            step = self._check(runner, mode, size)
+            yield True
+            if self.drafts and mode == FULL:
+                with step.context():
+                    self.drafts.check(step, partial(self._replay, mode, size))
+            yield True
 
     def _capture(
         self, runner: Any, new_graph: Callable[[bool], Graph], mode: CUDAGraphMode, size: int
@@ -177,8 +234,8 @@ class StepGraphs:
         if self.drafts and mode == FULL:
             self.drafts.capture(new_graph(False), step, output)
 
-    def _check(self, runner: Any, mode: CUDAGraphMode, size: int) -> None:
-        """Raises if a replay on new inputs differs from an eager step."""
+    def _check(self, runner: Any, mode: CUDAGraphMode, size: int) -> DummyStep:
+        """Raises if a replay on new inputs differs from an eager step, and returns that step."""
         step = DummyStep(runner, size, decode=mode == FULL)
         step.randomize()
         with step.context():
@@ -186,14 +243,13 @@ class StepGraphs:
             replayed = torch.cat(output_tensors(self._replay(mode, size)), -1)
             step.clear_pages()
             difference = _max_row_error(replayed, torch.cat(output_tensors(step.forward()), -1))
+        communicator.raise_if_failed()  # both results would then be NaN
         if difference > _TOLERANCE:
             kind = "whole" if mode == FULL else "piecewise"
             raise RuntimeError(
                 f"the {kind} replay of {size} tokens differs from an eager step by {difference:.0%}"
             )
-        if self.drafts and mode == FULL:
-            with step.context():
-                self.drafts.check(step, partial(self._replay, mode, size))
+        return step
 
     def _replay(self, mode: CUDAGraphMode, size: int) -> torch.Tensor:
         graph, hidden_states = self._graphs[mode, size]
