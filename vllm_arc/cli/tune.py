@@ -45,6 +45,11 @@ def _tune(model: str, options: Sequence[str], again: bool) -> list[dict[str, Any
     from vllm.usage.usage_lib import UsageContext
 
     settings = engine_options("tune", model, options)
+    if settings.data_parallel_size > 1:
+        raise ValueError(
+            "Data parallel ranks start only in a server. Leave out --data-parallel-size for a "
+            "dense model, or run `VLLM_ARC_TUNE=full vllm serve` once with these options."
+        )
     # The default batch sizes, and so the problems, are then those of `vllm serve`.
     config = settings.create_engine_config(UsageContext.OPENAI_API_SERVER)
     engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)

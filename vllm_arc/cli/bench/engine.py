@@ -77,6 +77,11 @@ def running(settings: EngineArgs, max_model_len: int, batch: int) -> Iterator[LL
 
     The caller must have dropped any earlier engine, whose memory is freed first.
     """
+    if settings.data_parallel_size > 1:
+        raise ValueError(
+            "Data parallel ranks need a server to share out the requests. Leave out "
+            "--data-parallel-size, or run `vllm bench serve` against `vllm serve`."
+        )
     gc.collect()
     if current_device().is_gpu:
         torch.accelerator.empty_cache()

@@ -2,24 +2,14 @@
 
 import random
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from vllm_arc.cli.bench import drafts, prompts
 from vllm_arc.cli.bench.engine import generate, parse, running, speculates, with_drafts
 from vllm_arc.config import sizing
 from vllm_arc.device import current_device
-from vllm_arc.device.timing import wall_seconds
-
-
-def _copy_bandwidth() -> float:
-    """Returns a copy's bandwidth in GB/s. The data is random, as some cards compress memory."""
-    source = torch.rand(1 << 25, device=current_device().torch_device)
-    target = torch.empty_like(source)
-    fastest = min(wall_seconds(lambda: target.copy_(source)) for _ in range(20))
-    return 2 * source.nbytes / fastest / 1e9
 
 
 def _round(engine: Any, inputs: int, outputs: int, batch: int) -> tuple[float, float]:
@@ -45,7 +35,8 @@ def measure(
     If the engine drafts, real text is measured too: with its own number of drafts, with none, and
     with each of `draft_counts`.
     """
-    device, needed = current_device(), max(map(sum, pairs))
+    current_device()  # says at once if there is no card
+    needed = max(map(sum, pairs))
     reply = max(outputs for _, outputs in pairs)
     for_text = prompts.MAX_TOKENS + reply
     settings = parse(model, options, max(needed, for_text), batch)
@@ -63,26 +54,25 @@ def measure(
     with running(settings, needed, batch) as engine:
         footprint = sizing.footprint(engine.vllm_config)
         own_count = engine.vllm_config.num_speculative_tokens
-        (weight_bytes,) = engine.collective_rpc(
-            lambda worker: worker.model_runner.kernel_report.weight_bytes
-        )
         measured = []
         for inputs, outputs in pairs:
             _, *times = (_round(engine, inputs, outputs, batch) for _ in range(rounds + 1))
             first, between = map(statistics.median, zip(*times, strict=True))
-            measured.append((inputs, outputs, first, between, device.peak_memory()))
+            peak = max(engine.collective_rpc("peak_memory"))
+            measured.append((inputs, outputs, first, between, peak))
+        ranks = engine.collective_rpc("bandwidth_facts")
         on_text = list(drafts.measure(engine, reply, batch, temperature)) if reads_text else []
     for count in sorted({0, *draft_counts} - {own_count}) if reads_text else ():
         del engine
         settings = with_drafts(parse(model, options, for_text, batch), count)
         with running(settings, for_text, batch) as engine:
             on_text += drafts.measure(engine, reply, batch, temperature)
-    bandwidth = device.card.bandwidth or _copy_bandwidth()
+    bandwidth = sum(rank["bandwidth"] for rank in ranks)
+    weight_bytes = sum(rank["weight_bytes"] for rank in ranks)
     rows = []
     for inputs, outputs, first, between, peak in measured:
-        step_bytes = weight_bytes + (
-            batch * footprint.kv_bytes(inputs + outputs // 2) if footprint else 0
-        )
+        kv_bytes = footprint.kv_bytes(inputs + outputs // 2) if footprint else 0  # of one rank
+        step_bytes = weight_bytes + len(ranks) * batch * kv_bytes
         rows.append(
             {
                 "input_tokens": inputs,
@@ -95,11 +85,12 @@ def measure(
                 "bandwidth_percent": round(100 * step_bytes / between / (bandwidth * 1e9), 1),
             }
         )
-    how = "rated" if device.card.bandwidth else "measured by a copy"
+    how = "rated" if all(rank["is_rated"] for rank in ranks) else "measured by a copy"
+    cards = Counter(rank["card"] for rank in ranks)
     return {
         "model": model,
-        "card": device.card.name,
-        "bandwidth": f"{bandwidth:.0f} GB/s {how}",
+        "card": " and ".join(f"{n} x " * (n > 1) + card for card, n in cards.items()),
+        "bandwidth": f"{bandwidth:.0f} GB/s {how}" + " in all" * (len(ranks) > 1),
         "rows": rows,
         "drafts": drafts.compare(on_text),
     }
