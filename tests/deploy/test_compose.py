@@ -112,3 +112,11 @@ def test_the_example_names_every_setting():
     files = "".join(path.read_text() for path in DOCKER.glob("*.yaml"))
     used = {*re.findall(r"\$\{(\w+)", files), *re.findall(r"^ +([A-Z_]+):$", files, re.M)}
     assert used == set(re.findall(r"^#?([A-Z_]+)=", EXAMPLE, re.M))
+
+
+def test_a_split_model_is_granted_one_capability_and_nothing_else(compose):
+    plain, split = compose()["vllm"], compose("compose.yaml", "compose.split.yaml")["vllm"]
+    assert {key: value for key, value in split.items() if plain.get(key) != value} == {
+        "cap_add": ["SYS_PTRACE"],
+        "command": [SMOL, "--tensor-parallel-size", "2"],
+    }
