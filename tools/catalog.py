@@ -254,6 +254,7 @@ def _attention(target: Target, dtype: str) -> Iterator[Instance]:
 
 def _fused(target: Target, dtype: str) -> Iterator[Instance]:
     yield _typed("rotary", "fused/rotary.hpp", "Rotary", dtype)
+    yield _typed("short_conv", "fused/short_conv.hpp", "ShortConv", dtype)
     yield _typed("relu_squared", "fused/relu_squared.hpp", "ReluSquared", dtype)
     for struct in ("BlockConvolution", "ScoreEdges"):
         yield _typed(snake_case(struct), "fused/dflash.hpp", struct, dtype)

@@ -104,6 +104,7 @@ def test_phi(name, form, tmp_path):
         assert_parity_replayed_and_eager(llm, oracle, prompts)
 
 
+@pytest.mark.slow
 def test_phi_4_mini_keeps_its_short_factors_by_default(tmp_path):
     oracle = phi("phi-4-mini", tmp_path)
     with engine(tmp_path, dtype="float16", max_model_len=None, enforce_eager=True) as llm:

@@ -124,9 +124,16 @@ def test_graphs_end_where_the_card_binds(configure, options, largest, monkeypatc
         ),
         ({"architecture": "Mamba"}, "MambaForCausalLM"),
         (
-            {"architecture": "Lfm2", "hf_overrides": {"layer_types": ["conv"] * 4}},
-            "the recurrent layer ShortConv",
+            {
+                "architecture": "Lfm2",
+                "hf_overrides": {"layer_types": ["conv", "full_attention"] * 16},
+                "speculative_config": NGRAM,
+            },
+            "speculative decoding on a model with short convolutions",
         ),
+        ({"architecture": "HrmText", "speculative_config": NGRAM}, "on a prefix language model"),
+        ({"architecture": "DeepseekV32"}, "DeepseekV32ForCausalLM, which has sparse latent"),
+        ({"architecture": "OlmoHybrid"}, "the recurrent layer OlmoHybrid"),
         (
             {"architecture": "NemotronH", "tensor_parallel_size": 16},
             "128 Mamba-2 heads in 8 groups",

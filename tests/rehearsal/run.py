@@ -70,6 +70,7 @@ def stages():
                 "towers",
                 "glm_and_phi",
                 "corrections",
+                "short_conv",
                 "modalities",
                 "cache_formats",
                 "lora_and_pooling",

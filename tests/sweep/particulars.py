@@ -48,9 +48,11 @@ PARTICULARS = {
     "HunYuanMoEV1ForCausalLM": {"moe_topk": 2},
     "LagunaForCausalLM": _ALTERNATING,
     "Lfm2ForCausalLM": _layers("conv", "full_attention"),
+    "Lfm3ForCausalLM": _layers("conv", "sliding_attention", "full_attention"),
     "Lfm2MoeForCausalLM": _layers("conv", "full_attention"),
     "LongcatFlashForCausalLM": {"num_layers": 1, "zero_expert_num": 4},
     "Mamba2ForCausalLM": {"head_dim": 32},
+    "NemotronHForCausalLM": {"moe_latent_size": 128},
     "OlmoForCausalLM": {"clip_qkv": 2.0},
     "OlmoHybridForCausalLM": _GATED_DELTA,
     "PhiMoEForCausalLM": {
@@ -79,7 +81,8 @@ PARTICULARS = {
     },
     "StableLmForCausalLM": {"use_qkv_bias": True},
     "Starcoder2ForCausalLM": _SLIDING,
-    "Zamba2ForCausalLM": _layers("linear_attention", "hybrid", name="layers_block_type"),
+    "Zamba2ForCausalLM": _layers("linear_attention", "hybrid", name="layers_block_type")
+    | {"num_key_value_heads": 4},
 }
 
 # Where vLLM departs from Transformers on purpose: the settings with which Transformers computes

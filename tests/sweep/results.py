@@ -8,9 +8,10 @@ from tests.sweep import registry
 from tests.sweep.engine_tests import ENGINE_TESTS
 from vllm_arc.config import architectures
 from vllm_arc.config.architectures import Outcome, Result
+from vllm_arc.config.cuda_only_models import NEED_CUDA
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "manual" / "architectures.md"
-_NO_ORACLE = Result(Outcome.UNCONFIRMED, "Transformers has no such model to compare it with")
+_NO_ORACLE = Result(Outcome.UNCONFIRMED, "Transformers has no text-only model of this name")
 _INTRODUCTION = """\
 # Architectures
 
@@ -41,7 +42,11 @@ _SECTIONS = {
         "These are served as vLLM computes them, which is not as Transformers does.",
         "Difference",
     ),
-    Outcome.REFUSED: ("Refused", "These stop at start-up, with an error that says why.", "Cause"),
+    Outcome.REFUSED: (
+        "Refused",
+        "These stop at start-up, with an error that says why.",
+        "What is not served",
+    ),
     Outcome.FAULT: ("Faults", "Do not use these.", "What happened"),
     Outcome.UNCONFIRMED: ("Not confirmed", "vLLM has these, but the sweep cannot run them.", "Why"),
 }
@@ -51,10 +56,12 @@ def complete(tried):
     """Returns what `tried` says of the sweep's architectures, and the results of the others."""
     results = {name: Result(Outcome.TESTED, test) for name, test in ENGINE_TESTS.items()}
     for name in registry.text_generation_architectures():
-        if not registry.is_in_transformers(name):
+        if registry.is_in_transformers(name):
+            results |= {name: tried[name]} if name in tried else {}
+        elif needs := NEED_CUDA.get(name):
+            results[name] = Result(Outcome.REFUSED, f"{name}, because vLLM's code needs {needs}")
+        else:
             results.setdefault(name, _NO_ORACLE)
-        elif name in tried:
-            results[name] = tried[name]
     return {name: results[name] for name in sorted(results, key=registry.alphabetical)}
 
 

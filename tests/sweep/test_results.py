@@ -45,9 +45,9 @@ def test_an_error_stays_text_in_its_cell():
     [
         ("Qwen3ForCausalLM", None),
         ("BertModel", None),
-        ("InternLM2ForCausalLM", "Transformers has no such model"),
+        ("InternLM2ForCausalLM", "Transformers has no text-only model"),
         ("Cohere2ForCausalLM", "one token more"),
-        ("DeepseekV32ForCausalLM", "the configuration that was tried is refused for"),
+        ("DeepseekV32ForCausalLM", "which has sparse latent attention"),
         ("NewForCausalLM", "no test runs this architecture"),
     ],
 )

@@ -19,7 +19,7 @@ PROMPT_LENGTHS, NEW_TOKENS = (3, 70), 8
 MEAN_ERROR, WORST_ERROR = 0.005, 0.05
 # Where two experts nearly tie, rounding may choose the other, and then a set of prompts is far
 # beyond those limits. A wrong layer shows with every set, so a mixture may try several.
-_SETS_FOR_A_MIXTURE = 12
+_SETS_FOR_A_MIXTURE = 20
 _OPTIONS = {
     "dtype": "float16",
     "tokenizer_mode": "hf",  # there is no tokenizer, and some models' own modes insist on one

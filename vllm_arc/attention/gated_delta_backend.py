@@ -1,4 +1,4 @@
-"""The per-step metadata of gated delta net and Mamba-2 layers, on vLLM's hybrid cache."""
+"""The per-step metadata of recurrent layers, on vLLM's hybrid cache."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend
+from vllm.v1.attention.backends.short_conv_attn import ShortConvAttentionBackend
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_arc.ops.row_launch import launch_per_request
@@ -50,6 +51,12 @@ class GatedDeltaBackend(GDNAttentionBackend):
 
 
 class Mamba2Backend(Mamba2AttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[StateBatchBuilder]:
+        return StateBatchBuilder
+
+
+class ShortConvBackend(ShortConvAttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[StateBatchBuilder]:
         return StateBatchBuilder

@@ -45,7 +45,7 @@ def warn_if_unconfirmed(model: ModelConfig) -> None:
     if not found:
         reason = "no test runs this architecture"
     elif found[0].outcome is Outcome.REFUSED:
-        reason = f"the configuration that was tried is refused for {found[0].detail}"
+        reason = f"the configuration that was tried was refused ({found[0].detail})"
     else:
         reason = found[0].detail
     logger.warning(

@@ -25,6 +25,7 @@ _IMPLIED: dict[str, Callable[[Any], dict[str, Any]]] = {
         "qk_norm": True,
         **_dense_layers(config),
     },
+    "lfm2": lambda config: {"block_dim": config.hidden_size, "conv_dim": config.hidden_size},
     "longcat_flash": lambda _: {
         "mla_scale_q_lora": True,
         "mla_scale_kv_lora": True,

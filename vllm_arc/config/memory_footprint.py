@@ -118,7 +118,9 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
     for layer, kind in enumerate(kinds[:layers]):
         if states and kind in ("linear_attention", "hybrid"):  # the second has attention too
             yield states.nbytes * (1 + recurrent.speculative_pages(config)), 1
-        if kind in ("linear_attention", "mlp", "moe"):
+        if kind == "conv":
+            yield 2 * (text.conv_L_cache - 1) * text.hidden_size, 1
+        if kind in ("linear_attention", "conv", "mlp", "moe"):
             continue
         shape = model.model_arch_config[layer]
         window = None if kind == "full_attention" else model.get_sliding_window()

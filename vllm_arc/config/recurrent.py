@@ -16,8 +16,8 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_arc.ops.state_pages import draft_pages
 
-_SERVED_LAYERS = {"QwenGatedDeltaNetAttention", "MambaMixer2"}
-WAY_OUT = "Use a model with attention, gated delta net or Mamba-2 layers."
+_SERVED_LAYERS = {"QwenGatedDeltaNetAttention", "MambaMixer2", "ShortConv"}
+WAY_OUT = "Use a model with attention, gated delta net, Mamba-2 or short convolution layers."
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def kind(model: ModelConfig) -> str | None:
     """Returns the family of kernels that a served model's recurrent layers need, if it has any."""
     if not is_recurrent(model):
         return None
+    if hasattr(model.hf_text_config, "conv_L_cache"):
+        return "short_conv"
     return "gdn" if hasattr(model.hf_text_config, "linear_key_head_dim") else "mamba"
 
 

@@ -20,7 +20,7 @@ from vllm_arc.config import (
     host_offload,
     recurrent,
 )
-from vllm_arc.ops import gated_delta, kv_cache_formats, mamba
+from vllm_arc.ops import gated_delta, kv_cache_formats, mamba, short_conv
 from vllm_arc.ops.state_pages import CONV_WIDTH, STATE_DTYPES
 from vllm_arc.quantization import configs
 
@@ -41,11 +41,36 @@ _SPECULATORS = (
 _DFLASH_DRAFTERS = ("DFlashDraftModel", "DFlash2DraftModel")
 
 
+def _short_conv_problems(config: VllmConfig) -> Iterator[Problem]:
+    text = config.model_config.hf_text_config
+    channels = text.hidden_size // config.parallel_config.tensor_parallel_size
+    yield (
+        text.conv_L_cache not in short_conv.TAPS or channels % short_conv.CHANNEL_MULTIPLE,
+        f"short convolutions of {text.conv_L_cache} tokens with {channels} channels on a rank",
+        f"It takes up to {short_conv.TAPS[-1]} tokens, and channels in multiples of "
+        f"{short_conv.CHANNEL_MULTIPLE}.",
+    )
+    yield (
+        config.speculative_config,
+        "speculative decoding on a model with short convolutions",
+        "Leave out --speculative-config.",
+    )
+
+
 def _hybrid_problems(config: VllmConfig) -> Iterator[Problem]:
     model, drafts = config.model_config, config.num_speculative_tokens
     name, layers = ", ".join(model.architectures), recurrent.unserved_layers_of(model)
     yield layers, f"{name}, which has the recurrent layer {layers}", recurrent.WAY_OUT
     yield vllm_envs.VLLM_SSM_CONV_STATE_LAYOUT == "DS", "VLLM_SSM_CONV_STATE_LAYOUT=DS", "Unset it."
+    yield (
+        config.cache_config.mamba_cache_dtype
+        not in ("auto", str(model.dtype).removeprefix("torch.")),
+        "a --mamba-cache-dtype other than the model's",
+        "Use --mamba-ssm-cache-dtype, which sets the dtype of nearly all of a layer's state.",
+    )
+    if recurrent.kind(model) == "short_conv":
+        yield from _short_conv_problems(config)
+        return
     states = recurrent.states(config)
     yield not states, f"the recurrent layers of {name}", recurrent.WAY_OUT
     assert states
@@ -73,12 +98,6 @@ def _hybrid_problems(config: VllmConfig) -> Iterator[Problem]:
         )
         max_drafts = mamba.max_short_tokens(key_size) - 1
     yield (
-        config.cache_config.mamba_cache_dtype
-        not in ("auto", str(model.dtype).removeprefix("torch.")),
-        "a --mamba-cache-dtype other than the model's",
-        "Use --mamba-ssm-cache-dtype, which sets the dtype of nearly all of a layer's state.",
-    )
-    yield (
         states.dtype not in STATE_DTYPES,
         f"--mamba-ssm-cache-dtype {config.cache_config.mamba_ssm_cache_dtype}",
         "Use float32, float16 or bfloat16.",
@@ -95,6 +114,11 @@ def _speculation_problems(config: VllmConfig) -> Iterator[Problem]:
     if speculative is None:
         return
     additional_config.quantize_draft(config)  # raises for a value that is not a bool
+    yield (
+        getattr(config.model_config.hf_text_config, "prefix_lm", False),
+        "speculative decoding on a prefix language model, whose drafts would attend to each other",
+        "Leave out --speculative-config.",
+    )
     drafter = (speculative.speculator_config.speculator_class or "").rpartition(".")[2]
     yield (
         drafter not in _SPECULATORS or speculative.method == "eagle",
@@ -203,6 +227,11 @@ def _model_problems(config: VllmConfig) -> Iterator[Problem]:
         )
     if recurrent.is_recurrent(model):
         yield from _hybrid_problems(config)
+    yield (
+        model.use_mla and hasattr(model.hf_text_config, "index_topk"),
+        f"{', '.join(model.architectures)}, which has sparse latent attention",
+        "Use a model with dense latent attention, such as GLM-4.7-Flash.",
+    )
     yield (
         model.use_mla and getattr(config.attention_config.backend, "name", "") == "TRITON_ATTN",
         "latent attention on TRITON_ATTN",

@@ -21,6 +21,7 @@ from vllm_arc.layers import (
     moe,
     norm,
     rotary,
+    short_conv,
     transformers_towers,
     vision,
 )
@@ -41,6 +42,7 @@ def bind_kernels(
         attention.bind,
         gated_delta.bind,
         mamba.bind,
+        short_conv.bind,
         vision.bind,
         lora.bind,
         moe.bind,

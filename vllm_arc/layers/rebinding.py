@@ -13,6 +13,7 @@ _LAYERS = "vllm.model_executor.layers"
 _MODELS = "vllm.model_executor.models"
 _ROPE = f"{_LAYERS}.rotary_embedding"
 _GATED_DELTA = f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention"
+_SHORT_CONV = f"{_LAYERS}.mamba.short_conv.ShortConv"
 _MAMBA = f"{_LAYERS}.mamba.mamba_mixer2"
 
 
@@ -34,6 +35,11 @@ class Rebinding(Enum):
     MAMBA_CHECKPOINTS = (
         "get_cache_checkpoint_alignment",
         f"{_MAMBA}.MambaMixer2.get_cache_checkpoint_alignment",
+    )
+    SHORT_CONV = "forward", f"{_SHORT_CONV}.forward", f"{_SHORT_CONV}.forward_cuda"
+    SHORT_CONV_CHECKPOINTS = (
+        "get_cache_checkpoint_alignment",
+        f"{_SHORT_CONV}.get_cache_checkpoint_alignment",
     )
     RECURRENT_BACKEND = "get_attn_backend", f"{_LAYERS}.mamba.abstract.MambaBase.get_attn_backend"
     VISION_ATTENTION = "forward", f"{_MODELS}.qwen2_5_vl.Qwen2_5_VisionAttention.forward"

@@ -217,6 +217,8 @@ def _of_dtype(
         names = [instance_name("gated_activation", dtype, run=run)]
         yield check("fused", f"activations of {width}", problem, names)
     yield check("fused", "squared ReLU", fused.relu_squared, [instance_name("relu_squared", dtype)])
+    names = [instance_name("short_conv", dtype)]
+    yield check("fused", "short convolution", fused.short_convolution, names)
     names = [instance_name("rms_norm_int8", dtype)]
     yield check("fused", "RMSNorm to int8", fused.norm_to_int8, names, allowance=0.015)
     names = [instance_name(op, dtype) for op in ("rotary", "qk_norm_rope_kv_write", "write_cache")]

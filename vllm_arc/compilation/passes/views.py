@@ -1,9 +1,10 @@
-"""A pass that removes views which change nothing, so that the other passes see through them."""
+"""Passes that remove idle views and copies, so that the other passes see through them."""
 
 import torch
 from torch import fx
 
 from vllm_arc.compilation.passes.fx_utils import alike, substitute
+from vllm_arc.layers.layer_op import LayerOp
 
 
 def drop_view(node: fx.Node) -> bool:
@@ -11,4 +12,21 @@ def drop_view(node: fx.Node) -> bool:
     if node.target not in ("view", "reshape", torch.reshape) or not alike(node, node.args[0]):
         return False
     substitute(node, node.args[0])  # type: ignore[arg-type]
+    return True
+
+
+def drop_copy(node: fx.Node) -> bool:
+    """Uses an op's result itself, where a layer copies it into a buffer that its caller made."""
+    if node.target != "copy_" or len(node.args) != 2 or node.users or not alike(*node.args):
+        return False
+    buffer, result = node.all_input_nodes[0], node.all_input_nodes[-1]
+    if not (
+        buffer.target is torch.empty_like
+        and isinstance(result.target, LayerOp)
+        and len(result.users) == 1
+        and min(buffer.users) is node  # nodes compare by their place in the graph
+    ):
+        return False
+    node.graph.erase_node(node)
+    substitute(buffer, result)
     return True

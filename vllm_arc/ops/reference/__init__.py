@@ -40,6 +40,7 @@ from vllm_arc.ops.reference.sampling import (
     top_k_top_p,
     top_logprobs,
 )
+from vllm_arc.ops.reference.short_conv import short_conv
 from vllm_arc.ops.reference.staging import sum_of_ranks
 
 __all__ = [
@@ -71,6 +72,7 @@ __all__ = [
     "round_to_int4",
     "route",
     "score_edges",
+    "short_conv",
     "sum_of_ranks",
     "top_k_top_p",
     "top_logprobs",

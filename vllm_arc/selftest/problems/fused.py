@@ -4,6 +4,8 @@ import torch
 
 from vllm_arc.ops import activation, attention, dflash, norm, reference, rotary
 from vllm_arc.ops.qk_norm_rope import QKNorm, RopeTables, qk_norm_rope_kv_write
+from vllm_arc.ops.short_conv import short_conv
+from vllm_arc.ops.state_pages import StateBatch
 from vllm_arc.selftest.problems.operands import Pairs, compare, ints, randn, to_device
 
 
@@ -31,6 +33,18 @@ def activations(dtype: torch.dtype, width: int) -> Pairs:
 
 def relu_squared(dtype: torch.dtype) -> Pairs:
     yield from compare(activation.relu_squared, reference.relu_squared, randn(dtype, 3, 1163))
+
+
+def short_convolution(dtype: torch.dtype) -> Pairs:
+    """Runs a token that continues from a state, and a prompt that starts on a page of NaN."""
+    batch = StateBatch(ints(6, 37), ints(0, 1, 38), ints(1, 2).view(2, 1))
+    states = randn(dtype, 3, 2, 520)
+    states[2] = torch.nan
+    operands = randn(dtype, 38, 3 * 520), randn(dtype, 3, 520), randn(dtype, 520), states
+    out, *moved = map(to_device, (torch.zeros(38, 520, dtype=dtype), *operands, batch))
+    short_conv(out, *moved)
+    yield out, reference.short_conv(*operands, batch)
+    yield moved[3], states
 
 
 def dflash_layers(dtype: torch.dtype) -> Pairs:
