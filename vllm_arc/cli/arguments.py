@@ -46,4 +46,5 @@ def plain_errors() -> Iterator[None]:
     except ValueError:
         raise
     except Exception as error:  # a wrong value may cause an error of any type
-        raise ValueError(f"The config is refused ({type(error).__name__}: {error})") from error
+        cause = " ".join(str(error).split())
+        raise ValueError(f"The config is refused ({type(error).__name__}: {cause})") from error

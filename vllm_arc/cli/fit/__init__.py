@@ -87,7 +87,7 @@ def _chosen_card(arguments: argparse.Namespace) -> Card:
 
 def run(arguments: argparse.Namespace) -> int:
     card = _chosen_card(arguments)
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")  # what goes wrong is raised too
     try:
         with output_to_stderr():
             from vllm_arc.cli.fit.planned_card import planning_for

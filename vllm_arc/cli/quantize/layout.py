@@ -110,6 +110,8 @@ def describe(
     for size in sorted(set(sizes.values()) - {usual}):
         targets = [name for layer, name in names.items() if name and sizes[layer] == size]
         groups.append(_group(scheme, size, targets))
+    if not experts:
+        groups.reverse()  # compressed-tensors warns of each name that follows the general target
     # Other engines also have linear layers where Transformers has none: routers and an MTP layer.
     others = {
         n.removesuffix(".weight") for n, t in kept.items() if n.endswith(".weight") and t.dim() == 2
