@@ -11,7 +11,7 @@ import transformers
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from tests.support.engines import SMOL
+from tests.support.engines import SMOL, tiny_config
 from tests.support.published_shapes import SHAPES, describe
 from vllm_arc import cli
 from vllm_arc.cli.fit import family, plan
@@ -167,6 +167,23 @@ def test_the_drafter_needs_its_weights(fit, tmp_path):
     index = {"weight_map": {"lm_head.weight": "model.safetensors"}}
     (tmp_path / HYBRID / "model.safetensors.index.json").write_text(json.dumps(index))
     assert options_of(fit(HYBRID)["command"]).speculative_config is None
+
+
+@pytest.mark.parametrize(
+    ("config", "parsers", "drafts"),
+    [
+        (transformers.Glm4MoeLiteConfig(num_nextn_predict_layers=1), ("glm47", "glm45"), True),
+        (tiny_config("nemotron-moe"), ("qwen3_coder", "nemotron_v3"), False),
+        (tiny_config("gemma4"), ("gemma4", "gemma4"), False),
+    ],
+    ids=["glm", "nemotron", "gemma4"],
+)
+def test_other_families(config, parsers, drafts, fit, tmp_path):
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.save_pretrained(tmp_path / "model")
+    options = options_of(fit("model", card=("--card", "b70"))["command"])
+    assert (options.tool_call_parser, options.reasoning_parser) == parsers
+    assert bool(options.speculative_config) == drafts
 
 
 THINKS = "{% if add_generation_prompt %}<think>{% endif %}"

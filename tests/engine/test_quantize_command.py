@@ -71,6 +71,8 @@ KINDS = {
     "qwen3-next": (tiny("qwen3-next"), "sym_int4", {}),
     "mla": (tiny("deepseek-v3", **WIDE, moe_intermediate_size=128, v_head_dim=64), "sym_int4", {}),
     "vision": (lambda directory: tiny_vision_model("qwen3.5", directory)[0], "sym_int4", {}),
+    "mamba-2": (tiny("nemotron-h"), "sym_int4", {}),
+    "ungated experts": (tiny("nemotron-moe", moe_intermediate_size=256), "sym_int4", {}),
     "mtp": (with_mtp_layer, "sym_int4", MTP),
 }
 

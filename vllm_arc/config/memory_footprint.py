@@ -132,6 +132,11 @@ def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
             yield 4 * shape.total_num_kv_heads * shape.head_size, window
 
 
+def has_mtp_layer(model: ModelConfig) -> bool:
+    keys = "mtp_num_hidden_layers", "num_nextn_predict_layers"
+    return any(getattr(model.hf_text_config, key, 0) for key in keys)
+
+
 def _draft_bytes(config: VllmConfig, linear: int, bits: float, head_bits: float) -> int:
     """Returns the bytes that an MTP head adds to a model with `linear` parameters in its layers."""
     model, speculative = config.model_config, config.speculative_config
@@ -237,7 +242,7 @@ def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
         # Only the decoder's layers have caches. Each also holds the whole of the encoder's output.
         (size, _), text = caches[0], model.hf_config
         caches = ((size, None), (size * text.max_source_positions, 1)) * text.decoder_layers
-    if getattr(config.speculative_config, "method", None) == "mtp" and model.is_hybrid:
+    if getattr(config.speculative_config, "method", None) == "mtp" and has_mtp_layer(model):
         caches += (next(cache for cache in caches if cache[1] != 1),)  # its one layer attends
     hidden = model.get_hidden_size()
     is_untied = needs.head or model.runner_type == "pooling"

@@ -10,6 +10,7 @@ import re
 from vllm.config import ModelConfig
 
 from vllm_arc.cli.fit.source import Source
+from vllm_arc.config.memory_footprint import has_mtp_layer
 
 # By the start of the model_type, the tool and the reasoning parser of a family's chat models.
 FAMILIES = {
@@ -40,6 +41,7 @@ TOOL_MARKS = {
     r"<tool_call>": "hermes",
     r"^(?=.*<\|start_header_id\|>).*ipython": "llama3_json",
 }
+_WITH_TESTED_MTP = ("qwen3_5", "glm4_moe_lite")
 _DRAFTS = 3
 
 
@@ -66,10 +68,11 @@ def drafter_flags(model: ModelConfig, source: Source) -> list[str]:
     """Returns the flags for the checkpoint's own MTP layer, or for Gemma 4's assistant."""
     settings: dict[str, object] = {"method": "mtp", "num_speculative_tokens": _DRAFTS}
     # A fine-tuned or quantized copy often keeps the layer in its config, but not its weights.
-    names = source.tensor_names
-    has_weights = not names or any("mtp" in name.split(".") for name in names)
+    layer = re.compile(rf"\bmtp\.|\.layers\.{model.hf_text_config.num_hidden_layers}\.")
+    has_weights = not source.tensor_names or any(map(layer.search, source.tensor_names))
+    is_tested = model.hf_config.model_type.startswith(_WITH_TESTED_MTP)
     if re.fullmatch(r"google/gemma-4-[\w-]+-it", source.name):
         settings["model"] = f"{source.name}-assistant"
-    elif not (getattr(model.hf_text_config, "mtp_num_hidden_layers", 0) and has_weights):
+    elif not (is_tested and has_mtp_layer(model) and has_weights):
         return []
     return ["--speculative-config", json.dumps(settings)]
