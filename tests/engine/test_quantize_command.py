@@ -72,7 +72,7 @@ KINDS = {
     "mla": (tiny("deepseek-v3", **WIDE, moe_intermediate_size=128, v_head_dim=64), "sym_int4", {}),
     "vision": (lambda directory: tiny_vision_model("qwen3.5", directory)[0], "sym_int4", {}),
     "mamba-2": (tiny("nemotron-h"), "sym_int4", {}),
-    "ungated experts": (tiny("nemotron-moe", moe_intermediate_size=256), "sym_int4", {}),
+    "ungated experts": (tiny("nemotron-moe", moe_intermediate_size=448), "sym_int4", {}),
     "mtp": (with_mtp_layer, "sym_int4", MTP),
 }
 
@@ -118,10 +118,14 @@ def test_it_serves_as_if_quantized_while_loading(kind, tmp_path, monkeypatch):
     assert scores(out, **options) == scores(source, quantization=scheme, **options)
 
 
+@pytest.mark.slow
 def test_experts_with_two_sizes_of_group_keep_their_values(tmp_path):
-    model = tiny_model("qwen3-moe", tmp_path / "source")
+    """Only the order of their sums changes."""
+    model = tiny_model("nemotron-moe", tmp_path / "source", moe_intermediate_size=256)
     assert run(tmp_path / "source", tmp_path / "out", "--dtype", "float16") == 0
     assert_transformers_has_our_weights(model, tmp_path / "out", "sym_int4")
+    expected = scores(tmp_path / "source", quantization="sym_int4")
+    assert scores(tmp_path / "out") == [pytest.approx(step, abs=0.005) for step in expected]
 
 
 @pytest.fixture

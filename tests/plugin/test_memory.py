@@ -302,7 +302,7 @@ def test_qwen3_5_4b_starts_on_a_b580_without_flags(tmp_path, monkeypatch):
     config = EngineArgs(str(tmp_path)).create_engine_config()
     model, needs = config.model_config, sizing.footprint(config)
     assert 0.97 * published < needs.weight_bytes < published
-    assert needs.kv_bytes(1000) == 1000 * 32 * 1024 + 24 * (2 << 20)
+    assert needs.kv_bytes(1000) == 1000 * 32 * 1024 + 24 * ((2 << 20) + 3 * 8192 * 2)
     sizing.check_fit(config, "Arc B580", total, free)
     assert model.original_max_model_len == -1 and model.max_model_len < 65536
     assert model.multimodal_config.mm_processor_kwargs == {"max_pixels": 2048 * 32 * 32}
