@@ -162,6 +162,12 @@ def test_without_a_context_a_roomy_card_is_left_to_take_all(fit):
     assert report["context"] == 40960 and options_of(report["command"]).max_model_len is None
 
 
+def test_a_cache_of_a_given_size_bounds_the_context(fit):
+    options = ["--kv-cache-memory-bytes", str(GIB), "--kv-cache-dtype", "fp8"]
+    command = fit(DENSE, "--", *options, card=("--card", "b70"))["command"]
+    assert options_of(command).max_model_len == GIB // (72 * 1024 * 256) * 256
+
+
 def test_the_drafter_needs_its_weights(fit, tmp_path):
     assert options_of(fit(HYBRID)["command"]).speculative_config["method"] == "mtp"
     index = {"weight_map": {"lm_head.weight": "model.safetensors"}}

@@ -85,7 +85,7 @@ def test_what_fit_prints_serves_its_context(name, context, tmp_path):
     """The first is at the very end of what is estimated to fit, and the second has a drafter."""
     describe(name, tmp_path)
     with planning_for(DISCRETE[0xE20B], DESKTOP_GIB):
-        options = ["--language-model-only"] * ("3.5" in name)
+        options = ["--quantization", "sym_int4", "--language-model-only"] * ("3.5" in name)
         print(command := plan.plan(str(tmp_path), options, None, context)["command"])
     with engine(tmp_path, **serve_options(shlex.split(command)[3:])) as llm:
         assert llm.model_config.max_model_len == context

@@ -27,7 +27,8 @@ def batch_defaults(memory: int) -> tuple[int, int]:
 
 def usable_memory(config: VllmConfig, total: int, free: int) -> float:
     """Returns the bytes to plan on. As in kv_cache_budget(), a fiftieth of the card stays free."""
-    return min(total * config.cache_config.resolved_gpu_memory_utilization, free - total // 50)
+    share = config.cache_config.resolved_gpu_memory_utilization
+    return max(min(total * share, free - total // 50), 0)
 
 
 def _with_room_made(config: VllmConfig, needs: Footprint, memory: float) -> Footprint:

@@ -116,7 +116,7 @@ class Search:
     config: VllmConfig
     memory: float
     cards: int | None = None  # if not as many as in `config`
-    keeps_formats: bool = False  # whether a --quantization or --kv-cache-dtype that is set stays
+    keeps_options: bool = False  # whether the formats and the cache's size stay, if they are set
 
     def needs(self, choice: Choice) -> Footprint | None:
         """Returns one card's footprint, or None if the choice would be refused."""
@@ -133,13 +133,17 @@ class Search:
             return 0
         if not current_device().is_integrated:
             needs = needs.with_embedding_on_host()  # the engine does so when it has to
-        return needs.longest_within(self.memory, self.config.model_config.max_model_len)
+        memory = self.memory
+        if self.keeps_options and (size := self.config.cache_config.kv_cache_memory_bytes):
+            with_cache = needs.bytes_to_serve(0) + size
+            memory = with_cache if with_cache <= memory else 0
+        return needs.longest_within(memory, self.config.model_config.max_model_len)
 
     def schemes(self) -> list[str]:
         """Returns the load-time schemes that would make the weights smaller, the largest first."""
         model = self.config.model_config
         is_stored = getattr(model.hf_config, "quantization_config", None)
-        if is_stored or (model.quantization and self.keeps_formats):
+        if is_stored or (model.quantization and self.keeps_options):
             return []
         bits = SCHEME_BITS.get(model.quantization, 0) if model.quantization else 16
         return [name for name, own in SCHEME_BITS.items() if own < bits]
@@ -147,7 +151,7 @@ class Search:
     def caches(self) -> list[str]:
         """Returns the served cache formats that would make the cache smaller, the largest first."""
         given = self.config.cache_config.cache_dtype
-        if given.startswith("turboquant") or (given != "auto" and self.keeps_formats):
+        if given.startswith("turboquant") or (given != "auto" and self.keeps_options):
             return []
         names = (CACHE_8_BIT, "fp8", CACHE_4_BIT) if given == "auto" else (CACHE_4_BIT,)
         needs = {name: self.needs(Choice(cache=name)) for name in names}
@@ -157,7 +161,8 @@ class Search:
         """Returns ever smaller choices: the mild ones, and then those that give more away."""
         schemes, caches = self.schemes(), self.caches()
         mild = [Choice(cards=self.cards)]
-        for scheme in [name for name in schemes if name != "fp8"] or [None]:
+        integers: list[str | None] = [name for name in schemes if name != "fp8"]
+        for scheme in integers or [None]:
             mild.append(Choice(scheme, cards=self.cards))
             if CACHE_8_BIT in caches:
                 mild.append(replace(mild[-1], cache=CACHE_8_BIT))

@@ -101,7 +101,7 @@ class _Planner:
         config = configure(self._source.readable, [*self._options, *flags, *length])
         device = current_device()
         memory = sizing.usable_memory(config, device.total_memory(), device.free_memory())
-        return Search(config, memory, self._cards, keeps_formats=True)
+        return Search(config, memory, self._cards, keeps_options=True)
 
     def with_drafter(self, way: Way) -> tuple[Search, Way, str]:
         """Adds the family's drafter if the context fits with it. Otherwise the text says so."""
@@ -132,7 +132,7 @@ class _Planner:
 def _with_automatic_length(search: Search, way: Way) -> Way:
     """Leaves the length to the engine, which takes all that fits, if that is at least as much."""
     needs, model = search.needs(way.choice), search.config.model_config
-    if not needs or needs.host_weight_bytes:
+    if not needs or needs.host_weight_bytes or search.config.cache_config.kv_cache_memory_bytes:
         return way
     if model.runner_type != "generate" and way.context < model.max_model_len:
         return way  # only a generating model's length follows the memory
@@ -177,7 +177,8 @@ def _report(source: Source, planner: _Planner, asked: int | None) -> dict[str, A
         **dict.fromkeys(("command", "context", "tokens_per_second", "tokens_per_second_when_full")),
         "notes": [stored.note] * bool(stored.note),
     }
-    best, *others = [*search.ways(asked)] or [None]
+    ways = search.ways(asked)
+    best, others = next(ways, None), list(ways)
     if best:
         used, best, why_not = planner.with_drafter(best)
         best = best if asked else _with_automatic_length(used, best)

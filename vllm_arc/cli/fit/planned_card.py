@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from unittest import mock
 
 from vllm_arc.device import chosen_device, use_device
 from vllm_arc.device.cards import OFFERED_SHARE, Card
@@ -29,9 +28,9 @@ def planning_for(card: Card, reserved_gib: float) -> Iterator[None]:
     """Makes `card` the current device. Other programs hold `reserved_gib` of its memory."""
     before = chosen_device()
     use_device(PlannedCard(card, reserved_gib))
+    # vLLM inspects a new architecture in a child process, which needs a platform too.
+    os.environ["VLLM_ARC_DEVICE"] = "cpu"
     try:
-        # vLLM inspects a new architecture in a child process, which needs a platform too.
-        with mock.patch.dict(os.environ, VLLM_ARC_DEVICE="cpu"):
-            yield
+        yield
     finally:
         use_device(before)

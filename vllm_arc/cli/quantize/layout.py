@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import transformers
-from compressed_tensors import __version__ as compressed_tensors_version
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -122,7 +121,6 @@ def describe(
     ignored += [r"re:(.*\.)?mtp\..*"] * any("mtp" in name.split(".") for name in kept)
     settings = {
         "quant_method": "compressed-tensors",
-        "version": compressed_tensors_version,
         "format": "naive-quantized" if scheme == "fp8" else "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},

@@ -73,7 +73,8 @@ def open_checkpoint(directory: Path) -> Checkpoint:
             f"{directory} has no model.safetensors. Other formats are not read, so save the model "
             "again with Transformers' save_pretrained()"
         )
-    files, tensors = {}, {}
+    files: dict[str, Path] = {}
+    tensors = {}
     for path in paths:
         try:
             with safe_open(path, "pt") as file:

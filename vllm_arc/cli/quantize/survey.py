@@ -53,7 +53,7 @@ class _SkippingCopies(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _model_without_data(config: VllmConfig) -> Iterator[torch.nn.Module]:
+def _model_without_data(config: VllmConfig) -> Iterator[Any]:
     patches.install(patches.Stage.WORKER)
     config.device_config.device = torch.device("meta")
     with tempfile.TemporaryDirectory() as directory, set_current_vllm_config(config):
