@@ -11,6 +11,7 @@ from tests.support.engines import (
     random_prompts,
 )
 from tests.support.images import IDS, IMAGE, VIDEO, tiny_vision_model
+from tests.support.marks import slow
 from tests.support.parity import FP16_ERROR, FP16_WORST, assert_parity
 from tests.support.steady_decode import assert_steady_decode_changes_nothing
 
@@ -21,7 +22,7 @@ def noise(width, height):
     return Image.fromarray(torch.randint(256, (height, width, 3), dtype=torch.uint8).numpy())
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "qwen3-vl"])
+@pytest.mark.parametrize("family", ["qwen3.5", slow("qwen3.5-moe"), "qwen3-vl"])
 def test_images_beside_text(family, tmp_path):
     oracle, processor = tiny_vision_model(family, tmp_path)
     requests = [

@@ -54,9 +54,12 @@ def tiny_processor(side=256):
 
 def tiny_vision_model(family, directory):
     rope = {"rope_type": "default", "rope_theta": 1e3, "mrope_interleaved": True}
-    if family == "qwen3.5":
+    if family.startswith("qwen3.5"):
         rope |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}
-        text, kind, tower = tiny_config("qwen3.5").to_dict(), transformers.Qwen3_5Config, TOWER
+        # Every expert is chosen, so that no near tie between two of them moves a result.
+        chosen = {"num_experts_per_tok": 8} if "moe" in family else {}
+        text, tower = tiny_config(family, **chosen).to_dict(), TOWER
+        kind = transformers.Qwen3_5MoeConfig if "moe" in family else transformers.Qwen3_5Config
     else:
         rope |= {"mrope_section": [12, 10, 10]}
         text, kind = tiny_config("qwen3").to_dict(), transformers.Qwen3VLConfig

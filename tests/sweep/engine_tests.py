@@ -17,6 +17,7 @@ ENGINE_TESTS = {
     "Qwen2_5_VLForConditionalGeneration": "tests/engine/test_towers.py",
     "Qwen3ForSequenceClassification": "tests/engine/test_qwen3_pooling.py",
     "Qwen3_5ForConditionalGeneration": "tests/engine/test_images.py",
+    "Qwen3_5MoeForConditionalGeneration": "tests/engine/test_images.py",
     "Qwen3VLForConditionalGeneration": "tests/engine/test_images.py",
     "WhisperForConditionalGeneration": "tests/engine/test_speech.py",
 }
