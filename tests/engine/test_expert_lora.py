@@ -5,6 +5,7 @@ from zlib import crc32
 
 import pytest
 import torch
+import transformers
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
@@ -14,7 +15,9 @@ from tests.support.engines import (
     engine,
     model_runner,
     quantized_like_the_engine,
+    random_model,
     random_prompts,
+    tiny_config,
     tiny_model,
 )
 from tests.support.parity import FP16_ERROR, Reply, assert_close_in_fp16, errors
@@ -145,4 +148,24 @@ def test_other_mixtures(family, quantization, options, tmp_path):
     with engine(tmp_path, max_loras=2, **OPTIONS | options) as llm:
         runner = model_runner(llm)
         assert runner.fusion_report.problem is None and runner.cudagraph_manager.kind
+        assert_each_matches(llm, oracles)
+
+
+@pytest.mark.slow
+def test_a_model_with_a_vision_tower(tmp_path):
+    """Its layers have other names in vLLM, and adapters name them with or without the tower."""
+    vision = {"depth": 1, "hidden_size": 64, "num_heads": 2, "out_hidden_size": 256}
+    text = tiny_config("qwen3.5-moe").to_dict()
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision)
+    base = random_model(config, tmp_path, transformers.AutoModelForImageTextToText)
+    whole, modules = tmp_path / "whole", r".*language_model.*_proj"
+    oracles = {None: base, whole: adapters.by_peft(base, whole, modules, STACKED)}
+    each = adapters.for_each_expert(base, tmp_path / "each")
+
+    def without_the_tower(tensors):
+        tensors |= {n.replace(".language_model", ""): tensors.pop(n) for n in list(tensors)}
+
+    oracles[adapters.edited(tmp_path / "each", tmp_path / "text", without_the_tower)] = each
+    options = {"language_model_only": True, "enforce_eager": True, "max_loras": 2}
+    with engine(tmp_path, **OPTIONS | options) as llm:
         assert_each_matches(llm, oracles)

@@ -2,11 +2,12 @@
 
 An adapter has a pair of matrices for each projection of each expert, or a pair for each of the two
 parameters in which Transformers stacks all experts. PEFT then lays the experts side by side along
-the rank. The file names neither parameter, so they are told apart by their nesting and shapes.
+the rank. The tensors name neither parameter, so they are told apart by their nesting, their shapes
+and the targets in the adapter's config.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import product
+from itertools import combinations, product
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from vllm.lora.lora_weights import PackedLoRALayerWeights
 
 Pair = tuple[Tensor, Tensor]  # A [experts, rank, k] and B [experts, n, rank]
 Take = Callable[[str], Any]  # removes the weights with this suffix to the layer's name, if any
-Scaling = Callable[[str], float]  # gives the scale of the stacked parameter with this name
+Scaling = Callable[[str], float | None]  # gives a stacked parameter's scale, if it is a target
 
 _NAMES = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 
@@ -76,7 +77,8 @@ def _stacked(layer: Any, take: Take, scaling: Scaling) -> list[Pair | None]:
     shapes = {first: (halves * width, hidden), "down_proj": down_shape}
     if not (given := [weights for suffix in (".base_layer", "") if (weights := take(suffix))]):
         return [None] * (halves + 1)
-    readings = [list(shapes)] if len(given) == 2 else [["down_proj"], [first]]
+    scales = {name: scale for name in shapes if (scale := scaling(name)) is not None}
+    readings = list(combinations(scales, len(given)))
     # Older releases of PEFT exchange the roles of A and B, unless the parameter is transposed.
     for flipped, names in product((False, True), readings):
         pairs = [_unstack(w, count, shapes[n], flipped) for n, w in zip(names, given, strict=True)]
@@ -84,7 +86,13 @@ def _stacked(layer: Any, take: Take, scaling: Scaling) -> list[Pair | None]:
             break
     else:
         raise _misfit("", given[0])
-    found = {n: (p[0], p[1] * scaling(n)) for n, p in zip(names, pairs, strict=True) if p}
+    # vLLM has matched alpha_pattern with the file's own names, taking the outer wrapper for the
+    # down projection and the inner one for gate_up_proj.
+    for name, assumed, weights in zip(
+        names[::-1], ("down_proj", "gate_up_proj"), given[::-1], strict=False
+    ):
+        scales[name] = weights.scaling if name == assumed else scales[name]
+    found = {n: (p[0], p[1] * scales[n]) for n, p in zip(names, pairs, strict=True) if p}
     if first not in found:
         return [*[None] * halves, found["down_proj"]]
     a, b = found[first]

@@ -1,9 +1,11 @@
 """vLLM's LoRA manager, extended to refuse an adapter that would give wrong answers."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from vllm.distributed import get_pp_group
@@ -63,16 +65,22 @@ class CheckingLoRAManager(LRUCacheWorkerLoRAManager):
     def _join_experts(self, adapter: Any, lora_request: Any) -> Iterator[str]:
         """Leaves one entry in the adapter for each MoE layer, and yields reasons to refuse it."""
         manager = self._adapter_manager
-        path = cache(lambda: get_adapter_absolute_path(lora_request.lora_path))
-        settings = cache(lambda: PEFTHelper.from_local_dir(path(), None))
+
+        @cache
+        def settings() -> dict[str, Any]:
+            directory = Path(get_adapter_absolute_path(lora_request.lora_path))
+            return json.loads((directory / "adapter_config.json").read_text())
 
         def take(name: str, suffix: str) -> Any:
             weights = manager._get_lora_layer_weights(adapter, name + suffix)
             manager._pop_lora_weights(adapter, [name + suffix])
             return weights
 
-        def scaling(name: str, parameter: str) -> float:
-            return settings().get_rank_and_scaling(f"{name}.{parameter}")[1]
+        def scaling(name: str, parameter: str) -> float | None:
+            targets = settings().get("target_parameters") or [parameter]
+            if parameter not in {target.rpartition(".")[2] for target in targets}:
+                return None
+            return PEFTHelper.from_dict(settings()).get_rank_and_scaling(f"{name}.{parameter}")[1]
 
         for name, layer in self._expert_layers().items():
             try:
