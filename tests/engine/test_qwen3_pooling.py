@@ -136,4 +136,4 @@ def test_the_rerank_route(tmp_path):
     reply = ask(tmp_path, "/v1/rerank", request, "--quantization=sym_int4", *arguments)
     assert [one["index"] for one in reply["results"]] == expected.argsort(descending=True).tolist()
     for one in reply["results"]:
-        assert one["relevance_score"] == pytest.approx(expected[one["index"]], abs=0.005)
+        assert one["relevance_score"] == pytest.approx(expected[one["index"]].item(), abs=0.005)

@@ -44,6 +44,19 @@ def test_every_kind_of_file_gives_the_same_sound(kind):
     assert np.linalg.norm(ours / gain - theirs) < 0.1 * np.linalg.norm(theirs)
 
 
+def test_the_checkpoints_suppressed_tokens_are_masked():
+    from vllm import SamplingParams
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    fields = {"suppress_tokens": [1, 2], "begin_suppress_tokens": [7]}
+    whisper, decoder = (SamplingParams(logit_bias={2: 1.0}) for _ in range(2))
+    whisper.update_from_generation_config(fields | {"decoder_start_token_id": 8}, 7)
+    decoder.update_from_generation_config(fields, 7)
+    assert (whisper.logit_bias, whisper.min_tokens) == ({1: -np.inf, 2: 1.0}, 1)
+    assert (decoder.logit_bias, decoder.min_tokens) == ({2: 1.0}, 0)
+
+
 @pytest.fixture(scope="module")
 def post(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
@@ -56,7 +69,6 @@ def post(tmp_path_factory):
 
         yield post
     text = log.read_text()
-    print(text)
     assert "cross-attention x4" in text and "Graphs captured" in text and "torchcodec" not in text
 
 
@@ -76,7 +88,7 @@ def transformers_hears():
 class TestServer:
     def test_transcription_streamed_and_whole(self, post, transformers_hears):
         file, expected = (CLIPS / "en.ogg").read_bytes(), transformers_hears(clip("en"))
-        assert "going to the park" in expected
+        assert expected == " Today we are going to talk about the history of the United States."
         assert post(file).json()["text"] == expected  # the language is detected
         m4a = encoded(clip("en"), **FILES["m4a"])
         events = post(m4a, language="en", stream=True).text.split("\n\n")[:-2]
@@ -86,7 +98,6 @@ class TestServer:
     def test_translation(self, post, transformers_hears):
         expected = transformers_hears(clip("es"), language="es", task="translate")
         file = (CLIPS / "es.ogg").read_bytes()
-        print(expected)
         assert post(file, "translations", language="es").json()["text"] == expected
 
     def test_a_recording_longer_than_the_encoder_hears(self, post):
@@ -95,15 +106,13 @@ class TestServer:
         reply = post(
             encoded(samples, "flac", "flac"), language="en", response_format="verbose_json"
         )
-        print(reply.json())
-        first, second = (part for part in reply.json()["segments"] if "park" in part["text"])
+        first, second = (part for part in reply.json()["segments"] if "history" in part["text"])
         assert first["end"] < 10 and second["end"] > 31
 
     def test_sounds_that_are_not_speech_get_no_notes(self, post, transformers_hears):
         tone = 0.3 * np.sin(np.arange(3 * RATE, dtype=np.float32) * 0.2)
         expected = transformers_hears(tone, language="en", max_new_tokens=2)
         unsuppressed = transformers_hears(tone, language="en", max_new_tokens=2, suppress_tokens=[])
-        print(repr(expected), repr(unsuppressed))
         reply = post(encoded(tone, "wav", "pcm_f32le"), language="en", max_completion_tokens=2)
         assert reply.json()["text"] == expected != unsuppressed
 

@@ -70,7 +70,8 @@ def serving(model, log, *arguments, **variables):
         *arguments,
     ]
     with log.open("w") as output:
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        environment = {**os.environ, "PYTHONPATH": path, **variables}
         process = subprocess.Popen(
             command, env=environment, stdout=output, stderr=output, start_new_session=True
         )

@@ -1,6 +1,8 @@
 """Speech for the tests, the files that people keep it in, and a tiny random Whisper.
 
 The clips are eSpeak NG 1.51 at 140 words a minute, in its voices en-us and es, stored as Opus.
+They say "Today we are going to talk about the history of the United States" and "Muchas gracias por
+todo". whisper-tiny has no near tie in decoding either, which rounding could turn.
 """
 
 import io
