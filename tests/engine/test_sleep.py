@@ -50,14 +50,21 @@ def replies(llm, **options):
 
 
 def across_a_sleep(llm, mode):
-    """Sleeps in the middle of a request, and steps while asleep. Returns the request's tokens."""
+    """Sleeps in the middle of a request, and steps while asleep. Returns the request's tokens.
+
+    With no mode, the request is only preempted, so that it is computed in the same steps.
+    """
     core = llm.llm_engine
+    while not llm.reset_prefix_cache():
+        core.step()
     name = core.add_request(f"in flight: {mode}", PROMPTS[1], SETTINGS[0])
     outputs = core.step() + core.step()
     if mode:
         llm.sleep(1, mode)
         outputs += core.step() + core.step()
         llm.wake_up()
+    else:
+        llm.reset_prefix_cache(reset_running_requests=True)
     if mode == "abort":
         core.abort_request([name], internal=True)
     while core.has_unfinished_requests():

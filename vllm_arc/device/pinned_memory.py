@@ -30,8 +30,9 @@ def empty(size: int) -> Tensor:
         ) from None
     where = device.torch_device
     storage = torch._C._construct_storage_from_data_pointer(signed(owner.data_ptr()), where, size)
-    _owners[storage] = owner
-    return torch.empty(0, dtype=torch.uint8, device=where).set_(storage)
+    tensor = torch.empty(0, dtype=torch.uint8, device=where).set_(storage)
+    _owners[tensor.untyped_storage()] = owner
+    return tensor
 
 
 def slabs(rows: int, size: int) -> list[Tensor]:

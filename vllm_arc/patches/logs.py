@@ -40,6 +40,8 @@ CORRECTIONS: tuple[tuple[str, str, str | None], ...] = (
     ("vllm.config.vllm", r"max_num_scheduled_tokens is set to \d{4} ", None),
     # LLM() keeps its engine in the caller's process by our default.
     ("vllm.engine.arg_utils", "The global random seed is set to", r"\g<0>"),
+    # The API is ours to follow, and --kv-offloading-size is the only way to it.
+    ("vllm.distributed.kv_transfer.kv_connector.v1.base", "Initializing KVConnectorBase_V1", None),
     # Audio is read with PyAV.
     ("vllm.multimodal.media.audio", "torchcodec unavailable", None),
     # vLLM turns its own default off.

@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import IO, Any
 
 from vllm.logger import init_logger
@@ -21,6 +22,7 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm_arc import envs
 from vllm_arc.device import current_device, host_memory, watchdog
 from vllm_arc.device.parking import Parked, storages_of
+from vllm_arc.gguf.paths import file_of
 from vllm_arc.parallel.communicator import first_problem
 from vllm_arc.patches import on_demand
 
@@ -29,6 +31,12 @@ logger = init_logger(f"vllm.{__name__}")
 WEIGHTS, KV_CACHE = "weights", "kv_cache"  # vLLM's tags; the first also covers the runner's buffers
 GIB = 1 << 30
 _LEFT_FOR_THE_SYSTEM = GIB // 2  # of the RAM or the disk
+
+
+def _files_of(model: Any) -> dict[Path, int]:
+    """Returns when each file of a local checkpoint was written. One from the hub cannot change."""
+    files = [Path(path)] if (path := file_of(model.hf_config)) else Path(model.model).glob("*")
+    return {file: file.stat().st_mtime_ns for file in files if file.is_file()}
 
 
 class Sleep:
@@ -45,6 +53,7 @@ class Sleep:
         self._on_disk: IO[bytes] | None = None  # is kept, so that the weights are written only once
         self._working_bytes = 0  # what a running engine needs beside the parked storages
         self._freed_by = 0.0  # when the driver will have let go of all that was freed
+        self._checkpoint, self._level = _files_of(runner.model_config), 0
 
     def fall_asleep(self, level: int, other_runners: Iterable[Any]) -> str | None:
         """Frees all that `other_runners`, the other engines of this process, do not share."""
@@ -57,6 +66,7 @@ class Sleep:
             self._resume_if_resident()
             return f"The engine keeps its memory: {problem}."
         self._free({KV_CACHE: Parked(cache), WEIGHTS: weights}, before)
+        self._level = level
         logger.info(
             "Asleep. %.2f GiB of the card's memory is free again, and the engine still holds "
             "%.2f GiB. The weights wait %s.",
@@ -159,6 +169,14 @@ class Sleep:
         except OSError as error:
             return f"its weights could not be read ({error}). Start it again"
         return None
+
+    def stands_for_a_reload(self) -> bool:
+        """Returns whether the weights are back from level 2, and are still the checkpoint's.
+
+        vLLM's users then call reload_weights, which packed weights would otherwise have to refuse.
+        """
+        is_back = self._level == 2 and WEIGHTS not in self.parked
+        return is_back and self._checkpoint == _files_of(self._runner.model_config)
 
     def _resume_if_resident(self) -> None:
         if not self.parked:

@@ -4,7 +4,6 @@ import gc
 import weakref
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_arc import envs
 from vllm_arc.config import modalities, recurrent, sizing
 from vllm_arc.device import DeviceError, current_device, timing, watchdog
-from vllm_arc.gguf.paths import file_of
 from vllm_arc.ops.arrivals import arrival_counters
 from vllm_arc.parallel import affinity, communicator, pipeline, rendezvous
 from vllm_arc.parallel.link_check import Workload
@@ -46,12 +44,6 @@ _starting: "weakref.WeakSet[ArcWorker]" = weakref.WeakSet()  # at most one
 
 def _any_running() -> bool:
     return bool(_running or _starting)
-
-
-def _files_of(model: Any) -> dict[Path, int]:
-    """Returns when each file of a local checkpoint was written. One from the hub cannot change."""
-    files = [Path(path)] if (path := file_of(model.hf_config)) else Path(model.model).glob("*")
-    return {file: file.stat().st_mtime_ns for file in files if file.is_file()}
 
 
 class _OutputWithDeadline(AsyncModelRunnerOutput):
@@ -149,7 +141,7 @@ class ArcWorker(Worker):
         If one of them fails its self-test, the device changes to the generic kernels and the model
         is loaded again. It is also loaded again, without its towers, if none of those can run.
         """
-        threads, self._checkpoint = torch.get_num_threads(), _files_of(self.model_config)
+        threads = torch.get_num_threads()
         while True:
             super().load_model(load_dummy_weights=load_dummy_weights)
             # vLLM has limited torch to one thread, but on the CPU device torch does real work.
@@ -162,7 +154,7 @@ class ArcWorker(Worker):
             elif self._keeps_its_towers():
                 break
             self._recreate_model_runner()
-        self._sleep, self._expects_reload = Sleep(self.model_runner), False
+        self._sleep = Sleep(self.model_runner)
         arrival_counters(current_device())  # before the memory is measured, and outside any graph
         current_device().limit_memory()
         with set_current_vllm_config(self.vllm_config):
@@ -289,9 +281,7 @@ class ArcWorker(Worker):
     def sleep(self, level: int = 1) -> str | None:
         """Returns why it failed, as wake_up() does. patches/sleep.py raises that."""
         others = [worker.model_runner for worker in _running if worker is not self]
-        problem = self._sleep.fall_asleep(level, others)
-        self._expects_reload = level == 2 and not problem
-        return problem
+        return self._sleep.fall_asleep(level, others)
 
     def wake_up(self, tags: list[str] | None = None) -> str | None:
         with set_current_vllm_config(self.vllm_config):
@@ -326,12 +316,8 @@ class ArcWorker(Worker):
         super().save_tensorized_model(*args, **kwargs)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        """vLLM's users call this after a sleep of level 2. Ours has brought the weights back, so
-        packed ones, which cannot be reloaded, are right unless the checkpoint has changed."""
-        self._refuse_if_asleep("reload_weights")
-        is_routine, self._expects_reload = self._expects_reload and not (args or kwargs), False
-        is_current = is_routine and self._checkpoint == _files_of(self.model_config)
-        if is_current and self.model_runner.kernel_report.repacked:
+        is_plain, is_packed = not (args or kwargs), self.model_runner.kernel_report.repacked
+        if is_plain and is_packed and self._sleep.stands_for_a_reload():
             return
         self._refuse_if_repacked("reload_weights")
         super().reload_weights(*args, **kwargs)
