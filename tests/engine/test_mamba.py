@@ -161,3 +161,14 @@ def test_prefix_caching_and_drafts(method, options, tmp_path):
             metrics = {metric.name: metric for metric in llm.get_metrics()}
             accepted = metrics["vllm:spec_decode_num_accepted_tokens"].value
             assert 0 < accepted < 3 * metrics["vllm:spec_decode_num_drafts"].value
+
+
+@pytest.mark.slow
+def test_prefix_caching_without_attention(tmp_path):
+    oracle = tiny_model("mamba2", tmp_path)
+    shared, ending = random_prompts(70, 9)
+    with engine(tmp_path, enable_prefix_caching=True, max_num_batched_tokens=40, **FP16) as llm:
+        generate(llm, [shared], max_tokens=1)
+        (output,) = generate(llm, [shared + ending], max_tokens=24, logprobs=5)
+    assert output.num_cached_tokens
+    assert_close_in_fp16([Reply.of(output, 24)], oracle)
