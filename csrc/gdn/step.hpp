@@ -104,17 +104,17 @@ struct DeltaStep {
   XE_FN Inputs load_inputs(const Head& head, int member, const ShortSequence& sequence,
                            u32 i) const {
     const Item item = item_at(head, member, i);
-    const bool is_gate = item.vector == kOutputGate;
     Inputs inputs = {};
-    inputs.load_tokens(*this, sequence,
-                       item.channel.projected + (is_gate ? head.output_gate_offset() : 0));
-    if (is_gate) {
+    // Each branch loads the tokens itself, or Intel's compiler would wait for them before it.
+    if (item.vector == kOutputGate) {
+      inputs.load_tokens(*this, sequence, item.channel.projected + head.output_gate_offset());
       inputs.weight[0] = norm_weight[item.dim];
       if (i % kHead < sequence.length) {
         inputs.gates = head.gate_inputs(sequence.first_token + i % kHead, member);
       }
       return inputs;
     }
+    inputs.load_tokens(*this, sequence, item.channel.projected);
     inputs.load_window(*this, sequence, item.channel.conv, head.channels());
     return inputs;
   }
