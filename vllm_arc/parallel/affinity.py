@@ -23,6 +23,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 MASK = "ZE_AFFINITY_MASK"
 _spawning = threading.Lock()
+# An engine that is forked under the lock starts workers of its own.
+os.register_at_fork(after_in_child=lambda: globals().update(_spawning=threading.Lock()))
 _LIST_CARDS = f"from {__name__} import best_first; print('\\n', *best_first())"
 _LISTING_SECONDS = 300
 # These are set once this process's runtime sees only one card: the cards that it could have used,
