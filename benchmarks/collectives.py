@@ -20,7 +20,8 @@ from torch import Tensor
 
 from benchmarks.devices import choose_device
 from vllm_arc.cli.output import in_columns
-from vllm_arc.device import current_device
+from vllm_arc.device import current_device, use_device
+from vllm_arc.device.base import Device
 from vllm_arc.device.graphs import outside_graphs
 from vllm_arc.device.timing import wall_seconds
 from vllm_arc.ops import reference
@@ -81,10 +82,12 @@ def _measure(link: Link, where: str, tokens: int) -> dict[str, object]:
     return {"link": link.name, "calls": where, "host_us": host, "total_us": total}
 
 
-def _rank(rank: int, path: str, tokens: int) -> tuple[str, list[dict[str, object]]]:
+def _rank(
+    rank: int, device: type[Device], path: str, tokens: int
+) -> tuple[str, list[dict[str, object]]]:
     cards = os.environ.get("ZE_AFFINITY_MASK", "0,1").split(",")
     os.environ |= {"ZE_AFFINITY_MASK": cards[rank % len(cards)], "GLOO_SOCKET_IFNAME": "lo"}
-    choose_device(build=False)
+    use_device(device())
     current_device().select(0)
     dist.init_process_group(
         "gloo", store=(store := dist.FileStore(path, 2)), rank=rank, world_size=2
@@ -110,7 +113,9 @@ def main() -> None:
         tempfile.TemporaryDirectory() as directory,
         ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool,
     ):
-        rank = partial(_rank, path=f"{directory}/store", tokens=arguments.tokens)
+        rank = partial(
+            _rank, device=type(current_device()), path=f"{directory}/store", tokens=arguments.tokens
+        )
         (card, rows), _ = pool.map(rank, range(2))
     if arguments.json:
         return print(json.dumps({"card": card, "tokens": arguments.tokens, "rows": rows}, indent=2))

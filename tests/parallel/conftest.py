@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.support import devices, gguf_files
+from tests.support import devices
 from tests.support.checkpoints import block_fp8, gpt_oss_mxfp4, vllm_packed, with_separate_experts
 from tests.support.engines import engine, generate, tiny_model
 from tests.support.images import tiny_processor
@@ -64,6 +64,8 @@ def checkpoint(request, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ARC_COLLECTIVES", "kernels")  # or else the clock would choose
     monkeypatch.setenv("ZE_AFFINITY_MASK", "2,3")
     if request.param in GGUF_FILES:
+        from tests.support import gguf_files  # its package is not needed for the other models
+
         family, changes = GGUF_FILES[request.param]
         model = gguf_files.tiny_family(family, tmp_path, **changes)
         path = gguf_files.write(tmp_path / "model.gguf", *gguf_files.contents(model))

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from vllm_arc.device import current_device
 from vllm_arc.device.graphs import is_capturing
 from vllm_arc.parallel import links
 from vllm_arc.parallel.rendezvous import Group
@@ -18,9 +19,13 @@ from vllm_arc.parallel.trial import Candidate
 
 
 def on_ranks(size, action, kind="tp"):
+    def run(group):
+        current_device().synchronize()  # gives a new thread the GPU's context
+        return action(group)
+
     store = dist.HashStore()
     with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(action, [Group(kind, [*range(size)], r, store) for r in range(size)]))
+        return list(pool.map(run, [Group(kind, [*range(size)], r, store) for r in range(size)]))
 
 
 def open_copies(group):

@@ -133,15 +133,19 @@ def test_a_bad_capture_keeps_the_pieces(worker, said, checkpoint, assert_as_one_
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["dense"], indirect=True)
 def test_the_commands_take_two_ranks(checkpoint, capfd, monkeypatch):
+    def printed():
+        output = capfd.readouterr().out  # under pytest, the log is there too
+        return json.loads(output[output.index('{\n  "model"') :])
+
     monkeypatch.setenv("VLLM_ARC_TUNE", "off")  # so that it is put back
     options = "--json", "--", "--tensor-parallel-size=2", "--enforce-eager", "--dtype=float16"
     assert cli.main(["bench", str(checkpoint), "--pairs", "8-4", "--rounds", "1", *options]) == 0
-    result = json.loads(capfd.readouterr().out)
+    result = printed()
     assert result["card"].startswith("2 x ") and result["bandwidth"].endswith(" in all")
     assert result["rows"][0]["tokens_per_second"] > 0 and result["rows"][0]["peak_memory_gib"] > 0
     small = "--max-model-len=8", "--max-num-seqs=1", "--max-num-batched-tokens=8"
     assert cli.main(["tune", str(checkpoint), *options, *small, SERVER[-1]]) == 0
-    ranks = json.loads(capfd.readouterr().out)["ranks"]
+    ranks = printed()["ranks"]
     assert [(rank["problem"], bool(rank["steps"])) for rank in ranks] == [(None, True)] * 2
 
 
@@ -193,7 +197,7 @@ def test_a_flipped_byte_means_host_staging(checkpoint, assert_as_one_process, ca
     [*(("dp", m) for m in BASIC), ("dp+ep", "int4-hybrid-moe")],
     indirect=["checkpoint"],
 )
-def test_data_parallel_servers(split, checkpoint, assert_as_one_process):
+def test_data_parallel_servers(split, checkpoint, assert_as_one_process, request):
     options = [
         "--data-parallel-size=2",
         "--api-server-count=1",
@@ -212,6 +216,7 @@ def test_data_parallel_servers(split, checkpoint, assert_as_one_process):
         assert server.process.wait(120) != 0 and not server.survivors()
         log = server.log.read_text()
         assert "EngineCore_DP1 died" in log
+        assert ("with the collectives inside" in log) == ("hybrid-moe" in request.node.name)
         assert "Graphs captured" in log and "served unfused" not in log
     assert_as_one_process(replies)
 

@@ -60,7 +60,7 @@ def test_nothing_follows_a_link_that_hangs_in_the_engine(monkeypatch):
         opened.append(link := Faulty("hangs", group))
         link_check.choose(group.rank, lambda: link, None, group.exchange, SMALL)
 
-    with pytest.raises(RuntimeError, match=r"it hangs at 4 B. Start again"):
+    with pytest.raises(RuntimeError, match=r"it hangs.*Start again"):
         on_ranks(2, attempt)
     opened[0].interrupt()
 

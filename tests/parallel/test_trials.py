@@ -31,6 +31,7 @@ def outcomes_of(candidate):
     return first
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_inside_graphs():
     for outcome in outcomes_of(KERNELS):
         assert outcome.passed and not outcome.fault
