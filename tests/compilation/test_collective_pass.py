@@ -37,7 +37,7 @@ def check(check_fusion):
     [
         lambda m, x, y: m.norm(m.reduce(x), y),
         lambda m, x, y: (m.norm(total := y + m.reduce(x)), total),
-        lambda m, x, y: (m.norm(m.reduce(x)), y),
+        lambda m, x, y: m.norm(m.reduce(x)),
     ],
     ids=["vllm", "transformers", "no residual"],
 )
