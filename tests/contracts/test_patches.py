@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama
 
 from vllm_arc.device.xpu import XpuDevice
 from vllm_arc.layers import rotary
-from vllm_arc.patches import failed_start, logs, refusals
+from vllm_arc.patches import failed_start, logs, refusals, stopping
 from vllm_arc.patches.torch_api import torch_replacements
 
 VLLM = Path(vllm.__file__).parent
@@ -184,7 +184,7 @@ def test_what_the_patches_for_starting_and_stopping_replace():
     assert "target=EngineCoreProc.run_engine_core" in processes
     assert 'envs.is_set("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS")' in processes
     spawners = processes + source("v1/utils.py") + source("v1/executor/multiproc_executor.py")
-    assert all(f'name=f"{name}' in spawners for name in failed_start.CHILD_PROCESSES)
+    assert all(f'name=f"{name}' in spawners for name in stopping.CHILD_PROCESSES)
     for name in failed_start.CHILD_LOGGERS:
         assert re.search(r'logger\.exception\("\w+ failed to start', source_of_module(name))
     for name in failed_start.STARTING_A_CHILD:

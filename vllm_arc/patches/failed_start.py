@@ -36,7 +36,6 @@ STARTING_A_CHILD = (
     "initialize_from_config",
     "compile_or_warm_up_model",
 )
-CHILD_PROCESSES = ("EngineCore", "VllmWorker", "ApiServer")
 CHILD_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
 
 
@@ -47,7 +46,7 @@ def _file() -> Path:
 
 
 def _is_the_users_process() -> bool:
-    return not multiprocessing.current_process().name.startswith(CHILD_PROCESSES)
+    return not multiprocessing.current_process().name.startswith(stopping.CHILD_PROCESSES)
 
 
 def _wants_tracebacks() -> bool:

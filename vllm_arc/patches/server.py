@@ -40,12 +40,12 @@ def ask_for_no_more_files_than_allowed() -> None:
 
     vLLM asks for 65,535. Where that is too many, it warns and keeps the old limit, often 1,024.
     """
-    if launcher := sys.modules.get("vllm.entrypoints.launchers.launcher"):
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        if 0 <= allowed < 65535:
-            launcher.set_ulimit = functools.partial(
-                launcher.set_ulimit, target_soft_limit=max(allowed, _ENOUGH_FILES)
-            )
+    launcher: Any = sys.modules.get("vllm.entrypoints.launchers.launcher")
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if launcher and 0 <= allowed < 65535:
+        launcher.set_ulimit = functools.partial(
+            launcher.set_ulimit, target_soft_limit=max(allowed, _ENOUGH_FILES)
+        )
 
 
 def exit_with_an_error_when_the_engine_dies() -> None:

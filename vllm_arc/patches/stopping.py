@@ -1,6 +1,8 @@
 """Makes SIGTERM and Ctrl-C stop `vllm serve` in the same way, also while it is starting."""
 
+import atexit
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -12,6 +14,8 @@ from pathlib import Path
 
 # The time that a process gets to free the card and exit. By default vLLM kills the engine at once.
 GRACE_SECONDS = 20
+# How the names of the processes that vLLM spawns begin.
+CHILD_PROCESSES = ("EngineCore", "VllmWorker", "ApiServer")
 
 
 def is_the_server() -> bool:
@@ -20,7 +24,13 @@ def is_the_server() -> bool:
 
 
 def allow_time_to_exit() -> None:
+    """Gives engines and workers time to exit, and spares them Python's last collections.
+
+    Those walk all of torch and vLLM for seconds, after vLLM has already released what it held.
+    """
     os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(GRACE_SECONDS))
+    if multiprocessing.current_process().name.startswith(CHILD_PROCESSES):
+        atexit.register(gc.freeze)
 
 
 def end_children() -> None:

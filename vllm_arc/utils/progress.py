@@ -44,8 +44,10 @@ class DownloadBar(tqdm):
     def __init__(self, *args: Any, desc: str = "", **kwargs: Any) -> None:
         hidden = not desc.startswith("Reconstructing") or are_progress_bars_disabled()
         # With any delay, a bar that was never updated prints nothing as it opens and closes.
-        ours = {"disable": hidden, "bar_format": None, "delay": 1e-3, "mininterval": 1}
-        super().__init__(*args, desc="Downloading", **kwargs | ours)
+        kwargs.update(
+            desc="Downloading", disable=hidden, bar_format=None, delay=1e-3, mininterval=1
+        )
+        super().__init__(*args, **kwargs)
 
     def set_description(self, *args: Any, **kwargs: Any) -> None:
         """Closes the bar. The hub renames it when the download has ended, and leaves it open."""
