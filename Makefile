@@ -19,8 +19,8 @@ SIMULATOR_SOURCES := $(wildcard tools/simulator/csrc/*)
 CXX_FILES := $(filter csrc/%,$(SOURCES)) $(SIMULATOR_SOURCES) $\
   $(wildcard tools/estimate/*.hpp tests/*/*.[ch]pp tests/*/*.c tests/*/*.cuh)
 
-.PHONY: setup serve wheel test test-driver test-install test-slow lint format isa simulator simulate \
-  sweep estimate bench rehearse clean
+.PHONY: setup serve wheel test test-driver test-image test-install test-slow lint format isa \
+  simulator simulate sweep estimate bench rehearse clean
 
 setup: $(BUILT)
 ifeq ($(DEVICE),cpu)
@@ -57,6 +57,9 @@ test: setup simulator lint
 test-driver: export PYTHONDONTWRITEBYTECODE =
 test-driver: setup
 	"$(BIN)/pytest" tests/driver -m "" $(ARGS)
+
+test-image: setup
+	"$(BIN)/pytest" tests/deploy/images.py $(ARGS)
 
 test-install: setup
 	"$(BIN)/pytest" tests/deploy/installations.py $(ARGS)

@@ -4,12 +4,22 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile
+      args:
+        BASE_IMAGE:
+        TORCH_BACKEND:
     # The image is built here. Its name on a registry would be someone else's.
     pull_policy: build
     command: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} ${ARGS:-}
+    # Every variable in .env reaches the container.
+    env_file:
+      - { path: .env, required: false }
+    # These are also taken from the shell.
     environment:
       VLLM_API_KEY: ${VLLM_API_KEY:?copy .env.example to .env and choose a key}
       HF_TOKEN:
+      HF_HUB_OFFLINE:
+      HF_ENDPOINT:
+      VLLM_LOGGING_LEVEL:
       VLLM_ARC_KERNELS:
       VLLM_ARC_GRAPHS:
       VLLM_ARC_SELFTEST:

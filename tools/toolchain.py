@@ -14,7 +14,7 @@ from pathlib import Path
 DPCPP_VERSION = "2025.3.2"
 LLAMA_CPP_BUILD = 9222
 ONECCL_WHEELS = "oneccl==2022.1.2", "impi-rt==2021.19.3", "modified-libfabric==2.6.14"
-CHECKERS = {"docker-compose": "5.5.1", "shellcheck": "0.11.0"}
+CHECKERS = {"actionlint": "1.7.12", "docker-compose": "5.5.1", "shellcheck": "0.11.0"}
 
 
 def cache_directory() -> Path:

@@ -48,7 +48,7 @@ def assert_serves(directory, environment):
     there = {"cwd": directory, "env": {**environment, **settings}}
     origin = subprocess.check_output(["python", "-c", "import vllm_arc; print(vllm_arc)"], **there)
     assert str(directory) in origin.decode()
-    subprocess.run(["vllm-arc", "doctor", "--timeout=120"], **there, check=True)
+    subprocess.run(["vllm-arc", "doctor"], **there, check=True)
     server = subprocess.Popen([ROOT / "docker/entrypoint", SMOL], **there, start_new_session=True)
     try:
         deadline = time.monotonic() + 900

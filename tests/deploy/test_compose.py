@@ -21,13 +21,13 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def compose(tmp_path):
     directory = shutil.copytree(DOCKER, tmp_path / "docker")
 
-    def config(*files, settings=FILLED_IN):
+    def config(*files, settings=FILLED_IN, **shell):
         (directory / ".env").write_text(settings)
         chosen = [f"--file={file}" for file in files]
         result = subprocess.run(
             [toolchain.checker("docker-compose"), *chosen, "config", "--format=json"],
             cwd=directory,
-            env={"HOME": str(tmp_path)},
+            env={"HOME": str(tmp_path), **shell},
             capture_output=True,
             text=True,
             check=False,
@@ -108,10 +108,30 @@ def test_an_option_may_hold_json(compose):
     assert json.loads(command[-1]) == {"quantize_lm_head": True}
 
 
+def test_the_examples_quoting_keeps_json_and_a_dollar_sign(compose):
+    quoted = [re.search(pattern, EXAMPLE)[0] for pattern in ("VLLM_API_KEY='.*'", "ARGS=.*'")]
+    service = compose(settings=FILLED_IN + "\n".join(quoted))["vllm"]
+    assert json.loads(service["command"][-1]) == {"sleep_after_minutes": 10}
+    assert service["environment"]["VLLM_API_KEY"] == "my$$key"  # as Compose writes a literal $
+
+
+def test_any_variable_reaches_every_server(compose):
+    given = {"HF_HUB_OFFLINE": "1", "HTTPS_PROXY": "http://proxy.example.com", "VLLM_OTHER": "2"}
+    settings = FILLED_IN + "".join(f"{name}={value}\n" for name, value in given.items())
+    for service in compose(*TWO_CARDS, settings=settings, VLLM_LOGGING_LEVEL="DEBUG").values():
+        assert (given | {"VLLM_LOGGING_LEVEL": "DEBUG"}).items() <= service["environment"].items()
+
+
+def test_the_second_server_can_have_no_options(compose):
+    settings = FILLED_IN + "ARGS=--seed 1\n"
+    assert compose(*TWO_CARDS, settings=settings)["vllm-2"]["command"] == [SMOL, "--seed", "1"]
+    assert compose(*TWO_CARDS, settings=settings + "SECOND_ARGS=")["vllm-2"]["command"] == [SMOL]
+
+
 def test_the_example_names_every_setting():
     files = "".join(path.read_text() for path in DOCKER.glob("*.yaml"))
     used = {*re.findall(r"\$\{(\w+)", files), *re.findall(r"^ +([A-Z_]+):$", files, re.M)}
-    assert used == set(re.findall(r"^#?([A-Z_]+)=", EXAMPLE, re.M))
+    assert used | {"HTTPS_PROXY"} == set(re.findall(r"^#?([A-Z_]+)=", EXAMPLE, re.M))
 
 
 def test_a_split_model_is_granted_one_capability_and_nothing_else(compose):

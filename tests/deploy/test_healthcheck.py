@@ -24,7 +24,10 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(body).encode())
 
     def do_GET(self):
-        self.answer(200, {"data": [{"id": "served"}]})
+        if self.path == "/health_generate":
+            self.answer(self.server.dummy_step, "the step")
+        else:
+            self.answer(200, {"data": [{"id": "served"}]})
 
     def do_POST(self):
         self.server.asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -71,6 +74,17 @@ def test_a_token_is_health(server, monkeypatch):
 def test_a_server_that_is_up_but_broken(server, reply, words):
     server.reply = reply
     assert words in verdict()
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_an_embedder_or_a_server_that_sleeps_takes_a_dummy_step(server, monkeypatch, sleeps):
+    server.reply, server.asked = (404, {}), None
+    command = b"vllm\0serve\0" + b'{"sleep_after_minutes": 5}' * sleeps
+    monkeypatch.setattr(Path, "read_bytes", lambda path: command)
+    server.dummy_step = 200
+    assert verdict() is None and (server.asked is None) == sleeps
+    server.dummy_step = 503
+    assert "503" in verdict()
 
 
 def test_a_stuck_server(server, monkeypatch):

@@ -1,4 +1,4 @@
-"""The Dockerfile and the scripts of its steps. installations.py runs the slow ones in earnest."""
+"""The Dockerfile and the scripts of its steps. images.py builds it in earnest."""
 
 import hashlib
 import os
@@ -62,10 +62,16 @@ def test_shellcheck_accepts_the_scripts():
     assert scripts and all(os.access(script, os.X_OK) for script in scripts)
 
 
+def test_actionlint_accepts_the_workflows():
+    shellcheck = f"-shellcheck={toolchain.checker('shellcheck')}"
+    result = run(toolchain.checker("actionlint"), shellcheck, *ROOT.glob(".github/workflows/*"))
+    assert result.returncode == 0, result.stdout
+
+
 def test_what_is_copied_is_in_the_build_context():
     rules = (ROOT / ".dockerignore").read_text().splitlines()
     copies = re.findall(r"^COPY (?:--chmod=\d+ )?([^-].*) \S+$", DOCKERFILE, re.M)
-    sources = " ".join(copies).split() + re.findall(r"--mount=source=([^,]+)", DOCKERFILE)
+    sources = " ".join(copies).split() + re.findall(r"--mount=type=bind,source=([^,]+)", DOCKERFILE)
     assert "csrc" in sources and "docker/.env" in rules
     for source in sources:
         assert (ROOT / source).exists() and f"!{source.split('/')[0]}" in rules
@@ -141,9 +147,25 @@ def test_the_entrypoint_explains_and_then_serves(programs, doctor):
     path = programs(**{"vllm-arc": doctor, "vllm": 7})
     result = run("docker/entrypoint", "model", "--seed=1", PATH=path)
     lines = result.stdout.splitlines()
-    assert (lines[0], result.returncode) == ("vllm-arc doctor --timeout 30", 7)
+    assert (lines[0], result.returncode) == ("vllm-arc doctor", 7)
     assert lines[-1] == "vllm serve model --seed=1 --host 0.0.0.0 --port 8000"
     assert "Name a model" in run("docker/entrypoint", PATH=path).stdout
+
+
+@pytest.mark.parametrize(
+    ("word", "is_broken"),
+    [("{a:", True), ("--x={a:1}", True), ("{", True), ('{"a": 1}', False), ("{{ m }}", False)],
+)
+def test_the_entrypoint_refuses_json_without_its_quotes(programs, word, is_broken):
+    result = run("docker/entrypoint", "model", word, PATH=programs(**{"vllm-arc": 0, "vllm": 0}))
+    assert (result.returncode, "lost its quotes" in result.stdout) == (2 * is_broken, is_broken)
+
+
+def test_the_entrypoint_names_a_pasted_no_break_space(programs):
+    result = run(
+        "docker/entrypoint", "model", "--seed\xa01", PATH=programs(**{"vllm-arc": 0, "vllm": 0})
+    )
+    assert result.returncode == 2 and "no-break space" in result.stdout
 
 
 @pytest.mark.parametrize(
