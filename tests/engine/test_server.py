@@ -37,6 +37,7 @@ def environment_without_compilers(directory, with_triton):
     dropped = ("CC", "CXX", "MAKEFLAGS", "VLLM_ARC_DEVICE")
     environment = {name: value for name, value in os.environ.items() if name not in dropped}
     environment["PATH"] = str(directory)
+    environment["VLLM_ARC_TUNE"] = "off"  # another build's stored plans would cause a warning
     if with_triton:
         # vLLM then takes Triton for usable, but it has no driver: any launch would raise.
         environment["CUDA_VISIBLE_DEVICES"] = ""
