@@ -43,7 +43,7 @@ def environment_without_compilers(directory, with_triton):
         environment["CUDA_VISIBLE_DEVICES"] = ""
     else:
         (directory / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n")
-        environment["PYTHONPATH"] = str(directory)
+        environment["PYTHONPATH"] = f"{directory}:{ROOT}"
     return environment
 
 
@@ -98,7 +98,9 @@ def chat(server, messages=QUESTION, **settings):
 def test_the_start_is_quiet_and_names_its_waits(server):
     """First, since the log of a request may hold a warning."""
     log = server.log.read_text()
-    assert not complaints(log)
+    # torch rightly misses the Triton that this server's environment hides.
+    hidden = "(?i)^W.* triton not (found|available).*\n" if server.scheme == "sym_int4" else "^$"
+    assert not complaints(re.sub(hidden, "", log, flags=re.M))
     waits = ["Starting the engine's process", "Loading safetensors", "Building kernels: 100%"]
     waits += ["Tracing and fusing", "Capturing graphs: 100%", "Checking graphs: 100%"]
     assert [wait for wait in waits if wait not in log] == []

@@ -61,14 +61,14 @@ def test_a_refused_configuration_takes_a_few_lines(configure, options, words):
     assert not any(word in message for word in ("CUDA", "pydantic", "ArgsKwargs"))
 
 
-def test_a_program_ends_with_its_refusal_or_with_its_traceback(configure, monkeypatch, capsys):
+def test_a_program_ends_with_its_refusal_or_with_its_traceback(configure, monkeypatch, capfd):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     failed_start.print_refusals_last.__wrapped__()
 
     def printed(error):
-        capsys.readouterr()
+        capfd.readouterr()
         sys.excepthook(type(error), error, error.__traceback__)
-        return capsys.readouterr().err.strip()
+        return capfd.readouterr().err.strip()
 
     refusal = raised(configure, quantization="bitsandbytes")
     assert printed(refusal) == f"Error: {refusal}"

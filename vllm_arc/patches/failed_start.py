@@ -116,7 +116,8 @@ def print_refusals_last() -> None:
         if words:
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
-            print(f"\n{words}", file=sys.stderr)
+            # torch.distributed replaces sys.stderr here, to put a rank before each line.
+            print(f"\n{words}", file=sys.__stderr__, flush=True)
             if isinstance(error, KeyboardInterrupt):
                 sys.exit(130)
 
