@@ -246,6 +246,7 @@ def auto_round(model, directory, layout, **settings):
     def export(form):
         tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
         options = {"iters": 0, "disable_opt_rtn": True, "device_map": "cpu", **settings}
+        options["amp"] = False  # on a CPU that has bf16, it would round the floats to that
         tool = AutoRound(copy.deepcopy(model).half(), tokenizer=tokenizer, **copy.deepcopy(options))
         target = directory / form.replace(":", "-")
         tool.quantize_and_save(str(target), format=form)
