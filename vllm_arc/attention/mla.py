@@ -83,7 +83,7 @@ class AbsorbedMLA(MultiHeadLatentAttentionWrapper):
         """
         like = self.kv_a_layernorm.weight
         layer, sizes = self.kv_b_proj, self.mla_attn.sizes
-        base = getattr(layer, "base_layer", layer)  # within a LoRA layer
+        base: Any = getattr(layer, "base_layer", layer)  # within a LoRA layer
         matrix = base(torch.eye(self._rank, dtype=like.dtype, device=like.device))[0].T
         if base is layer:
             self.mla_attn.weights = MLAWeights(sizes, matrix)

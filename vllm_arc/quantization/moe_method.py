@@ -168,8 +168,8 @@ class ExpertsMethod(FusedMoEMethodBase):
             name = "weight_packed"
         with self._naming_the_layer():
             for expert, tensor in enumerate(tensors):
-                own = {2: tensor} if part == "w2" else {0: tensor[::2], 1: tensor[1::2]}
-                for projection, rows in own.items():
+                parts = {2: tensor} if part == "w2" else {0: tensor[::2], 1: tensor[1::2]}
+                for projection, rows in parts.items():
                     self._receive(expert, projection, name, rows)
 
     def own_part(self) -> tuple[list[int], slice]:
