@@ -20,7 +20,7 @@ Scaling = Callable[[str], float | None]  # gives a stacked parameter's scale, if
 _NAMES: tuple[tuple[str, ...], ...] = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 
 
-def _projections(layer: Any) -> list[tuple[tuple[str, ...], tuple[int, int]]]:
+def _projections(layer: Any) -> list[tuple[tuple[str, str], tuple[int, int]]]:
     """Returns the possible names and the whole shape [n, k] of each projection."""
     method = layer.routed_experts.quant_method
     return list(zip(_NAMES, method.shapes, strict=True))[method.experts.ungated :]

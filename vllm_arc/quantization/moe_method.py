@@ -158,12 +158,12 @@ class ExpertsMethod(FusedMoEMethodBase):
         if (parallel := self.moe.moe_parallel_config).tp_size > 1:
             self._span = None
             if (part, name) == ("w13", "weight"):  # only the last rank's part may be smaller
-                own = tensors.shape[1] // 2
+                width = tensors.shape[1] // 2
                 start = max(
-                    parallel.tp_rank * own,
-                    self.shapes[0][0] - own * (parallel.tp_size - parallel.tp_rank),
+                    parallel.tp_rank * width,
+                    self.shapes[0][0] - width * (parallel.tp_size - parallel.tp_rank),
                 )
-                self._own_span = slice(start, start + own)
+                self._own_span = slice(start, start + width)
         if tensors.dtype == torch.uint8 and name == "weight":
             name = "weight_packed"
         with self._naming_the_layer():
