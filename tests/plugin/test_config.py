@@ -317,6 +317,15 @@ def test_an_unserved_field_of_a_config_is_refused(configure, option, field, valu
         configure(**{option: {field: value}})
 
 
+def test_gpt_oss_has_the_capture_sizes_of_any_other_model(configure):
+    def sizes(*args, **options):
+        return configure(*args, **options).compilation_config.prefill_cudagraph_capture_token_sizes
+
+    assert sizes("GptOss") == sizes()
+    chosen = {"prefill_cudagraph_capture_token_sizes": [24]}
+    assert sizes("GptOss", compilation_config=chosen) == [24]
+
+
 def test_encoders_stay_eager_whatever_the_compilation_config_asks(configure):
     asked = {"compile_mm_encoder": True, "cudagraph_mm_encoder": True}
     resolved = configure(compilation_config=asked).compilation_config

@@ -75,6 +75,7 @@ def _before_an_engine() -> None:
     host_offload.register_kv_offloading_spec()
     engine_args.around_model_config(model_config.check_and_create_model_config)
     engine_args.default_to_absolute_positions()
+    engine_args.keep_capture_sizes_for_gpt_oss()
     engine_args.set_batch_defaults(lambda: sizing.batch_defaults(current_device().total_memory()))
     engine_args.set_turboquant_boundary(additional_config.boundary_layers)
     engine_args.translate_model_names(names_gguf, gguf_arguments.translate)

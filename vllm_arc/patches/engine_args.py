@@ -114,3 +114,23 @@ def set_batch_defaults(choose: Callable[[], tuple[int, int]]) -> None:
         return tuple(dict.fromkeys((*UsageContext, None), size) for size in choose())
 
     EngineArgs.get_batch_defaults = staticmethod(defaults)
+
+
+@functools.cache
+def keep_capture_sizes_for_gpt_oss() -> None:
+    """Undoes the 80 or so capture sizes that vLLM gives gpt-oss, which suit far larger cards.
+
+    The platform's hook comes later, and would take them for the user's choice.
+    """
+    from vllm.model_executor.models.config import GptOssForCausalLMConfig
+
+    update = GptOssForCausalLMConfig.verify_and_update_config
+    names = "prefill_cudagraph_capture_token_sizes", "max_decode_cudagraph_capture_requests"
+
+    def keeping_sizes(config: Any) -> None:
+        given = {name: getattr(config.compilation_config, name) for name in names}
+        update(config)
+        for name, value in given.items():
+            setattr(config.compilation_config, name, value)
+
+    GptOssForCausalLMConfig.verify_and_update_config = staticmethod(keeping_sizes)

@@ -31,11 +31,8 @@ CORRECTIONS: tuple[tuple[str, str, str | None], ...] = (
         rf"Attempted to load weight \S+ with dtype {_WIDE_FLOATS} .* {_WIDE_FLOATS}$",
         None,
     ),
-    (
-        "vllm.model_executor.models.config",
-        "Overriding max cuda graph capture size",
-        "This model raises the largest graph",
-    ),
+    # engine_args.keep_capture_sizes_for_gpt_oss() undoes it.
+    ("vllm.model_executor.models.config", "Overriding max cuda graph capture size", None),
     # vLLM advises against any step below 8,192 tokens, but ours leave room for the cache.
     ("vllm.config.vllm", r"max_num_scheduled_tokens is set to \d{4} ", None),
     # LLM() keeps its engine in the caller's process by our default.
