@@ -63,7 +63,7 @@ def server(request, tmp_path_factory):
         Client(base_url=server.await_health().url, timeout=300) as client,
     ):
         client.taken, client.log, client.ranks = taken, server.log, ranks
-        client.reply()
+        client.computed = client.reply()
         client.expected = client.reply()  # from a cached prefix, which the host keeps
         yield client
 
@@ -113,4 +113,4 @@ def test_an_explicit_sleep_lasts_until_an_explicit_wake_up(server):
     assert server.get("/health_generate").status_code == 503
     assert server.post("/wake_up").status_code == 200
     server.await_sleep()
-    assert server.reply() == server.expected
+    assert server.reply() == server.computed  # an explicit sleep also empties the host tier
