@@ -65,6 +65,18 @@ def imports_are_hidden_from_the_collector():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def the_log_level_outlives_no_file():
+    """Commands such as `fit` lower it for their process, which a test shares with later files."""
+    before = os.environ.get("VLLM_LOGGING_LEVEL")
+    yield
+    if before is None and os.environ.pop("VLLM_LOGGING_LEVEL", None):
+        from vllm.config import LoggingConfig
+        from vllm.logger import configure_logging
+
+        configure_logging(LoggingConfig())
+
+
 @pytest.fixture(scope="module")
 def main_device():
     with devices.using(devices.MAIN) as device:

@@ -147,7 +147,8 @@ def test_only_a_conversion_between_wide_floats_is_no_warning(records, stored, st
 def test_a_long_wait_is_repeated_until_it_ends(records, monkeypatch):
     monkeypatch.setattr(progress, "REMINDER_SECONDS", 0.001)
     with pytest.raises(KeyError), progress.waiting("Tracing"):
-        while len(records) < 2:
+        deadline = time.monotonic() + 60
+        while len(records) < 2 and time.monotonic() < deadline:
             time.sleep(0.001)
         raise KeyError
     count = len(records)
