@@ -158,7 +158,9 @@ def test_every_weight_is_read_as_its_tool_dequantizes_it(name, tmp_path, main_de
             identity = torch.eye(weight.shape[1], dtype=torch.half, device=main_device.torch_device)
             actual = layer.quant_method.apply(layer, identity).T.cpu().float()
             # A scale and a weight are each rounded to fp16.
-            torch.testing.assert_close(actual, weight, rtol=2**-9, atol=2**-20, msg=lambda m, p=path: f"{p}: {m}")
+            torch.testing.assert_close(
+                actual, weight, rtol=2**-9, atol=2**-20, msg=lambda m, p=path: f"{p}: {m}"
+            )
     assert not expected
 
 

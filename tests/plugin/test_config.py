@@ -317,6 +317,15 @@ def test_an_unserved_field_of_a_config_is_refused(configure, option, field, valu
         configure(**{option: {field: value}})
 
 
+@pytest.mark.parametrize("length", [None, -1, 512])
+def test_the_context_ends_where_yarn_does(configure, length):
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
+    overrides = {"rope_parameters": yarn | {"rope_theta": 1e4}, "max_position_embeddings": 1024}
+    assert configure(hf_overrides=overrides, max_model_len=length).model_config.max_model_len == 512
+    with pytest.raises(ValueError, match="YaRN covers 512 tokens"):
+        configure(hf_overrides=overrides, max_model_len=513)
+
+
 def test_gpt_oss_has_the_capture_sizes_of_any_other_model(configure):
     def sizes(*args, **options):
         return configure(*args, **options).compilation_config.prefill_cudagraph_capture_token_sizes

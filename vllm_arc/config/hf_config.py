@@ -1,5 +1,6 @@
 """Rewrites the settings of a checkpoint's config that vLLM would ignore or misread."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,6 +54,25 @@ def _fix_dynamic_ntk(model: ModelConfig, rope: dict[str, Any]) -> None:
         )
 
 
+def _end_where_yarn_does(model: ModelConfig, rope: dict[str, Any]) -> None:
+    """Keeps the context within the positions that YaRN covers, which is all that its table holds.
+
+    vLLM takes the context from max_position_embeddings, and would read past the table's end.
+    """
+    original = rope.get("original_max_position_embeddings")
+    if not (rope.get("rope_type", "").endswith("yarn") and original and rope.get("factor")):
+        return
+    if model.max_model_len <= (covered := math.ceil(original * rope["factor"])):
+        return
+    if model.original_max_model_len not in (None, -1):
+        raise ValueError(
+            f"This model's YaRN covers {covered:,} tokens, {rope['factor']:g} times its original "
+            f"{original:,}. Lower --max-model-len to that, or raise the factor with --hf-overrides."
+        )
+    logger.info("The context is %d tokens, which is as far as this model's YaRN reaches.", covered)
+    model.max_model_len = covered
+
+
 def _keep_temperature_tuning(model: ModelConfig) -> None:
     """Makes Llama 4 scale its queries by position if its config says so, as Transformers does.
 
@@ -71,3 +91,4 @@ def apply(model: ModelConfig) -> None:
     for rope in _rope_parameters(model.hf_text_config):
         _scale_queries_by_position(model.hf_text_config, rope)
         _fix_dynamic_ntk(model, rope)
+        _end_where_yarn_does(model, rope)
