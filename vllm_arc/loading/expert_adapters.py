@@ -17,7 +17,7 @@ Pair = tuple[Tensor, Tensor]  # A [experts, rank, k] and B [experts, n, rank]
 Take = Callable[[str], Any]  # removes the weights with this suffix to the layer's name, if any
 Scaling = Callable[[str], float | None]  # gives a stacked parameter's scale, if it is a target
 
-_NAMES: tuple[tuple[str, ...], ...] = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
+_NAMES = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 
 
 def _projections(layer: Any) -> list[tuple[tuple[str, str], tuple[int, int]]]:
