@@ -8,6 +8,8 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -81,9 +83,11 @@ def assert_ends_with_refusal(log, words):
     ],
 )
 def test_a_refusal_is_the_last_thing_printed(checkpoint, tmp_path, options, variables, words):
-    log = failed_start(checkpoint, tmp_path / "log", *options, **variables, TMPDIR=str(tmp_path))
-    assert_ends_with_refusal(log, words)
-    assert not list(tmp_path.glob("vllm-arc-*"))
+    # vLLM puts its sockets in TMPDIR, and tmp_path can be too long for a socket's name.
+    with tempfile.TemporaryDirectory() as scratch:
+        log = failed_start(checkpoint, tmp_path / "log", *options, **variables, TMPDIR=scratch)
+        assert_ends_with_refusal(log, words)
+        assert not list(Path(scratch).glob("vllm-arc-*"))
 
 
 @slow
