@@ -16,7 +16,7 @@ from vllm_arc import device
 from vllm_arc.device.xpu import XpuDevice
 from vllm_arc.ops import norm, reference
 from vllm_arc.ops.staging import Norm
-from vllm_arc.parallel import affinity, link_check, links
+from vllm_arc.parallel import affinity, communicator, link_check, links
 from vllm_arc.parallel.link_check import Workload
 from vllm_arc.parallel.rendezvous import await_workers
 from vllm_arc.parallel.selection import open_kernels
@@ -221,3 +221,12 @@ def test_a_selector_that_names_cards_is_not_overridden(monkeypatch):
         affinity.masking(alone, 0, True),
     ):
         pass
+
+
+def test_a_rank_that_was_interrupted_does_not_hide_the_cause(monkeypatch):
+    reports = ["it waited in vain", None, "a replay differs", "it waited in vain"]
+    monkeypatch.setattr(communicator, "of_all_ranks", lambda own: reports)
+    said = communicator.all_problems(None)
+    assert said == "on rank 0, it waited in vain; on rank 2, a replay differs"
+    reports[:] = None, None
+    assert communicator.all_problems(None) is None

@@ -178,6 +178,16 @@ def of_all_ranks(own: Any) -> list[Any]:
     return values
 
 
+def all_problems(own: str | None) -> str | None:
+    """Returns each problem that a rank reports, once.
+
+    After an interrupt(), the lowest rank's problem may be only a result of another's.
+    """
+    problems = of_all_ranks(own)
+    distinct = dict.fromkeys(filter(None, problems))
+    return "; ".join(f"on rank {problems.index(p)}, {p}" for p in distinct) or None
+
+
 def first_problem(own: str | None) -> str | None:
     """Returns the first problem that any rank reports, so that all ranks decide alike."""
     if len(problems := of_all_ranks(own)) == 1:

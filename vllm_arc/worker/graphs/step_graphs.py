@@ -24,7 +24,7 @@ from vllm_arc.device import current_device
 from vllm_arc.device.graphs import KINDS, Graph
 from vllm_arc.ops.packed_gemm import SCRATCH_BYTES
 from vllm_arc.parallel import communicator
-from vllm_arc.parallel.communicator import ArcCommunicator, first_problem
+from vllm_arc.parallel.communicator import ArcCommunicator, all_problems, first_problem
 from vllm_arc.worker.graphs.draft_graphs import DraftGraphs
 from vllm_arc.worker.graphs.dummy_step import DummyStep, output_tensors
 
@@ -200,7 +200,7 @@ class StepGraphs:
                     problem = str(error).partition("\n")[0].rstrip(".") or repr(error)
                     if together:
                         communicator.interrupt()
-                if (problem := first_problem(problem) if together else problem) or is_done:
+                if (problem := all_problems(problem) if together else problem) or is_done:
                     return problem
 
     def _parts(
