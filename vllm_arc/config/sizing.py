@@ -7,6 +7,7 @@ from vllm_arc.config import images, weight_offload
 from vllm_arc.config.memory_footprint import Footprint, footprint
 from vllm_arc.config.ways_to_fit import GIB, USEFUL_LENGTH, Choice, Search
 from vllm_arc.device import current_device, host_memory
+from vllm_arc.device.cards import kept_free
 from vllm_arc.gguf.paths import file_of
 
 logger = init_logger(f"vllm.{__name__}")
@@ -26,9 +27,9 @@ def batch_defaults(memory: int) -> tuple[int, int]:
 
 
 def usable_memory(config: VllmConfig, total: int, free: int) -> float:
-    """Returns the bytes to plan on. As in kv_cache_budget(), a fiftieth of the card stays free."""
+    """Returns the bytes to plan on."""
     share = config.cache_config.resolved_gpu_memory_utilization
-    return max(min(total * share, free - total // 50), 0)
+    return max(min(total * share, free - kept_free(total)), 0)
 
 
 def _with_room_made(config: VllmConfig, needs: Footprint, memory: float) -> Footprint:
@@ -111,7 +112,7 @@ def check_fit(config: VllmConfig, card: str, total: int, free: int) -> None:
     model, cache = config.model_config, config.cache_config
     share = 1.0 if cache.kv_cache_memory_bytes else cache.resolved_gpu_memory_utilization
     memory = min(total * share, free)
-    needs = _with_room_made(config, needs, min(memory, free - total // 50))
+    needs = _with_room_made(config, needs, min(memory, free - kept_free(total)))
     if (offloaded := needs.host_bytes + needs.host_weight_bytes) > (ram := host_memory.available()):
         option = "offload_expert_layers" if needs.host_bytes else "--cpu-offload-gb"
         raise ValueError(

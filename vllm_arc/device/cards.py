@@ -122,3 +122,8 @@ def identify(gpu: Capabilities) -> Card:
         max(gpu.engines // engines_per_core, 1),
         engines_per_core * _THREADS_PER_ENGINE,
     )
+
+
+def kept_free(total: int) -> int:
+    """Returns the bytes that an engine leaves unused on a card of `total` bytes."""
+    return total // 50

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 import torch
 
 from vllm_arc.device.base import Device
-from vllm_arc.device.cards import OFFERED_SHARE
+from vllm_arc.device.cards import OFFERED_SHARE, kept_free
 from vllm_arc.device.errors import DeviceError
 from vllm_arc.device.gpu_graph import GpuGraph, GpuLaunchList, SyclGraph
 from vllm_arc.device.graphs import Graph
-from vllm_arc.device.memory_pool import MemoryPool, signed
+from vllm_arc.device.memory_pool import MemoryPool, storage_at
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -76,9 +76,7 @@ class GpuDevice(Device):
     def map_host_memory(self, memory: torch.Tensor) -> torch.Tensor:
         address = self._map(memory.data_ptr(), memory.nbytes)
         self._mapped.append(memory)
-        storage = torch._C._construct_storage_from_data_pointer(
-            signed(address), self.torch_device, memory.nbytes
-        )
+        storage = storage_at(address, memory.nbytes, self.torch_device)
         empty = torch.empty(0, dtype=torch.uint8, device=self.torch_device)
         return empty.set_(storage, 0, memory.shape, memory.stride())
 
@@ -164,7 +162,7 @@ class GpuDevice(Device):
         self.api.empty_cache()
         transient = self.step_bytes = peak - self.api.memory_reserved(self._index)
         total = self.total_memory()
-        return min(int(total * share) - peak, self.free_memory() - transient - total // 50)
+        return min(int(total * share) - peak, self.free_memory() - transient - kept_free(total))
 
     def _graph_maker(self, kind: str) -> Callable[[bool], Graph]:
         pool = MemoryPool(self.torch_type, self._index)

@@ -16,15 +16,18 @@ def signed(address: int) -> int:
     return address - (address >> 63 << 64)
 
 
+def storage_at(address: int, size: int, device: torch.device) -> torch.types.Storage:
+    """Returns a storage over `size` bytes that someone else keeps allocated."""
+    return torch._C._construct_storage_from_data_pointer(signed(address), device, size)
+
+
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a tensor at the same address that does not keep the memory allocated.
 
     Holding the tensor itself would keep every layer's activations, for every bucket.
     """
     storage = tensor.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(
-        signed(storage.data_ptr()), tensor.device, storage.nbytes()
-    )
+    alias = storage_at(storage.data_ptr(), storage.nbytes(), tensor.device)
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return tensor.new_empty(0).set_(alias, *layout)
 

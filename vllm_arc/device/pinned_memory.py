@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_arc.device import DeviceError, current_device
-from vllm_arc.device.memory_pool import signed
+from vllm_arc.device.memory_pool import storage_at
 
 _SLAB_BYTES = 1 << 30  # a driver may limit the size of one allocation
 
@@ -29,7 +29,7 @@ def empty(size: int) -> Tensor:
             "programs, or offload less."
         ) from None
     where = device.torch_device
-    storage = torch._C._construct_storage_from_data_pointer(signed(owner.data_ptr()), where, size)
+    storage = storage_at(owner.data_ptr(), size, where)
     tensor = torch.empty(0, dtype=torch.uint8, device=where).set_(storage)
     _owners[tensor.untyped_storage()] = owner
     return tensor

@@ -21,6 +21,7 @@ from vllm_arc.patches import on_demand
 from vllm_arc.quantization import unpacked_layers
 from vllm_arc.quantization.configs import GgufConfig
 from vllm_arc.quantization.linear_method import quantizes_while_loading
+from vllm_arc.utils.messages import loading_cause
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -165,7 +166,7 @@ class ArcModelLoader(DefaultModelLoader):
         except (DeviceError, torch.OutOfMemoryError):
             raise
         except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
-            cause = str(error).partition(". The available")[0].partition("\n")[0][:300]
+            cause = loading_cause(error)
             if self._current is None or cause.startswith("vllm-arc") or "UR_RESULT" in cause:
                 raise
             raise ValueError(

@@ -20,6 +20,7 @@ from vllm_arc.ops import reference
 from vllm_arc.ops.staging import Norm
 from vllm_arc.parallel.links import Link
 from vllm_arc.parallel.segment import Exchange
+from vllm_arc.utils.messages import first_line
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -186,10 +187,6 @@ def seconds_of(link: Link, dtype: torch.dtype, size: int, in_a_graph: bool = Fal
             run()
             capture_calls(graph := new_graph(False), calls)
     return min(wall_seconds(graph.replay if in_a_graph else run) for _ in range(5)) / len(calls)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or repr(error)
 
 
 def fault_of(link: Link, rank: int, workload: Workload | None = None) -> str | None:

@@ -29,6 +29,7 @@ from vllm_arc.parallel.link_check import DECODE_BYTES, PREFILL_BYTES, Workload
 from vllm_arc.parallel.links import Link
 from vllm_arc.parallel.rendezvous import Group
 from vllm_arc.utils import atomic_write
+from vllm_arc.utils.messages import first_line
 
 STARTING, OPENING = "while its process starts", "when it is opened"
 _KILL_SECONDS = 10
@@ -127,7 +128,7 @@ def serve(directory: str) -> None:
         _try(request, outcome, report)
     except Exception as error:  # backends raise many kinds
         if not outcome.is_complete:
-            outcome.fault = f"fails {outcome.step}: {link_check.first_line(error)}"
+            outcome.fault = f"fails {outcome.step}: {first_line(error)}"
             report(outcome.step)
     os._exit(0)  # a destructor might wait for the card
 

@@ -115,7 +115,7 @@ def after_making_16_bit_weights(then: Callable[[Any], None]) -> Iterator[None]:
 
 
 def forget_shared_rotary_tables() -> None:
-    """Keeps a later engine of this process from sharing the RoPE layers of one that is asleep."""
+    """Keeps this process's later models from sharing the RoPE layers of its earlier ones."""
     from vllm.model_executor.layers import rotary_embedding
 
     rotary_embedding._ROPE_DICT.clear()

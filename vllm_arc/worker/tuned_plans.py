@@ -24,6 +24,7 @@ from vllm_arc.tuning import tables
 from vllm_arc.tuning.recording import Call, record
 from vllm_arc.tuning.store import Entry, Store
 from vllm_arc.tuning.tuner import Tuner, working_graphs
+from vllm_arc.utils.messages import first_line
 from vllm_arc.worker.graphs import step_graphs
 
 logger = init_logger(f"vllm.{__name__}")
@@ -78,7 +79,7 @@ def _attempt(action: Callable[[], str | None]) -> str | None:
     except Exception as error:
         # Drivers and torch raise many types, and the planners' plans can serve after any of them.
         logger.debug("Tuning failed", exc_info=True)
-        problem = str(error).partition("\n")[0].rstrip(".") or repr(error)
+        problem = first_line(error)
     return first_problem(problem)
 
 

@@ -17,14 +17,15 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory, destroy_model_parallel
-from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from vllm_arc import patches
+from vllm_arc.patches import on_demand
 from vllm_arc.quantization.linear_method import Progress, QuantizedLinearMethod
 from vllm_arc.quantization.moe_method import ExpertsMethod
+from vllm_arc.utils.messages import loading_cause
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -59,7 +60,7 @@ def _model_without_data(config: VllmConfig) -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as directory, set_current_vllm_config(config):
         destroy_model_parallel()  # an engine that failed to start may have left its groups
         init_worker_distributed_environment(config, 0, f"file://{directory}/store", 0, "gloo")
-        rotary_embedding._ROPE_DICT.clear()  # vLLM shares RoPE tables among a process's models
+        on_demand.forget_shared_rotary_tables()
         try:
             with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
                 model = initialize_model(config)
@@ -67,7 +68,7 @@ def _model_without_data(config: VllmConfig) -> Iterator[Any]:
         finally:
             Progress.reset()
             cleanup_dist_env_and_memory()
-            rotary_embedding._ROPE_DICT.clear()
+            on_demand.forget_shared_rotary_tables()
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
@@ -85,7 +86,7 @@ def matrices_to_quantize(
             with _SkippingCopies():
                 model.load_weights(iter(sorted(tensors.items())))
         except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
-            cause = str(error).partition(". The available")[0].partition("\n")[0][:300]
+            cause = loading_cause(error)
             raise ValueError(
                 f"Its weights do not load as its config describes them ({cause})"
             ) from error

@@ -25,6 +25,7 @@ from vllm_arc.device.graphs import KINDS, Graph
 from vllm_arc.ops.packed_gemm import SCRATCH_BYTES
 from vllm_arc.parallel import communicator
 from vllm_arc.parallel.communicator import ArcCommunicator, all_problems, first_problem
+from vllm_arc.utils.messages import first_line
 from vllm_arc.worker.graphs.draft_graphs import DraftGraphs
 from vllm_arc.worker.graphs.dummy_step import DummyStep, output_tensors
 
@@ -197,7 +198,7 @@ class StepGraphs:
                 except Exception as error:
                     # Drivers and torch raise many types, and eager steps can still serve after any.
                     logger.debug("Graph capture failed", exc_info=True)
-                    problem = str(error).partition("\n")[0].rstrip(".") or repr(error)
+                    problem = first_line(error)
                     if together:
                         communicator.interrupt()
                 if (problem := all_problems(problem) if together else problem) or is_done:
