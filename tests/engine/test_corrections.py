@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("main_device")
         "Llama4ForCausalLM",  # chunked local attention, its own routing, weighted inputs
         "PhiMoEForCausalLM",  # the head's bias, LongRoPE's table
         "LagunaForCausalLM",  # a router's bias among the experts
+        "Cohere2ForCausalLM",  # the length of its window
         slow("HrmTextForCausalLM"),  # prompts that cannot be chunked
         slow("ApertusForCausalLM"),  # an activation with parameters in bf16
         slow("DeepseekV3ForCausalLM"),  # implied settings

@@ -85,15 +85,6 @@ PARTICULARS = {
     | {"num_key_value_heads": 4},
 }
 
-# Where vLLM departs from Transformers on purpose: the settings with which Transformers computes
-# what vLLM intends, and the difference in words. Such a model is never recorded as a match.
-_ONE_MORE_TOKEN = (
-    {"sliding_window": 25},
-    "vLLM's sliding window holds one token more than Transformers', which its source gives as "
-    "the convention in training. The answers agree if Transformers is given that window",
-)
-DELIBERATE = {"Cohere2ForCausalLM": _ONE_MORE_TOKEN, "Cohere2MoeForCausalLM": _ONE_MORE_TOKEN}
-
 
 def _dory_as_released(name, tensor):
     """Released checkpoints number attention and MLP as two layers, which Transformers reads but

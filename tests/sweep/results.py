@@ -37,11 +37,6 @@ _SECTIONS = {
         "The sweep leaves out multimodal and pooling models. Tests compare these with a reference.",
         "Test",
     ),
-    Outcome.DIFFERS: (
-        "Differ on purpose",
-        "These are served as vLLM computes them, which is not as Transformers does.",
-        "Difference",
-    ),
     Outcome.REFUSED: (
         "Refused",
         "These stop at start-up, with an error that says why.",

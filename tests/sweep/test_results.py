@@ -9,7 +9,7 @@ import transformers
 
 from tests.sweep import registry, results
 from tests.sweep.engine_tests import ENGINE_TESTS
-from tests.sweep.particulars import AS_RELEASED, DELIBERATE, PARTICULARS
+from tests.sweep.particulars import AS_RELEASED, PARTICULARS
 from vllm_arc.config import architectures
 from vllm_arc.config.architectures import Outcome, Result
 
@@ -30,7 +30,7 @@ def test_the_page_is_that_of_the_stored_results():
 
 
 def test_the_tables_name_what_exists():
-    assert {*PARTICULARS, *DELIBERATE, *AS_RELEASED} <= {*registry.text_generation_architectures()}
+    assert {*PARTICULARS, *AS_RELEASED} <= {*registry.text_generation_architectures()}
     assert all(hasattr(transformers, name) for name in ENGINE_TESTS)
     assert all((ROOT / test).is_file() for test in ENGINE_TESTS.values())
 
@@ -46,7 +46,6 @@ def test_an_error_stays_text_in_its_cell():
         ("Qwen3ForCausalLM", None),
         ("BertModel", None),
         ("InternLM2ForCausalLM", "Transformers has no text-only model"),
-        ("Cohere2ForCausalLM", "one token more"),
         ("DeepseekV32ForCausalLM", "which has sparse latent attention"),
         ("NewForCausalLM", "no test runs this architecture"),
     ],

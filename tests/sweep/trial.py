@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.engines import engine, model_runner, random_prompts
 from tests.support.parity import ask, errors
 from tests.sweep import registry, tiny_models
-from tests.sweep.particulars import AS_RELEASED, DELIBERATE
+from tests.sweep.particulars import AS_RELEASED
 from vllm_arc.config.architectures import Outcome, Result
 
 # One is longer than the windows and than a step, so prefill is chunked and mixed.
@@ -51,8 +51,6 @@ def _save_tiny_model(architecture, directory):
         save_file(dict(convert(name, t.clone()) for name, t in load_file(path).items()), path)
     path = directory / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"architectures": [architecture]}))
-    if architecture in DELIBERATE:
-        model.config.update(DELIBERATE[architecture][0])
     return model
 
 
@@ -102,6 +100,4 @@ def run(architecture, directory, **options):
         return Result(Outcome.FAULT, summary)
     if not agrees:
         return Result(Outcome.FAULT, "its log-probabilities differ from Transformers'")
-    if architecture in DELIBERATE:
-        return Result(Outcome.DIFFERS, DELIBERATE[architecture][1])
     return Result(Outcome.MATCHES, limits)

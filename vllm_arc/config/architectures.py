@@ -17,7 +17,6 @@ VERSION = 1
 class Outcome(Enum):
     MATCHES = "matches"  # its tiny model gave Transformers' log-probabilities in the sweep
     TESTED = "tested"  # it is outside the sweep, and an engine test makes that comparison
-    DIFFERS = "differs"  # vLLM's code for it departs from Transformers' on purpose
     REFUSED = "refused"
     UNCONFIRMED = "unconfirmed"  # there was nothing to compare it with
     FAULT = "fault"  # a traceback or a wrong answer

@@ -84,10 +84,19 @@ def _keep_temperature_tuning(model: ModelConfig) -> None:
         model.override_generation_config = default | model.override_generation_config
 
 
+def _keep_coheres_window(model: ModelConfig) -> None:
+    """Makes the sliding window of Cohere 2 as long as Transformers has it. vLLM adds a token."""
+    text = model.hf_text_config
+    adds_one = text.model_type in ("cohere2", "cohere2_moe")
+    if adds_one and text.sliding_window and not model.using_transformers_backend():
+        text.sliding_window -= 1
+
+
 def apply(model: ModelConfig) -> None:
     """Completes and corrects the config of `model` in place."""
     implied_settings.fill_in(model.hf_text_config)
     _keep_temperature_tuning(model)
+    _keep_coheres_window(model)
     for rope in _rope_parameters(model.hf_text_config):
         _scale_queries_by_position(model.hf_text_config, rope)
         _fix_dynamic_ntk(model, rope)
