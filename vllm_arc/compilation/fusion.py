@@ -17,7 +17,7 @@ from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.sequence import IntermediateTensors
 
-from vllm_arc.compilation import passes, trace_cache
+from vllm_arc.compilation import passes, torch_operations, trace_cache
 from vllm_arc.compilation.dynamo_backend import tensor_inputs, trace_call
 from vllm_arc.compilation.program import Program
 from vllm_arc.compilation.trace_format import UntraceableError, to_graph
@@ -36,6 +36,7 @@ class FusionReport:
     cached: bool = False  # whether the trace came from the cache
     problem: str | None = None  # why the model is served unfused
     seconds: float = 0.0
+    on_torch: Counter[str] = field(default_factory=Counter)  # the operations between our kernels
 
 
 def as_forward(graph: fx.Graph, kept: list[torch.Tensor] | None = None) -> Callable[..., Any]:
@@ -118,6 +119,7 @@ def fuse(
                 forward = partial(_unless_encoding, forward, module.forward)
             module.forward = forward
             report.fused += fused
+            report.on_torch += torch_operations.count(graph)
         except Exception as error:  # Dynamo raises many types; _log() reports the fallback
             logger.debug("Tracing failed", exc_info=True)
             report.problem = _reason(error)
@@ -138,12 +140,17 @@ def fuse(
     return report
 
 
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{what} x{count}" for what, count in counts.items()) or "nothing"
+
+
 def _log(report: FusionReport) -> None:
     if report.problem:
         logger.warning(
             "The model is served unfused, which is right but slower: %s.", report.problem
         )
         return
-    counts = ", ".join(f"{what} x{count}" for what, count in report.fused.items()) or "nothing"
     origin = "a cached" if report.cached else "a new"
-    logger.info("Fused in %.1f s, from %s trace: %s", report.seconds, origin, counts)
+    logger.info("Fused in %.1f s, from %s trace: %s", report.seconds, origin, _listed(report.fused))
+    if report.on_torch:
+        logger.info("A fused step leaves these to torch: %s", _listed(report.on_torch))

@@ -101,6 +101,8 @@ class ArcModelRunner(GPUModelRunner):
             ):
                 ops = self.kernel_report.ops
                 self.fusion_report = fuse(models, ops, self.vllm_config, step, traceable)
+        else:
+            logger.info("Fusion is off, so torch computes what the model does between its layers.")
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         with on_demand.kv_cache_made_by(kv_memory.materialize):
