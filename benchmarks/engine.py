@@ -48,6 +48,8 @@ ENGINES: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
     "35b-a3b": (_INT4, (1, 8)),
     "35b-a3b-mtp": (_MTP, (1, 8)),
     "deepseek-v2-lite": (_INT4, (1,)),
+    "nemotron-30b-a3b": (_INT4, (1, 8)),
+    "granite-4-tiny": (_INT4, (1, 8)),
     "bf16-again": ({}, ()),
     "sym_int4-launch-list": (_INT4, (1, 32)),
     "sym_int4-no-graphs": ({**_INT4, "compilation_config": {"cudagraph_mode": "NONE"}}, (1,)),
@@ -74,6 +76,8 @@ _PLANS = {
     "27b-mtp": Plan(shapes.QWEN_27B, samples=True),
     "35b-a3b-mtp": Plan(shapes.QWEN_35B_A3B, samples=True),
     "deepseek-v2-lite": Plan(shapes.DEEPSEEK_V2_LITE, prompts=True),
+    "nemotron-30b-a3b": Plan(shapes.NEMOTRON_30B_A3B, prompts=True),
+    "granite-4-tiny": Plan(shapes.GRANITE_4_TINY, prompts=True),
 }
 
 

@@ -1,7 +1,7 @@
 """Benchmark cases for a Mamba-2 layer between its projections."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -45,6 +45,21 @@ def _ours(
     return call
 
 
+@cache
+def _set_triton_up_for_hopper() -> None:
+    """Gives vLLM's kernels what its CUDA platform would: the convolution overlaps the launch before
+    it, and the scan leaves out the tilings that Triton miscompiles for this GPU."""
+    from vllm.model_executor.layers.mamba.ops import causal_conv1d, ssd_chunk_scan
+
+    causal_conv1d.current_platform = ssd_chunk_scan.current_platform = SimpleNamespace(
+        is_cuda=lambda: True,
+        is_device_capability=lambda wanted: wanted == 90,
+        is_arch_support_pdl=lambda: True,
+    )
+    scan = ssd_chunk_scan._chunk_scan_fwd_kernel
+    scan.configs = ssd_chunk_scan._drop_racy_wgmma_configs(scan.configs)
+
+
 def _triton(
     chunk_size: int,
     projected: Tensor,
@@ -61,6 +76,8 @@ def _triton(
     from vllm.v1.attention.backends.mamba2_attn import compute_varlen_chunk_metadata
     from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 
+    if projected.is_cuda and torch.cuda.get_device_capability() == (9, 0):
+        _set_triton_up_for_hopper()
     z, mixed, dt = projected.split([params.width, params.channels, params.heads], 1)
     weight, conv_states = params.conv_weight.T.contiguous(), conv_states.mT
     pages, rates = batch.page_table[:, 0].contiguous(), -params.decay_rates
