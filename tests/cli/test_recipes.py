@@ -56,3 +56,12 @@ def test_the_servers_for_retrieval_fit_what_the_chat_server_leaves():
         assert config.model_config.runner_type == "pooling" and cache >= needs.kv_bytes(length)
         taken += (needs.bytes_to_serve(0) + cache) / GIB
     assert taken < float(re.search(r"--reserve (\S+)", TEXT)[1])
+
+
+def test_drafts_and_a_4_bit_cache_cause_no_warning(caplog):
+    drafts = '--speculative-config={"method": "mtp", "num_speculative_tokens": 3}'
+    options = ["--quantization=sym_int4", "--kv-cache-dtype=turboquant_4bit_nc", drafts]
+    with planning_for(DISCRETE[0xE20B], DESKTOP_GIB), caplog.at_level("INFO", "vllm"):
+        plan.check_start("Qwen/Qwen3.5-9B", options)
+    assert "same MTP layer" in caplog.text
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]

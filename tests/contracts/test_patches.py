@@ -203,7 +203,7 @@ def source_of_module(name):
 
 def test_the_corrected_lines_are_still_logged_there():
     for name, pattern, _ in logs.CORRECTIONS:
-        words = re.match(r"\(?([\w -]+)", pattern)[1].strip()
+        words = re.match(r"\(?((%s)?[\w -]+)", pattern.replace(r"\w+", "%s"))[1].strip()
         assert f'"{words}' in source_of_module(name), (name, words)
 
 

@@ -9,6 +9,7 @@ import logging
 import re
 
 _WIDE_FLOATS = r"torch\.(float32|bfloat16|float16)"
+_KV_CACHE_SCALES = "vllm.model_executor.layers.quantization.kv_cache"
 # Rows of (a logger, a pattern for the start of its message, what replaces that at the level INFO).
 # None drops the line.
 CORRECTIONS: tuple[tuple[str, str, str | None], ...] = (
@@ -47,6 +48,14 @@ CORRECTIONS: tuple[tuple[str, str, str | None], ...] = (
     ("vllm.config.model", "Default vLLM sampling parameters have been overridden", r"\g<0>"),
     # A default context that does not fit is made automatic, although the user gave no such flag.
     ("vllm.v1.core.kv_cache_planning", "--max-model-len auto reduced", "The free memory reduced"),
+    # Our attention keeps queries and probabilities in 16 bits, and is not FlashAttention's code.
+    (_KV_CACHE_SCALES, "Checkpoint does not provide a q scaling factor", None),
+    (_KV_CACHE_SCALES, "Using uncalibrated q_scale", None),
+    ("vllm.engine.arg_utils", r"\w+ is not yet compatible with FlashAttention", None),
+    # These follow from the cache format, the number of drafts and the model's kinds of layers.
+    (_KV_CACHE_SCALES, "Using KV cache scaling factor", r"\g<0>"),
+    ("vllm.v1.worker.gpu.spec_decode.mtp.config", "Enabling num_speculative_tokens", r"\g<0>"),
+    ("vllm.v1.core.kv_cache_planning", r"Add \d+ padding layers", r"\g<0>"),
 )
 
 
