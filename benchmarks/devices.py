@@ -25,3 +25,10 @@ def choose_device(build: bool) -> None:
     if build:
         subprocess.run([sys.executable, "-m", "tests.rehearsal.build"], check=True)
     device.use_device(importlib.import_module("tests.rehearsal.device").CudaDevice())
+
+
+def inspect_models_in_this_process() -> None:
+    """vLLM would inspect a model in a new process, which has not chosen our device."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import shapes, workloads
 from benchmarks.cases import measure_ceilings
-from benchmarks.devices import choose_device
+from benchmarks.devices import choose_device, inspect_models_in_this_process
 from vllm_arc.device import current_device
 
 PROMPT_TOKENS = 512
@@ -182,11 +182,8 @@ def main() -> None:
     if name.endswith("launch-list"):
         os.environ["VLLM_ARC_GRAPHS"] = "list"
     choose_device(build=False)
+    inspect_models_in_this_process()
     from vllm import EngineArgs, LLMEngine
-    from vllm.model_executor.models import registry
-
-    # vLLM would inspect the model in a new process, which has not chosen this device.
-    registry._run_in_subprocess = lambda inspect: inspect()
 
     if name in PEERS:
         _become_a_peer(with_inductor=name == "inductor")

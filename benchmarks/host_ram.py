@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks import shapes, workloads
-from benchmarks.devices import choose_device
+from benchmarks.devices import choose_device, inspect_models_in_this_process
 from benchmarks.output import add_output_argument, write_json
 from vllm_arc.device import current_device
 
@@ -107,6 +107,7 @@ def main() -> None:
     add_output_argument(parser)
     args = parser.parse_args()
     choose_device(build=False)
+    inspect_models_in_this_process()
     from vllm import LLM
 
     length = args.tokens + 256

@@ -13,6 +13,7 @@ from tests.support.images import IMAGE, describe_qwen3_5_4b
 from tests.support.published_shapes import describe
 from vllm_arc.cli.fit import DESKTOP_GIB, plan
 from vllm_arc.cli.fit.planned_card import planning_for
+from vllm_arc.device.base import Device
 from vllm_arc.device.cards import DISCRETE
 
 pytestmark = pytest.mark.skipif(not devices.REHEARSING, reason="it needs a GPU")
@@ -30,6 +31,7 @@ def small_card(main_device, monkeypatch):
     api.empty_cache()
     whole = main_device.total_memory()
     monkeypatch.setattr(main_device, "total_memory", lambda: TOTAL)
+    monkeypatch.setattr(type(main_device), "matmul_rate", Device.matmul_rate)  # for a B580's graphs
     monkeypatch.setattr(api, "mem_get_info", lambda *_: (FREE - api.memory_reserved(), TOTAL))
     yield
     # The product itself has held the allocator to that.

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import torch
 
@@ -8,7 +6,7 @@ from tests.support.checkpoints import block_fp8, gpt_oss_mxfp4, vllm_packed, wit
 from tests.support.engines import engine, generate, tiny_model
 from tests.support.images import tiny_processor
 from tests.support.parity import FP16_ERROR
-from tests.support.servers import ROOT
+from tests.support.servers import python_path
 
 NEW_TOKENS = 10
 GATES = ("lm_head", "in_proj_a", "in_proj_b")
@@ -54,8 +52,7 @@ GGUF_FILES = {
 @pytest.fixture(autouse=True)
 def ranks_share_the_gpu(monkeypatch):
     if devices.REHEARSING:
-        paths = ROOT / "tests/rehearsal/site", ROOT, os.environ.get("PYTHONPATH", ROOT)
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
+        monkeypatch.setenv("PYTHONPATH", python_path())
 
 
 @pytest.fixture

@@ -81,6 +81,7 @@ def stages():
                 "requests",
                 "quantize_command",
                 "host_offload",
+                "idle_sleep",
             )
         },
         "sleep": [*PYTEST, *PRINTED, "tests/engine/test_sleep.py"],

@@ -14,7 +14,15 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import devices
+
 ROOT = Path(__file__).resolve().parents[2]
+
+
+def python_path():
+    """Returns the PYTHONPATH of a child process. In the rehearsal it also gives it the GPU."""
+    site = devices.REHEARSING and ROOT / "tests/rehearsal/site"
+    return os.pathsep.join(map(str, filter(None, [site, ROOT, os.environ.get("PYTHONPATH")])))
 
 
 def free_port():
@@ -70,8 +78,7 @@ def serving(model, log, *arguments, **variables):
         *arguments,
     ]
     with log.open("w") as output:
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment = {**os.environ, "PYTHONPATH": path, **variables}
+        environment = {**os.environ, "PYTHONPATH": python_path(), **variables}
         process = subprocess.Popen(
             command, env=environment, stdout=output, stderr=output, start_new_session=True
         )
