@@ -87,6 +87,39 @@ def test_a_moe_layer_takes_its_shared_expert_and_both_norms(check, same_format):
     assert launches == [GEMV, *unfolded, DENSE, "route_f16_128", EXPERTS, EXPERTS, GEMV]
 
 
+def test_a_moe_layer_takes_what_granite_does_around_it(check):
+    def function(m, x, y):
+        normed, total = m.norm(m.first(x), y)
+        copy = normed.clone()
+        both = m.moe(copy, m.router(copy)) + m.down(m.silu(m.gate_up(normed)))
+        normed, total = m.norm(both * 0.22, total)
+        return m.first(normed), total
+
+    assert check(function)[1] == [GEMV, DENSE, "route_f16_128", EXPERTS, EXPERTS, GEMV]
+
+
+def the_experts_result_has_a_second_user(m, x, y):
+    routed = m.moe(x, m.router(x))
+    return routed + y, routed * 0.5
+
+
+def the_experts_already_add_something(m, x, y):
+    return m.moe(x, m.router(x), y) + x
+
+
+def the_experts_input_changes_before_the_sum(m, x, y):
+    x = x * 2
+    routed = m.moe(x, m.router(x))
+    return routed + x.add_(y)
+
+
+def the_original_of_a_clone_changes(m, x, y):
+    x = x * 2
+    copy = x.clone()
+    x.add_(y)
+    return m.first(copy), x
+
+
 def the_norm_is_also_a_result(m, x, y):
     normed, _ = m.norm(m.first(x), y)
     return m.gate_up(normed), normed
@@ -117,6 +150,10 @@ def the_shared_expert_has_another_input(m, x, y):
 @pytest.mark.parametrize(
     "function",
     [
+        the_experts_result_has_a_second_user,
+        the_experts_already_add_something,
+        the_experts_input_changes_before_the_sum,
+        the_original_of_a_clone_changes,
         the_norm_is_also_a_result,
         the_gemv_is_also_a_result,
         the_sum_changes_before_the_next_gemv,

@@ -74,8 +74,8 @@ def test_replayed_and_eager(family, changes, options, tmp_path):
             inside, _ = decode_step_launches(llm)
             assert not any(name.startswith("torch.") for name in inside[1:])
             assert sum("mamba" in name or "gated_norm" in name for name in inside) >= 2
-        if family == "granite4":  # the embedding's multiplier, and the residual's twice a layer
-            assert runner.fusion_report.on_torch["mul"] == 1 + 2 * oracle.config.num_hidden_layers
+        if family == "granite4":  # the multipliers of the embedding and of the two mixers
+            assert runner.fusion_report.on_torch == {"mul": 3}
         runner.cudagraph_manager = StepGraphs()
         assert_parity(llm, oracle, PROMPTS)
 

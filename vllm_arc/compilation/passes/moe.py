@@ -1,4 +1,4 @@
-"""A pass that moves the shared experts of a MoE layer, and their gate, into the expert kernels."""
+"""Passes that move a MoE layer's shared experts, their gate and a multiplier into its kernels."""
 
 import operator
 from dataclasses import replace
@@ -8,11 +8,15 @@ import torch
 from torch import fx
 
 from vllm_arc.compilation.passes.fx_utils import (
+    addends,
+    alike,
     erase_unused,
     inputs_of,
+    insert,
     is_op,
     op_of,
     set_op,
+    substitute,
     undisturbed,
 )
 from vllm_arc.layers.linear import LinearOp
@@ -20,15 +24,45 @@ from vllm_arc.layers.moe import MoEOp, SharedMLP
 from vllm_arc.ops.moe.expert_gemv import as_shared_experts
 
 _SIGMOIDS = (torch.sigmoid, torch.nn.functional.sigmoid, "sigmoid")
+_PRODUCTS = (operator.mul, torch.mul, "mul")
 
 
 def _is_private(node: Any) -> bool:
     return isinstance(node, fx.Node) and len(node.users) == 1 and not node.kwargs
 
 
+def fold_sum(node: fx.Node) -> bool:
+    """Fuses moe(x) + y, in models that add their shared experts themselves, as Granite does."""
+    terms = addends(node) or ()
+    for moe, term in zip(terms, reversed(terms), strict=True):
+        if not (is_op(moe, MoEOp) and _is_private(moe) and moe is not term):
+            continue
+        x, router_logits, shared, _ = inputs_of(moe)
+        if shared is None and alike(moe, term, node) and undisturbed(moe, node):
+            op = replace(op_of(moe), shared_scale=1.0)
+            substitute(node, insert(node, op, (x, router_logits, term), like=node))
+            return True
+    return False
+
+
+def fold_multiplier(node: fx.Node) -> bool:
+    """Fuses moe(x) * a number, by scaling the weights of the routed and the shared experts."""
+    if node.target not in _PRODUCTS or len(node.args) != 2 or node.kwargs:
+        return False
+    moe: Any
+    for moe, factor in (node.args, reversed(node.args)):
+        if is_op(moe, MoEOp) and _is_private(moe) and isinstance(factor, int | float):
+            op = op_of(moe)
+            routing = replace(op.routing, scale=op.routing.scale * factor)
+            moe.target = replace(op, routing=routing, shared_scale=op.shared_scale * factor)
+            substitute(node, moe)
+            return True
+    return False
+
+
 def _without_gate(shared: Any) -> tuple[Any, Any]:
     """Returns (y, logits) if `shared` is sigmoid(logits [tokens, 1]) * y, else (shared, None)."""
-    if _is_private(shared) and shared.target in (operator.mul, torch.mul, "mul"):
+    if _is_private(shared) and shared.target in _PRODUCTS:
         for gate, y in (shared.args, reversed(shared.args)):
             if _is_private(gate) and gate.target in _SIGMOIDS and isinstance(y, fx.Node):
                 (logits,), (tokens, _) = gate.args, shared.meta["shape"]

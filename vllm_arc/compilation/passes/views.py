@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from vllm_arc.compilation.passes.fx_utils import alike, substitute
+from vllm_arc.compilation.passes.fx_utils import alike, substitute, undisturbed
 from vllm_arc.layers.layer_op import LayerOp
 
 
@@ -29,4 +29,14 @@ def drop_copy(node: fx.Node) -> bool:
         return False
     node.graph.erase_node(node)
     substitute(buffer, result)
+    return True
+
+
+def drop_clone(node: fx.Node) -> bool:
+    """Gives ops x in place of x.clone(), which guards against layers that work in place."""
+    if node.target != "clone" or not node.users:
+        return False
+    if not all(isinstance(user.target, LayerOp) and undisturbed(node, user) for user in node.users):
+        return False
+    substitute(node, node.all_input_nodes[0])
     return True
