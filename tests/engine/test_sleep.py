@@ -49,18 +49,18 @@ def replies(llm, **options):
     return [(one.outputs[0].token_ids, one.outputs[0].cumulative_logprob) for one in outputs]
 
 
-def across_a_sleep(llm, mode):
+def across_a_sleep(llm, mode, **options):
     """Sleeps in the middle of a request, and steps while asleep. Returns the request's tokens.
 
     With no mode, the request is only preempted, so that it is computed in the same steps.
     """
     core = llm.llm_engine
-    while not llm.reset_prefix_cache():
+    while not llm.reset_prefix_cache(reset_connector=True):
         core.step()
     name = core.add_request(f"in flight: {mode}", PROMPTS[1], SETTINGS[0])
     outputs = core.step() + core.step()
     if mode:
-        llm.sleep(1, mode)
+        llm.sleep(1, mode, **options)
         outputs += core.step() + core.step()
         llm.wake_up()
     else:
@@ -175,6 +175,13 @@ class TestOneEngine:
         llm.sleep(2)
         assert 0 < sum(written) < sleep.parked["weights"].nbytes / 4
         llm.wake_up()
+
+    @pytest.mark.parametrize("reset_connector", [True, False])
+    def test_a_running_request_beside_the_host_tier(self, llm, reset_connector):
+        (whole,) = llm.generate(PROMPTS[1], SETTINGS[0], use_tqdm=False)
+        kept = across_a_sleep(llm, "keep", reset_connector=reset_connector)
+        assert list(kept) == list(whole.outputs[0].token_ids)
+        across_a_sleep(llm, "abort", reset_connector=reset_connector)
 
     def test_the_kv_cache_alone(self, llm):
         llm.sleep(0)

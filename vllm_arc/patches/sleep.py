@@ -57,16 +57,42 @@ def _only_with_weights(method: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def _drain(core: Any) -> None:
-    """Ends the steps that were scheduled ahead for requests that have finished since.
+def _drain_before_a_pause_in_process() -> None:
+    """Ends the steps that were scheduled ahead, which with a host tier still hold pages.
 
-    The loop would do it, but LLM.generate() returns before. With a host tier they still hold pages.
+    An engine in the caller's process has no loop to do that. vLLM does it for only some pauses, and
+    drops those steps' tokens. Here the caller's next steps return them.
     """
-    scheduler = core.scheduler
-    while (core.batch_queue or scheduler.has_requests()) and not any(
-        scheduler.get_request_counts()
-    ):
-        core.post_step(core.step_fn()[1])
+    pause, finish = EngineCore.pause_scheduler, EngineCore._finish_pause
+    get_output = InprocClient.get_output
+
+    @functools.wraps(pause)
+    def keeping_outputs(core: Any, *args: Any, **kwargs: Any) -> Any:
+        step, kept = core.step_fn, vars(core).setdefault("arc_kept_outputs", [])
+
+        def step_and_keep() -> tuple[None, bool]:
+            by_client, executed = step()
+            kept.extend(one for one in (by_client or {}).values() if one.outputs)
+            return None, executed
+
+        core.step_fn = step_and_keep
+        try:
+            return pause(core, *args, **kwargs)
+        finally:
+            core.step_fn = step
+
+    def drain_and_finish(core: Any, *args: Any, **kwargs: Any) -> None:
+        has_loop = isinstance(core, EngineCoreProc)
+        while not has_loop and (core.batch_queue or core.scheduler.has_requests()):
+            core.post_step(core.step_fn()[1])
+        finish(core, *args, **kwargs)
+
+    def kept_or_new(client: Any) -> Any:
+        kept = getattr(client.engine_core, "arc_kept_outputs", None)
+        return kept.pop(0) if kept else get_output(client)
+
+    EngineCore.pause_scheduler, EngineCore._finish_pause = keeping_outputs, drain_and_finish
+    InprocClient.get_output = kept_or_new
 
 
 def _resuming_after_a_failure(sleep: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,8 +101,6 @@ def _resuming_after_a_failure(sleep: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(sleep)
     def guarded(core: Any, *args: Any, **kwargs: Any) -> Any:
         undo = (lambda: None) if core.is_scheduler_paused() else core.resume_scheduler
-        if not isinstance(core, EngineCoreProc):
-            _drain(core)
         try:
             future = sleep(core, *args, **kwargs)
         except RuntimeError:
@@ -195,4 +219,5 @@ def apply() -> None:
     EngineCore.sleep = _resuming_after_a_failure(EngineCore.sleep)
     for name in _ON_WEIGHTS:
         setattr(Executor, name, _only_with_weights(getattr(Executor, name)))
+    _drain_before_a_pause_in_process()
     _sleep_when_idle()
