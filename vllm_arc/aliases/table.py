@@ -7,7 +7,7 @@ MODULES: dict[str, str] = {
     "benchmarks.cliffs": "benchmarks.int4_row_sweep",
     "benchmarks.launch": "benchmarks.launch_overhead",
     "vllm_arc.attention.latent": "vllm_arc.attention.mla",
-    "vllm_arc.attention.recurrent": "vllm_arc.attention.gated_delta_backend",
+    "vllm_arc.attention.recurrent": "vllm_arc.attention.recurrent_backend",
     "vllm_arc.attention.selection": "vllm_arc.attention.selector",
     "vllm_arc.cli.bench.measuring": "vllm_arc.cli.bench.engine_timing",
     "vllm_arc.cli.doctor.probes": "vllm_arc.cli.doctor.probe_process",

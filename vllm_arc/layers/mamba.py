@@ -10,7 +10,7 @@ from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 
-from vllm_arc.attention.gated_delta_backend import Mamba2Backend
+from vllm_arc.attention.recurrent_backend import Mamba2Backend
 from vllm_arc.device.graphs import between_pieces
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp

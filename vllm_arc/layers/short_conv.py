@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
-from vllm_arc.attention.gated_delta_backend import ShortConvBackend
+from vllm_arc.attention.recurrent_backend import ShortConvBackend
 from vllm_arc.device.graphs import between_pieces
 from vllm_arc.layers.kernel_report import LayerBinding
 from vllm_arc.layers.layer_op import LayerOp

@@ -121,7 +121,7 @@ def prepare_worker(device: Device) -> None:
     from vllm.v1.worker.gpu.spec_decode.eagle import utils as eagle
     from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 
-    from vllm_arc.attention import gated_delta_backend, mla
+    from vllm_arc.attention import mla, recurrent_backend
     from vllm_arc.config import recurrent
     from vllm_arc.loading.loader import ArcModelLoader
     from vllm_arc.parallel import pipeline
@@ -149,7 +149,7 @@ def prepare_worker(device: Device) -> None:
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op` is deprecated")
         register_kernels(triton_overrides.by_name())
     # These classes are looked up by name when an engine starts, and no platform hook chooses them.
-    mamba_hybrid.MambaHybridModelState = gated_delta_backend.HybridModelState
+    mamba_hybrid.MambaHybridModelState = recurrent_backend.HybridModelState
     ngram.NgramGPUSpeculator = ngram_speculator.NgramSpeculator
     speculator.DraftLogitsCache = sampled_drafts.NoDraftLogits
     dflash2.CandidateSampler._cache_draft_logits = lambda *_: None

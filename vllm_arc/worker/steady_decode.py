@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.encoder_decoder import EncoderDecoderModelState
 
 from vllm_arc.attention.backend import ArcAttentionBackend, ArcMetadataBuilder
-from vllm_arc.attention.gated_delta_backend import HybridModelState, StateBatchBuilder
+from vllm_arc.attention.recurrent_backend import HybridModelState, StateBatchBuilder
 from vllm_arc.device import current_device
 from vllm_arc.ops.launch_geometry import ceil_div
 
