@@ -87,6 +87,14 @@ def test_a_moe_layer_takes_its_shared_expert_and_both_norms(check, same_format):
     assert launches == [GEMV, *unfolded, DENSE, "route_f16_128", EXPERTS, EXPERTS, GEMV]
 
 
+def test_dropout_does_not_hide_a_gemv_from_its_norm(check):
+    def function(m, x, y):
+        normed, total = m.norm(torch.nn.functional.dropout(m.first(x), 0.1, training=False), y)
+        return m.gate_up(normed), total
+
+    assert check(function) == ({"dropout": 1, "deferred RMSNorm": 1}, [GEMV, GEMV])
+
+
 def test_a_moe_layer_takes_what_granite_does_around_it(check):
     def function(m, x, y):
         normed, total = m.norm(m.first(x), y)

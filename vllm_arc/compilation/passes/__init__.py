@@ -27,6 +27,7 @@ Pass = Callable[[fx.Node], bool]
 def in_order(longest: int) -> dict[str, Pass]:
     """Returns the passes by their names in the log. `longest` is the model's max_model_len."""
     return {
+        "dropout": views.drop_dropout,
         "idle copies": views.drop_copy,
         "bias": linear.fold_bias,
         "gate/up + activation": linear.fold_activation,

@@ -1,4 +1,6 @@
-"""Passes that remove idle views and copies, so that the other passes see through them."""
+"""Passes that remove idle views, copies and dropout, so that the other passes see through them."""
+
+import inspect
 
 import torch
 from torch import fx
@@ -39,4 +41,15 @@ def drop_clone(node: fx.Node) -> bool:
     if not all(isinstance(user.target, LayerOp) and undisturbed(node, user) for user in node.users):
         return False
     substitute(node, node.all_input_nodes[0])
+    return True
+
+
+def drop_dropout(node: fx.Node) -> bool:
+    """Replaces dropout(x) with x outside training, where that is what it returns."""
+    if node.target is not torch.nn.functional.dropout:
+        return False
+    given = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments
+    if given.get("training", True):
+        return False
+    substitute(node, given["input"])
     return True
