@@ -474,9 +474,10 @@ def _mamba(target: Target, dtype: str) -> Iterator[Instance]:
     ahead = int(target.name != "generic")  # Meteor Lake has no registers to load anything early
     for tokens, size in MAMBA_STEPS:
         constants = {"tokens": tokens, "key_dims": size, "team_lanes": 8, "passes": 256 // size}
-        constants |= {"threads": 512, "ahead": 0}
-        if tokens == 1:  # It waits for memory, so a core must hold several work-groups.
-            constants |= {"threads": 384, "groups_per_core": 2, "ahead": ahead}
+        constants |= {"threads": 512, "ahead": 0, "heads": 1, "value_dims": 128}
+        if tokens == 1:  # It waits for memory, so a core must hold two work-groups.
+            constants |= {"groups_per_core": 2, "passes": 1, "ahead": ahead}
+            constants |= {"heads": 8, "value_dims": 512}
         yield _typed(
             "mamba_step",
             "mamba/step.hpp",

@@ -56,10 +56,11 @@ struct StateRows {
   }
 
   // Starts loading the rows from `row` on. Nothing here uses the values, so the loads overlap with
-  // what follows.
-  static XE_FN StateRows load(const Kernel& k, int value_head, const Sequence& sequence, int row) {
+  // what follows. The rows count on through `heads` adjacent heads.
+  static XE_FN StateRows load(const Kernel& k, int value_head, const Sequence& sequence, int row,
+                              int heads = 1) {
     StateRows rows = {row, (value_head * k.value_size + row) * k.key_size};
-    if (row >= k.value_size || sequence.source < 0) return rows;
+    if (row >= heads * k.value_size || sequence.source < 0) return rows;
     // Intel's compiler waits for a conditional load before it issues the next.
     if (k.key_size == C::kKeyDims) rows.template load_runs<true>(k, sequence.source);
     else rows.template load_runs<false>(k, sequence.source);

@@ -2,7 +2,7 @@
 // or with the gate applied after the norm.
 #pragma once
 
-#include "xe/xe.hpp"
+#include "xe/prefetch.hpp"
 
 namespace arc {
 using namespace xe;
@@ -31,6 +31,14 @@ struct GatedGroup {
         first(group * size),
         size(size) {
     if (8 * thread_id() < size) kept = load(8 * thread_id());
+  }
+
+  // Asks for the gates and the weights of a token's `count` values from `first` on.
+  static XE_FN void prefetch(const Kernel& k, int token, int first, int count) {
+    const int i = first + thread_id() * (kLineBytes / sizeof(T));
+    if (i >= first + count) return;
+    prefetch_line(k.projected + ((token * k.projected_stride + i) & ~i64(1)));
+    if (k.norm_weight) prefetch_line(k.norm_weight + i);
   }
 
   XE_FN Run load(u32 i) const {

@@ -193,8 +193,10 @@ struct MambaScan {
   }
 
   // Adds up a chunk's outputs, and stores `rows` x `columns` of them, eight to a thread.
+  // Where not all threads are needed, the last do it, since the first have the fills and Read.
   XE_FN void store_outputs(Out<T> to, Local<u8> local, int chunk, int rows, int columns) const {
-    for (u32 i = thread_id(); i < kChunk * kColumns / 8; i += kThreads) {
+    constexpr u32 kRuns = kChunk * kColumns / 8, kIdle = max<int>(kThreads - kRuns, 0);
+    for (u32 i = thread_id() - kIdle; i < kRuns; i += kThreads) {
       const u32 row = i / (kColumns / 8), column = i % (kColumns / 8) * 8;
       if (row >= rows || column >= columns) continue;
       const Out<T> run = to + (row * u32(out_stride) + column);

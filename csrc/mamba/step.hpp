@@ -10,8 +10,9 @@
 namespace arc {
 
 // Computes the convolution and the selective state update, for sequences of at most `short_tokens`
-// tokens. Each work-group takes one head of one sequence, and its sub-groups share out the rows of
-// the state. A journal's correction is dt x.
+// tokens. Each work-group takes `span` adjacent heads of one group and sequence, which need B and C
+// convolved only once. Its sub-groups share out the rows of their states. A journal's correction is
+// dt x.
 //
 // The work-groups of a group all read the conv state of B and C, which a step may overwrite. So the
 // last of them to arrive stores that part. With `norms` they arrive only once their outputs are
@@ -41,8 +42,9 @@ struct MambaStep {
   i64 window_page_stride;  // of conv_states
   i64 projected_stride;
   i64 table_stride;
-  i64 by_ratio;  // for divide(), as is the next
+  i64 by_sharers;  // for divide(), as are the next two
   i64 by_key_heads;
+  i64 by_value_size;
   i32 page_tokens;  // this and the next eight are as in DeltaStep
   i32 short_tokens;
   i32 page_entries;
@@ -52,14 +54,16 @@ struct MambaStep {
   i32 value_size;
   i32 wide_states;
   i32 f16_states;
+  i32 span;       // at most C::kHeads, which is 1 in the instances for several tokens
+  i32 sharers;    // the work-groups of a group: ratio / span
   i32 norms;      // only in the instance for one token
   i32 gate_last;  // see GatedNorm
   f32 epsilon;
   f32 dt_min;
   f32 dt_max;
 
-  // The items of a token are the dimensions of its query, then of its key, then of its value.
-  static constexpr int kValues = 2 * C::kKeyDims, kItems = kValues + kHead;
+  // The items of a token are the dimensions of its query, then of its key, then of its values.
+  static constexpr int kValues = 2 * C::kKeyDims, kItems = kValues + C::kValueDims;
   static constexpr int kEntries = C::kTokens - 1;
   static constexpr int kSubgroups = C::kThreads / kSubgroupSize;  // at most
 
@@ -70,16 +74,20 @@ struct MambaStep {
   struct alignas(16) Shared {
     f32 vectors[C::kTokens][kItems];
     History history;
-    JournalEntries<kEntries, C::kKeyDims> journal;  // the last one
-    f32 dt[C::kTokens], decay[C::kTokens];
+    JournalEntries<kEntries, C::kKeyDims> journal;                  // the last one
+    f32 dt[C::kTokens * C::kHeads], decay[C::kTokens * C::kHeads];  // by token, or else by head
+    f32 skip[C::kHeads];
     i32 is_last;
   };
   static constexpr int kLocalBytes = sizeof(Shared);
 
+  XE_FN int own_heads() const { return C::kHeads > 1 ? span : 1; }
+  XE_FN int own_rows() const { return own_heads() * value_size; }
+
   // Returns an item's index in the convolution, which is negative past the end of its vector.
   XE_FN int conv_of(int group, int head, u32 i) const {
     const int dim = i >= kValues ? i - kValues : i % C::kKeyDims;
-    if (i >= kValues) return dim < value_size ? head * value_size + dim : -1;
+    if (i >= kValues) return dim < own_rows() ? head * value_size + dim : -1;
     return dim < key_size ? Layout{*this}.key_channel(group, i / C::kKeyDims, dim) : -1;
   }
 
@@ -107,12 +115,14 @@ struct MambaStep {
 
   // Runs the recurrence over all the tokens for these rows, and stores the states that are kept.
   XE_FN void advance(Rows& rows, Local<Shared> shared, const ShortSequence& sequence, int head,
-                     f32 skip) const {
+                     bool keeps) const {
+    const int nth = C::kHeads > 1 ? divide(rows.row, by_value_size) : 0;  // of the heads
+    const f32 skip = shared->skip[nth];
     // Without this loop, the compiler would read B and C early, and keep them for the next rows.
     _Pragma("unroll 1") for (int t = 0; t < (C::kAhead ? 1 : sequence.length); ++t) {
       rows.unpack(*this);
       const Local<f32> token = shared->vectors[t];
-      const f32 decay = shared->decay[t], dt = shared->dt[t];
+      const f32 decay = shared->decay[t + nth], dt = shared->dt[t + nth];
       f32 x[C::kPasses], output[C::kPasses] = {};
       XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
         x[p] = token[kValues + rows.row + Rows::row_of_pass(p)];
@@ -132,18 +142,20 @@ struct MambaStep {
         if (Rows::is_leader()) to[u32(rows.row + Rows::row_of_pass(p))] = from_float<T>(y);
       }
       rows.pack(*this);
-      rows.keep(*this, sequence, t);
+      if (keeps) rows.keep(*this, sequence, t);
     }
   }
 
   XE_FN void run(Local<u8> local) const {
     const auto shared = reinterpret_cast<Local<Shared>>(local);
-    const int unit = divide(group_id(), by_ratio), row = divide(unit, by_key_heads);
-    const int group = unit - row * key_heads, head = group_id() - row * key_heads * ratio;
+    const int unit = divide(group_id(), by_sharers), row = divide(unit, by_key_heads);
+    const int group = unit - row * key_heads;
+    const int head = (group_id() - row * key_heads * sharers) * own_heads();
     const ShortSequence sequence(*this, row);
     if (sequence.length == 0 || sequence.length > short_tokens) return;
     const Layout layout{*this};
     const int length = kEntries ? sequence.length : 1;
+    const bool late = kEntries == 0 && norms;
     const auto conv_at = [&](u32 i) { return conv_of(group, head, i); };
 
     // The small loads go first, so that the convolution runs while the state arrives. There are
@@ -151,39 +163,50 @@ struct MambaStep {
     const u32 threads = thread_count();
     const Item first = load_item(sequence, conv_at(thread_id()));
     const Item second = load_item(sequence, C::kAhead ? conv_at(thread_id() + threads) : -1);
-    const int timed = threads - 1 - thread_id();  // the token whose dt this thread computes
-    const T dt_input = layout.dt_input(sequence.first_token + min(timed, length - 1), head);
-    const f32 bias = dt_bias[head], rate = decay_rates[head], skip = skips[head];
-    Rows rows = Rows::load(*this, head, sequence, subgroup_id() * Rows::kCount);
+    // The last threads each compute the dt of one token or head.
+    const int timed = threads - 1 - thread_id();
+    const int timed_head = C::kHeads > 1 ? head + min(timed, span - 1) : head;
+    const T dt_input = layout.dt_input(sequence.first_token + min(timed, length - 1), timed_head);
+    const f32 bias = dt_bias[timed_head], rate = decay_rates[timed_head], skip = skips[timed_head];
+    Rows rows = Rows::load(*this, head, sequence, subgroup_id() * Rows::kCount, own_heads());
     const Journal<MambaStep, C::kKeyDims> journal{*this, head};
     if constexpr (kEntries > 0) journal.load(&shared->journal, sequence);
     stage(shared, length, thread_id(), first);
     if constexpr (C::kAhead) stage(shared, length, thread_id() + threads, second);
     _Pragma("unroll 1") for (u32 i = thread_id() + threads * (1 + C::kAhead);
-                             i < kValues + value_size; i += threads) {
+                             i < kValues + own_rows(); i += threads) {
       stage(shared, length, i, load_item(sequence, conv_at(i)));
     }
-    if (timed < length) {
+    if (timed < length * own_heads()) {
       const f32 dt = shared->dt[timed] = layout.time_step(dt_input, bias);
       shared->decay[timed] = xe::exp(-rate * dt);  // not fast_exp: the error compounds
+      if (timed < own_heads()) shared->skip[timed] = skip;
     }
     barrier();
     // The conv state has reached SLM, so this work-group's reads of it are over.
     Arrival arrival(arrivals + unit);
-    const bool reports = thread_id() == threads - kSubgroupSize, late = kEntries == 0 && norms;
+    const bool reports = thread_id() == threads - kSubgroupSize;
     if (reports && !late) arrival.arrive();
-    while (rows.row < value_size) {
+    if (late) {
+      GatedGroup<MambaStep>::prefetch(*this, sequence.first_token, head * value_size, own_rows());
+    }
+    // Arriving with results waits for earlier stores, so the last rows' states are stored after it.
+    while (rows.row < own_rows()) {
       if constexpr (kEntries > 0) rows.redo(*this, &shared->journal, sequence.redone);
-      advance(rows, shared, sequence, head, skip);
-      rows = Rows::load(*this, head, sequence, rows.row + subgroup_count() * Rows::kCount);
+      const int next = rows.row + subgroup_count() * Rows::kCount;
+      const bool keeps = !late || next < own_rows();
+      advance(rows, shared, sequence, head, keeps);
+      if (!keeps) break;
+      rows = Rows::load(*this, head, sequence, next, own_heads());
     }
     if (late) {
       global_barrier();
       if (reports) arrival.arrive_with_results();
     }
-    if (reports) shared->is_last = arrival.is_last_of(ratio);
+    if (reports) shared->is_last = arrival.is_last_of(sharers);
     if (late) global_barrier();
     else barrier();
+    if (late && rows.row < own_rows()) rows.keep(*this, sequence, 0);
     // The journal's pages may be those of the initial state, which is no longer read.
     if constexpr (kEntries > 0) {
       const int end = sequence.keeps_journal ? length : 0;

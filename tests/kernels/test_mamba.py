@@ -129,14 +129,27 @@ def test_limits_of_dt_and_other_norms(lengths):
         replace(usual, norm=norm).check()
 
 
-def test_the_step_gives_the_same_without_its_norm(monkeypatch):
-    """A batch of more than one wave leaves the norm to a launch of its own."""
-    fused = problem([(1, 4), (1, 1)], heads=(2, 6), sizes=(24, 16))
-    apart = fused.with_own_pages()
-    expected, plan = fused.run(), launch_geometry.mamba_step
-    monkeypatch.setattr(launch_geometry, "mamba_step", lambda *given: (plan(*given)[0], False))
-    assert_matches(apart.run(), expected.float())
-    assert_same_pages(apart, fused.conv_states, fused.states, chunked=False)
+@pytest.mark.parametrize(
+    ("heads", "sizes", "stored", "span", "norms"),
+    [
+        ((2, 6), (24, 16), F32, 1, False),
+        ((2, 6), (24, 16), F16, 3, True),
+        ((1, 16), (64, 24), F32, 8, True),
+        ((1, 8), (128, 16), BF16, 4, False),
+    ],
+    ids=str,
+)
+def test_the_plans_of_larger_batches_give_the_same(heads, sizes, stored, span, norms, monkeypatch):
+    """There a work-group takes several heads, and the norm may be a launch of its own."""
+    usual = problem([(1, 4), (1, 1)], heads=heads, sizes=sizes, stored=stored)
+    other, plan = usual.with_own_pages(), launch_geometry.mamba_step
+    usual.run()
+    monkeypatch.setattr(
+        launch_geometry, "mamba_step", lambda *given: plan(*given)._replace(span=span, norms=norms)
+    )
+    other.check()
+    pages = usual.batch.page_table[:, 0]
+    assert torch.equal(other.states[pages], usual.states[pages])
 
 
 def test_a_norm_over_two_ranks():

@@ -118,3 +118,18 @@ def test_no_gemv_is_wider_than_its_gated_epilogue_assumes(manifest):
     tilings = {k.constants["tiles"] for k in manifest.kernels.values() if k.op.startswith("gemv_")}
     assert tilings
     assert all(_WIDEST_GROUP % (tiles * manifest.tile_columns) == 0 for tiles in tilings)
+
+
+@pytest.mark.parametrize(("groups", "ratio", "head_size"), [(8, 8, 64), (1, 48, 64), (8, 16, 80)])
+def test_a_mamba_step_takes_more_heads_until_it_is_one_wave(
+    card, manifest, groups, ratio, head_size
+):
+    constants, spans = manifest.kernels["mamba_step_f16_1_128"].constants, []
+    for sequences in (1, 2, 8, 64):
+        grid = launch_geometry.mamba_step(
+            card, constants, manifest.subgroup_size, sequences * groups, ratio, head_size
+        )
+        assert ratio % grid.span == 0 and grid.span * head_size <= constants["value_dims"]
+        assert grid.norms == (sequences * groups * ratio // grid.span <= 2 * card.cores)
+        spans.append(grid.span)
+    assert spans == sorted(spans) and 2 * spans[-1] * head_size > constants["value_dims"]

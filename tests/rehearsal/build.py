@@ -87,7 +87,7 @@ CUDA = Target(
     plain_experts=(GemvTiling(1, 1, 32, per_core=32),),
     delta_step_threads=256,
     scan=ScanTiling(64, teams=2, stages=4),
-    mamba_scan=ScanTiling(64, teams=2, stages=4),
+    mamba_scan=ScanTiling(32, teams=2, stages=4, groups_per_core=1),
     tiled_gemm={
         4: (
             GemmTiling(32, 8, 4, 2, 128, stages=3, groups_per_core=4),

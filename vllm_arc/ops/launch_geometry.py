@@ -44,17 +44,34 @@ def delta_step_threads(
     return group_threads(card, subgroup_size, threads)
 
 
-def mamba_step(
-    card: Card, constants: Mapping[str, int], subgroup_size: int, groups: int, head_size: int
-) -> tuple[int, bool]:
-    """Returns the work-group size of the Mamba-2 step, and whether it applies the gated norm.
+class MambaStepGrid(NamedTuple):
+    span: int  # the heads that a work-group takes
+    threads: int
+    norms: bool  # whether the step applies the gated norm itself
 
-    A work-group holds its head's whole state at once if it can. Applying the norm saves a launch,
-    but makes each work-group wait for its stores, which would delay those of a next wave.
+
+def mamba_step(
+    card: Card,
+    constants: Mapping[str, int],
+    subgroup_size: int,
+    groups: int,  # of all sequences together
+    ratio: int,  # heads in a group
+    head_size: int,
+) -> MambaStepGrid:
+    """Plans the Mamba-2 step.
+
+    A work-group takes the fewest heads with which the card holds all work-groups at once, because
+    each further wave would wait for its convolution again. Applying the norm saves a launch, but
+    makes each work-group wait for its stores, which would delay such a wave.
     """
-    lanes = head_size // constants["passes"] * constants["team_lanes"]
+    most = min(constants["heads"], constants["value_dims"] // head_size)
+    resident = card.cores * constants.get("groups_per_core", 1)
+    spans = [span for span in range(1, most + 1) if ratio % span == 0]
+    fitting = [span for span in spans if groups * ratio // span <= resident]
+    span = min(fitting, default=spans[-1])
+    lanes = span * head_size // constants["passes"] * constants["team_lanes"]
     threads = group_threads(card, subgroup_size, min(lanes, constants["threads"]))
-    return threads, constants["tokens"] == 1 and groups * threads <= card.threads * subgroup_size
+    return MambaStepGrid(span, threads, constants["tokens"] == 1 and bool(fitting))
 
 
 class SamplerGrid(NamedTuple):

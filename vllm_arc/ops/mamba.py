@@ -226,18 +226,21 @@ def mamba2(
 
     normed = False
     if batch.has_short:
-        kernel, groups = device.kernels[step], sequences * params.heads
-        threads, can_norm = launch_geometry.mamba_step(
-            device.card, kernel.constants, lanes, groups, params.head_size
+        kernel, groups = device.kernels[step], sequences * params.groups
+        span, threads, can_norm = launch_geometry.mamba_step(
+            device.card, kernel.constants, lanes, groups, ratio, params.head_size
         )
         normed = can_norm and norm is not None and not batch.has_long
         kernel.launch(
-            groups,
+            groups * ratio // span,
             threads,
             arrivals=arrival_counters(device),
             journals=batch.journals,
             page_entries=page_entries(*sizes, states.dtype),
-            by_ratio=divider(ratio),
+            span=span,
+            sharers=ratio // span,
+            by_sharers=divider(ratio // span),
+            by_value_size=divider(params.head_size),
             by_key_heads=divider(params.groups),
             norms=normed,
             **(norm or GatedNorm(None, 0.0)).arguments(params.width),
