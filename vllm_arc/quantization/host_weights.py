@@ -17,7 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_arc.device import pinned_memory
+from vllm_arc.device import current_device, pinned_memory
 from vllm_arc.patches import on_demand
 
 logger = init_logger(f"vllm.{__name__}")
@@ -98,6 +98,8 @@ class HostWeights:
             for tensor in tensors:
                 tensor.data = pinned_memory.copy_of(tensor.data)
                 self.nbytes += tensor.nbytes
+            # Otherwise a smaller weight would settle in the freed segment, and keep all of it.
+            current_device().release_cached_memory()
 
     def log(self) -> None:
         if self._budget:
