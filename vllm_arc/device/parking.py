@@ -8,6 +8,7 @@ import gc
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType, FunctionType, ModuleType
 from typing import IO
 
@@ -17,6 +18,7 @@ from torch import Tensor, UntypedStorage
 from vllm_arc.device import current_device, watchdog
 
 _PIECE_BYTES = 64 << 20
+_READERS = 4  # one thread copies out of the page cache at a fraction of the bus's speed
 # Everything in the process can be reached through these.
 _NOT_FOLLOWED = (ModuleType, type, FrameType, logging.Logger)
 
@@ -78,18 +80,29 @@ class Parked:
 
     def save(self, file: IO[bytes]) -> None:
         """Writes the contents to `file`. What it holds already is skipped, to spare an SSD."""
+        written = os.fstat(file.fileno()).st_size
         for piece, staged, offset in self._pieces():
             with watchdog.deadline("copying its weights to the host"):
                 contents = staged.copy_(piece).numpy().data
-            if os.pread(file.fileno(), len(piece), offset) != contents.tobytes():
+            if (
+                offset >= written
+                or os.pread(file.fileno(), len(piece), offset) != contents.tobytes()
+            ):
                 file.seek(offset)
                 file.write(contents)
                 file.flush()
         os.fsync(file.fileno())
 
     def load(self, file: IO[bytes]) -> None:
-        for piece, staged, offset in self._pieces():
-            if os.preadv(file.fileno(), [staged.numpy().data], offset) != len(piece):
-                raise OSError("the file of the weights has been cut short")
-            with watchdog.deadline("copying its weights from the host"):
-                piece.copy_(staged)
+        def read(part: Tensor, offset: int) -> int:
+            return os.preadv(
+                file.fileno(), [part.numpy().data], offset + int(part.storage_offset())
+            )
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            for piece, staged, offset in self._pieces():
+                parts = staged.split(_PIECE_BYTES // _READERS)
+                if sum(pool.map(read, parts, [offset] * len(parts))) != len(piece):
+                    raise OSError("the file of the weights has been cut short")
+                with watchdog.deadline("copying its weights from the host"):
+                    piece.copy_(staged)
