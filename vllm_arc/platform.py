@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import envs as vllm_envs
-from vllm.platforms.interface import Platform, PlatformEnum
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 from vllm_arc import envs, patches
 from vllm_arc.config import device_flag
@@ -141,6 +141,13 @@ class ArcPlatform(Platform):
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return current_device().card.name
+
+    @classmethod
+    def get_device_capability(cls, device_id: int = 0) -> DeviceCapability | None:
+        """There is none. But where Triton finds an NVIDIA GPU beside the CPU device, vLLM cannot
+        import a gated delta model without one, so it gets the lowest."""
+        is_beside_nvidia = not current_device().is_gpu and torch.cuda.is_available()
+        return DeviceCapability(0, 0) if is_beside_nvidia else None
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
