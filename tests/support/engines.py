@@ -293,6 +293,8 @@ def engine(model, **options):
     # On the CPU device the default has no piecewise graphs.
     if not current_device().is_gpu:
         defaults["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [16]}
+    elif current_device().total_memory() > 40 << 30:  # other tests share the rehearsal's GPU
+        defaults["gpu_memory_utilization"] = 0.04
     # vLLM collects garbage a dozen times, which would be most of a test's time. Once is enough.
     with mock.patch("gc.collect"):
         llm = LLM(str(model), **{**defaults, **options})

@@ -232,6 +232,8 @@ class Oracle(torch.nn.Module):
                     tensor /= 4  # its scores have no other scale, and rounding would dominate
         self.model.save_pretrained(directory)
         self.processor.save_pretrained(directory)
+        # As the engine loads it: with an older torchvision, some processors then resize with PIL.
+        self.processor = hf.AutoProcessor.from_pretrained(directory)
         self.inputs, self.marks_images = {}, True
 
     def prompt(self, text, images=(), video=None, **settings):
