@@ -16,6 +16,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_arc.config import additional_config
+from vllm_arc.device import current_device
 from vllm_arc.ops import quantize, quantized_linear
 from vllm_arc.ops.quantized_linear import PackedWeight
 from vllm_arc.quantization.linear_method import QuantizedLinearMethod
@@ -107,6 +108,8 @@ def quantize_shared_head(
     ]
     if places:
         gc.collect()  # frees the head and the embedding that the drafter has just given up
+        current_device().release_cached_memory()  # or the copy would keep one of their segments
         small = _quantized_copy(getattr(*places[0]), scheme, config.model_config.dtype)
         for parent, name in places:
             setattr(parent, name, small)
+        current_device().release_cached_memory()

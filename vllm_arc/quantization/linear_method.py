@@ -255,6 +255,10 @@ class QuantizedLinearMethod(LinearMethodBase):
                 raise ValueError("the checkpoint has it both fused and in parts")
             self.weights = self._packed()
         self._offload(tensor for weight in self.weights for tensor in weight.tensors)
+        if (
+            self._is_head
+        ):  # Otherwise a small tensor would settle in its codes' segment, and keep it.
+            current_device().release_cached_memory()
         Progress.advance(self._load_config.use_tqdm_on_load)
 
     def _packed(self) -> list[Weight]:
@@ -301,6 +305,13 @@ class QuantizedLinearMethod(LinearMethodBase):
             part = shards.columns(part, start - self._lead, end)
         return part
 
+    def _dummy_weight(self, device: torch.device) -> Tensor:
+        """Returns random values. A head's rows overlap: a real one is never whole on the card."""
+        n, k = sum(self._sizes), self._k
+        stride = 8 if self._is_head else k
+        values = torch.randn((n - 1) * stride + k, dtype=self._dtype, device=device).div_(1e3)
+        return values.as_strided((n, k), (stride, 1))
+
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.weights:
             return
@@ -309,8 +320,7 @@ class QuantizedLinearMethod(LinearMethodBase):
             self._sizes, self._rows = [own], [(0, own)]
             self._receive("weight", self._tied.data[:own])
         elif self._load_config.load_format == "dummy":
-            shape, device = (sum(self._sizes), self._k), layer.weight.device
-            self._receive("weight", torch.randn(shape, dtype=self._dtype, device=device).div_(1e3))
+            self._receive("weight", self._dummy_weight(layer.weight.device))
         self._check_complete()
         unpacked_layers.pack_complete_layers()
 
