@@ -52,7 +52,7 @@ def replies(llm, **options):
 def across_a_sleep(llm, mode, **options):
     """Sleeps in the middle of a request, and steps while asleep. Returns the request's tokens.
 
-    With no mode, the request is only preempted, so that it is computed in the same steps.
+    With no mode, the request is only paused and preempted, and so takes the same steps.
     """
     core = llm.llm_engine
     while not llm.reset_prefix_cache(reset_connector=True):
@@ -64,7 +64,9 @@ def across_a_sleep(llm, mode, **options):
         outputs += core.step() + core.step()
         llm.wake_up()
     else:
+        llm.sleep(0, "keep")
         llm.reset_prefix_cache(reset_running_requests=True)
+        llm.wake_up()
     if mode == "abort":
         core.abort_request([name], internal=True)
     while core.has_unfinished_requests():

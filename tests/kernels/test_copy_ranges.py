@@ -48,7 +48,7 @@ def test_pinned_memory_lives_as_long_as_any_view_of_it(each_device, monkeypatch)
     assert [tuple(slab.shape) for slab in slabs] == [(3, 320), (3, 320), (1, 320)]
     row = slabs[1][2].data
     del slabs
-    gc.collect()
+    gc.collect(0)
     assert len(owners) == 1 and pinned_memory.holds(row) and not pinned_memory.holds(row.clone())
     del row
     assert not owners
