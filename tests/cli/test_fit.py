@@ -61,7 +61,7 @@ def test_the_figures_of_an_8b_model(fit):
     assert rows["sym_int4"]["tokens_per_second"] == round(456e9 / int4)
     assert not any(rows["16-bit"]["longest_context"].values())
     # The card offers 95%, of which 2% and the desktop's 1.5 GiB stay free. The embedding can go.
-    room = 12 * GIB * 0.95 * 0.98 - 1.5 * GIB - 0.75 * GIB - int4
+    room = 12 * GIB * 0.95 * 0.98 - 1.5 * GIB - GIB - int4
     assert rows["sym_int4"]["longest_context"]["auto"] == room // (144 * 1024 * 256) * 256
     assert rows["sym_int4"]["longest_context"]["fp8"] == 40960
 

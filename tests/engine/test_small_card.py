@@ -1,7 +1,8 @@
-"""Models of full size and random weights, on a GPU that is held to the memory of a B580."""
+"""Models of full size and random weights, on a GPU that is held to the memory of an Arc card."""
 
 import math
 import shlex
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -13,12 +14,13 @@ from tests.support.images import IMAGE, describe_qwen3_5_4b
 from tests.support.published_shapes import describe
 from vllm_arc.cli.fit import DESKTOP_GIB, plan
 from vllm_arc.cli.fit.planned_card import planning_for
+from vllm_arc.device import current_device
 from vllm_arc.device.base import Device
 from vllm_arc.device.cards import DISCRETE
 
 pytestmark = pytest.mark.skipif(not devices.REHEARSING, reason="it needs a GPU")
 
-TOTAL, FREE = 12_526_497_792, 10_700_000_000
+B580_TOTAL, B580_FREE = 12_526_497_792, 10_700_000_000
 NO_FLAGS = {
     "load_format": "dummy",
     **dict.fromkeys(("max_model_len", "max_num_seqs", "kv_cache_memory_bytes")),
@@ -26,16 +28,19 @@ NO_FLAGS = {
 
 
 @pytest.fixture(autouse=True)
-def small_card(main_device, monkeypatch):
-    api = main_device.api
+def memory(main_device, monkeypatch):
+    """The card's total and free bytes, which a test may change before it starts an engine."""
+    api, card = main_device.api, SimpleNamespace(total=B580_TOTAL, free=B580_FREE)
     api.empty_cache()
     whole = main_device.total_memory()
-    monkeypatch.setattr(main_device, "total_memory", lambda: TOTAL)
-    monkeypatch.setattr(type(main_device), "matmul_rate", Device.matmul_rate)  # for a B580's graphs
-    monkeypatch.setattr(api, "mem_get_info", lambda *_: (FREE - api.memory_reserved(), TOTAL))
-    yield
+    monkeypatch.setattr(main_device, "total_memory", lambda: card.total)
+    monkeypatch.setattr(type(main_device), "matmul_rate", Device.matmul_rate)  # for Arc's graphs
+    monkeypatch.setattr(
+        api, "mem_get_info", lambda *_: (card.free - api.memory_reserved(), card.total)
+    )
+    yield card
     # The product itself has held the allocator to that.
-    assert api.get_per_process_memory_fraction() * whole <= FREE
+    assert api.get_per_process_memory_fraction() * whole <= card.free
     api.set_per_process_memory_fraction(1.0)
 
 
@@ -81,13 +86,19 @@ def test_35b_a3b_runs_as_the_fit_check_suggests(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "context"), [("Qwen/Qwen3-8B", 36352), ("Qwen/Qwen3.5-9B", 65536)]
+    ("name", "card", "scheme", "context"),
+    [
+        ("Qwen/Qwen3-8B", "b580", "sym_int4", 34560),  # the very end of what is estimated to fit
+        ("Qwen/Qwen3.5-9B", "b580", "sym_int4", 65536),  # with its drafter
+        ("Qwen/Qwen3.5-9B", "a750", "sym_int4", 32768),  # whose head is a fifth of its weights
+        ("Qwen/Qwen3.5-4B", "a750", "sym_int8", 16384),
+    ],
 )
-def test_what_fit_prints_serves_its_context(name, context, tmp_path):
-    """The first is at the very end of what is estimated to fit, and the second has a drafter."""
+def test_what_fit_prints_serves_its_context(name, card, scheme, context, memory, tmp_path):
     describe(name, tmp_path)
-    with planning_for(DISCRETE[0xE20B], DESKTOP_GIB):
-        options = ["--quantization", "sym_int4", "--language-model-only"] * ("3.5" in name)
+    with planning_for(DISCRETE[{"b580": 0xE20B, "a750": 0x56A1}[card]], DESKTOP_GIB):
+        memory.total, memory.free = current_device().total_memory(), current_device().free_memory()
+        options = ["--quantization", scheme, *["--language-model-only"] * ("3.5" in name)]
         print(command := plan.plan(str(tmp_path), options, None, context)["command"])
     with engine(tmp_path, **serve_options(shlex.split(command)[3:])) as llm:
         assert llm.model_config.max_model_len == context

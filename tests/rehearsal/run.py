@@ -27,7 +27,8 @@ def sanitized(tool):
     options += ["--launch-timeout", "0"]  # imports take longer than its default
     filters = ["--kernel-name", f"regex=^({pattern})(_|$)"]
     # racecheck itself faults on some of cuBLAS's small GEMMs, even with none of ours running.
-    chosen = ["-k", "not selftest and not by_matmul"]
+    # The tools also keep the Python frames that pinned memory, and so whatever those refer to.
+    chosen = ["-k", "not selftest and not by_matmul and not lives_as_long"]
     return ["compute-sanitizer", *options, *filters, *PYTEST, *chosen, *KERNEL_TESTS]
 
 
@@ -35,7 +36,7 @@ def stages():
     return {
         **{tool: sanitized(tool) for tool in SANITIZERS},  # the longest first
         # A process for each model: in torch 2.11, Dynamo's guards keep a traced one alive.
-        "small-card": [*PYTEST, "-n4", *PRINTED, "tests/engine/test_small_card.py"],
+        "small-card": [*PYTEST, "-n6", *PRINTED, "tests/engine/test_small_card.py"],
         "kernels": [*PYTEST, *KERNEL_TESTS],
         "parity": [*PYTEST, *PRINTED, "tests/engine/test_parity.py"],
         "fusion": [

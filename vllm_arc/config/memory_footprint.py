@@ -16,6 +16,7 @@ from vllm.logger import init_logger
 from vllm_arc.config import additional_config, images, recurrent, stored_bits
 from vllm_arc.ops.kv_cache_formats import FORMATS, slot_bytes
 from vllm_arc.ops.launch_geometry import K_TILE_SIZE
+from vllm_arc.ops.packed_gemm import SCRATCH_BYTES
 from vllm_arc.quantization import configs, draft_head
 from vllm_arc.quantization.host_weights import EMBEDDING
 
@@ -26,8 +27,9 @@ logger = init_logger(f"vllm.{__name__}")
 
 # Bits per weight of each --quantization scheme, counting a 16-bit scale for each group of 128.
 SCHEME_BITS = {"sym_int8": 8.125, "fp8": 8.0, "sym_int4": 4.125}
-# The estimate for activations and graphs, without drafts and for steps of up to that many tokens.
-_WORKING_BYTES, _WORKING_TOKENS = 3 << 28, 2048
+# The estimate for activations, graphs, the runner's tables and the gaps in torch's allocator,
+# without drafts and for steps of up to that many tokens.
+_WORKING_BYTES, _WORKING_TOKENS = 896 << 20, 2048
 # A checkpoint's tower is taken to be stored as this layer would be.
 _TOWER_LAYER = "model.visual.blocks.0.attn.qkv"
 
@@ -57,6 +59,7 @@ class Footprint:
     in_flight: int = 0  # tokens that vLLM's cache holds beyond a sliding window
     overhead_bytes: int = 0  # what the lower bounds leave out, apart from that and _WORKING_BYTES
     moe_layers: int = 0
+    unpacking_bytes: int = 0
 
     def with_embedding_on_host(self) -> "Footprint":
         moved = self.host_weight_bytes + self.embedding_bytes
@@ -94,7 +97,8 @@ class Footprint:
         # A prefill step also copies one layer's offloaded experts to the card, and the graphs hold
         # a second such copy.
         copies = 2 * self.experts * self.bits / 8 / max(self.moe_layers, 1) if self.offloaded else 0
-        return int(self.weight_bytes + _WORKING_BYTES + caches + self.overhead_bytes + copies)
+        working = _WORKING_BYTES + self.unpacking_bytes
+        return int(self.weight_bytes + working + caches + self.overhead_bytes + copies)
 
     def longest_within(self, memory: float, max_length: int) -> int:
         """Returns the longest context that is estimated to fit into `memory` bytes.
@@ -105,6 +109,13 @@ class Footprint:
             return max_length
         lengths = range(256, max_length, 256)
         return 256 * bisect_right(lengths, memory, key=self.bytes_to_serve)
+
+
+def unpacking_bytes(config: VllmConfig) -> int:
+    """Returns the graphs' room for unpacking a part of a weight, if any weight may be packed."""
+    model = config.model_config
+    is_packed = model.quantization or model.is_moe or additional_config.quantize_lm_head(config)
+    return 2 * SCRATCH_BYTES if is_packed or config.speculative_config else 0
 
 
 def _caches(config: VllmConfig) -> Iterator[tuple[int, int | None]]:
@@ -255,6 +266,7 @@ def _unsharded_footprint(config: VllmConfig) -> Footprint | None:
         caches=caches,
         draft_bytes=_draft_bytes(config, needs.linear, bits, head_bits),
         in_flight=config.max_in_flight_tokens,
+        unpacking_bytes=unpacking_bytes(config),
     )
     needs = replace(needs, overhead_bytes=_overhead_bytes(needs, config))
     if not needs.experts:

@@ -20,9 +20,9 @@ from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
+from vllm_arc.config.memory_footprint import unpacking_bytes
 from vllm_arc.device import current_device
 from vllm_arc.device.graphs import KINDS, Graph
-from vllm_arc.ops.packed_gemm import SCRATCH_BYTES
 from vllm_arc.parallel import communicator
 from vllm_arc.parallel.communicator import ArcCommunicator, all_problems, first_problem
 from vllm_arc.utils.messages import first_line
@@ -51,7 +51,8 @@ def memory_estimate(config: VllmConfig, scratch_bytes: int) -> int:
     if not sizes:
         return 0
     token_bytes = 64 * config.model_config.get_hidden_size()
-    return scratch_bytes + 2 * SCRATCH_BYTES + max(sizes) * token_bytes + len(sizes) * (4 << 20)
+    scratch_bytes += unpacking_bytes(config)
+    return scratch_bytes + max(sizes) * token_bytes + len(sizes) * (4 << 20)
 
 
 def _max_row_error(replayed: torch.Tensor, eager: torch.Tensor) -> float:
