@@ -113,7 +113,8 @@ def test_the_start_up_log_names_what_falls_back_to_torch(
             keep=("lm_head", "gate_proj", "up_proj", "down_proj"),
         )
     with tiny_engine(tmp_path, enforce_eager=True):
-        (log,) = said
+        log, unfused = said
+    assert unfused.startswith("Fusion is off, so torch computes")
     assert "on torch's own operations after all: RMSNorm of float32 inputs x1" in log
     assert odd_width in log
 
