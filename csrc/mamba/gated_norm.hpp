@@ -37,7 +37,9 @@ struct GatedGroup {
   static XE_FN void prefetch(const Kernel& k, int token, int first, int count) {
     const int i = first + thread_id() * (kLineBytes / sizeof(T));
     if (i >= first + count) return;
-    prefetch_line(k.projected + ((token * k.projected_stride + i) & ~i64(1)));
+    // A prefetch's address must be a multiple of 4, and a gate's may only be one of 2.
+    const In<T> gate = k.projected + token * k.projected_stride + i;
+    prefetch_line(gate - reinterpret_cast<u64>(gate) % 4 / sizeof(T));
     if (k.norm_weight) prefetch_line(k.norm_weight + i);
   }
 

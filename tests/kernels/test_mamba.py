@@ -287,3 +287,10 @@ def test_the_self_test_has_room_to_spare():
     """An output that nearly cancels must not fail a good card."""
     results = [checks.run(check) for check in checks.checks() if check.family == "mamba"]
     assert len(results) == 10 and max(result.error for result in results) < 0.7
+
+
+@pytest.mark.parametrize("lengths", [[(1, 4), (1, 1)], [(17, 20)]], ids=["decode", "prefill"])
+def test_a_projection_that_starts_at_an_odd_element(lengths):
+    usual = problem(lengths, sizes=(16, 16))
+    shifted = torch.nn.functional.pad(usual.projected, (1, 0))[:, 1:]
+    replace(usual, projected=shifted).check()
