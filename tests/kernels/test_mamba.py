@@ -142,12 +142,14 @@ def test_limits_of_dt_and_other_norms(lengths):
 def test_the_plans_of_larger_batches_give_the_same(heads, sizes, stored, span, norms, monkeypatch):
     """There a work-group takes several heads, and the norm may be a launch of its own."""
     usual = problem([(1, 4), (1, 1)], heads=heads, sizes=sizes, stored=stored)
-    other, plan = usual.with_own_pages(), launch_geometry.mamba_step
-    usual.run()
+    other, compared = usual.with_own_pages(), usual.with_own_pages()
+    expected, plan = usual.run(), launch_geometry.mamba_step
     monkeypatch.setattr(
         launch_geometry, "mamba_step", lambda *given: plan(*given)._replace(span=span, norms=norms)
     )
     other.check()
+    assert_matches(compared.run(), expected.float())
+    assert_same_pages(compared, usual.conv_states, usual.states, chunked=False)
     pages = usual.batch.page_table[:, 0]
     assert torch.equal(other.states[pages], usual.states[pages])
 
