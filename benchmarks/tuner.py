@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 
 from benchmarks import shapes, workloads
-from benchmarks.devices import choose_device
+from benchmarks.devices import choose_device, inspect_models_in_this_process
 from benchmarks.output import add_output_argument, write_json
 from vllm_arc.device import current_device, use_device
 from vllm_arc.device.base import Device
@@ -84,10 +84,8 @@ def plain_device() -> Device:
 def start(config: Mapping[str, Any], directory: Path, **options: Any) -> Any:
     os.environ.update(VLLM_ARC_TUNE="off", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import EngineArgs, LLMEngine
-    from vllm.model_executor.models import registry
 
-    # vLLM would inspect the model in a new process, which has not chosen this device.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    inspect_models_in_this_process()
     (directory / "config.json").write_text(json.dumps(config))
     settings = {
         "load_format": "dummy",
