@@ -81,7 +81,7 @@ class ScanTiling:
     slice: int  # key dimensions per sub-group
     teams: int  # sets of sub-groups, each of which takes one tile of the value dimensions
     stages: int = 1  # chunks that are in SLM at once
-    groups_per_core: int = 0  # that the registers must allow, for a compiler that can be told
+    groups_per_core: int = 0  # nvcc's launch bound on work-groups per core; 0 sets none
 
 
 @dataclass(frozen=True)

@@ -116,13 +116,13 @@ struct MambaStep {
   // Runs the recurrence over all the tokens for these rows, and stores the states that are kept.
   XE_FN void advance(Rows& rows, Local<Shared> shared, const ShortSequence& sequence, int head,
                      bool keeps) const {
-    const int nth = C::kHeads > 1 ? divide(rows.row, by_value_size) : 0;  // of the heads
-    const f32 skip = shared->skip[nth];
+    const int head_in_span = C::kHeads > 1 ? divide(rows.row, by_value_size) : 0;
+    const f32 skip = shared->skip[head_in_span];
     // Without this loop, the compiler would read B and C early, and keep them for the next rows.
     _Pragma("unroll 1") for (int t = 0; t < (C::kAhead ? 1 : sequence.length); ++t) {
       rows.unpack(*this);
       const Local<f32> token = shared->vectors[t];
-      const f32 decay = shared->decay[t + nth], dt = shared->dt[t + nth];
+      const f32 decay = shared->decay[t + head_in_span], dt = shared->dt[t + head_in_span];
       f32 x[C::kPasses], output[C::kPasses] = {};
       XE_UNROLL for (int p = 0; p < C::kPasses; ++p) {
         x[p] = token[kValues + rows.row + Rows::row_of_pass(p)];

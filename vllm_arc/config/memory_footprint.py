@@ -59,7 +59,7 @@ class Footprint:
     in_flight: int = 0  # tokens that vLLM's cache holds beyond a sliding window
     overhead_bytes: int = 0  # what the lower bounds leave out, apart from that and _WORKING_BYTES
     moe_layers: int = 0
-    unpacking_bytes: int = 0
+    unpacking_bytes: int = 0  # the graphs' room for a part of a packed weight in 16 bits
 
     def with_embedding_on_host(self) -> "Footprint":
         moved = self.host_weight_bytes + self.embedding_bytes

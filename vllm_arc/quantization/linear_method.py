@@ -255,9 +255,9 @@ class QuantizedLinearMethod(LinearMethodBase):
                 raise ValueError("the checkpoint has it both fused and in parts")
             self.weights = self._packed()
         self._offload(tensor for weight in self.weights for tensor in weight.tensors)
-        if (
-            self._is_head
-        ):  # Otherwise a small tensor would settle in its codes' segment, and keep it.
+        if self._is_head:
+            # Packing has freed a large segment of torch's allocator. A small tensor placed there
+            # later would keep all of it from returning to the card.
             current_device().release_cached_memory()
         Progress.advance(self._load_config.use_tqdm_on_load)
 
