@@ -27,7 +27,7 @@ def sanitized(tool):
     options += ["--launch-timeout", "0"]  # imports take longer than its default
     filters = ["--kernel-name", f"regex=^({pattern})(_|$)"]
     # racecheck itself faults on some of cuBLAS's small GEMMs, even with none of ours running.
-    # The tools also keep the Python frames that pinned memory, and so whatever those refer to.
+    # The test of pinned memory's lifetime fails only under these tools, for an unknown reason.
     chosen = ["-k", "not selftest and not by_matmul and not lives_as_long"]
     return ["compute-sanitizer", *options, *filters, *PYTEST, *chosen, *KERNEL_TESTS]
 
